@@ -1,0 +1,1 @@
+"""BroRL and RL-PLUS for verl."""

@@ -1,0 +1,38 @@
+"""The `verl-brorl` command: argument parsing and printing only.
+
+Each subcommand is a module with `add_arguments(parser)` and `run(args) -> int`. It imports what it needs inside
+`run`, so that `--help` loads neither torch nor verl.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from verl_brorl.errors import UsageError
+
+__all__ = ["main"]
+
+SUBCOMMANDS = ("demo", "prepare", "check", "report", "simulate")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="verl-brorl",
+        description="Tools around BroRL and RL-PLUS. To train, run: python -m verl.trainer.main_ppo +recipe=NAME",
+    )
+    subparsers = parser.add_subparsers(dest="subcommand", required=True)
+    for name in SUBCOMMANDS:
+        module = import_module(f"{__name__}.{name}")
+        subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(subparser)
+        subparser.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        return args.run(args)
+    except (UsageError, OSError) as error:
+        print(f"verl-brorl {args.subcommand}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130

@@ -1,0 +1,97 @@
+"""From a dataset cell to the tokens that a rollout would have produced had it written the expert's trace."""
+
+import math
+import re
+from collections.abc import Mapping
+from itertools import takewhile
+from typing import Any
+
+from verl_brorl.errors import UsageError
+
+_ENDS_IN_THINK = re.compile(r"<think>(\s*)\Z")
+_STARTS_WITH_THINK = re.compile(r"\s*<think>")
+
+
+def read_traces(cell: Any) -> list[str]:
+    """The traces in one cell of the expert column, in order. A trace that is null or blank reads as ''.
+
+    A cell is null, a text, a list of messages, or a list of texts or of such lists. Among messages, each assistant
+    message after the last message of another role is one trace.
+    """
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return []
+    if isinstance(cell, str):
+        return [cell if cell.strip() else ""]
+    if isinstance(cell, Mapping):
+        return read_traces(_message_text(cell))
+    if isinstance(cell, bytes) or not hasattr(cell, "__iter__"):
+        raise UsageError(f"an expert trace must be text, a list of messages or null, not {type(cell).__name__}")
+    items = list(cell)
+    if all(isinstance(item, Mapping) for item in items):
+        items = list(takewhile(_is_assistant, reversed(items)))[::-1]
+    return [trace for item in items for trace in read_traces(item) or [""]]
+
+
+def _is_assistant(message: Mapping[str, Any]) -> bool:
+    return (message.get("role") or "assistant").lower() == "assistant"
+
+
+def _message_text(message: Mapping[str, Any]) -> str:
+    if "content" not in message:
+        raise UsageError(f"an expert message needs a 'content' field, but has only {sorted(message)}")
+    content = message["content"] or ""
+    if not isinstance(content, str):
+        content = "".join(part.get("text") or "" for part in content)
+    reasoning = message.get("reasoning_content")
+    return f"<think>\n{reasoning.strip()}\n</think>\n\n{content}" if reasoning else content
+
+
+def opens_thinking(prompt_text: str) -> bool:
+    """Whether the chat template has already written the response's `<think>`."""
+    return _ENDS_IN_THINK.search(prompt_text) is not None
+
+
+def continuation(prompt_text: str, trace: str) -> str:
+    """The trace without an opening `<think>` that the prompt already ends in."""
+    in_prompt, in_trace = _ENDS_IN_THINK.search(prompt_text), _STARTS_WITH_THINK.match(trace)
+    if not (in_prompt and in_trace):
+        return trace
+    rest = trace[in_trace.end() :]
+    return rest.lstrip() if in_prompt[1] else rest
+
+
+def stop_token_ids(tokenizer: Any, generation_config: Any) -> set[int]:
+    """The tokens at which a rollout server ends a response."""
+    configured = getattr(generation_config, "eos_token_id", None)
+    candidates = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
+    return {token for token in candidates if token is not None}
+
+
+class TraceEncoder:
+    """Tokenises traces for one model. `generation_config` is the model's, or None."""
+
+    def __init__(self, tokenizer: Any, generation_config: Any = None) -> None:
+        self._tokenizer = tokenizer
+        self._stop_ids = stop_token_ids(tokenizer, generation_config)
+        self._end_id = self._end_of_turn_id()
+
+    def encode(self, prompt_ids: list[int], trace: str) -> list[int]:
+        """The response tokens that follow `prompt_ids`, with one stop token at their end."""
+        prompt_text = self._tokenizer.decode(prompt_ids)
+        text = continuation(prompt_text, trace)
+        # Encoded alone, the text would gain a leading space under SentencePiece.
+        joined = self._encode(prompt_text + text)
+        ids = joined[len(prompt_ids) :] if joined[: len(prompt_ids)] == prompt_ids else self._encode(text)
+        # No rollout goes on past a stop token, so a trace saved with its own ends there.
+        ids = list(takewhile(lambda token: token not in self._stop_ids, ids))
+        return [*ids, self._end_id]
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def _end_of_turn_id(self) -> int:
+        """The token that closes an assistant turn if servers stop at it, as with chat models; otherwise EOS."""
+        marker = "verl-brorl"
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": marker}]
+        closing = self._tokenizer.apply_chat_template(turns, tokenize=False).rpartition(marker)[2]
+        return next((token for token in self._encode(closing) if token in self._stop_ids), self._tokenizer.eos_token_id)
