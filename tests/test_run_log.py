@@ -1,0 +1,121 @@
+import json
+
+import numpy as np
+import pytest
+
+from verl_brorl.errors import UsageError
+from verl_brorl.run_log import FILE_NAME, ProblemCount, RunLog, Step, read_history
+
+VERSION_1 = """\
+{"version":1,"kind":"start","time":"2026-01-01T00:00:00+00:00","resumed_step":0}
+{"version":1,"kind":"validation","time":"2026-01-01T00:00:09+00:00","step":0,"counts":{"aime":{"9f2c":[16,3]}}}
+{"version":1,"kind":"step","time":"2026-01-01T00:01:00+00:00","step":1,"seconds":51.0,"generated_tokens":900,\
+"rollouts":64,"accuracy":0.25}
+"""
+
+
+def train(folder, resumed_step, last_step, mark):
+    """One attempt that validates at its start and at every step. `mark` tells its records from other attempts'."""
+    log = RunLog(folder, resumed_step)
+    log.record_validation(resumed_step, [ProblemCount("s", "p", 9, mark)])
+    for step in range(resumed_step + 1, last_step + 1):
+        log.record_step(step, seconds=1.0, generated_tokens=mark, rollouts=4, accuracy=0.5)
+        log.record_validation(step, [ProblemCount("s", "p", 9, mark)])
+
+
+def step_marks(folder):
+    return {step: figures.generated_tokens for step, figures in read_history(folder).steps.items()}
+
+
+def validation_marks(folder):
+    return {step: counts[0].correct for step, counts in read_history(folder).validations.items()}
+
+
+def test_reads_the_released_format(tmp_path):
+    (tmp_path / "copy.jsonl").write_text(VERSION_1)
+    history = read_history(tmp_path / "copy.jsonl")
+    assert history.steps == {1: Step(51.0, 900, 64, 0.25)}
+    assert history.validations == {0: [ProblemCount("aime", "9f2c", 16, 3)]}
+
+
+def test_writes_the_released_format_from_numpy_values_and_repeated_problems(tmp_path):
+    log = RunLog(tmp_path / "new" / "run", np.int64(0))
+    log.record_validation(0, iter([ProblemCount("aime", "9f2c", np.int64(8), np.float32(c)) for c in (1, 2)]))
+    log.record_step(1, seconds=np.float32(51), generated_tokens=np.int64(900), rollouts=64, accuracy=np.float32(0.25))
+
+    def records(text):
+        return [json.loads(line) | {"time": None} for line in text.splitlines()]
+
+    assert records(log.path.read_text()) == records(VERSION_1)
+
+
+def test_an_unknown_accuracy_is_null(tmp_path):
+    RunLog(tmp_path, 0).record_step(1, seconds=1, generated_tokens=0, rollouts=0, accuracy=float("nan"))
+    assert read_history(tmp_path).steps[1].accuracy is None
+
+
+def test_a_resume_supersedes_later_steps_and_destroys_nothing(tmp_path):
+    train(tmp_path, 0, 4, mark=1)
+    before = (tmp_path / FILE_NAME).read_bytes()
+    train(tmp_path, 2, 3, mark=2)
+    assert (tmp_path / FILE_NAME).read_bytes().startswith(before)
+    assert step_marks(tmp_path) == {1: 1, 2: 1, 3: 2}
+    assert validation_marks(tmp_path) == {0: 1, 1: 1, 2: 2, 3: 2}
+    assert read_history(tmp_path).superseded_records == 5
+    assert read_history(tmp_path).resumed_at == [2]
+
+
+def test_a_fresh_start_supersedes_the_first_validation_too(tmp_path):
+    train(tmp_path, 0, 2, mark=1)
+    RunLog(tmp_path, 0)
+    assert step_marks(tmp_path) == validation_marks(tmp_path) == {}
+
+
+def test_a_false_start_does_not_hide_the_run_that_is_resumed_after_it(tmp_path):
+    train(tmp_path, 0, 4, mark=1)
+    train(tmp_path, 0, 1, mark=2)
+    train(tmp_path, 4, 5, mark=3)
+    assert step_marks(tmp_path) == {1: 1, 2: 1, 3: 1, 4: 1, 5: 3}
+
+
+def test_resumes_from_a_checkpoint_whose_step_was_not_yet_logged(tmp_path):
+    train(tmp_path, 0, 4, mark=1)
+    train(tmp_path, 0, 2, mark=2)
+    train(tmp_path, 3, 4, mark=3)
+    assert step_marks(tmp_path) == {1: 2, 2: 2, 4: 3}
+
+
+def test_a_kill_at_any_byte_loses_at_most_the_line_being_written(tmp_path):
+    last_line = VERSION_1.rindex("{")
+    for cut in range(last_line + 1, len(VERSION_1) - 1):
+        (tmp_path / FILE_NAME).write_text(VERSION_1[:cut])
+        assert read_history(tmp_path).torn_lines == [3]
+        train(tmp_path, 1, 2, mark=2)
+        assert read_history(tmp_path).torn_lines == [3]
+        assert validation_marks(tmp_path) == {0: 3, 1: 2, 2: 2}
+
+
+def test_passes_over_new_fields_and_kinds(tmp_path):
+    (tmp_path / FILE_NAME).write_text(VERSION_1.replace('"step":1', '"step":1,"new":0') + '{"version":1,"kind":"new"}')
+    assert step_marks(tmp_path) == {1: 900}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (VERSION_1 + '{"version":2}', "line 4: format version 2 .* upgrade"),
+        (VERSION_1.replace("[16,3]", "[2,3]"), "line 2: .*impossible"),
+        ('{"question": "1+1"}\n', "line 1: not a run log"),
+        ("PK\x03\x04", "not a run log"),
+        ("", "not a run log"),
+    ],
+)
+def test_refuses_what_it_cannot_read(tmp_path, text, message):
+    (tmp_path / FILE_NAME).write_text(text)
+    with pytest.raises(UsageError, match=message):
+        read_history(tmp_path)
+
+
+def test_a_folder_without_a_log_is_explained(tmp_path):
+    with pytest.raises(UsageError, match="default_local_dir"):
+        read_history(tmp_path)

@@ -1,0 +1,158 @@
+"""The record that a run keeps of itself, in its folder, for `verl-brorl report`. docs/reports.md gives the format.
+
+The file is only ever appended to. Which records still count after a resume is decided on reading.
+Every line names its version, as a run may be resumed under another release. New fields and new kinds of record do
+not raise the version, so readers pass over them.
+"""
+
+import json
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from verl_brorl.errors import UsageError
+
+FILE_NAME = "brorl_run.jsonl"
+VERSION = 1
+
+
+@dataclass(frozen=True, slots=True)
+class ProblemCount:
+    """How one problem fared in one validation. `problem` is an id that is the same in every run."""
+
+    source: str
+    problem: str
+    samples: int
+    correct: int
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.correct <= self.samples and self.samples >= 1 and self.samples % 1 == self.correct % 1 == 0):
+            raise ValueError(f"{self.correct} right answers among {self.samples} samples is impossible")
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One training step's own figures. `accuracy` is None where the step scored no rollout."""
+
+    seconds: float
+    generated_tokens: int
+    rollouts: int
+    accuracy: float | None
+
+
+@dataclass
+class History:
+    """The steps and validations that led to a run's latest model, by step, and what the reader left out."""
+
+    steps: dict[int, Step] = field(default_factory=dict)
+    validations: dict[int, list[ProblemCount]] = field(default_factory=dict)
+    resumed_at: list[int] = field(default_factory=list)
+    superseded_records: int = 0
+    torn_lines: list[int] = field(default_factory=list)
+
+
+class RunLog:
+    """Appends to the log in `folder`. `resumed_step` is 0 for a fresh run, and otherwise the checkpoint's step."""
+
+    def __init__(self, folder: str | os.PathLike[str], resumed_step: int) -> None:
+        self.path = Path(folder).absolute() / FILE_NAME
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._append("start", resumed_step=int(resumed_step))
+
+    def record_step(
+        self, step: int, *, seconds: float, generated_tokens: int, rollouts: int, accuracy: float | None
+    ) -> None:
+        """`accuracy` is the share of right answers among the step's rollouts, before any filter."""
+        self._append("step", step=int(step), **asdict(_step(seconds, generated_tokens, rollouts, accuracy)))
+
+    def record_validation(self, step: int, counts: Iterable[ProblemCount]) -> None:
+        """Counts with the same source and problem are added up."""
+        sources: dict[str, dict[str, list[int]]] = {}
+        for count in counts:
+            total = sources.setdefault(str(count.source), {}).setdefault(str(count.problem), [0, 0])
+            total[0] += int(count.samples)
+            total[1] += int(count.correct)
+        self._append("validation", step=int(step), counts=sources)
+
+    def _append(self, kind: str, **fields: Any) -> None:
+        record = {"version": VERSION, "kind": kind, "time": datetime.now(UTC).isoformat(timespec="seconds"), **fields}
+        line = json.dumps(record, separators=(",", ":"), allow_nan=False).encode() + b"\n"
+        with self.path.open("a+b") as file:
+            file.seek(max(file.tell() - 1, 0))
+            ends_torn = file.read(1) not in (b"", b"\n")
+            file.write(b"\n" + line if ends_torn else line)
+
+
+def read_history(run: str | os.PathLike[str]) -> History:
+    """Reads a run's folder, or the log file itself. The run may still be going."""
+    path = Path(run) / FILE_NAME if Path(run).is_dir() else Path(run)
+    if not path.is_file():
+        raise UsageError(f"there is no run log at {path}: give the trainer.default_local_dir of a run with a +recipe")
+    attempts: list[History] = []
+    torn_lines, records = [], 0
+    with path.open("rb") as file:
+        for number, line in enumerate(file, start=1):
+            try:
+                record = json.loads(line)
+            except ValueError:
+                if not attempts and not line.startswith(b"{"):
+                    break  # Some other file, perhaps a checkpoint of many gigabytes.
+                torn_lines.append(number)
+                continue
+            try:
+                records += _apply(record, attempts)
+            except (AttributeError, KeyError, TypeError, ValueError) as error:
+                cause = error if isinstance(error, UsageError) else f"not a run log's record ({error!r})"
+                raise UsageError(f"{path}, line {number}: {cause}") from error
+    if not attempts:
+        raise UsageError(f"{path} is not a run log: give a run's folder, or the {FILE_NAME} in it")
+    history = attempts[-1]
+    history.superseded_records = records - len(history.steps) - len(history.validations)
+    history.torn_lines = torn_lines
+    return history
+
+
+def _apply(record: dict[str, Any], attempts: list[History]) -> bool:
+    """Adds a record to the latest attempt, or begins another. Says whether it was a step or a validation."""
+    if record["version"] > VERSION:
+        raise UsageError(f"format version {record['version']} is newer than {VERSION}: upgrade verl-brorl to read it")
+    kind = record["kind"]
+    if kind == "start":
+        attempts.append(_inherited(attempts, int(record["resumed_step"])))
+    if kind not in ("step", "validation"):
+        return False
+    if not attempts:
+        attempts.append(History())
+    if kind == "step":
+        figures = (record[name] for name in ("seconds", "generated_tokens", "rollouts", "accuracy"))
+        attempts[-1].steps[int(record["step"])] = _step(*figures)
+    else:
+        attempts[-1].validations[int(record["step"])] = [
+            ProblemCount(source, problem, *count)
+            for source, problems in record["counts"].items()
+            for problem, count in problems.items()
+        ]
+    return True
+
+
+def _inherited(attempts: list[History], resumed_step: int) -> History:
+    """What an attempt that starts from the checkpoint of `resumed_step` keeps of the earlier ones."""
+    if resumed_step == 0:
+        return History()
+    # The checkpoint is that of the latest attempt to get so far. It is saved just before its step is logged.
+    reached = (old for old in reversed(attempts) if max([0, *old.steps, *old.resumed_at]) >= resumed_step - 1)
+    parent = next(reached, attempts[-1] if attempts else History())
+    return History(
+        steps={step: figures for step, figures in parent.steps.items() if step <= resumed_step},
+        validations={step: counts for step, counts in parent.validations.items() if step <= resumed_step},
+        resumed_at=[*(step for step in parent.resumed_at if step < resumed_step), resumed_step],
+    )
+
+
+def _step(seconds: float, generated_tokens: int, rollouts: int, accuracy: float | None) -> Step:
+    known_accuracy = None if accuracy is None or math.isnan(accuracy) else float(accuracy)
+    return Step(float(seconds), int(generated_tokens), int(rollouts), known_accuracy)
