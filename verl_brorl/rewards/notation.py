@@ -1,0 +1,108 @@
+"""Rewrites the many ways to type an answer into one. No rule here may change what an answer means."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+
+Rule = tuple[re.Pattern[str], str | Callable[[re.Match[str]], str]]
+
+_SYMBOLS = str.maketrans(
+    dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-")
+    | dict.fromkeys("\u200b\u200c\u200d\ufeff`", "")
+    | dict.fromkeys("\u00d7\u00b7\u22c5\u2219\u2217", r"\cdot ")
+    | dict.fromkeys("\u2044\u2215\u00f7", "/")
+    | dict.fromkeys("\u00b0\u00ba", r"^\circ ")
+    | {"π": r"\pi ", "∞": r"\infty ", "±": r"\pm ", "∓": r"\mp ", "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne "}
+    | {"\u222a": r"\cup ", "∩": r"\cap ", "∈": r"\in ", "∅": r"\emptyset ", "≈": r"\approx ", "\u211d": r"\mathbb{R}"}
+    | {"√": r"\sqrt ", "∛": r"\sqrt[3] ", "…": r"\ldots ", "。": ".", "、": ",", "θ": r"\theta "}
+)
+_BRACED = r"\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}"
+_FUNCTIONS = "sqrt|pi|arcsin|arccos|arctan|sinh|cosh|tanh|sin|cos|tan|cot|csc|log|ln|exp"
+
+
+def rules(*pairs: tuple[str, str | Callable[[re.Match[str]], str]]) -> list[Rule]:
+    return [(re.compile(pattern), replacement) for pattern, replacement in pairs]
+
+
+def rewrite(text: str, steps: list[Rule]) -> str:
+    for pattern, replacement in steps:
+        text = pattern.sub(replacement, text)
+    return text.strip()
+
+
+def _plain(match: re.Match[str]) -> str:
+    return unicodedata.normalize("NFKC", match[0])
+
+
+# These come before NFKC, which alone would turn 2² into 22 and 1½ into 11/2.
+_SMALL_DIGITS = rules(
+    ("[⁰¹²³⁴-⁹⁺⁻ⁿ]+", lambda m: f"^{{{_plain(m)}}}"),
+    ("[₀-₉]+", lambda m: f"_{{{_plain(m)}}}"),
+    ("[¼-¾⅐-⅞]", lambda m: r"\frac{" + _plain(m).replace("\u2044", "}{") + "}"),
+)
+_DECORATION = rules(
+    (r"\s+", " "),
+    (r"(?<![\w)}])(\*{1,3}|__)(?=\S)(.+?)\1(?![\w(\\])", r"\2"),
+    (r"^\*+ ?|\*{2,}(?=\.?$)", ""),
+    (r"(?<=\d)(?:\{,\} ?|,\\! ?|,?\\[,;: ] ?| |~)(?=\d{3}(?!\d|/))", ""),
+    (r"(?<!\\)((?:\\\\)*)(?:\\[,;: ]|\\q?quad\b|~)", r"\1 "),
+    (r"(?<!\\)((?:\\\\)*)\\[()\[\]!]", r"\1"),
+    (r"(?:\\?\$|[€£¥₹]) ?([\d.,]+) ?(?:\\text\{ ?)?([kKMB])\b\}?", r"\1 \2scale"),
+    (r"\\?\$|[€£¥₹]|\\(?:displaystyle|textstyle|rm|bf|it)\b|\\(?:left|right|[bB]igg?[lr]?)(?![a-zA-Z])\.?", ""),
+    (rf"\\(?:boxed|fbox|mathbf|boldsymbol|bm|underline) ?{_BRACED}", r"\1"),
+    (r"\\(?:text(?:bf|it|rm|sf|tt|normal|up)?|math(?:rm|it|sf)|mbox|hbox|emph) ?\{", r"\\text{"),
+    # `\text{x}` is left for the rules on units: it differs from `x` only after a value.
+    (r"(?<=[\d}]) ?\\text\{ ?([A-Za-z]) ?\}", lambda m: f" {m[1]}" if m[1] in "eixyz" else f" \\unit{{{m[1]}}}"),
+    (r"(?<=[\^_])(\\text\{[^{}]*\})", r"{\1}"),
+    (rf"\\text{_BRACED}", r" \1 "),
+    (rf"\\text{_BRACED}", r" \1 "),
+    (r" +", " "),
+    (r"^ ?(?i:(?:final )?answer) ?: ?", ""),
+    (r"(?<!\.)[ .,;]*(?<!\.\.\.)$", ""),
+)
+_SPELLING = rules(
+    (r"\\[dtc]frac", r"\\frac"),
+    (r"\\times(?![a-zA-Z])|(?<!\*)\*(?!\*)|(?<=\d) x (?=10\^)", r"\\cdot "),
+    (r"\*\*", "^"),
+    (r"\\([lg])eq(?:slant)?(?![a-zA-Z])", r"\\\1e"),
+    (r"<=", r"\\le "),
+    (r">=", r"\\ge "),
+    (r"\\neq(?![a-zA-Z])", r"\\ne"),
+    (r"\\varnothing|^\\\{ ?\\\}$", r"\\emptyset"),
+    (r"(?<![\\\w])(?i:inf(?:inity)?)\b", r"\\infty"),
+    (r"\+ ?\\infty", r"\\infty"),
+    (r"\^ ?(?:\{ ?\\circ ?\}|\\circ(?![a-zA-Z]))|\\degree\b", "°"),
+    (r" ?(?:\\?%|\bper ?cent\b)", "%"),
+    (rf"(?:\bnp\.|\bmath\.|(?<![\\A-Za-z]))({_FUNCTIONS})(?![A-Za-z])", r"\\\1"),
+    (r"\\sqrt(\[3\])? ?\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt\1{\2}"),
+    (r"\\sqrt(\[3\])? ?(\d+(?:\.\d+)?|[A-Za-z])", r"\\sqrt\1{\2}"),
+    (r"\\frac ?(\d)", r"\\frac{\1}"),
+    (r"(\\frac ?\{[^{}]*\}) ?(\d)", r"\1{\2}"),
+    (r"\^ ?(-?\d+(?:\.\d+)?)", r"^{\1}"),
+    (r"(?<=\d)_ ?(\d+)", r"_{\1}"),
+    (r"(?<![\d.])\.(?=\d)", "0."),
+    (r"(?<=\d)\.(?![\d.]|\\overline|\\bar)", ""),
+    (r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}"),
+    (r"(?<!\\)\{(\d{1,3}(?:,\d{3})+)\}", lambda m: m[0].replace(",", "")),
+    (r"(?<=\S),? (?:and|or) (?=\S)", ", "),
+    (r"^(?:\\approx|=) ?", ""),
+    (r" +", " "),
+)
+
+
+def normalise(text: str) -> str:
+    """The answer without fonts, delimiters, currency signs and Unicode, in one spelling of each LaTeX command."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", rewrite(text, _SMALL_DIGITS).translate(_SYMBOLS))
+    return rewrite(rewrite(text, _DECORATION), _SPELLING)
+
+
+def split_list(text: str) -> list[str]:
+    """The parts between the commas that no bracket encloses."""
+    parts, depth, start = [], 0, 0
+    for index, char in enumerate(text):
+        depth += (char in "([{") - (char in ")]}")
+        if char == "," and depth == 0:
+            parts.append(text[start:index].strip())
+            start = index + 1
+    return [*parts, text[start:].strip()]

@@ -1,0 +1,41 @@
+"""Exact values of integers, decimals and simple fractions: most answers, and no work for sympy."""
+
+import re
+from decimal import Decimal
+from fractions import Fraction
+
+DECIMAL = r"\d+(?:\.\d+)?(?:[eE][+-]?\d{1,3}(?![\d.]))?"
+_SIGNED = rf"[+-]? ?{DECIMAL}"
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
+_PRODUCT = re.compile(rf"({_SIGNED})(?: ?\\cdot ?(?:10\^\{{([+-]?\d{{1,3}})\}}|(\d+)))?", re.A)
+_QUOTIENT = re.compile(rf"([+-]?) ?(?:\\frac\{{({_SIGNED})\}}\{{({_SIGNED})\}}|({DECIMAL}) ?/ ?({DECIMAL}))", re.A)
+_MIN_DIGITS = 6
+
+
+def without_thousands(text: str) -> str:
+    return text.replace(",", "") if _THOUSANDS.fullmatch(text) else text
+
+
+def exact_value(text: str) -> Fraction | None:
+    text = without_thousands(text)
+    if match := _PRODUCT.fullmatch(text):
+        return _fraction(match[1]) * Fraction(10) ** int(match[2] or 0) * int(match[3] or 1)
+    if (match := _QUOTIENT.fullmatch(text)) and (divisor := _fraction(match[3] or match[5])):
+        return (-1 if match[1] == "-" else 1) * _fraction(match[2] or match[4]) / divisor
+    return None
+
+
+def _fraction(text: str) -> Fraction:
+    return Fraction(text.replace(" ", ""))
+
+
+def rounding_error(text: str) -> Fraction:
+    """How far a value may lie from a decimal that stands for it: one unit of the last place, exclusive.
+
+    Only a decimal with six places and six significant digits stands for another value. math-verify asks for the
+    places alone, which makes all tiny numbers equal.
+    """
+    if not re.fullmatch(rf"-?\d+\.\d{{{_MIN_DIGITS},}}", text) or len(Decimal(text).as_tuple().digits) < _MIN_DIGITS:
+        return Fraction(0)
+    # A gold that was a float is noise from its 16th digit on.
+    return max(Fraction(1, 10 ** len(text.partition(".")[2])), abs(Fraction(text)) / 10**15)

@@ -1,0 +1,65 @@
+"""Hands chosen data sources to verl's scorers or to the user's."""
+
+import asyncio
+import inspect
+import math
+import threading
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from cachetools import cached
+
+from verl_brorl.errors import UsageError
+
+_FORMS = "'math', 'verl', 'path/to/file.py:function' or 'pkg://module:function'"
+
+
+def find_scorer(data_source: Any, scorers: Mapping[str, Any] | None) -> Callable[..., Any] | None:
+    """The scorer of the first pattern that matches, or None for the math reward."""
+    if scorers is None:
+        return None
+    if not isinstance(scorers, Mapping):
+        raise UsageError(f"reward_kwargs.scorers must map data sources to {_FORMS}, but is {scorers!r}")
+    # All are loaded, so that a mistake shows at the first response and not hours later in validation.
+    loaded = {str(pattern): _load(name) if not callable(name) else name for pattern, name in scorers.items()}
+    return next((scorer for pattern, scorer in loaded.items() if fnmatchcase(str(data_source), pattern)), None)
+
+
+@cached({}, key=repr, condition=threading.Condition())
+def _load(name: Any) -> Any:
+    if name == "math":
+        return None
+    target = "pkg://verl.utils.reward_score:default_compute_score" if name == "verl" else str(name)
+    path, _, function = target.rpartition(":")
+    if not (path and function.isidentifier()):
+        raise UsageError(f"reward_kwargs.scorers names {name!r}, but a scorer is {_FORMS}")
+
+    from verl.utils.import_utils import load_extern_object
+
+    try:
+        return load_extern_object(path, function)
+    except (ImportError, OSError, AttributeError, RuntimeError) as error:
+        raise UsageError(f"cannot load {name!r} of reward_kwargs.scorers: {error}. A scorer is {_FORMS}") from error
+
+
+def call_scorer(
+    scorer: Callable[..., Any], data_source: Any, solution_str: str, ground_truth: Any, extra_info: Any, **kwargs: Any
+) -> tuple[float, float]:
+    """The score and the accuracy. Other keys are dropped: verl needs the same ones from every row of a batch."""
+    result = scorer(
+        data_source=data_source, solution_str=solution_str, ground_truth=ground_truth, extra_info=extra_info, **kwargs
+    )
+    if inspect.iscoroutine(result):
+        result = asyncio.run(result)
+    fields = result if isinstance(result, Mapping) else {"score": result}
+    try:
+        score, acc = float(fields["score"]), float(fields.get("acc", fields["score"]))
+    except (KeyError, TypeError, ValueError):
+        score = acc = math.nan
+    if not (math.isfinite(score) and math.isfinite(acc)):
+        raise UsageError(
+            f"the scorer of {data_source!r} returned {result!r}; it must return a finite number, "
+            "or a dict with one under 'score'"
+        )
+    return score, acc
