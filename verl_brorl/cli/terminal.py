@@ -1,6 +1,15 @@
-"""Printing users' text without letting it drive the terminal."""
+"""What subcommands share at the terminal: safe printing of users' text, and an argument type."""
+
+import argparse
 
 
 def printable(text: object) -> str:
     """`text` on one line, with control characters such as ESC and newline written as escapes."""
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in str(text))
+
+
+def whole_number(text: str) -> int:
+    """An argparse type: 0 or more."""
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number, not {text!r}")
+    return int(text)

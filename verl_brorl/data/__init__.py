@@ -1,0 +1,1 @@
+"""Conversion of data sets to verl's format, and checks of the result. Only `tokens` imports verl or transformers."""

@@ -1,0 +1,111 @@
+"""Finds what would waste a training run. An error means that it would crash or learn nothing; the rest are warnings."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from verl_brorl.data.findings import REJECTED, Findings, counted
+from verl_brorl.data.layout import VERL_GOLD
+from verl_brorl.data.scan import Example, Scan, scan
+from verl_brorl.data.tally import Tally
+from verl_brorl.data.tokens import ModelOptions, TokenCheck
+from verl_brorl.rewards import compute_score, gold_problem
+
+
+@dataclass(frozen=True)
+class CheckOptions:
+    validation: tuple[str, ...] = ()
+    prompt_key: str = "prompt"
+    expert_key: str = "target"
+    require_think_end: bool = False
+    sample_size: int = 2500  # 0: every row
+    model: ModelOptions | None = None
+
+
+def check(path: str, options: CheckOptions) -> Findings:
+    findings = Findings()
+    file = scan(path, options.prompt_key, options.expert_key, options.sample_size)
+    findings.errors += _format_errors(file, options.prompt_key)
+    if not file.problems or VERL_GOLD not in file.columns:
+        return findings
+    findings.notes.append(f"{file.rows:,} rows, {file.rows_with_expert:,} with an expert trace")
+    if len(file.sample) < file.sampled_from:
+        findings.notes.append(
+            f"golds were parsed and traces tried on a random {len(file.sample):,} rows; --sample 0 takes them all"
+        )
+    _check_golds(file, findings)
+    findings.warnings += _duplicates(file)
+    for other in options.validation:
+        _check_validation(file, other, options, findings)
+    _check_experts(file, options, findings)
+    return findings
+
+
+def _format_errors(file: Scan, prompt_key: str) -> list[str]:
+    if not file.rows:
+        return ["the file has no rows"]
+    if missing := [name for name in (prompt_key, "data_source", VERL_GOLD) if name not in file.columns]:
+        return [
+            f"no column {', '.join(missing)}; the file has {', '.join(list(file.columns)[:30])}. "
+            "Convert it with `verl-brorl prepare`"
+        ]
+    return counted(file.broken, file.rows)
+
+
+def _check_golds(file: Scan, findings: Findings) -> None:
+    unparsed = Tally()
+    for example in file.sample:
+        if problem := gold_problem(example.gold):
+            unparsed.add(f"unusable gold: {problem}", f"{example.place}: {str(example.gold)[:30]!r}")
+    findings.warnings += counted(file.without_gold, file.rows) + counted(unparsed, len(file.sample))
+    unusable = file.without_gold.total + unparsed.total * file.sampled_from / max(len(file.sample), 1)
+    if unusable > len(file.problems) / 2:
+        findings.errors.append("most golds are unusable, so no answer to them can earn a reward. Check the gold column")
+
+
+def _duplicates(file: Scan) -> list[str]:
+    problems = np.asarray(file.problems)
+    distinct = len(np.unique(problems))
+    if distinct == len(problems):
+        return []
+    warnings = [
+        f"{len(problems) - distinct:,} of {file.rows:,} rows are duplicate prompts ({distinct:,} are distinct). "
+        "If that is not on purpose, use `verl-brorl prepare --drop-duplicates`"
+    ]
+    order = np.argsort(problems)
+    problems, golds = problems[order], np.asarray(file.golds)[order]
+    conflicts = problems[1:][(problems[1:] == problems[:-1]) & (golds[1:] != golds[:-1])]
+    if len(conflicts):
+        warnings.append(f"{len(np.unique(conflicts)):,} duplicate prompt(s) have golds that are written differently")
+    return warnings
+
+
+def _check_validation(file: Scan, path: str, options: CheckOptions, findings: Findings) -> None:
+    validation = scan(path, options.prompt_key, expert_key="", sample_size=1)
+    findings.errors += [f"{path}: {error}" for error in _format_errors(validation, options.prompt_key)]
+    distinct = np.unique(validation.problems)
+    if shared := int(np.isin(distinct, file.problems).sum()):
+        findings.warnings.append(f"overlap: {shared:,} of the {len(distinct):,} prompts of {path} are in this file too")
+    elif len(distinct):
+        findings.notes.append(f"no prompt of {path} is in this file")
+
+
+def _check_experts(file: Scan, options: CheckOptions, findings: Findings) -> None:
+    def rewarded(example: Example, response: str) -> bool:
+        score = compute_score(example.data_source, response, example.gold, require_think_end=options.require_think_end)
+        return score["acc"] > 0
+
+    if not file.rows_with_expert:
+        cause = "holds no trace" if options.expert_key in file.columns else "is missing"
+        findings.warnings.append(
+            f"no experts: the column {options.expert_key} {cause}. Only rl_plus, luffy and brorl_plus need them"
+        )
+    if options.model is not None:
+        TokenCheck(options.model).run(file.sample, findings, rewarded)
+        return
+    traces = [(example, trace) for example in file.sample for trace in example.traces if trace]
+    rejected = Tally()
+    for example, trace in traces:
+        if not rewarded(example, trace):
+            rejected.add(REJECTED, example.place)
+    findings.warnings += counted(rejected, len(traces), "traces")

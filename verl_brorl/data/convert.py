@@ -1,0 +1,149 @@
+"""One row of a source becomes one row in verl's format."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from verl_brorl.data import golds, prompts
+from verl_brorl.data.generations import Generation, pick, read_generations, read_texts
+from verl_brorl.data.layout import VERL_GOLD, Layout, flatten, is_blank
+from verl_brorl.data.source import Row
+from verl_brorl.data.tally import Tally
+from verl_brorl.errors import UsageError
+from verl_brorl.rewards import compute_score
+
+
+@dataclass(frozen=True)
+class ConvertOptions:
+    """None stands for the default, which depends on the row."""
+
+    data_source: str | None = None
+    instruction: str | None = None
+    system: str | None = None
+    experts: int | None = None
+    verify: bool = True
+    gold_list: Literal["parts", "alternatives"] | None = None
+    gold_comma: Literal["decimal", "keep"] | None = None
+
+
+class Converter:
+    def __init__(self, layout: Layout, options: ConvertOptions, source_name: str, semicolons: bool = False) -> None:
+        self._layout, self._options = layout, options
+        self._source_name, self._semicolons = source_name, semicolons
+        self.rows_read = 0
+        self.copies_columns = False
+        self.dropped, self.without_expert, self.changed = Tally(), Tally(), Tally()
+
+    def convert(self, place: str, row: Row) -> Row | None:
+        """None for a row that is dropped, which `dropped` then counts."""
+        cells = flatten(row)
+        columns = self._layout.columns(cells)
+        if all(map(is_blank, row.values())):
+            self.changed.add("empty rows skipped", place)
+            return None
+        self.rows_read += 1
+        cell = {part: cells[name] for part, name in columns.items()}
+        in_verl_format = "reward_model" in cells and prompts.is_chat(row.get("prompt"))
+        keeps_prompt = in_verl_format and columns.get("prompt") == "prompt"
+
+        messages = cell["prompt"] if keeps_prompt else prompts.read_prompt(cell.get("prompt"))
+        if not prompts.problem_text(messages):
+            self.dropped.add("no prompt", place)
+            return None
+        answers, generations = _answers_and_generations(cell, columns.get("gold") == VERL_GOLD)
+        gold = self._gold(place, answers, columns.get("gold") == VERL_GOLD)
+        if gold is None:
+            return None
+        data_source = self._options.data_source or cells.get("data_source")
+        data_source = self._source_name if is_blank(data_source) else str(data_source)
+
+        if in_verl_format and columns.get("trace") == "target" and self._options.experts is None:
+            # Chosen already, and a column of teacher log-probabilities may be aligned with it.
+            traces = read_texts(cell["trace"], strip=False)
+            traces = traces if any(traces) else []
+        else:
+            traces = self._traces(place, generations, data_source, gold)
+
+        self.copies_columns |= in_verl_format
+        converted = dict(row) if in_verl_format else {"ability": "math"}
+        extra_info = _fields(converted.get("extra_info"))
+        if extra_info.get("index") is None:
+            extra_info["index"] = self.rows_read - 1
+        return converted | {
+            "data_source": data_source,
+            "prompt": self._prompt(messages, traces, keeps_prompt),
+            "reward_model": {"style": "rule"} | _fields(converted.get("reward_model")) | {"ground_truth": gold},
+            "extra_info": extra_info,
+            "target": [{"role": "assistant", "content": trace} for trace in traces] or None,
+        }
+
+    def _gold(self, place: str, answers: list[str], is_verl_gold: bool) -> golds.Gold | None:
+        if not answers:
+            self.dropped.add("no gold answer", place)
+            return None
+        if any(map(golds.is_spreadsheet_date, answers)):
+            self.dropped.add("a spreadsheet turned the gold into a date", f"{place}: {answers[0][:30]}")
+            return None
+        alternatives = self._options.gold_list == "alternatives" or (is_verl_gold and not self._options.gold_list)
+        real = [self._read_comma(answer) for answer in answers if not golds.is_placeholder(answer)]
+        if not real or (len(real) < len(answers) and not alternatives):
+            self.dropped.add("placeholder gold", f"{place}: {golds.join_parts(answers)[:30]}")
+            return None
+        if len(real) == 1:
+            return real[0]
+        if alternatives:
+            return real
+        if not self._options.gold_list and golds.are_spellings(real):
+            self.changed.add("gold lists that spell one answer in several ways, cut to the first", place)
+            return real[0]
+        self.changed.add("gold lists joined as required parts; see --gold-list", place)
+        return golds.join_parts(real)
+
+    def _read_comma(self, gold: str) -> str:
+        if self._options.gold_comma == "decimal":
+            return golds.with_decimal_point(gold)
+        if self._semicolons and self._options.gold_comma is None and golds.has_comma_number(gold):
+            raise UsageError(
+                f"in a file with semicolons, the gold {gold} may have a decimal comma. Pass --gold-comma decimal "
+                f"to read it as {golds.with_decimal_point(gold)}, or --gold-comma keep to leave golds as typed"
+            )
+        return gold
+
+    def _traces(self, place: str, generations: list[Generation], data_source: str, gold: golds.Gold) -> list[str]:
+        def rewarded(trace: str) -> bool:
+            return not self._options.verify or compute_score(data_source, trace, gold)["acc"] > 0
+
+        traces, flaw = pick(generations, 1 if self._options.experts is None else self._options.experts, rewarded)
+        if flaw:
+            self.without_expert.add(flaw, place)
+        return traces
+
+    def _prompt(self, messages: list[prompts.Message], traces: list[str], leave_alone: bool) -> list[prompts.Message]:
+        if self._options.system is not None:
+            messages = prompts.with_system(messages, self._options.system)
+        instruction = self._options.instruction
+        if instruction is None:
+            instruction = "" if leave_alone else prompts.default_instruction(messages, traces[0] if traces else "")
+        if instruction:
+            self.changed.add(f"prompts now end in: {instruction}")
+        return prompts.with_instruction(messages, instruction)
+
+
+def _answers_and_generations(cell: dict[str, Any], is_verl_gold: bool) -> tuple[list[str], list[Generation]]:
+    """Either may have to come from the other's column: GSM8K's `answer` is a solution, and MATH has only solutions."""
+    gold = cell.get("gold")
+    answers = golds.read_golds([gold] if is_verl_gold and isinstance(gold, str) else gold)
+    texts = read_texts(cell.get("trace"))
+    if len(answers) == 1 and not is_verl_gold and (final := golds.marked_answer(answers[0])):
+        is_worked = len(answers[0]) > len(final) + len("$\\boxed{}$.")
+        texts = answers if is_worked and not any(texts) else texts
+        answers = [final]
+    elif "gold" not in cell and len(texts) == 1:
+        final = golds.marked_answer(texts[0])
+        answers = [final] if final else []
+    if answers and "trace" not in cell and not texts and not is_blank(cell.get("thinking")):
+        texts = [f"\\boxed{{{golds.join_parts(answers)}}}"]
+    return answers, read_generations(texts, cell.get("thinking"), cell.get("correct"), cell.get("complete"))
+
+
+def _fields(cell: Any) -> Row:
+    return dict(cell) if isinstance(cell, dict) else {}

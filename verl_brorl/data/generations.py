@@ -1,0 +1,90 @@
+"""A row's candidate traces, and the choice of complete and correct ones among them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from verl_brorl.data.cells import as_list, unpack
+from verl_brorl.data.layout import is_blank
+from verl_brorl.errors import UsageError
+from verl_brorl.rollout.traces import read_traces
+
+_FALSE = frozenset({"false", "no", "n", "f", "0", "0.0", "-1", "-1.0", "wrong", "incorrect", "falsch", "faux", "falso"})
+
+
+@dataclass(frozen=True)
+class Generation:
+    text: str
+    flaw: str | None = None  # why it cannot be an expert, as far as is known without the reward
+
+
+def read_texts(cell: Any, strip: bool = True) -> list[str]:
+    cell = unpack(cell)
+    # A number is a bare answer in a column called `solution`, not a trace.
+    return [] if isinstance(cell, int | float) else [text.strip() if strip else text for text in read_traces(cell)]
+
+
+def read_generations(answers: list[str], thinking: Any, correct: Any, complete: Any) -> list[Generation]:
+    """`thinking` and the two flags are cells with one entry for each answer, or blank."""
+    thoughts = read_texts(thinking) if not is_blank(thinking) else []
+    answers = answers or [""] * len(thoughts)
+    if not any(answers) and not any(thoughts):
+        return []
+    columns = zip(
+        answers,
+        _one_each(thoughts, len(answers), "thinking"),
+        _one_each(as_list(correct), len(answers), "correct"),
+        _one_each(as_list(complete), len(answers), "complete"),
+        strict=True,
+    )
+    return [_generation(*entries) for entries in columns]
+
+
+def pick(generations: list[Generation], count: int, rewarded: Callable[[str], bool]) -> tuple[list[str], str | None]:
+    """The first `count` distinct sound traces; and, if there is none, what was wrong with the best candidate."""
+    picked: list[str] = []
+    flaw = None
+    for generation in generations:
+        if len(picked) == count:
+            break
+        if generation.flaw:
+            flaw = flaw or generation.flaw
+        elif generation.text not in picked:
+            if rewarded(generation.text):
+                picked.append(generation.text)
+            else:
+                flaw = "the reward rejects it"
+    return picked, None if picked else flaw
+
+
+def _generation(answer: str, thought: str | None, correct: Any, complete: Any) -> Generation:
+    text = _join_thinking(thought, answer)
+    if _is_false(complete):
+        return Generation(text, "flagged as incomplete")
+    if _is_false(correct):
+        return Generation(text, "flagged as wrong")
+    if not answer or text.rfind("<think>") > text.rfind("</think>"):
+        return Generation(text, "cut off before its answer")
+    return Generation(text)
+
+
+def _join_thinking(thought: str | None, answer: str) -> str:
+    if not thought or "</think>" in answer:
+        return answer
+    thought = thought.removeprefix("<think>").removesuffix("</think>").strip()
+    return f"<think>\n{thought}\n</think>\n\n{answer}"
+
+
+def _one_each(entries: list[Any], count: int, part: str) -> list[Any]:
+    if all(map(is_blank, entries)):
+        return [None] * count
+    if len(entries) != count:
+        raise UsageError(
+            f"there are {count} generation(s) but {len(entries)} entries in the {part} column. "
+            f"Name the column that describes them with --{part}-column, or ignore it with --{part}-column ''"
+        )
+    return entries
+
+
+def _is_false(flag: Any) -> bool:
+    return flag is not None and str(flag).strip().casefold() in _FALSE

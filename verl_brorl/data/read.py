@@ -1,0 +1,134 @@
+"""Opens a file, a folder or a hub data set as a stream of rows."""
+
+import codecs
+import gzip
+import re
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from io import BufferedReader, TextIOWrapper
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from tqdm import tqdm
+
+from verl_brorl.data.read_csv import csv_source
+from verl_brorl.data.read_json import json_lines, json_records
+from verl_brorl.data.source import Row, Source, numbered
+from verl_brorl.errors import UsageError
+
+FORMATS = {
+    ".parquet": "parquet",
+    ".json": "json",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".txt": "csv",
+}
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    encoding: str | None = None
+    subset: str | None = None
+    split: str | None = None
+
+
+@contextmanager
+def open_source(name: str, options: ReadOptions, rate_header: Callable[[list[str]], int] = len) -> Iterator[Source]:
+    """A file that turns out to be unreadable inside the `with` block raises `UsageError`."""
+    path = Path(name).expanduser()
+    kind = FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+    if path.is_dir() or (kind is None and not path.exists() and _HUB_NAME.fullmatch(name)):
+        _refuse_unused("text files", encoding=options.encoding)
+        yield _hub_source(str(path), options)
+        return
+    if not path.exists():
+        raise UsageError(f"there is no file {name}")
+    if kind is None:
+        raise UsageError(f"cannot tell the format of {name}. Save it as one of {', '.join(FORMATS)}")
+    _refuse_unused("hub data sets and folders", subset=options.subset, split=options.split)
+    with path.open("rb") as file:
+        try:
+            if kind == "parquet":
+                _refuse_unused("text files", encoding=options.encoding)
+                yield _parquet_source(file)
+            else:
+                stream: Any = BufferedReader(gzip.open(file)) if path.suffix.lower() == ".gz" else file  # noqa: SIM115
+                source = _text_source(stream, kind, _codec(options.encoding), rate_header)
+                source.total, source.position = path.stat().st_size, lambda: file.tell()
+                yield source
+        except UnicodeError as error:
+            raise UsageError(
+                f"{name} is not {options.encoding or 'UTF-8'} text. Save it as UTF-8, or give `prepare` its encoding, "
+                "such as --encoding utf-16 or --encoding cp1252"
+            ) from error
+        except (pa.ArrowInvalid, gzip.BadGzipFile, zlib.error, EOFError) as error:
+            raise UsageError(f"{name} is damaged, or not in the format that its name says: {error}") from error
+
+
+def with_progress(source: Source, description: str) -> Iterator[tuple[str, Row]]:
+    """The rows, with a bar on standard error once the job has taken a second. A log file gets an update every 10 s."""
+    with tqdm(
+        desc=description,
+        total=source.total,
+        unit="B" if source.position else " rows",
+        unit_scale=True,
+        delay=1,
+        mininterval=0.2 if sys.stderr.isatty() else 10,
+    ) as bar:
+        for count, row in enumerate(source.rows, 1):
+            if count % 32 == 0:
+                bar.update((source.position() if source.position else count) - bar.n)
+            yield row
+        bar.update((source.total or bar.n) - bar.n)
+
+
+def _refuse_unused(applies_to: str, **flags: str | None) -> None:
+    for flag, value in flags.items():
+        if value is not None:
+            raise UsageError(f"--{flag} applies only to {applies_to}. Leave it out")
+
+
+def _codec(encoding: str | None) -> str:
+    try:
+        name = codecs.lookup(encoding or "utf-8").name
+    except LookupError as error:
+        raise UsageError(f"unknown encoding {encoding!r}. Examples are utf-8, utf-16 and cp1252") from error
+    return "utf-8-sig" if name == "utf-8" else name
+
+
+def _text_source(stream: BufferedReader, kind: str, encoding: str, rate_header: Callable[[list[str]], int]) -> Source:
+    if kind == "csv":
+        return csv_source(TextIOWrapper(stream, encoding=encoding), rate_header)
+    return Source((json_lines if kind == "jsonl" else json_records)(stream, encoding), same_columns=False)
+
+
+def _parquet_source(file: BufferedReader) -> Source:
+    # Without a buffer size, Arrow reads a whole row group, which is often the whole file.
+    parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    rows = (row for batch in parquet.iter_batches(batch_size=256, use_threads=False) for row in batch.to_pylist())
+    return Source(numbered(rows), total=parquet.metadata.num_rows)
+
+
+def _hub_source(name: str, options: ReadOptions) -> Source:
+    import datasets
+
+    try:
+        splits = datasets.load_dataset(name, options.subset)
+    except Exception as error:  # the hub, its client and each file format raise their own kinds
+        raise UsageError(
+            f"cannot load {name} as a hub data set or a folder: {error.__cause__ or error}. "
+            "Check the name and --subset, or download the data and name its file"
+        ) from error
+    split = options.split or (next(iter(splits)) if len(splits) == 1 else "train")
+    if split not in splits:
+        raise UsageError(f"{name} has no split {split!r}. Choose one with --split: {', '.join(splits)}")
+    notes = [f"read the split {split!r} of: {', '.join(splits)}"]
+    return Source(numbered(iter(splits[split])), total=len(splits[split]), notes=notes)

@@ -1,0 +1,78 @@
+"""JSON and JSON Lines, a record at a time."""
+
+import codecs
+import json
+from collections.abc import Iterator
+from decimal import Decimal
+from io import BufferedReader, TextIOWrapper
+from typing import Any, Self
+
+import ijson
+
+from verl_brorl.data.source import MAX_RECORD_CHARS, Row
+from verl_brorl.errors import UsageError
+
+
+class TypedFloat(float):
+    """A JSON number that prints as it was typed, so that the gold 0.10 or 3.14159265358979323846 keeps its digits."""
+
+    typed: str
+
+    def __new__(cls, typed: str) -> Self:
+        number = super().__new__(cls, typed)
+        number.typed = typed
+        return number
+
+    def __str__(self) -> str:
+        return self.typed
+
+
+def json_lines(stream: BufferedReader, encoding: str) -> Iterator[tuple[str, Row]]:
+    # Not strict: a tab typed inside a string has only one meaning.
+    decode = json.JSONDecoder(parse_float=TypedFloat, strict=False).decode
+    with TextIOWrapper(stream, encoding=encoding) as text:
+        for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS), ""), 1):
+            if len(line) == MAX_RECORD_CHARS:
+                raise UsageError(f"line {number} is longer than the limit of {MAX_RECORD_CHARS:,} characters")
+            if not line.strip():
+                continue
+            try:
+                # Files joined with `cat` have a byte-order mark in the middle.
+                record = decode(line.lstrip("\ufeff"))
+            except (ValueError, RecursionError) as error:
+                raise UsageError(
+                    f"line {number} is not one JSON object ({getattr(error, 'msg', error)}): {line.strip()[:60]}. "
+                    "Correct the line; if records span lines, name the file .json"
+                ) from error
+            for row in record if isinstance(record, list) else [record]:
+                yield f"line {number}", _as_row(row, f"line {number}")
+
+
+def json_records(stream: BufferedReader, encoding: str) -> Iterator[tuple[str, Row]]:
+    """A list of objects, or objects one after another, as `datasets` writes them to a .json file."""
+    is_list = stream.peek().decode(encoding, errors="ignore").lstrip().startswith("[")
+    utf8 = codecs.EncodedFile(stream, "utf-8", encoding)
+    number = 0
+    try:
+        for number, record in enumerate(ijson.items(utf8, "item" if is_list else "", multiple_values=True), 1):
+            yield f"row {number}", _as_row(_with_floats(record), f"row {number}")
+    except (ijson.JSONError, RecursionError) as error:
+        cause = " ".join(str(error).split()).rstrip("^- ")
+        raise UsageError(f"the JSON is invalid in row {number + 1} ({cause}). Correct it there") from error
+
+
+def _with_floats(value: Any) -> Any:
+    """ijson reads a fraction as a Decimal, which keeps its digits but is not what Parquet should store."""
+    if isinstance(value, dict):
+        return {key: _with_floats(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_floats(item) for item in value]
+    if isinstance(value, Decimal):
+        return TypedFloat(format(value, "f" if -30 < value.adjusted() < 16 else "e"))
+    return value
+
+
+def _as_row(record: Any, place: str) -> Row:
+    if not isinstance(record, dict):
+        raise UsageError(f'{place} is not an object. Write each record as {{"problem": ..., "answer": ...}}')
+    return record

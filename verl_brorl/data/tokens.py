@@ -1,0 +1,122 @@
+"""The checks that need a model's tokenizer. Prompts and traces go through the code that training uses."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from statistics import median_low
+from typing import Any
+
+from tqdm import tqdm
+
+from verl_brorl.data.findings import REJECTED, Findings, counted
+from verl_brorl.data.scan import Example
+from verl_brorl.data.tally import Tally
+from verl_brorl.errors import UsageError
+from verl_brorl.rollout.traces import TraceEncoder, continuation, opens_thinking
+
+_CLOSED_THINKING = re.compile(r"</think>\s*\Z")
+_SHOWN_TOKENS = 12
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    name: str
+    max_prompt_length: int = 1024
+    max_response_length: int = 8192
+    chat_template: str | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    trust_remote_code: bool = False
+
+
+class TokenCheck:
+    def __init__(self, options: ModelOptions) -> None:
+        from transformers import PretrainedConfig
+        from verl.utils.model import get_generation_config
+        from verl.utils.tokenizer import hf_tokenizer
+        from verl.utils.tokenizer.continuous_token_wiring import create_continuous_token_builder
+
+        self._options = options
+        try:
+            self._tokenizer = hf_tokenizer(options.name, trust_remote_code=options.trust_remote_code)
+            if options.chat_template is not None:
+                self._tokenizer.chat_template = options.chat_template
+            if not self._tokenizer.chat_template:
+                raise ValueError("it has no chat template. Give the one that you train with as --chat-template")
+            config, _ = PretrainedConfig.get_config_dict(options.name)
+            self._builder = create_continuous_token_builder(
+                self._tokenizer,
+                hf_model_type=config.get("model_type"),
+                chat_template_kwargs=dict(options.template_kwargs),
+            )
+            generation_config = get_generation_config(options.name, options.trust_remote_code) if config else None
+            self._encoder = TraceEncoder(self._tokenizer, generation_config)
+        except Exception as error:  # the hub, tokenizers and Jinja raise their own kinds
+            raise UsageError(f"cannot use the tokenizer of {options.name}: {error}") from error
+
+    def run(self, sample: list[Example], findings: Findings, rewarded: Callable[[Example, str], bool]) -> None:
+        limits = self._options
+        refused, prompt_faults, trace_faults = Tally(), Tally(), Tally()
+        prompt_lengths, trace_lengths = [], []
+        for example in tqdm(sample, desc="Tokenising", unit=" rows", delay=1, disable=None):
+            try:
+                prompt_ids = self._builder.build_initial_tokens(example.messages)
+            except Exception as error:  # a template may raise anything
+                refused.add(f"the chat template fails: {str(error)[:200]}", example.place)
+                continue
+            prompt_lengths.append(len(prompt_ids))
+            if len(prompt_ids) > limits.max_prompt_length:
+                prompt_faults.add(f"the prompt is over {limits.max_prompt_length:,} tokens", example.place)
+            prompt_text = self._tokenizer.decode(prompt_ids)
+            for trace in filter(None, example.traces):
+                ids = self._encoder.encode(prompt_ids, trace)
+                trace_lengths.append(len(ids))
+                if disagreement := think_disagreement(prompt_text, trace):
+                    trace_faults.add(disagreement, example.place)
+                if len(ids) > limits.max_response_length:
+                    reason = f"over {limits.max_response_length:,} tokens, so training will skip it"
+                    trace_faults.add(reason, example.place)
+                elif not rewarded(example, self._tokenizer.decode(ids, skip_special_tokens=True)):
+                    trace_faults.add(REJECTED, example.place)
+                if not findings.example:
+                    findings.example = self._show(example, prompt_ids, ids)
+        findings.errors += counted(refused, len(sample))
+        none_fits = prompt_faults.total == len(sample)
+        (findings.errors if none_fits else findings.warnings).extend(counted(prompt_faults, len(sample)))
+        findings.warnings += counted(trace_faults, len(trace_lengths), "traces")
+        for name, lengths in ("prompts", prompt_lengths), ("traces", trace_lengths):
+            if lengths:
+                findings.notes.append(
+                    f"{name} have a median of {median_low(lengths):,} tokens, at most {max(lengths):,}"
+                )
+
+    def _show(self, example: Example, prompt_ids: list[int], ids: list[int]) -> dict[str, str]:
+        def tokens(part: list[int]) -> str:
+            return "|".join(self._tokenizer.decode([token]) for token in part)
+
+        return {
+            "where": example.place,
+            f"prompt, {len(prompt_ids):,} tokens": _abridged(self._tokenizer.decode(prompt_ids)),
+            f"response, {len(ids):,} tokens": _abridged(self._tokenizer.decode(ids)),
+            "last prompt tokens": tokens(prompt_ids[-_SHOWN_TOKENS:]),
+            "first response tokens": tokens(ids[:_SHOWN_TOKENS]),
+            "last response tokens": tokens(ids[-_SHOWN_TOKENS:]),
+        }
+
+
+def think_disagreement(prompt_text: str, trace: str) -> str | None:
+    """Why prompt and trace together are not what the model itself would write, or None."""
+    response = continuation(prompt_text, trace)
+    if opens_thinking(prompt_text):
+        if "</think>" not in response:
+            return "the template opens <think>, but the trace never closes it"
+        if "<think>" in response:
+            return "the template opens <think>, and the trace opens it again after other text"
+    elif _CLOSED_THINKING.search(prompt_text) and "</think>" in response:
+        return "the template has closed the thinking, but the trace thinks"
+    elif "</think>" in response and "<think>" not in response:
+        return "the trace closes a <think> that neither it nor the template opens"
+    return None
+
+
+def _abridged(text: str, kept: int = 300) -> str:
+    return text if len(text) <= 2 * kept else f"{text[:kept]} [...] {text[-kept:]}"
