@@ -1,0 +1,100 @@
+"""The report's plots, as SVG. A run is known in them by its colour.
+
+No user's text reaches matplotlib, which would read `$` as mathematics and lacks most scripts. Names go in captions.
+"""
+
+from collections.abc import Mapping, Sequence
+from io import BytesIO
+from typing import cast
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from verl_brorl.analysis.runs import Run
+from verl_brorl.analysis.scores import Pairing, pass_rates
+from verl_brorl.analysis.style import COLOURS, tidy
+from verl_brorl.analysis.summary import problem_count
+from verl_brorl.core.coverage import powers_of_two
+
+AccuracyByStep = Mapping[int, float]
+
+
+def pass_curves(pairings: Sequence[Pairing | None]) -> bytes:
+    """`pairings` has an entry for each run, which is None where the run lacks the source."""
+    axes = _axes()
+    for pairing, colour in zip(pairings, COLOURS, strict=False):
+        if pairing is None:
+            continue
+        ks = pairing.ks
+        for counts, line, fill in ((pairing.before, "--", "white"), (pairing.after, "-", colour)):
+            if counts:
+                scores = [pass_rates(counts, k).mean() for k in ks]
+                axes.plot(ks, scores, line, color=colour, marker="o", markersize=5, markerfacecolor=fill)
+    ticks = powers_of_two(max(pairing.ks[-1] for pairing in pairings if pairing))
+    ticks = ticks[:: 1 if len(ticks) <= 10 else 2]
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(ticks, [str(k) for k in ticks])
+    axes.minorticks_off()
+    axes.set_xlabel("k")
+    return _svg(_in_percent(axes, "pass@k"))
+
+
+def gained_and_lost(pairings: Sequence[Pairing | None]) -> bytes:
+    axes = _axes()
+    shown = [
+        (pairing, colour) for pairing, colour in zip(pairings, COLOURS, strict=False) if pairing and pairing.paired
+    ]
+    width = 0.7 / len(shown)
+    for index, (pairing, colour) in enumerate(shown):
+        counts = pairing.gained_and_lost()
+        bars = axes.bar(np.arange(2) + (index - (len(shown) - 1) / 2) * width, counts, 0.9 * width, color=colour)
+        axes.bar_label(bars, [problem_count(count) for count in counts], padding=2, rotation=90 * (len(shown) > 4))
+    axes.set_xticks([0, 1], ["gained", "lost"])
+    ks = [str(pairing.ks[-1]) for pairing, _ in shown]
+    axes.set_xlabel(f"at k = {ks[0]}" if len(set(ks)) == 1 else f"at k = {', '.join(ks)} in turn")
+    axes.set(ylabel="problems", ylim=(0, max(1, 1.1 * axes.get_ylim()[1])))
+    axes.yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10], integer=True))
+    return _svg(axes)
+
+
+def accuracy_curves(runs: Sequence[Run], accuracies: Sequence[AccuracyByStep], against: str, measure: str) -> bytes:
+    """`against` is "steps", "generated tokens" or "time"."""
+    axes = _axes()
+    longest = max(sum(step.seconds for step in run.history.steps.values()) for run in runs)
+    unit, unit_seconds = ("hours", 3600) if longest > 7200 else ("minutes", 60) if longest > 120 else ("seconds", 1)
+    for run, accuracy, colour in zip(runs, accuracies, COLOURS, strict=False):
+        steps = sorted(accuracy)
+        x = {
+            "steps": np.array(steps),
+            "generated tokens": run.spent_by(steps, "generated_tokens"),
+            "time": run.spent_by(steps, "seconds") / unit_seconds,
+        }[against]
+        marker = "o" if len(steps) <= 30 else ""
+        axes.plot(x, [accuracy[step] for step in steps], color=colour, linewidth=1.3, marker=marker, markersize=4)
+    axes.set_xlabel(f"{unit} of training" if against == "time" else against)
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=against != "time", min_n_ticks=1))
+    if against == "generated tokens":
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    return _svg(_in_percent(axes, measure))
+
+
+def _axes() -> Axes:
+    axes = Figure(figsize=(4.6, 3.1)).add_axes((0.17, 0.16, 0.79, 0.8))
+    tidy(axes)
+    return axes
+
+
+def _in_percent(axes: Axes, measure: str) -> Axes:
+    low, high = axes.get_ylim()
+    axes.set(ylabel=measure, ylim=(max(low, -0.02), min(high, 1.02)))
+    axes.yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter(lambda share, _: f"{round(100 * share, 6):zg}%")
+    return axes
+
+
+def _svg(axes: Axes) -> bytes:
+    image = BytesIO()
+    cast(Figure, axes.figure).savefig(image, format="svg", metadata={"Date": None})
+    return image.getvalue()

@@ -1,0 +1,100 @@
+"""Two validations side by side: a run's first and last, or the last of two runs.
+
+Scores are set against each other only on the same problems, and only at a k that every one of them has samples for.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from verl_brorl.analysis.runs import Run
+from verl_brorl.core.coverage import pass_at_k, powers_of_two
+from verl_brorl.run_log import ProblemCount
+
+Counts = Sequence[ProblemCount]
+Source = str | None  # None is all sources together, which no name of a user's can collide with.
+
+_pass_at_k = lru_cache(maxsize=1 << 16)(pass_at_k)  # Most problems share their counts with others.
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """The same problems in the same order, unless one side is empty. `unpaired` problems were left out."""
+
+    before: Counts
+    after: Counts
+    unpaired: int = 0
+
+    @property
+    def paired(self) -> bool:
+        return bool(self.before and self.after)
+
+    @property
+    def samples(self) -> list[int]:
+        """The sample counts that occur, in rising order."""
+        return sorted({count.samples for count in (*self.before, *self.after)})
+
+    @property
+    def ks(self) -> list[int]:
+        fewest = self.samples[0]
+        return sorted({*powers_of_two(fewest), fewest})
+
+    def gained_and_lost(self) -> tuple[float, float]:
+        """Problems solved only after, and only before, by any of the largest k samples.
+
+        Where a problem has more than k samples, this is the expected count over draws of k of them.
+        """
+        before, after = (pass_rates(counts, self.ks[-1]) for counts in (self.before, self.after))
+        return float(((1 - before) * after).sum()), float((before * (1 - after)).sum())
+
+
+def pass_rates(counts: Counts, k: int) -> np.ndarray:
+    return np.array([_pass_at_k(count.samples, count.correct, k) for count in counts])
+
+
+def label(source: Source) -> str:
+    return "(all sources)" if source is None else source
+
+
+def by_source(counts: Counts) -> dict[str, list[ProblemCount]]:
+    groups = defaultdict(list)
+    for count in counts:
+        groups[count.source].append(count)
+    return groups
+
+
+def pair_up(before: Counts, after: Counts) -> dict[Source, Pairing]:
+    """A pairing for each source, after one for all of them together where there are several.
+
+    A source with no problem in common keeps only its later side.
+    """
+    old, new = by_source(before), by_source(after)
+    pairings: dict[Source, Pairing] = {
+        source: _pair(old.get(source, []), new.get(source, [])) for source in sorted(old.keys() | new.keys())
+    }
+    pooled = sum(pairing.paired for pairing in pairings.values()) if before and after else len(pairings)
+    return {None: _pair(before, after)} | pairings if pooled > 1 else pairings
+
+
+def _pair(before: Counts, after: Counts) -> Pairing:
+    if not (before and after):
+        return Pairing(before, after)
+    earlier = {(count.source, count.problem): count for count in before}
+    shared = [count for count in after if (count.source, count.problem) in earlier]
+    if not shared:
+        return Pairing([], after, unpaired=len(before))
+    return Pairing(
+        [earlier[count.source, count.problem] for count in shared], shared, len(before) + len(after) - 2 * len(shared)
+    )
+
+
+def first_and_last(run: Run) -> dict[Source, Pairing]:
+    """A lone validation counts as before if it is at step 0, and otherwise as after."""
+    steps, validations = run.validated_steps, run.history.validations
+    if not steps:
+        return {}
+    before = validations[steps[0]] if len(steps) > 1 or steps[0] == 0 else []
+    return pair_up(before, validations[steps[-1]] if steps[-1] > 0 else [])

@@ -1,0 +1,84 @@
+"""Which plots a report has, given what its runs logged."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from verl_brorl.analysis import plots
+from verl_brorl.analysis.runs import Run
+from verl_brorl.analysis.scores import Source, by_source, first_and_last, label
+
+MAX_PLOTTED_SOURCES = 24
+_COSTS = ("steps", "generated tokens", "time")
+
+Plot = tuple[str, bytes]  # A caption, which is plain text, and an SVG image.
+Curves = dict[Source, dict[int, float]]
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    explanation: str
+    rows: list[list[Plot]]
+
+
+def plot_sections(runs: Sequence[Run]) -> list[Section]:
+    validation = [_validation_accuracy(run) for run in runs]
+    training = [
+        {step: figures.accuracy for step, figures in run.history.steps.items() if figures.accuracy is not None}
+        for run in runs
+    ]
+    sections = [
+        _before_and_after(runs, validation),
+        Section(
+            "Validation accuracy",
+            "pass@1 over all the problems of each validation.",
+            _against_costs(runs, [curves.get(None, {}) for curves in validation], "pass@1"),
+        ),
+        Section(
+            "Training accuracy",
+            "The share of right answers among each step's rollouts, before any filter.",
+            _against_costs(runs, training, "accuracy"),
+        ),
+    ]
+    return [section for section in sections if any(section.rows)]
+
+
+def _before_and_after(runs: Sequence[Run], validation: Sequence[Curves]) -> Section:
+    sizes = Counter(count.source for run in runs for counts in run.history.validations.values() for count in counts)
+    sources: list[Source] = [None, *sorted(source for source, _ in sizes.most_common(MAX_PLOTTED_SOURCES))]
+    changes = [first_and_last(run) for run in runs]
+
+    def row(source: Source) -> Iterator[Plot]:
+        pairings = [change.get(source) for change in changes]
+        if any(pairing.ks != [1] for pairing in pairings if pairing):
+            yield f"{label(source)}: pass@k", plots.pass_curves(pairings)
+        if any(pairing.paired for pairing in pairings if pairing):
+            yield f"{label(source)}: problems gained and lost", plots.gained_and_lost(pairings)
+        if len(sizes) > 1 and source is not None:
+            accuracies = [curves.get(source, {}) for curves in validation]
+            yield f"{source}: accuracy", plots.accuracy_curves(runs, accuracies, "steps", "pass@1")
+
+    explanation = (
+        "pass@k is the chance that k samples hold a right answer: dashed for the first validation, solid for the last. "
+        "A problem is gained if k samples solve it in the last but not in the first. Chance alone moves some each way."
+    )
+    if len(sizes) > MAX_PLOTTED_SOURCES:
+        explanation += f" Only the {MAX_PLOTTED_SOURCES} largest of {len(sizes):,} sources are plotted."
+    return Section("Before and after", explanation, [list(row(source)) for source in sources])
+
+
+def _against_costs(runs: Sequence[Run], accuracies: Sequence[plots.AccuracyByStep], measure: str) -> list[list[Plot]]:
+    if not any(accuracies):
+        return []
+    return [[(f"Against {cost}", plots.accuracy_curves(runs, accuracies, cost, measure)) for cost in _COSTS]]
+
+
+def _validation_accuracy(run: Run) -> Curves:
+    curves: Curves = {}
+    for step in run.validated_steps:
+        counts = run.history.validations[step]
+        for source, of_source in [(None, counts), *by_source(counts).items()]:
+            curves.setdefault(source, {})[step] = fmean(count.correct / count.samples for count in of_source)
+    return curves

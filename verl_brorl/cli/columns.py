@@ -1,0 +1,13 @@
+"""Printing a table."""
+
+from collections.abc import Sequence
+
+from verl_brorl.cli.terminal import printable
+
+
+def print_columns(rows: Sequence[Sequence[str]], text_columns: int = 0) -> None:
+    """The first `text_columns` columns are aligned left, and the figures after them right."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(f"{cell:{'<' if i < text_columns else '>'}{widths[i]}}" for i, cell in enumerate(row)))
