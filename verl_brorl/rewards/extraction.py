@@ -15,9 +15,12 @@ _SENTENCE_BREAK = re.compile(r"[.!?]\s|\n\s*\n")
 _WORD = re.compile(r"(?<![\\A-Za-z])(?!(?i:answer|option|case|choice)\b)[A-Za-z]{2,}")
 _NAME_BEFORE = re.compile(r"(?<![\w\\^])([A-Za-z](?:_\w)?) ?= ?\Z")
 _SECOND_GUESS = re.compile(
-    r"(?:[\s$,(.*]|\\[)\]]|\\text\{)*+(?i:or|maybe|perhaps|possibly)\b(?:[\s$}]|\\[(\[]|maybe|perhaps|possibly)*+"
+    r"(?:[\s$,(.*]|\\[)\]]|\\text\{)*+(?i:or|maybe|perhaps|possibly)\b"
+    r"(?:[\s$}]|\\[(\[]|maybe|perhaps|possibly|it is|it's|it (?:could|might) be)*+"
     r"(-?\d+(?:[./]\d+)?(?:\\?%)?(?![\w,]\w)|-?\\[dt]?frac\{\d+\}\{\d+\}|[A-E]\b)"
 )
+_FIRST_GUESS = re.compile(r"\beither (?:\$|\\\()?([^\s$]+?)(?:\$|\\\))?,? or (?:\$|\\\()?\Z", re.I)
+_NEXT_IN_COLUMN = re.compile(r" *\r?\n(?:[-*] )?(-?\d+(?:[./]\d+)?) *\r?$", re.M)
 
 
 def extract_answer(text: str) -> str | None:
@@ -42,9 +45,17 @@ def extract_answer(text: str) -> str | None:
         parts = [found[-1].text]
     else:
         parts = [_with_name(visible, statement) for statement in offered]
-    if guess := _SECOND_GUESS.match(visible, found[-1].end, found[-1].end + _MAX_GAP):
-        parts.append(guess[1])
-    return ", ".join(dict.fromkeys(parts))
+    return ", ".join(dict.fromkeys(parts + _unmarked_guesses(visible, offered[0].start, offered[-1].end)))
+
+
+def _unmarked_guesses(text: str, start: int, end: int) -> list[str]:
+    """Values that are offered right beside the answer, though not in a box or under a label of their own."""
+    guesses = (
+        _FIRST_GUESS.search(text, max(0, start - _MAX_GAP), start),
+        _SECOND_GUESS.match(text, end, end + _MAX_GAP),
+        _NEXT_IN_COLUMN.match(text, end),
+    )
+    return [guess[1] for guess in guesses if guess]
 
 
 def _side_by_side(gap: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from verl_brorl.rewards.extraction import extract_answer
-from verl_brorl.rewards.judging import can_parse, read_quantity
+from verl_brorl.rewards.judging import can_parse, read_quantity, without_name
 from verl_brorl.rewards.literals import is_literal, is_opaque
 from verl_brorl.rewards.notation import normalise
 from verl_brorl.rewards.verdicts import MAX_ANSWER_CHARS
@@ -74,5 +74,5 @@ def _read(gold: Any) -> str:
 def _is_understood(gold: str) -> bool:
     if _INTEGER.fullmatch(gold):
         return True
-    value = read_quantity(normalise(gold)).value
+    value = read_quantity(without_name(normalise(gold))).value
     return is_literal(value) or is_opaque(value) or can_parse(value)

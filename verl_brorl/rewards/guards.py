@@ -1,4 +1,4 @@
-"""Second looks at pairs that math-verify calls equal, for the ways in which it is known to be too generous."""
+"""Conditions that a pair must meet besides math-verify's, for the ways in which it is known to be too generous."""
 
 from fractions import Fraction
 from itertools import combinations
@@ -54,13 +54,33 @@ def _differ(first: Any, second: Any) -> bool:
     if any(side.is_Symbol and len(side.name) > 1 for side in (first, second)):
         return _letters(first) != _letters(second)
     difference = first.doit() - second.doit()
-    symbols = sympy.ordered(difference.free_symbols)
-    difference = difference.subs({symbol: sympy.Rational(17 + 6 * i, 11) for i, symbol in enumerate(symbols)})
+    return _is_nonzero(difference.subs(_point(difference.free_symbols, 0)))
+
+
+def _point(symbols: Any, index: int) -> dict[Any, Any]:
+    """Arbitrary values for the symbols; another set for each index."""
+    return {
+        symbol: sympy.Rational(17 + (6 + index) * i, 11 + 2 * index) for i, symbol in enumerate(sympy.ordered(symbols))
+    }
+
+
+def _is_nonzero(number: Any) -> bool:
     try:
-        size = abs(difference.evalf(5, strict=True, maxn=1000))
+        size = abs(number.evalf(5, strict=True, maxn=1000))
     except PrecisionExhausted:
         return False
-    return bool(size.is_Float and size.is_comparable and size != 0)
+    return bool(size.is_Float and size != 0)
+
+
+def _are_proportional(gold: Any, answer: Any) -> bool:
+    """Whether two relations are one up to a factor. math-verify equates any two for which it finds no solution."""
+    if not all(isinstance(side, sympy.Expr) and not side.is_Matrix for side in (*gold.args, *answer.args)):
+        return confirms(gold.rhs, answer.rhs)
+    first, second = ((relation.lhs - relation.rhs).doit().as_numer_denom()[0] for relation in (gold, answer))
+    if first.free_symbols != second.free_symbols:
+        return False
+    here, there = (_point(first.free_symbols, index) for index in (0, 1))
+    return not _is_nonzero(first.subs(here) * second.subs(there) - first.subs(there) * second.subs(here))
 
 
 def _letters(value: Any) -> list[str]:
@@ -117,7 +137,8 @@ def _is_solved(relation: Any) -> bool:
 
 def _relations_agree(gold: Any, answer: Any) -> bool:
     if not _is_solved(gold):
-        return True
+        links = _links(gold), _links(answer)
+        return len(links[0]) != 1 or len(links[1]) != 1 or _are_proportional(gold, answer)
     if not _is_solved(answer):  # `2x = 10` has the solution 5, but may be the question copied
         return False
     bounds = [[side for side in _sides(relation) if not side.free_symbols] for relation in (gold, answer)]

@@ -1,10 +1,10 @@
 """Decides one pair of gold and answer: by text where that is certain, and by math-verify otherwise."""
 
+import itertools
 import os
 import re
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from cachetools import LRUCache, cached
 
@@ -16,23 +16,24 @@ from verl_brorl.rewards.pool import VerifierPool
 from verl_brorl.rewards.units import Quantity, split_unit
 from verl_brorl.rewards.verdicts import MAX_ANSWER_CHARS, Limits, Verdict, best
 
-CACHE_SIZE = 32_768
+CACHE_SIZE = 16_384
 _SENTENCE = re.compile(r"(?:(?:The|There|It|Its|Her|His|Their|So|Thus|Therefore)\b.*?) (?:is|are|equals):? (.+)")
 _DOUBT = re.compile(rf"{HEDGE.pattern}|\b(?:not|if|unless)\b|\b(?:is|are)\b.*\b(?:is|are)\b", re.I)
-_NAME = re.compile(r"(?:(?:m ?)?\\angle ?[A-Z]{1,3}|[A-Za-z]{3,}(?: [a-z]+)*) ?= ?")
-
-_ask: Callable[..., Verdict]
+_NAME = re.compile(r"(?:(?:m ?)?\\angle ?[A-Z]{1,3}|[A-Za-z]+(?: [a-z]{2,})*(?:_\w|_\{[^=]*\})?) ?= ?")
 
 
-def _reset() -> None:
+def remembering(ask: Callable[..., Verdict], size: int = CACHE_SIZE) -> Callable[..., Verdict]:
+    """Because of the condition, callers of a pair that is being verified wait for that result."""
+    return cached(LRUCache(size), condition=threading.Condition())(ask)
+
+
+def _new_pool() -> None:
     global _ask
-    # With a condition, callers of a pair that is being verified wait for that result.
-    cache: LRUCache[Any, Verdict] = LRUCache(CACHE_SIZE)
-    _ask = cached(cache, condition=threading.Condition())(VerifierPool().ask)
+    _ask = remembering(VerifierPool().ask)
 
 
-_reset()
-os.register_at_fork(after_in_child=_reset)  # a forked data loader must not talk to its parent's verifiers
+_ask = remembering(VerifierPool().ask)
+os.register_at_fork(after_in_child=_new_pool)  # a forked data loader must not talk to its parent's verifiers
 
 
 def judge(gold: str, answer: str, limits: Limits) -> Verdict:
@@ -40,26 +41,35 @@ def judge(gold: str, answer: str, limits: Limits) -> Verdict:
         return Verdict.RIGHT
     if len(answer) > MAX_ANSWER_CHARS:
         return Verdict.OVER_LIMIT
-    gold_letter, gold_rest = split_choice(gold := normalise(gold))
-    letter, rest = split_choice(answer := _without_lead_in(answer))
+    if exact_value(gold) is None or exact_value(answer) is None:
+        gold, answer = normalise(gold), _without_lead_in(answer)
     if same_text(gold, answer):
         return Verdict.of(bool(answer))
+    if ("=" in gold) != ("=" in answer):
+        gold, answer = without_name(gold), without_name(answer)
+    (gold_letter, gold_rest), (letter, rest) = split_choice(gold), split_choice(answer)
     if gold_letter and letter:
         return Verdict.of(gold_letter == letter)
     return _judge_quantities(gold_rest or gold, rest or answer, limits)
 
 
 def can_parse(value: str) -> bool:
-    # Digits do not affect the grammar, so a data set's golds come down to a few shapes.
-    return _ask("parse", (re.sub(r"(?<![\d.])\d+", "2", value),), Limits()) is Verdict.RIGHT
+    # Numbers hardly affect the grammar, so a data set's golds come down to a few shapes, which the cache holds.
+    numbers = itertools.count(2)
+    shape = re.sub(r"\d+", lambda _: str(next(numbers)), value)
+    return any(_ask("parse", (text,), Limits()) is Verdict.RIGHT for text in (shape, value))
 
 
 def _without_lead_in(answer: str) -> str:
-    """The normalised value of "The area is 5" or of "area = 5"."""
+    """The normalised answer; of "The area is 5", the value."""
     text = normalise(answer)
-    if (sentence := _SENTENCE.fullmatch(text)) and not _DOUBT.search(answer):
-        text = sentence[1]
-    return text[name.end() :] if text.count("=") == 1 and (name := _NAME.match(text)) else text
+    sentence = _SENTENCE.fullmatch(text)
+    return sentence[1] if sentence and not _DOUBT.search(answer) else text
+
+
+def without_name(text: str) -> str:
+    name = _NAME.match(text) if text.count("=") == 1 else None
+    return text[name.end() :] if name and not _DOUBT.search(name[0]) else text
 
 
 def _judge_quantities(gold_text: str, answer_text: str, limits: Limits) -> Verdict:

@@ -5,6 +5,9 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from verl_brorl.rewards.units import SCALE_WORD
+from verl_brorl.rewards.verdicts import MAX_ANSWER_CHARS
+
 # Only the last few statements can belong to the final answer.
 MAX_STATEMENTS = 64
 
@@ -26,8 +29,12 @@ _LABEL = re.compile(
 )
 _VALUE = re.compile(r"(?:[*_]{1,3}(?=\s|\Z))?\s*+(\\\[.*?\\\]|\$\$.*?\$\$|[^\n]*)", re.S)
 _SENTENCE_END = re.compile(r"(?<!\b[A-J])(?<!\bsq)\.[*_]{0,3}\s+(?=[A-Z])|</answer>")
-_HEADING = re.compile(r"\d+[.):]\s+\W*[A-Za-z]|[*_\s]*[A-Za-z]{2,}\b(?!\()")
+_WORDY = re.compile(r"\d+[.):]\s+\W*[A-Za-z]|[*_\s]*[A-Za-z]{2,}\b(?!\()")
 _SURE_LEAD = re.compile(r"(?:^|[\n.!,;:]|\b(?:so|thus|hence|therefore|and|then|actually))[\s*_]*\Z", re.I)
+_REFERS_BACK = re.compile(r"(?:see|as (?:shown|boxed)) above\W*\Z", re.I)
+_QUALIFIER = re.compile(rf"{HEDGE.pattern}|\b(?:not|but|wrong|than|least|most|negative|minus|{SCALE_WORD})s?\b", re.I)
+_VALUE_IN_SENTENCE = re.compile(r"[A-Za-z,*' ]*+(?:\\\(|\\?\$)?([^\s$*]+?)(?:\\\)|\$)?\**(?: [a-z]{2,}){2}")
+_ASIDE = re.compile(r" \([a-z]{2,}(?: [a-z]+){2,}\)\.?\Z")
 _SIGN_OFF = re.compile(r"[\s*_.!]*(?:I hope (?:it|this) is correct\W*)?", re.I)
 
 
@@ -40,10 +47,19 @@ class Statement(NamedTuple):
 def statements(text: str) -> list[Statement]:
     """The last stated answers, in order."""
     boxes = _boxes(text)
-    labelled = [
-        label for label in _labelled(text) if not any(box.start < label.end and label.start < box.end for box in boxes)
-    ]
+    labelled = [label for label in _labelled(text, boxes) if not _adds_nothing(label, boxes)]
     return sorted(boxes + labelled)[-MAX_STATEMENTS:]
+
+
+def _adds_nothing(label: Statement, boxes: list[Statement]) -> bool:
+    """Whether a label holds a box, or only refers back to one: "see above", or "There are 24 ways to ..."."""
+    if any(box.start < label.end and label.start < box.end for box in boxes):
+        return True
+    if not boxes or label.start < boxes[-1].start or len(label.text) > MAX_ANSWER_CHARS:
+        return False
+    value = _VALUE_IN_SENTENCE.match(label.text)
+    repeats = value and value[1] == boxes[-1].text and not _QUALIFIER.search(label.text)
+    return bool(repeats or _REFERS_BACK.match(label.text))
 
 
 def _boxes(text: str) -> list[Statement]:
@@ -69,23 +85,23 @@ def _boxes(text: str) -> list[Statement]:
     return boxes
 
 
-def _labelled(text: str) -> Iterator[Statement]:
+def _labelled(text: str, boxes: list[Statement]) -> Iterator[Statement]:
     labels = list(deque(_LABEL.finditer(text), maxlen=MAX_STATEMENTS))
     for label, following in zip(labels, [*labels[1:], None], strict=False):
         value = _VALUE.match(text, label.end(), following.start() if following else len(text))
         assert value
         stated = _first_sentence(value[1])
         end = value.start(1) + len(stated)
-        if label["hashes"] and (not stated or _HEADING.match(stated)):
-            # A Markdown heading, unless a one-word answer is all that the response states.
-            if len(labels) > 1 or " " in stated.strip() or text[end:].strip() or _BOX.search(text):
+        if label[0] == "<answer>" and text.find("</answer>", end) < 0:
+            stated = ""
+        elif label["hashes"] and (not stated or _WORDY.match(value[1])):
+            # A Markdown heading, unless one word on the last line is all that the response states.
+            if boxes or len(labels) > 1 or " " in value[1].strip() or text[end:].strip():
                 continue
-        elif label["phrase"] and not _concludes(text, label.start(), end) and not _BOX.search(text, 0, label.start()):
-            continue
-        elif label["phrase"] and _HEADING.match(stated) and not _concludes(text, label.start(), end):
+        elif label["phrase"] and not _asserts(text, label.start(), end, stated, boxes):
             continue
         if stated.strip() or not following:
-            yield Statement(label.start(), end, stated.strip())
+            yield Statement(label.start(), end, _without_aside(stated.strip()))
 
 
 def _first_sentence(line: str) -> str:
@@ -94,6 +110,15 @@ def _first_sentence(line: str) -> str:
     return line[: stop.start()] if stop and not HEDGE.search(line, stop.end()) else line
 
 
-def _concludes(text: str, start: int, end: int) -> bool:
-    """Whether "the answer is ..." is asserted, and is the last thing said: mid-way it is only a thought."""
-    return bool(_SURE_LEAD.search(text[max(0, start - 40) : start]) and _SIGN_OFF.fullmatch(text, end))
+def _without_aside(stated: str) -> str:
+    aside = _ASIDE.search(stated)
+    return stated[: aside.start()] if aside and not _QUALIFIER.search(aside[0]) else stated
+
+
+def _asserts(text: str, start: int, end: int, stated: str, boxes: list[Statement]) -> bool:
+    """Whether "the answer is ..." replaces a box or ends the response. Mid-way it is only a thought."""
+    if not _SURE_LEAD.search(text[max(0, start - 40) : start]):
+        return False
+    if boxes:
+        return boxes[0].start < start and bool(stated) and not _WORDY.match(stated)
+    return bool(_SIGN_OFF.fullmatch(text, end))

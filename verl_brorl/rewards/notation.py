@@ -8,7 +8,7 @@ Rule = tuple[re.Pattern[str], str | Callable[[re.Match[str]], str]]
 
 _SYMBOLS = str.maketrans(
     dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-")
-    | dict.fromkeys("\u200b\u200c\u200d\ufeff`", "")
+    | dict.fromkeys("\u200b\u200c\u200d\ufeff", "")
     | dict.fromkeys("\u00d7\u00b7\u22c5\u2219\u2217", r"\cdot ")
     | dict.fromkeys("\u2044\u2215\u00f7", "/")
     | dict.fromkeys("\u00b0\u00ba", r"^\circ ")
@@ -41,7 +41,9 @@ _SMALL_DIGITS = rules(
     ("[¼-¾⅐-⅞]", lambda m: r"\frac{" + _plain(m).replace("\u2044", "}{") + "}"),
 )
 _DECORATION = rules(
-    (r"\s+", " "),
+    (r"[\s`]+", " "),
+    (r"^_([^_]+)_\.?$", r"\1"),
+    (r"\\(?:text)?color\{\w+\} ?(?:\{([^{}]*)\})?", r"\1"),
     (r"(?<![\w)}])(\*{1,3}|__)(?=\S)(.+?)\1(?![\w(\\])", r"\2"),
     (r"^\*+ ?|\*{2,}(?=\.?$)", ""),
     (r"(?<=\d)(?:\{,\} ?|,\\! ?|,?\\[,;: ] ?| |~)(?=\d{3}(?!\d|/))", ""),
@@ -51,7 +53,10 @@ _DECORATION = rules(
     (r"\\?\$|[€£¥₹]|\\(?:displaystyle|textstyle|rm|bf|it)\b|\\(?:left|right|[bB]igg?[lr]?)(?![a-zA-Z])\.?", ""),
     (rf"\\(?:boxed|fbox|mathbf|boldsymbol|bm|underline) ?{_BRACED}", r"\1"),
     (r"\\(?:text(?:bf|it|rm|sf|tt|normal|up)?|math(?:rm|it|sf)|mbox|hbox|emph) ?\{", r"\\text{"),
-    # `\text{x}` is left for the rules on units: it differs from `x` only after a value.
+    (r"\\frac\{\\text\{([^{}]*)\}\}\{\\text\{([^{}]*)\}(\^\d)?\}", r"\\text{\1}/\\text{\2}\3"),
+    (r"(?<=\d) *\\mu ?\\text\{ ?(\w)\}", r" micro\1"),
+    (r"(?<=\d) +\\Omega$|(?<=\d) ?Ω$", " ohm"),
+    # An upright letter after a value is a unit, as in 5\text{ m}, unless it is a constant or a usual variable.
     (r"(?<=[\d}]) ?\\text\{ ?([A-Za-z]) ?\}", lambda m: f" {m[1]}" if m[1] in "eixyz" else f" \\unit{{{m[1]}}}"),
     (r"(?<=[\^_])(\\text\{[^{}]*\})", r"{\1}"),
     (rf"\\text{_BRACED}", r" \1 "),
@@ -75,11 +80,16 @@ _SPELLING = rules(
     (r" ?(?:\\?%|\bper ?cent\b)", "%"),
     (rf"(?:\bnp\.|\bmath\.|(?<![\\A-Za-z]))({_FUNCTIONS})(?![A-Za-z])", r"\\\1"),
     (r"\\sqrt(\[3\])? ?\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt\1{\2}"),
-    (r"\\sqrt(\[3\])? ?(\d+(?:\.\d+)?|[A-Za-z])", r"\\sqrt\1{\2}"),
+    (r"\\sqrt(\[3\])? ?(\d+(?:\.\d+)?|\\pi|[A-Za-z])", r"\\sqrt\1{\2}"),
     (r"\\frac ?(\d)", r"\\frac{\1}"),
     (r"(\\frac ?\{[^{}]*\}) ?(\d)", r"\1{\2}"),
     (r"\^ ?(-?\d+(?:\.\d+)?)", r"^{\1}"),
-    (r"(?<=\d)_ ?(\d+)", r"_{\1}"),
+    (r"\\log_ ?(10|\d)", r"\\log_{\1}"),
+    (r"_ ?(\d+)", r"_{\1}"),
+    (r"(?<=\d)\^\{ ?(st|nd|rd|th) ?\}", r"\1 "),
+    (r"\\langle ?", "("),
+    (r" ?\\rangle", ")"),
+    (r"(?<![\d,.(\[])([1-9]\d{0,2}),(0\d\d)(?![\d,])", r"\1\2"),
     (r"(?<![\d.])\.(?=\d)", "0."),
     (r"(?<=\d)\.(?![\d.]|\\overline|\\bar)", ""),
     (r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}"),

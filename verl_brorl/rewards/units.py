@@ -6,12 +6,13 @@ from typing import NamedTuple
 _SCALES = {"dozen": 12, "hundred": 10**2, "thousand": 10**3, "lakh": 10**5, "million": 10**6, "crore": 10**7}
 _SCALES |= {"billion": 10**9, "trillion": 10**12, "bn": 10**9, "万": 10**4, "亿": 10**8}
 _SCALES |= {"kscale": 10**3, "mscale": 10**6, "bscale": 10**9}  # as `normalise` writes $2K, $2M and $2B
-_SCALED = re.compile(rf"(\d[\d,]*(?:\.\d+)?) ?({'|'.join(_SCALES)})s?(?![a-z])", re.I)
+SCALE_WORD = "|".join(_SCALES)
+_SCALED = re.compile(rf"(\d[\d,]*(?:\.\d+)?) ?({SCALE_WORD})s?(?![a-z])", re.I)
 
 # Words that change a value or take it back.
 _NEVER_A_UNIT = re.compile(
-    rf"(?:{'|'.join(_SCALES)}|\w*illion|mil|mln|mn|grand|gross|score|ten|half|halve|quarter|third|fourth|fifth|sixth"
-    r"|\w+(?:nth|dth)|eighth|one|two|three|four|five|six|seven|eight|nine|zero|squared|cubed|factorial|root|doubled"
+    rf"(?:{SCALE_WORD}|\w*illion|mil|mln|mn|grand|gross|score|ten|half|halve|quarter|third|fourth|fifth|sixth"
+    r"|\w+(?:[eio]nth|dth)(?<!month)|eighth|one|two|three|four|five|six|seven|eight|nine|zero|squared|cubed|factorial|root|doubled"
     r"|twice|plus|minus|negative|over|divided|mod|modulo|more|less|fewer|least|most|than|above|below|under|up|greater"
     r"|not|no|never|i|is|wrong|incorrect|false|maybe|perhaps|possibly|probably|or|but|if|unless|except|etc|other|so"
     r"|because|then|we|the|to|mille|ppm)s?",

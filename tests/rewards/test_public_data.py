@@ -1,0 +1,40 @@
+"""Published solutions and verdicts. The data is not part of the repository."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from verl_brorl.rewards import compute_score
+
+DATA = Path(__file__).parents[3] / "shared" / "data"
+
+
+def rows(name):
+    if not (DATA / name).exists():
+        pytest.skip(f"{name} is not in {DATA}")
+    with (DATA / name).open(encoding="utf-8") as file:
+        return [json.loads(line) for line in file]
+
+
+def earns(response, gold):
+    return compute_score("any", response, gold)["score"] == 1
+
+
+def test_math500_solutions_earn_their_gold():
+    assert [row["answer"] for row in rows("math500.jsonl") if not earns(row["solution"], row["answer"])] == []
+
+
+def test_gsm8k_solutions_earn_their_gold():
+    solutions = [row["answer"] for row in rows("gsm8k_test.jsonl")]
+    assert sum(earns(solution, solution.split("#### ")[1]) for solution in solutions) == 1319
+
+
+def test_qwen_verdicts_differ_only_where_qwen_missed_a_thousands_separator():
+    differences = [
+        (row["gt"], verdict)
+        for row in rows("qwen25math_cot_100x8.jsonl")
+        for response, verdict in zip(row["response"], row["score"], strict=True)
+        if earns(response, row["gt"]) != verdict
+    ]
+    assert differences == [("10{,}000", False)]
