@@ -19,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--val", action="append", default=[], metavar="FILE", help="a validation file; may be repeated")
     parser.add_argument("--prompt-key", default="prompt", metavar="NAME", help="as data.prompt_key (default: prompt)")
     parser.add_argument("--expert-key", default="target", metavar="NAME", help="as brorl.expert.key (default: target)")
-    parser.add_argument("--require-think-end", action="store_true", help="as the reward's option of that name")
+    reward = parser.add_mutually_exclusive_group()
+    reward.add_argument("--no-verify", action="store_true", help="judge no gold or trace: training has another reward")
+    reward.add_argument("--require-think-end", action="store_true", help="as the reward's option of that name")
     parser.add_argument(
         "--sample",
         type=whole_number,
@@ -46,6 +48,7 @@ def run(args: argparse.Namespace) -> int:
         prompt_key=args.prompt_key,
         expert_key=args.expert_key,
         require_think_end=args.require_think_end,
+        verify=not args.no_verify,
         sample_size=args.sample,
         model=_model_options(args),
     )

@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     rows.add_argument("--system", metavar="TEXT", help="the system message of each prompt; '' removes it")
     rows.add_argument("--experts", type=whole_number, metavar="N", help="traces to keep for a prompt (default: 1)")
-    rows.add_argument("--no-verify", action="store_true", help="keep traces that the math reward rejects")
+    rows.add_argument("--no-verify", action="store_true", help="keep golds and traces that the math reward rejects")
     rows.add_argument(
         "--gold-list",
         choices=("parts", "alternatives"),
@@ -112,7 +112,7 @@ def _describe(summary: "Summary") -> list[str]:
 
 
 def _size(text: str) -> float:
-    size = float(text) if text.replace(".", "", 1).isdecimal() else 0
+    size = float(text) if text.replace(".", "", 1).isdecimal() else 0.0
     if size <= 0 or (size > 1 and not size.is_integer()):
         raise argparse.ArgumentTypeError(f"expected a count such as 500 or a share such as 0.05, not {text!r}")
     return size

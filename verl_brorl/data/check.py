@@ -18,13 +18,14 @@ class CheckOptions:
     prompt_key: str = "prompt"
     expert_key: str = "target"
     require_think_end: bool = False
+    verify: bool = True  # false where training uses another reward than ours
     sample_size: int = 2500  # 0: every row
     model: ModelOptions | None = None
 
 
 def check(path: str, options: CheckOptions) -> Findings:
     findings = Findings()
-    file = scan(path, options.prompt_key, options.expert_key, options.sample_size)
+    file = scan(path, options.prompt_key, options.expert_key, options.sample_size, options.verify)
     findings.errors += _format_errors(file, options.prompt_key)
     if not file.problems or VERL_GOLD not in file.columns:
         return findings
@@ -33,7 +34,7 @@ def check(path: str, options: CheckOptions) -> Findings:
         findings.notes.append(
             f"golds were parsed and traces tried on a random {len(file.sample):,} rows; --sample 0 takes them all"
         )
-    _check_golds(file, findings)
+    _check_golds(file, options, findings)
     findings.warnings += _duplicates(file)
     for other in options.validation:
         _check_validation(file, other, options, findings)
@@ -52,15 +53,18 @@ def _format_errors(file: Scan, prompt_key: str) -> list[str]:
     return counted(file.broken, file.rows)
 
 
-def _check_golds(file: Scan, findings: Findings) -> None:
+def _check_golds(file: Scan, options: CheckOptions, findings: Findings) -> None:
     unparsed = Tally()
     for example in file.sample:
-        if problem := gold_problem(example.gold):
-            unparsed.add(f"unusable gold: {problem}", f"{example.place}: {str(example.gold)[:30]!r}")
+        if options.verify and (problem := gold_problem(example.gold)):
+            unparsed.add(f"the gold {problem}", f"{example.place}: {str(example.gold)[:30]!r}")
     findings.warnings += counted(file.without_gold, file.rows) + counted(unparsed, len(file.sample))
     unusable = file.without_gold.total + unparsed.total * file.sampled_from / max(len(file.sample), 1)
     if unusable > len(file.problems) / 2:
-        findings.errors.append("most golds are unusable, so no answer to them can earn a reward. Check the gold column")
+        findings.errors.append(
+            "most golds are unusable, so the math reward cannot pay for them. "
+            "Check the gold column, or pass --no-verify if you train with another reward"
+        )
 
 
 def _duplicates(file: Scan) -> list[str]:
@@ -81,7 +85,7 @@ def _duplicates(file: Scan) -> list[str]:
 
 
 def _check_validation(file: Scan, path: str, options: CheckOptions, findings: Findings) -> None:
-    validation = scan(path, options.prompt_key, expert_key="", sample_size=1)
+    validation = scan(path, options.prompt_key, expert_key="", sample_size=1, verify=False)
     findings.errors += [f"{path}: {error}" for error in _format_errors(validation, options.prompt_key)]
     distinct = np.unique(validation.problems)
     if shared := int(np.isin(distinct, file.problems).sum()):
@@ -92,6 +96,8 @@ def _check_validation(file: Scan, path: str, options: CheckOptions, findings: Fi
 
 def _check_experts(file: Scan, options: CheckOptions, findings: Findings) -> None:
     def rewarded(example: Example, response: str) -> bool:
+        if not options.verify:
+            return True
         score = compute_score(example.data_source, response, example.gold, require_think_end=options.require_think_end)
         return score["acc"] > 0
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from verl_brorl.data import golds, prompts
 from verl_brorl.data.generations import Generation, pick, read_generations, read_texts
-from verl_brorl.data.layout import VERL_GOLD, Layout, flatten, is_blank
+from verl_brorl.data.layout import VERL_GOLD, Layout, column_key, flatten, is_blank
 from verl_brorl.data.source import Row
 from verl_brorl.data.tally import Tally
 from verl_brorl.errors import UsageError
@@ -49,8 +49,9 @@ class Converter:
         if not prompts.problem_text(messages):
             self.dropped.add("no prompt", place)
             return None
-        answers, generations = _answers_and_generations(cell, columns.get("gold") == VERL_GOLD)
-        gold = self._gold(place, answers, columns.get("gold") == VERL_GOLD)
+        is_verl_gold = columns.get("gold") == VERL_GOLD
+        answers, generations = self._answers_and_generations(cell, is_verl_gold)
+        gold = self._gold(place, answers, is_verl_gold)
         if gold is None:
             return None
         data_source = self._options.data_source or cells.get("data_source")
@@ -64,7 +65,10 @@ class Converter:
             traces = self._traces(place, generations, data_source, gold)
 
         self.copies_columns |= in_verl_format
-        converted = dict(row) if in_verl_format else {"ability": "math"}
+        converted: Row = {"ability": "math"}
+        if in_verl_format:  # verl copies each column into every rollout, so the generations stay behind
+            bulky = columns.get("trace"), columns.get("thinking")
+            converted = {name: value for name, value in row.items() if column_key(name) not in bulky}
         extra_info = _fields(converted.get("extra_info"))
         if extra_info.get("index") is None:
             extra_info["index"] = self.rows_read - 1
@@ -76,17 +80,33 @@ class Converter:
             "target": [{"role": "assistant", "content": trace} for trace in traces] or None,
         }
 
+    def _answers_and_generations(self, cell: Row, is_verl_gold: bool) -> tuple[list[str], list[Generation]]:
+        """Either may come from the other's column: GSM8K's `answer` is a solution, and MATH has only solutions."""
+        gold = cell.get("gold")
+        answers = golds.read_golds([gold] if is_verl_gold and isinstance(gold, str) else gold)
+        texts = read_texts(cell.get("trace"))
+        # Where other rows have a gold, a row that lacks one must not take it from a model's response.
+        solutions = answers if self._layout.used["gold"] else texts
+        if len(solutions) == 1 and not is_verl_gold and (final := golds.marked_answer(solutions[0])):
+            if golds.shows_work(solutions[0], final):
+                self.changed.add("golds taken from the end of a worked solution")
+                texts = texts if any(texts) else solutions
+            answers = [final]
+        if answers and "trace" not in cell and not texts and not is_blank(cell.get("thinking")):
+            self.changed.add("traces made of the thinking and the boxed gold")
+            texts = [f"\\boxed{{{golds.join_parts(answers)}}}"]
+        return answers, read_generations(texts, cell.get("thinking"), cell.get("correct"), cell.get("complete"))
+
     def _gold(self, place: str, answers: list[str], is_verl_gold: bool) -> golds.Gold | None:
         if not answers:
             self.dropped.add("no gold answer", place)
             return None
-        if any(map(golds.is_spreadsheet_date, answers)):
-            self.dropped.add("a spreadsheet turned the gold into a date", f"{place}: {answers[0][:30]}")
-            return None
         alternatives = self._options.gold_list == "alternatives" or (is_verl_gold and not self._options.gold_list)
-        real = [self._read_comma(answer) for answer in answers if not golds.is_placeholder(answer)]
-        if not real or (len(real) < len(answers) and not alternatives):
-            self.dropped.add("placeholder gold", f"{place}: {golds.join_parts(answers)[:30]}")
+        faults = {answer: fault for answer in answers if self._options.verify and (fault := golds.fault(answer))}
+        real = [self._read_comma(answer) for answer in answers if answer not in faults]
+        if faults and not (real and alternatives):
+            answer, fault = faults.popitem()
+            self.dropped.add(f"the gold is {fault}", f"{place}: {answer[:30]}")
             return None
         if len(real) == 1:
             return real[0]
@@ -126,23 +146,6 @@ class Converter:
         if instruction:
             self.changed.add(f"prompts now end in: {instruction}")
         return prompts.with_instruction(messages, instruction)
-
-
-def _answers_and_generations(cell: dict[str, Any], is_verl_gold: bool) -> tuple[list[str], list[Generation]]:
-    """Either may have to come from the other's column: GSM8K's `answer` is a solution, and MATH has only solutions."""
-    gold = cell.get("gold")
-    answers = golds.read_golds([gold] if is_verl_gold and isinstance(gold, str) else gold)
-    texts = read_texts(cell.get("trace"))
-    if len(answers) == 1 and not is_verl_gold and (final := golds.marked_answer(answers[0])):
-        is_worked = len(answers[0]) > len(final) + len("$\\boxed{}$.")
-        texts = answers if is_worked and not any(texts) else texts
-        answers = [final]
-    elif "gold" not in cell and len(texts) == 1:
-        final = golds.marked_answer(texts[0])
-        answers = [final] if final else []
-    if answers and "trace" not in cell and not texts and not is_blank(cell.get("thinking")):
-        texts = [f"\\boxed{{{golds.join_parts(answers)}}}"]
-    return answers, read_generations(texts, cell.get("thinking"), cell.get("correct"), cell.get("complete"))
 
 
 def _fields(cell: Any) -> Row:

@@ -7,16 +7,13 @@ from verl_brorl.data.cells import as_list
 from verl_brorl.data.layout import is_blank
 from verl_brorl.errors import UsageError
 from verl_brorl.rewards import compute_score, extract_answer
+from verl_brorl.rewards.golds import UnusableGold
+from verl_brorl.rewards.golds import read_golds as read_alternatives
 
 # One answer, or a list of alternatives.
 Gold = str | list[str]
 
-_PLACEHOLDERS = frozenset(
-    {"proof", "prove", "proved", "see solution", "notfound", "not found", "no answer", "unknown", "missing"}
-    | {"n/a", "nan", "null", "<na>", "tbd", "todo", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "?", ""}
-    | {"#n/a", "#name?", "#value!", "#ref!", "#div/0!", "#num!", "#null!"}
-)
-_TEXT_WRAPPER = re.compile(r"\\(?:text|mathrm|textbf)\{([^{}]*)\}")
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|VALUE!|REF!|DIV/0!|NUM!|NULL!)")
 _ANSWER_MARK = re.compile(r"####|\\boxed|\banswer\s*:", re.IGNORECASE)
 _COMMA_NUMBER = re.compile(r"[-+]?(\d+|\d{1,3}([. \xa0\u202f]\d{3})+),\d+([eE][-+]?\d+)?\s?%?")
 _MONTH = "(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
@@ -41,18 +38,28 @@ def read_golds(cell: Any) -> list[str]:
     return texts
 
 
-def is_placeholder(gold: str) -> bool:
-    return _TEXT_WRAPPER.sub(r"\1", gold).strip("$. ").casefold() in _PLACEHOLDERS
-
-
-def is_spreadsheet_date(gold: str) -> bool:
-    """Whether this is what Excel makes of a fraction such as 1/2. The fraction cannot be recovered with certainty."""
-    return _SPREADSHEET_DATE.fullmatch(gold) is not None
+def fault(gold: Any) -> str | None:
+    """Why no response can earn this gold, as far as is seen without parsing it; or None."""
+    if isinstance(gold, str) and _SPREADSHEET_ERROR.fullmatch(gold):
+        return "a spreadsheet's error code"
+    # Excel turns the fraction 1/2 into 2-Jan or 1-Feb, by country, so it cannot be recovered.
+    if isinstance(gold, str) and _SPREADSHEET_DATE.fullmatch(gold):
+        return "a date, as spreadsheets make of fractions"
+    try:
+        read_alternatives(gold)
+    except UnusableGold as error:
+        return str(error)
+    return None
 
 
 def marked_answer(text: str) -> str | None:
     """The final answer of a worked solution, or None if `text` marks none, as a bare gold does not."""
     return extract_answer(text) if _ANSWER_MARK.search(text) else None
+
+
+def shows_work(solution: str, final: str) -> bool:
+    """Whether the text holds more than its marked answer."""
+    return sum(map(str.isalnum, _ANSWER_MARK.sub("", solution))) > sum(map(str.isalnum, final))
 
 
 def has_comma_number(gold: str) -> bool:

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from tqdm import tqdm
 
 from verl_brorl.data.read_csv import csv_source
-from verl_brorl.data.read_json import json_lines, json_records
+from verl_brorl.data.read_json import json_rows
 from verl_brorl.data.source import Row, Source, numbered
 from verl_brorl.errors import UsageError
 
@@ -62,7 +62,7 @@ def open_source(name: str, options: ReadOptions, rate_header: Callable[[list[str
             else:
                 stream: Any = BufferedReader(gzip.open(file)) if path.suffix.lower() == ".gz" else file  # noqa: SIM115
                 source = _text_source(stream, kind, _codec(options.encoding), rate_header)
-                source.total, source.position = path.stat().st_size, lambda: file.tell()
+                source.total, source.position = path.stat().st_size, file.tell
                 yield source
         except UnicodeError as error:
             raise UsageError(
@@ -107,7 +107,7 @@ def _codec(encoding: str | None) -> str:
 def _text_source(stream: BufferedReader, kind: str, encoding: str, rate_header: Callable[[list[str]], int]) -> Source:
     if kind == "csv":
         return csv_source(TextIOWrapper(stream, encoding=encoding), rate_header)
-    return Source((json_lines if kind == "jsonl" else json_records)(stream, encoding), same_columns=False)
+    return Source(json_rows(stream, encoding, one_a_line=kind == "jsonl"), same_columns=False)
 
 
 def _parquet_source(file: BufferedReader) -> Source:
@@ -122,6 +122,10 @@ def _hub_source(name: str, options: ReadOptions) -> Source:
 
     try:
         splits = datasets.load_dataset(name, options.subset)
+        first = next(iter(splits.values()))
+        if first.info.builder_name == "csv":  # it has guessed the types, and read the gold 025 as 25
+            as_text = datasets.Features({column: datasets.Value("string") for column in first.column_names})
+            splits = datasets.load_dataset(name, options.subset, features=as_text, na_filter=False)
     except Exception as error:  # the hub, its client and each file format raise their own kinds
         raise UsageError(
             f"cannot load {name} as a hub data set or a folder: {error.__cause__ or error}. "

@@ -39,10 +39,13 @@ def _rows(lines: Iterator[str], separator: str, lines_above: int) -> Iterator[tu
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     line = lines_above + 1
     try:
-        header = _checked_header(next(reader, []))
+        names = next(reader, [])
+        header, width = _checked_header(names), 0
         line = lines_above + reader.line_num + 1
         for cells in reader:
-            if any(cell.strip() for cell in cells[len(header) :]):
+            # A separator may end every row, but one in a single row has shifted its cells.
+            width = width or (max(len(cells), len(names)) if any(cells) else 0)
+            if any(cell.strip() for cell in cells[len(header) :]) or (len(cells) > width and any(cells)):
                 raise UsageError(
                     f"line {line} has {len(cells)} cells, but the header has {len(header)}. "
                     f"Put double quotes around a cell that contains {separator!r}"

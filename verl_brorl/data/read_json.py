@@ -1,11 +1,11 @@
 """JSON and JSON Lines, a record at a time."""
 
-import codecs
 import json
 from collections.abc import Iterator
 from decimal import Decimal
 from io import BufferedReader, TextIOWrapper
-from typing import Any, Self
+from types import SimpleNamespace
+from typing import Any, Self, TextIO
 
 import ijson
 
@@ -27,37 +27,40 @@ class TypedFloat(float):
         return self.typed
 
 
-def json_lines(stream: BufferedReader, encoding: str) -> Iterator[tuple[str, Row]]:
+def json_rows(stream: BufferedReader, encoding: str, one_a_line: bool) -> Iterator[tuple[str, Row]]:
+    """A list of objects, or objects one after another, whichever of .json and .jsonl the file is called."""
+    is_list = stream.peek().decode(encoding, errors="ignore").lstrip().startswith("[")
+    with TextIOWrapper(stream, encoding=encoding) as text:
+        yield from _lines(text) if one_a_line and not is_list else _records(text, is_list)
+
+
+def _lines(text: TextIO) -> Iterator[tuple[str, Row]]:
     # Not strict: a tab typed inside a string has only one meaning.
     decode = json.JSONDecoder(parse_float=TypedFloat, strict=False).decode
-    with TextIOWrapper(stream, encoding=encoding) as text:
-        for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS), ""), 1):
-            if len(line) == MAX_RECORD_CHARS:
-                raise UsageError(f"line {number} is longer than the limit of {MAX_RECORD_CHARS:,} characters")
-            if not line.strip():
-                continue
-            try:
-                # Files joined with `cat` have a byte-order mark in the middle.
-                record = decode(line.lstrip("\ufeff"))
-            except (ValueError, RecursionError) as error:
-                raise UsageError(
-                    f"line {number} is not one JSON object ({getattr(error, 'msg', error)}): {line.strip()[:60]}. "
-                    "Correct the line; if records span lines, name the file .json"
-                ) from error
-            for row in record if isinstance(record, list) else [record]:
-                yield f"line {number}", _as_row(row, f"line {number}")
+    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS), ""), 1):
+        if len(line) == MAX_RECORD_CHARS:
+            raise UsageError(f"line {number} is longer than the limit of {MAX_RECORD_CHARS:,} characters")
+        # Files joined with `cat` have a byte-order mark in the middle.
+        if not (line := line.lstrip("\ufeff").strip()):
+            continue
+        try:
+            record = decode(line)
+        except (ValueError, RecursionError) as error:
+            raise UsageError(
+                f"line {number} is not one JSON object ({getattr(error, 'msg', error)}): {line[:60]}. "
+                "Correct or remove the line; if records span lines, name the file .json"
+            ) from error
+        yield f"line {number}", _as_row(record, f"line {number}")
 
 
-def json_records(stream: BufferedReader, encoding: str) -> Iterator[tuple[str, Row]]:
-    """A list of objects, or objects one after another, as `datasets` writes them to a .json file."""
-    is_list = stream.peek().decode(encoding, errors="ignore").lstrip().startswith("[")
-    utf8 = codecs.EncodedFile(stream, "utf-8", encoding)
+def _records(text: TextIO, is_list: bool) -> Iterator[tuple[str, Row]]:
+    utf8 = SimpleNamespace(read=lambda size: text.read(size).encode())
     number = 0
     try:
         for number, record in enumerate(ijson.items(utf8, "item" if is_list else "", multiple_values=True), 1):
             yield f"row {number}", _as_row(_with_floats(record), f"row {number}")
     except (ijson.JSONError, RecursionError) as error:
-        cause = " ".join(str(error).split()).rstrip("^- ")
+        cause = " ".join(str(error).partition("(right here)")[0].split())
         raise UsageError(f"the JSON is invalid in row {number + 1} ({cause}). Correct it there") from error
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from verl_brorl.data.golds import is_placeholder
-from verl_brorl.data.layout import VERL_GOLD, is_blank
+from verl_brorl.data.golds import fault
+from verl_brorl.data.layout import VERL_GOLD
 from verl_brorl.data.prompts import Message, fingerprint, is_chat, problem_text
 from verl_brorl.data.read import ReadOptions, open_source, with_progress
 from verl_brorl.data.source import Row
@@ -44,7 +44,7 @@ class Scan:
     sampled_from: int = 0
 
 
-def scan(path: str, prompt_key: str, expert_key: str, sample_size: int) -> Scan:
+def scan(path: str, prompt_key: str, expert_key: str, sample_size: int, verify: bool) -> Scan:
     result, rng = Scan(), random.Random(0)
     for place, row in _rows(path):
         result.rows += 1
@@ -60,9 +60,8 @@ def scan(path: str, prompt_key: str, expert_key: str, sample_size: int) -> Scan:
         result.rows_with_expert += any(example.traces)
         result.problems.append(fingerprint(problem_text(example.messages)))
         result.golds.append(fingerprint(str(example.gold)))
-        alternatives = example.gold if isinstance(example.gold, list) else [example.gold]
-        if all(is_blank(gold) or is_placeholder(str(gold)) for gold in alternatives):
-            result.without_gold.add("the gold is empty or a placeholder", f"{place}: {str(example.gold)[:30]!r}")
+        if (verify or example.gold is None) and (reason := fault(example.gold)):
+            result.without_gold.add(f"the gold is {reason}", f"{place}: {str(example.gold)[:30]!r}")
             continue
         result.sampled_from += 1
         if len(result.sample) < sample_size or not sample_size:

@@ -103,6 +103,9 @@ def _with_gold_type_of(model: pa.Schema, schema: pa.Schema) -> pa.Schema:
 def _explained() -> Iterator[None]:
     try:
         yield
+    except UnicodeEncodeError as error:
+        near = error.object[max(0, error.start - 40) : error.end]
+        raise UsageError(f"a text holds half of a character, at the end of {near!r}. Remove that half") from error
     except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError) as error:
         raise UsageError(
             f"a column cannot be stored in Parquet ({error}). Give it one type in every row, or remove it"
