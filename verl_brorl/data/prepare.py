@@ -121,7 +121,11 @@ def _check_paths(name: str, paths: list[Path]) -> None:
 
 def _scratch_beside(path: Path) -> IO[bytes]:
     """Not in /tmp, which is often small, or is memory."""
-    return tempfile.TemporaryFile(dir=next(folder for folder in path.resolve().parents if folder.exists()))
+    folder = next(folder for folder in path.resolve().parents if folder.exists())
+    try:
+        return tempfile.TemporaryFile(dir=folder)
+    except OSError as error:
+        raise UsageError(f"cannot write in {folder} ({error.strerror}). Choose another --out") from error
 
 
 def _data_source_name(name: str) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from typing import Any
+from typing import Any, TypeGuard
 
 from verl_brorl.data.cells import unpack
 from verl_brorl.data.layout import is_blank
@@ -41,7 +41,7 @@ def read_prompt(cell: Any) -> list[Message]:
     return messages
 
 
-def is_chat(cell: Any) -> bool:
+def is_chat(cell: Any) -> TypeGuard[list[Message]]:
     return isinstance(cell, list) and all(
         isinstance(message, dict)
         and isinstance(message.get("role"), str)

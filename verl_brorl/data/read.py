@@ -99,6 +99,7 @@ def _refuse_unused(applies_to: str, **flags: str | None) -> None:
 def _codec(encoding: str | None) -> str:
     try:
         name = codecs.lookup(encoding or "utf-8").name
+        "text".encode(name)  # some codecs, such as hex, are not for text
     except LookupError as error:
         raise UsageError(f"unknown encoding {encoding!r}. Examples are utf-8, utf-16 and cp1252") from error
     return "utf-8-sig" if name == "utf-8" else name
