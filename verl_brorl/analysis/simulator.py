@@ -104,10 +104,11 @@ def _train(rollouts: int, settings: Settings, on_step: Callable[[], object]) -> 
 
 
 def _draw_counts(rng: np.random.Generator, p: np.ndarray, draws: int) -> np.ndarray:
-    """How often each token is drawn. `choice` pays by the draw and `multinomial` by the token."""
+    """How often each token is drawn. `multinomial` costs the same at any N, but is slow for each token."""
     if draws > len(p):
         return rng.multinomial(draws, p)
-    return np.bincount(rng.choice(len(p), draws, p=p), minlength=len(p))
+    edges = np.cumsum(p)  # As `rng.choice` does, but sorted draws are found several times faster.
+    return np.bincount(edges.searchsorted(np.sort(rng.random(draws)) * edges[-1]), minlength=len(p))
 
 
 def _logit_gradient(p: np.ndarray, weights: np.ndarray) -> np.ndarray:
