@@ -93,6 +93,7 @@ def test_a_kill_at_any_byte_loses_at_most_the_line_being_written(tmp_path):
         train(tmp_path, 1, 2, mark=2)
         assert read_history(tmp_path).torn_lines == [3]
         assert validation_marks(tmp_path) == {0: 3, 1: 2, 2: 2}
+        assert read_history(tmp_path).resumed_at == [1]
 
 
 def test_passes_over_new_fields_and_kinds(tmp_path):
