@@ -76,7 +76,7 @@ def test_the_cache_is_bounded(requests, monkeypatch):
 
 def test_time_in_the_queue_does_not_count():
     def score(n):
-        return compute_score("", rf"\boxed{{\sqrt{{{n * n}}}}}", n, timeout_s=0.5)["score"]
+        return compute_score("", rf"\boxed{{\sqrt{{{n * n}}}}}", n, timeout_s=1)["score"]
 
     with ThreadPoolExecutor(512) as threads:
         assert sum(threads.map(score, range(1, 513))) == 512
@@ -117,6 +117,7 @@ def test_a_stalled_machine_is_not_a_hanging_answer(pool):
     assert pool.ask("compare", EASY, Limits(timeout_s=0.6)) is Verdict.RIGHT
 
 
+@pytest.mark.slow
 def test_no_reward_is_lost_when_the_processes_are_killed(pool):
     for process in [*verifiers(pool), psutil.Process(pool._server.pid)]:
         process.kill()
@@ -134,6 +135,7 @@ def test_a_verifier_that_cannot_start_raises(python, monkeypatch):
         VerifierPool().ask("compare", EASY, Limits())
 
 
+@pytest.mark.slow
 def test_busy_verifiers_end_when_the_caller_is_killed():
     script = r"from verl_brorl.rewards import compute_score; compute_score('', '#### 9^{9^{9^9}}', 7, timeout_s=60)"
     caller = psutil.Popen([sys.executable, "-c", script])

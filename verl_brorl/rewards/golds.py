@@ -3,12 +3,14 @@
 import numbers
 import re
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from verl_brorl.rewards.extraction import extract_answer
 from verl_brorl.rewards.judging import can_parse, read_quantity, without_name
 from verl_brorl.rewards.literals import is_literal, is_opaque
 from verl_brorl.rewards.notation import normalise
+from verl_brorl.rewards.numerals import exact_value
 from verl_brorl.rewards.verdicts import MAX_ANSWER_CHARS
 
 _INTEGER = re.compile(r"-?[0-9]{1,100}")
@@ -40,7 +42,7 @@ def gold_problem(ground_truth: Any) -> str | None:
         golds = read_golds(ground_truth)
     except UnusableGold as error:
         return str(error)
-    return None if any(map(_is_understood, golds)) else "cannot be parsed"
+    return None if any(_INTEGER.fullmatch(gold) or _is_understood(gold) for gold in golds) else "cannot be parsed"
 
 
 def _alternatives(cell: Any) -> list[Any]:
@@ -71,8 +73,9 @@ def _read(gold: Any) -> str:
     return text
 
 
+@lru_cache(maxsize=16_384)
 def _is_understood(gold: str) -> bool:
-    if _INTEGER.fullmatch(gold):
+    if exact_value(gold) is not None:
         return True
     value = read_quantity(without_name(normalise(gold))).value
     return is_literal(value) or is_opaque(value) or can_parse(value)

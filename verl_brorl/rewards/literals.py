@@ -2,13 +2,14 @@
 
 import re
 
-from verl_brorl.rewards.numerals import exact_value, rounding_error
+from verl_brorl.rewards.notation import split_list
+from verl_brorl.rewards.numerals import exact_value, tolerance, without_thousands
 
 _CHOICE = re.compile(r"(?:(?i:option|choice) )?(?:\( ?([A-Ja-j]) ?\)|\[([A-J])\]|([A-Ja-j])\)?)")
 _LABELLED = re.compile(r"(?:(?i:option|choice) )?(?:\( ?([A-J]) ?\)[.:]?|([A-J])(?:\)|[.:] )) ?([^\s,;].*)")
 _ANOTHER_LABEL = re.compile(r"\([A-J]\)|(?<![\w(])[A-J][).:]|(?:^|, )[A-J]\b|\b(?:not|wrong|incorrect)\b")
 _WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '-]+[^\W\d_]+)*|[^\W\d_](?:[ '-]+[^\W\d_]{2,})+")
-_NO_VOWEL = re.compile(r"[b-df-hj-np-tv-z]{2,4}")
+_NO_VOWEL = re.compile(r"[b-df-hj-np-tv-z]{2}|[b-df-hj-np-tv-xz]{3,4}|[w-z]{3,4}")
 _CLOCK = re.compile(r"([01]?\d|2[0-4]) ?: ?([0-5]\d)")
 _IN_BASE = re.compile(r"\(?(-?[\dA-F.]+)\)?_\{ ?(\w+) ?\}")
 _OPAQUE = re.compile(r":.*:|\\[lc]?dots|\.\.\.|!!|['\"]|__|\d \d")
@@ -52,11 +53,13 @@ def compare_literals(gold: str, answer: str) -> bool | None:
     if same_text(gold, answer):
         return True
     if (gold_value := exact_value(gold)) is not None and (value := exact_value(answer)) is not None:
-        return gold_value == value or abs(gold_value - value) < max(rounding_error(gold), rounding_error(answer))
+        return gold_value == value or abs(gold_value - value) < tolerance(gold, answer)
     if is_words(gold) and is_words(answer):
         return _fold(gold) == _fold(answer)
-    if (gold_time := _CLOCK.fullmatch(gold)) and (time := _CLOCK.fullmatch(answer)):
-        return (int(gold_time[1]), gold_time[2]) == (int(time[1]), time[2])
+    if (gold_time := _CLOCK.fullmatch(gold)) and (":" in answer or gold_time[2][0] == "0"):
+        return same_text(gold.lstrip("0"), answer.lstrip("0"))
+    if len(set(gold_parts := _sorted_parts(gold))) < len(gold_parts):  # as a set, 2, 2, 3 would equal 2, 3, 3
+        return gold_parts == _sorted_parts(answer)
     gold_digits, digits = _IN_BASE.fullmatch(gold), _IN_BASE.fullmatch(answer)
     if gold_digits and digits:
         return gold_digits.groups() == digits.groups()
@@ -65,6 +68,10 @@ def compare_literals(gold: str, answer: str) -> bool | None:
     if is_opaque(gold) or is_opaque(answer) or (is_words(answer) and gold_value is not None):
         return False
     return None
+
+
+def _sorted_parts(text: str) -> list[str]:
+    return sorted(map(_squeeze, split_list(without_thousands(text))))
 
 
 def _fold(words: str) -> list[str]:

@@ -29,13 +29,20 @@ def _fraction(text: str) -> Fraction:
     return Fraction(text.replace(" ", ""))
 
 
-def rounding_error(text: str) -> Fraction:
-    """How far a value may lie from a decimal that stands for it: one unit of the last place, exclusive.
+def tolerance(gold: str, answer: str) -> Fraction:
+    """How far apart two values may lie, exclusive, because one is a rounded decimal. Mostly 0."""
+    # Against another decimal the gold is exact, unless it has the length of a printed float.
+    gold_is_exact = re.fullmatch(r"-?[\d.]+", answer) and len(gold) < 16
+    return max(_last_place(answer), Fraction(0) if gold_is_exact else _last_place(gold))
 
-    Only a decimal with six places and six significant digits stands for another value. math-verify asks for the
-    places alone, which makes all tiny numbers equal.
+
+def _last_place(text: str) -> Fraction:
+    """One unit of the last place of a decimal with six places and six significant digits; 0 for anything else.
+
+    math-verify asks for the places alone, which makes all tiny numbers equal.
     """
+    text = text.rstrip("0")
     if not re.fullmatch(rf"-?\d+\.\d{{{_MIN_DIGITS},}}", text) or len(Decimal(text).as_tuple().digits) < _MIN_DIGITS:
         return Fraction(0)
-    # A gold that was a float is noise from its 16th digit on.
+    # A float is noise from its 16th digit on.
     return max(Fraction(1, 10 ** len(text.partition(".")[2])), abs(Fraction(text)) / 10**15)

@@ -129,7 +129,7 @@ class VerifierPool:
         with theirs:
             self._server = subprocess.Popen(
                 [sys.executable, "-P", "-m", "verl_brorl.rewards.server"],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 start_new_session=True,

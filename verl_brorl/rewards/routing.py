@@ -52,7 +52,7 @@ def call_scorer(
     )
     if inspect.iscoroutine(result):
         result = asyncio.run(result)
-    fields = result if isinstance(result, Mapping) else {"score": result}
+    fields: Any = result if isinstance(result, Mapping) else {"score": result}
     try:
         score, acc = float(fields["score"]), float(fields.get("acc", fields["score"]))
     except (KeyError, TypeError, ValueError):

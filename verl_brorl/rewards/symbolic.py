@@ -13,10 +13,11 @@ import sympy
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, NormalizationConfig, latex2sympy
 from math_verify import verify
 
-from verl_brorl.rewards.guards import as_solution_set, confirms, is_within
+from verl_brorl.rewards.guards import confirms, is_within
 from verl_brorl.rewards.literals import is_words
 from verl_brorl.rewards.notation import rewrite, rules, split_list
-from verl_brorl.rewards.numerals import DECIMAL, rounding_error, without_thousands
+from verl_brorl.rewards.numerals import DECIMAL, tolerance, without_thousands
+from verl_brorl.rewards.shapes import as_solution_set
 
 _NORMALISATION = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=False, boxed="none")
 _CONVERSION = ConversionConfig(lowercase_symbols=False)
@@ -99,8 +100,8 @@ def equivalent(gold_text: str, answer_text: str) -> bool:
     gold, answer = parse(gold_text), parse(answer_text)
     if gold is None or answer is None:
         return False
-    if tolerance := max(rounding_error(text.rpartition("=")[2].strip()) for text in (gold_text, answer_text)):
-        return is_within(gold, answer, tolerance)
+    if allowed := tolerance(*(text.rpartition("=")[2].strip() for text in (gold_text, answer_text))):
+        return is_within(gold, answer, allowed)
     gold, answer = as_solution_set(gold, answer), as_solution_set(answer, gold)
     # The guards come first: they refute most wrong answers at once, where math-verify would try to simplify.
     return confirms(gold, answer) and verify(gold, answer, timeout_seconds=None, raise_on_error=True)

@@ -7,12 +7,12 @@ _SCALES = {"dozen": 12, "hundred": 10**2, "thousand": 10**3, "lakh": 10**5, "mil
 _SCALES |= {"billion": 10**9, "trillion": 10**12, "bn": 10**9, "万": 10**4, "亿": 10**8}
 _SCALES |= {"kscale": 10**3, "mscale": 10**6, "bscale": 10**9}  # as `normalise` writes $2K, $2M and $2B
 SCALE_WORD = "|".join(_SCALES)
-_SCALED = re.compile(rf"(\d[\d,]*(?:\.\d+)?) ?({SCALE_WORD})s?(?![a-z])", re.I)
+_SCALED = re.compile(rf"(?<![\d,])(\d[\d,]*+(?:\.\d++)?) ?({SCALE_WORD})s?(?![a-z])", re.I)
 
 # Words that change a value or take it back.
 _NEVER_A_UNIT = re.compile(
-    rf"(?:{SCALE_WORD}|\w*illion|mil|mln|mn|grand|gross|score|ten|half|halve|quarter|third|fourth|fifth|sixth"
-    r"|\w+(?:[eio]nth|dth)(?<!month)|eighth|one|two|three|four|five|six|seven|eight|nine|zero|squared|cubed|factorial|root|doubled"
+    rf"(?:{SCALE_WORD}|\w*illion|mil|mio|mln|mn|grand|gross|score|ten|half|halve|quarter|third|fourth|fifth|sixth"
+    r"|\w+(?:[eio]nth|dth)(?<!month)|eighth|one|two|three|four|five|six|seven|eight|nine|zero|factorial|root|doubled"
     r"|twice|plus|minus|negative|over|divided|mod|modulo|more|less|fewer|least|most|than|above|below|under|up|greater"
     r"|not|no|never|i|is|wrong|incorrect|false|maybe|perhaps|possibly|probably|or|but|if|unless|except|etc|other|so"
     r"|because|then|we|the|to|mille|ppm)s?",
@@ -87,13 +87,13 @@ def _is_unit(value: str, tail: str, letters_are_units: bool) -> bool:
     words = [marked or word for marked, word in _TAIL_WORD.findall(tail) if (marked or word).isalpha()]
     if tail.count("(") != tail.count(")"):
         return False
-    if any(_NEVER_A_UNIT.fullmatch(word) for word in words if not re.search(rf"[a-z] {word}(?<=[re]ed)", tail)):
+    if any(map(_NEVER_A_UNIT.fullmatch, words)) or words[:1] in (["squared"], ["cubed"]):
         return False
     first = tail.lstrip(" (")
     if first.startswith("°"):
         return not re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", value)
     if first.startswith(r"\unit"):
-        return words[0] not in ("k", "B")
+        return words[0] not in ("k", "M", "B")  # thousands, millions, billions
     word = words[0]
     if len(word) == 1 and word.isascii():
         return tail[0] == " " and word.lower() in _SHORT_NAME and (letters_are_units or len(words) > 1)
