@@ -1,0 +1,24 @@
+"""The `verl.plugins` entry point, which every `import verl` loads. It adds names, and changes none of verl's.
+
+Importing verl's trainer or engines here would fix the hardware platform too early, so the recipes import ours lazily.
+"""
+
+import logging
+import os
+from importlib import import_module
+
+logging.getLogger("verl_brorl").setLevel(os.getenv("VERL_LOGGING_LEVEL", "INFO"))
+
+# These register as they load. If one is itself importing verl right now, it finishes after us and is not lost.
+_MODULES = ["verl_brorl.recipe_loader", "verl_brorl.training.registry"]
+# Never detected: the head node of a GPU cluster has no GPU either.
+if os.getenv("VERL_PLATFORM", "").strip().lower() == "cpu":
+    _MODULES.insert(0, "verl_brorl.cpu.platform")
+
+try:
+    for _module in _MODULES:
+        import_module(_module)
+except Exception:
+    # verl would hide this at DEBUG level.
+    logging.getLogger(__name__).exception("verl_brorl failed to load")
+    raise

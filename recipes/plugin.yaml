@@ -1,0 +1,45 @@
+# The trainer, the rollout manager and the brorl: defaults. It changes no hyper-parameter. See docs/settings.md.
+brorl:
+  mode: sync                   # or colocate_async, separate_async
+  train_fraction: 1.0          # share of the sampled rows that is trained on
+  reference_reset_every: null  # steps
+  rollout:
+    max_in_flight: null        # null: from max_num_seqs and the number of replicas
+    retries: 2                 # of each failed request
+    reward_timeout_s: 120      # from the start of the call, not of its wait in a queue
+    max_lost_share: 0.25       # the run stops when a step loses more of its rows
+    max_prompts_factor: 20     # dynamic sampling gives up after this many batches of prompts in one step
+  expert:
+    key: null                  # dataset column: text, a list of messages, or null in a row
+    log_probs_key: null        # a teacher's per-token log-probabilities; null: (p_old + 1) / 2
+    per_prompt: 1              # experts replace rollouts, so the group's size stays rollout.n
+    share: null                # the experts' fraction of the group's weight; null: as any other row
+    gamma: 0.5                 # RL-PLUS paper: the exploration weight is (1 - p)^gamma
+    ratio: mis                 # ablations: old_policy, teacher, oracle
+    divide_by_std: false       # the RL-PLUS paper divides advantages by the group's deviation; its code does not
+  length_term:
+    weight: 0.0                # off. The ProRL v2 blog gives the form, but no weights
+    eta_min: 0.0               # guess: the term of a response at the length limit
+    eta_max: 1.0               # guess: the term of an empty response
+    steps_on: 100              # ProRL v2 blog
+    steps_off: 500             # ProRL v2 blog
+
+trainer:
+  v1:
+    trainer_mode: ${brorl.trainer:${brorl.mode}}
+
+actor_rollout_ref:
+  rollout:
+    agent:
+      agent_loop_manager_class: verl_brorl.rollout.LargeNRolloutManager
+
+transfer_queue:
+  backend:
+    SimpleStorage:
+      # Room for all that dynamic sampling may start, and for validation
+      total_storage_size: ${brorl.queue_capacity:${data.train_batch_size},${actor_rollout_ref.rollout.n},${brorl.rollout.max_prompts_factor},${actor_rollout_ref.rollout.val_kwargs.n}}
+
+hydra:
+  callbacks:
+    brorl_preflight:           # refuses what cannot work, before Ray starts
+      _target_: verl_brorl.refusals.Preflight

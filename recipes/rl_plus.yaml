@@ -1,0 +1,53 @@
+# RL-PLUS (arXiv 2508.00222): one expert trace in each group of 8. Where the authors' code and their paper differ,
+# this follows the code. See docs/recipes.md.
+defaults:
+  - plugin
+  - _self_
+
+brorl:
+  expert:
+    key: target                  # the authors' column, which `verl-brorl prepare` writes too
+
+data:
+  train_batch_size: 128          # paper
+  max_prompt_length: 1024        # paper
+  max_response_length: 8192      # paper
+
+algorithm:
+  adv_estimator: exploration     # paper
+  norm_adv_by_std_in_grpo: false # code. It applies when an ablation or a control chooses the estimator grpo
+
+actor_rollout_ref:
+  actor:
+    policy_loss:
+      loss_mode: mis             # paper: nothing is clipped
+    # paper: 64 prompts, which is two mini-batches a step
+    ppo_mini_batch_size: ${brorl.mini_batch_prompts:${data.train_batch_size},2}
+    optim:
+      lr: 1.0e-6                 # paper
+      clip_grad: 1.0             # code
+    use_kl_loss: false           # paper
+    loss_agg_mode: seq-mean-token-sum-norm  # code: the sum over tokens, divided by 8,192 on each of 8 ranks
+    loss_scale_factor: 128       # derived: 8 x 8,192 / 512 rows
+    entropy_coeff: 2.5e-4        # derived from the code's 0.001 a micro-batch
+    use_dynamic_bsz: true        # ours: micro-batches are capped by tokens, whatever N is
+    ppo_max_token_len_per_gpu: ${brorl.add:${data.max_prompt_length},${data.max_response_length},4096}  # ours
+  rollout:
+    name: vllm                   # code
+    n: 8                         # paper: 7 rollouts and 1 expert
+    temperature: 1.0             # paper
+    val_kwargs:
+      do_sample: true
+      temperature: 0.6           # paper
+
+trainer:
+  total_epochs: 2                # paper: at most 2
+  v1:
+    separate_async:
+      # That mode takes one mini-batch at a time, and must be told how many make a step
+      parameter_sync_step: ${brorl.mini_batch_count:${data.train_batch_size},${actor_rollout_ref.actor.ppo_mini_batch_size}}
+
+reward:
+  custom_reward_function:        # paper: math-verify, 0 or 1. Its rule on </think> goes with its template: examples/
+    path: pkg://verl_brorl.rewards
+    name: compute_score

@@ -1,0 +1,1 @@
+"""A platform, engine and rollout server that run verl's own trainer without a GPU. None of it knows the methods."""

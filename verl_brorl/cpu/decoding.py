@@ -1,0 +1,88 @@
+"""Batched sampling from a transformers model. Each distinct prompt is prefilled once, and finished rows leave."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+
+@dataclass(eq=False)
+class Request:
+    prompt: tuple[int, ...]
+    max_tokens: int
+    rng: np.random.Generator  # its own, so that a seeded request does not depend on the batch that it joins
+    stop_ids: frozenset[int] = frozenset()
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    tokens: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    aborted: bool = False
+
+    @property
+    def complete(self) -> bool:
+        return len(self.tokens) >= self.max_tokens or (bool(self.tokens) and self.tokens[-1] in self.stop_ids)
+
+
+def sampling_log_probs(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
+    """The distribution after temperature, then top-k, then top-p, as in vLLM. A temperature of 0 leaves it as is."""
+    if temperature == 0:
+        return logits.float().log_softmax(-1)
+    logits = logits.float() / temperature
+    if 0 < top_k < logits.shape[-1]:
+        logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
+    if top_p < 1:
+        probs, order = logits.softmax(-1).sort(descending=True)
+        beyond = probs.cumsum(-1) - probs >= top_p
+        beyond[:, 0] = False
+        logits = logits.masked_fill(beyond.scatter(-1, order, beyond), -torch.inf)
+    return logits.log_softmax(-1)
+
+
+def _append_tokens(logits: Tensor, requests: Sequence[Request]) -> None:
+    rows_by_setting: dict[tuple[float, int, float], list[int]] = {}
+    for row, request in enumerate(requests):
+        rows_by_setting.setdefault((request.temperature, request.top_k, request.top_p), []).append(row)
+    for (temperature, top_k, top_p), rows in rows_by_setting.items():
+        log_probs = sampling_log_probs(logits[rows], temperature, top_k, top_p)
+        if temperature == 0:
+            tokens = log_probs.argmax(-1, keepdim=True)
+        else:
+            cumulative = log_probs.exp().cumsum(-1, dtype=torch.float64)
+            draws = torch.tensor([[requests[row].rng.random()] for row in rows], dtype=torch.float64)
+            tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)
+        chosen = log_probs.gather(-1, tokens)
+        for row, token, log_prob in zip(rows, tokens.flatten().tolist(), chosen.flatten().tolist(), strict=True):
+            requests[row].tokens.append(token)
+            requests[row].log_probs.append(log_prob)
+
+
+@torch.inference_mode()
+def decode(model: Any, requests: Sequence[Request]) -> Iterator[list[Request]]:
+    """Fills in the requests, and yields those that end, complete or aborted, after each token."""
+    prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(request.prompt for request in requests))}
+    inputs = pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True, padding_side="left")
+    mask = (torch.arange(inputs.shape[1], 0, -1) <= torch.tensor([[len(prompt)] for prompt in prompts])).long()
+    cache, cache_rows = None, torch.tensor([prompts[request.prompt] for request in requests])
+    while True:
+        positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -inputs.shape[1] :]
+        output = model(
+            inputs, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True, logits_to_keep=1
+        )
+        cache = output.past_key_values
+        _append_tokens(output.logits[cache_rows, -1], requests)
+        ended = [request.complete or request.aborted for request in requests]
+        yield [request for request, has_ended in zip(requests, ended, strict=True) if has_ended]
+        requests = [request for request, has_ended in zip(requests, ended, strict=True) if not has_ended]
+        if not requests:
+            return
+        cache_rows = cache_rows[~torch.tensor(ended)]
+        if not torch.equal(cache_rows, torch.arange(len(mask))):
+            cache.reorder_cache(cache_rows)
+        mask = torch.nn.functional.pad(mask[cache_rows], (0, 1), value=1)
+        cache_rows = torch.arange(len(requests))
+        inputs = torch.tensor([request.tokens[-1:] for request in requests])

@@ -1,0 +1,51 @@
+"""Refuses what the CPU back end cannot do, before Ray starts."""
+
+import os
+import sys
+from typing import Any
+
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
+
+_ENGINE_MODULE = "verl_brorl.cpu.engine"
+_REQUIRED_VALUES = {
+    "trainer.nnodes": 1,
+    "reward.reward_model.enable": False,
+    "distillation.enabled": False,
+    "actor_rollout_ref.actor.strategy": "fsdp2",
+    "actor_rollout_ref.actor.ulysses_sequence_parallel_size": 1,
+    "actor_rollout_ref.model.lora_rank": 0,
+    "actor_rollout_ref.model.lora_adapter_path": None,
+    "actor_rollout_ref.model.use_fused_kernels": False,
+    "actor_rollout_ref.rollout.tensor_model_parallel_size": 1,
+    "actor_rollout_ref.rollout.data_parallel_size": 1,
+    "actor_rollout_ref.rollout.quantization": None,
+    "actor_rollout_ref.rollout.enable_rollout_routing_replay": False,
+    "actor_rollout_ref.rollout.logprobs_mode": "processed_logprobs",
+}
+
+
+def problems(config: DictConfig) -> list[str]:
+    if os.getenv("VERL_PLATFORM", "").strip().lower() != "cpu":
+        return ["+recipe=cpu needs the environment variable VERL_PLATFORM=cpu. Put it before the command."]
+    if config.get("model_engine") == "megatron":
+        return ["Megatron needs GPUs. Choose one of the overlays cpu and megatron."]
+    found = [
+        f"The CPU back end cannot run with {key}={OmegaConf.select(config, key)}. Set it to {value}."
+        for key, value in _REQUIRED_VALUES.items()
+        if OmegaConf.select(config, key) != value
+    ]
+    if config.actor_rollout_ref.rollout.name in ("vllm", "sglang", "trtllm"):
+        found.append("actor_rollout_ref.rollout.name names a GPU server. Remove the flag, and put cpu last in +recipe.")
+    if _ENGINE_MODULE not in (config.actor_rollout_ref.model.external_lib or ()):
+        found.append(f"actor_rollout_ref.model.external_lib must hold {_ENGINE_MODULE}. Give a list of both.")
+    if config.critic.enable or (config.critic.enable is None and config.algorithm.adv_estimator == "gae"):
+        found.append("The CPU back end has no critic. Set algorithm.adv_estimator=grpo, or another that needs none.")
+    return found
+
+
+class CpuPreflight(Callback):
+    def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
+        if found := problems(config):
+            # Hydra turns a callback's exception into a warning, but lets it exit.
+            sys.exit("verl-brorl: " + "\n".join(found))

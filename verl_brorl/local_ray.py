@@ -1,0 +1,85 @@
+"""Runs a command whose Ray is private to it: on loopback, with no metadata query, and with no process left behind."""
+
+import os
+import signal
+import site
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+MAIN_PPO = (sys.executable, "-m", "verl.trainer.main_ppo")
+
+
+def _private_environment(home: Path) -> dict[str, str]:
+    # Even with usage statistics off, Ray asks cloud metadata services where it runs unless HOME has this file.
+    (home / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+    cache = Path(os.getenv("XDG_CACHE_HOME", Path.home() / ".cache"))
+    return {
+        "HOME": str(home),
+        "HF_HOME": os.getenv("HF_HOME", str(cache / "huggingface")),
+        "HF_DATASETS_CACHE": str(home / "datasets"),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "TMPDIR": str(home),
+        "RAY_TMPDIR": str(home),
+        "RAY_ADDRESS": "local",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: bind to loopback
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VERL_PLATFORM": "cpu",
+        "PYTHONUNBUFFERED": "1",
+    }
+
+
+def session_processes(leader: int) -> list[psutil.Process]:
+    """The live processes that descend from `leader`, orphans included."""
+    members = []
+    for process in psutil.process_iter():
+        with suppress(ProcessLookupError, psutil.NoSuchProcess):
+            if os.getsid(process.pid) == leader and process.status() != psutil.STATUS_ZOMBIE:
+                members.append(process)
+    return members
+
+
+def kill_session(leader: int) -> None:
+    while members := session_processes(leader):
+        for process in members:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+@contextmanager
+def private_ray(
+    command: Sequence[str], log: Path, env: Mapping[str, str] | None = None
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """Starts `command` on the CPU platform, in the folder of `log`. Leaving the block ends all that it started."""
+    # In /tmp, because Ray's socket paths must stay under 108 bytes.
+    with tempfile.TemporaryDirectory(prefix="brorl-", dir="/tmp") as home, log.open("wb") as output:
+        environment = {**os.environ, **_private_environment(Path(home)), **(env or {})}
+        environment.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would hold the stand-in GPUs against it
+        handlers = {number: signal.signal(number, _exit) for number in (signal.SIGTERM, signal.SIGHUP)}
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            cwd=log.parent,
+            env=environment,
+            start_new_session=True,
+        )
+        try:
+            yield process
+        finally:
+            handlers[signal.SIGINT] = signal.signal(signal.SIGINT, signal.SIG_IGN)  # a second Ctrl-C
+            kill_session(process.pid)
+            process.wait()
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+
+def _exit(number: int, frame: object) -> None:
+    sys.exit(128 + number)
