@@ -1,1 +1,31 @@
 """The mathematics, one equation a function. It imports torch and numpy, and nothing of ours, of verl or of Ray."""
+
+from verl_brorl.core.advantages import batch_normalized, centered_rewards, expert_share_weights, group_std
+from verl_brorl.core.coverage import mixed_share, pass_at_k, powers_of_two
+from verl_brorl.core.losses import (
+    expert_token_loss,
+    exploration_weight,
+    luffy_ratio,
+    mis_ratio,
+    own_token_loss,
+    scale_gradient,
+)
+from verl_brorl.core.subsampling import inclusion_probabilities, systematic_sample
+
+__all__ = [
+    "batch_normalized",
+    "centered_rewards",
+    "expert_share_weights",
+    "expert_token_loss",
+    "exploration_weight",
+    "group_std",
+    "inclusion_probabilities",
+    "luffy_ratio",
+    "mis_ratio",
+    "mixed_share",
+    "own_token_loss",
+    "pass_at_k",
+    "powers_of_two",
+    "scale_gradient",
+    "systematic_sample",
+]

@@ -1,0 +1,147 @@
+"""The `brorl:` node as typed settings, and what follows from verl's own keys. docs/settings.md explains each."""
+
+import difflib
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, cast
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from verl_brorl.errors import UsageError
+
+MODES = ("sync", "colocate_async", "separate_async")
+EXPERT_RATIOS = ("mis", "old_policy", "teacher", "oracle")
+OUR_ESTIMATORS = ("brorl", "exploration")
+# These give all tokens of a row one advantage, which follows from the rows' rewards and lengths alone.
+LENGTH_AWARE_ESTIMATORS = ("opo", "reinforce_plus_plus_baseline")
+ROW_ESTIMATORS = (
+    *OUR_ESTIMATORS,
+    *LENGTH_AWARE_ESTIMATORS,
+    *("grpo", "grpo_vectorized", "grpo_passk", "rloo", "rloo_vectorized", "gpg"),
+)
+
+
+@dataclass
+class RolloutSettings:
+    max_in_flight: int | None = None
+    retries: int = 2
+    reward_timeout_s: float = 120.0
+    max_lost_share: float = 0.25
+    max_prompts_factor: int = 20
+
+
+@dataclass
+class ExpertSettings:
+    key: str | None = None
+    log_probs_key: str | None = None
+    per_prompt: int = 1
+    share: float | None = None
+    gamma: float = 0.5
+    ratio: str = "mis"
+    divide_by_std: bool = False
+
+
+@dataclass
+class LengthTermSettings:
+    weight: float = 0.0
+    eta_min: float = 0.0
+    eta_max: float = 1.0
+    steps_on: int = 100
+    steps_off: int = 500
+
+
+@dataclass
+class Settings:
+    mode: str = "sync"
+    train_fraction: float = 1.0
+    reference_reset_every: int | None = None
+    rollout: RolloutSettings = field(default_factory=RolloutSettings)
+    expert: ExpertSettings = field(default_factory=ExpertSettings)
+    length_term: LengthTermSettings = field(default_factory=LengthTermSettings)
+
+    @property
+    def weighs_rows(self) -> bool:
+        return self.train_fraction < 1 or (self.expert.key is not None and self.expert.share is not None)
+
+
+def load_settings(config: DictConfig) -> Settings:
+    """The settings under `config.brorl`, each of a valid type and in its range."""
+    if config.get("brorl") is None:
+        raise UsageError("The brorl: settings are missing. Add +recipe=plugin, or a recipe that builds on it.")
+    given = cast(dict[str, Any], OmegaConf.to_container(config.brorl, resolve=True))
+    _refuse_unknown_keys(given)
+    try:
+        settings = cast(Settings, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Settings), given)))
+    except OmegaConfBaseException as error:
+        raise UsageError(f"brorl.{error.full_key} has the wrong type: {str(error).splitlines()[0]}.") from None
+    _refuse_out_of_range(settings)
+    return settings
+
+
+def dotted_keys(node: Mapping[str, Any], prefix: str = "brorl") -> Iterator[str]:
+    for key, value in node.items():
+        if isinstance(value, Mapping):
+            yield from dotted_keys(value, f"{prefix}.{key}")
+        else:
+            yield f"{prefix}.{key}"
+
+
+def _refuse_unknown_keys(given: Mapping[str, Any]) -> None:
+    known = list(dotted_keys(asdict(Settings())))
+    for key in dotted_keys(given):
+        if key not in known:
+            nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
+            raise UsageError(f"{key} is not a setting. Did you mean {nearest}?")
+
+
+def _refuse_out_of_range(settings: Settings) -> None:
+    rollout, expert, length = settings.rollout, settings.expert, settings.length_term
+    reset_every = settings.reference_reset_every
+    ranges = {
+        "mode": (settings.mode in MODES, f"one of {', '.join(MODES)}"),
+        "train_fraction": (0 < settings.train_fraction <= 1, "above 0 and at most 1"),
+        "reference_reset_every": (reset_every is None or reset_every >= 1, "null or at least 1"),
+        "rollout.max_in_flight": (rollout.max_in_flight is None or rollout.max_in_flight >= 1, "null or at least 1"),
+        "rollout.retries": (rollout.retries >= 0, "0 or more"),
+        "rollout.reward_timeout_s": (0 < rollout.reward_timeout_s <= 86_400, "above 0 and at most 86400"),
+        "rollout.max_lost_share": (0 <= rollout.max_lost_share < 1, "0 or more, and below 1"),
+        "rollout.max_prompts_factor": (rollout.max_prompts_factor >= 1, "at least 1"),
+        "expert.key": (expert.key != "", "null or a column's name"),
+        "expert.per_prompt": (expert.per_prompt >= 1, "at least 1 (brorl.expert.key=null turns experts off)"),
+        "expert.share": (expert.share is None or 0 < expert.share < 1, "null, or between 0 and 1"),
+        "expert.gamma": (0 <= expert.gamma < math.inf, "0 or more"),
+        "expert.ratio": (expert.ratio in EXPERT_RATIOS, f"one of {', '.join(EXPERT_RATIOS)}"),
+        "length_term.weight": (0 <= length.weight < math.inf, "0 or more"),
+        "length_term.eta_max": (0 <= length.eta_max - length.eta_min < math.inf, "at least eta_min"),
+        "length_term.steps_on": (length.steps_on >= 1, "at least 1 (a weight of 0 turns the term off)"),
+        "length_term.steps_off": (length.steps_off >= 0, "0 or more"),
+    }
+    for key, (valid, allowed) in ranges.items():
+        if not valid:
+            raise UsageError(f"brorl.{key} must be {allowed}.")
+
+
+def filter_metric(config: DictConfig) -> str | None:
+    """What dynamic sampling compares within a group, or None if it is off."""
+    filter_groups = config.algorithm.get("filter_groups")
+    return filter_groups.metric if filter_groups and filter_groups.enable else None
+
+
+def scores_after_sampling(config: DictConfig) -> bool:
+    """Whether a reward model shares the GPUs, and so scores only once generation has stopped."""
+    return config.reward.reward_model.enable and not config.reward.reward_model.enable_resource_pool
+
+
+def stock_path_cause(config: DictConfig) -> str | None:
+    """The setting, if any, that needs the whole batch token by token, and so verl's own padded stages."""
+    if config.algorithm.adv_estimator not in ROW_ESTIMATORS:
+        return f"algorithm.adv_estimator={config.algorithm.adv_estimator}"
+    if config.critic.enable:
+        return "critic.enable=true"
+    if scores_after_sampling(config):
+        return "reward.reward_model.enable_resource_pool=false"
+    if config.actor_rollout_ref.rollout.moe_load_balance_metrics_interval > 0:
+        return "actor_rollout_ref.rollout.moe_load_balance_metrics_interval"
+    return None

@@ -1,0 +1,43 @@
+"""Advantages of whole trajectories. Every argument has one entry a row, and `groups` numbers the prompts from 0.
+
+A row of weight w counts as w copies of itself. Results are float64, so that a group of equal rewards leaves no
+rounding error for a normalisation to magnify.
+"""
+
+import torch
+from torch import Tensor
+
+EPSILON = 1e-6
+
+
+def _group_sum(values: Tensor, groups: Tensor) -> Tensor:
+    return torch.bincount(groups, weights=values.double())[groups]
+
+
+def centered_rewards(rewards: Tensor, groups: Tensor, weights: Tensor) -> Tensor:
+    """A_i = R_i - sum_j w_j R_j / sum_j w_j, with j over the group of i."""
+    return rewards.double() - _group_sum(weights.double() * rewards, groups) / _group_sum(weights, groups)
+
+
+def group_std(centered: Tensor, groups: Tensor, weights: Tensor) -> Tensor:
+    """s_i = sqrt(sum_j w_j A_j^2 / (sum_j w_j - 1)), with j over the group of i."""
+    degrees_of_freedom = (_group_sum(weights, groups) - 1).clamp(min=1)
+    return (_group_sum(weights * centered.square(), groups) / degrees_of_freedom).sqrt()
+
+
+def batch_normalized(advantages: Tensor, weights: Tensor, epsilon: float = EPSILON) -> Tensor:
+    """(A_i - mean(A)) / (std(A) + epsilon), over all rows of the batch."""
+    one_group = torch.zeros_like(advantages, dtype=torch.long)
+    centered = centered_rewards(advantages, one_group, weights)
+    return centered / (group_std(centered, one_group, weights) + epsilon)
+
+
+def expert_share_weights(is_expert: Tensor, groups: Tensor, share: float) -> Tensor:
+    """w = share G / E for each of the E experts among a group's G rows, and (1 - share) G / (G - E) for the others.
+
+    A group's weights sum to G. They are all 1 in a group without experts.
+    """
+    size = _group_sum(torch.ones_like(groups), groups)
+    experts = _group_sum(is_expert, groups)
+    weights = torch.where(is_expert, share * size / experts, (1 - share) * size / (size - experts))
+    return torch.where((experts > 0) & (experts < size), weights, 1.0)

@@ -1,0 +1,243 @@
+"""Refuses combinations of settings that cannot work, before Ray starts. Each message names the keys and the cure."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
+from verl.trainer.ppo import core_algos
+from verl.trainer.ppo.utils import need_reference_policy
+from verl.utils.import_utils import load_class_from_fqn
+
+from verl_brorl.config import (
+    LENGTH_AWARE_ESTIMATORS,
+    OUR_ESTIMATORS,
+    Settings,
+    load_settings,
+    scores_after_sampling,
+    stock_path_cause,
+)
+from verl_brorl.errors import UsageError
+
+MANAGER = "verl_brorl.rollout.LargeNRolloutManager"
+# Each is a sum over rows with batch-wide denominators, so scaling a row's gradient weighs that row exactly.
+ROW_SEPARABLE_LOSSES = ("mis", "luffy", "vanilla", "gspo", "cispo", "sapo", "gpg", "dppo_tv", "dppo_kl", "dro")
+_LOSS_KEY = "actor_rollout_ref.actor.policy_loss.loss_mode"
+_MANAGER_KEY = "actor_rollout_ref.rollout.agent.agent_loop_manager_class"
+_SHARDING_KEYS = {
+    "fsdp_config": ("fsdp_size", "wrap_policy", "use_orig_params"),
+    "megatron": (
+        "tensor_model_parallel_size",
+        "pipeline_model_parallel_size",
+        "virtual_pipeline_model_parallel_size",
+        "expert_model_parallel_size",
+        "expert_tensor_parallel_size",
+    ),
+}
+
+
+class Preflight(Callback):
+    """Hydra calls this before `main_ppo` does anything."""
+
+    def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
+        try:
+            check_launch(config)
+        except UsageError as error:
+            # Hydra turns a callback's exception into a warning, but lets it exit.
+            sys.exit(f"verl-brorl: {error}")
+
+
+def check_launch(config: DictConfig) -> None:
+    """`check_settings`, and that verl will build both our trainer and our manager."""
+    settings = load_settings(config)
+    if not config.trainer.use_v1:
+        raise UsageError("trainer.use_v1=false selects verl's legacy trainer, which cannot run the plugin. Remove it.")
+    # Unresolved, because resolving imports the trainer, which only Ray's driver actor needs.
+    mode = OmegaConf.to_container(config.trainer.v1)["trainer_mode"]  # type: ignore[call-overload,index]
+    our_trainer, our_manager = "brorl" in mode, _uses_our_manager(config)
+    if not our_trainer and (our_manager or settings != Settings()):
+        raise UsageError(
+            f"trainer.v1.trainer_mode={mode} replaces the plugin's trainer, which the brorl: settings and the "
+            f"plugin's rollout manager need. Remove it, and choose the mode with brorl.mode."
+        )
+    if our_trainer:
+        check_settings(config)
+
+
+def check_settings(config: DictConfig) -> Settings:
+    """The settings, if the plugin's trainer can run with them."""
+    settings = load_settings(config)
+    problems = [*_general(config, settings), *_experts(config, settings)]
+    if settings.weighs_rows:
+        problems += _row_weights(config, settings)
+    if settings.train_fraction < 1:
+        problems += _train_fraction(config, settings)
+    if settings.reference_reset_every:
+        problems += _reference_reset(config)
+    if problems:
+        raise UsageError("\n".join(problems))
+    return settings
+
+
+def _uses_our_manager(config: DictConfig) -> bool:
+    name = OmegaConf.select(config, _MANAGER_KEY)
+    return name == MANAGER or (bool(name) and issubclass(load_class_from_fqn(name), load_class_from_fqn(MANAGER)))
+
+
+def _general(config: DictConfig, settings: Settings) -> Iterator[str]:
+    if not _uses_our_manager(config):
+        yield (
+            f"{_MANAGER_KEY} replaces the plugin's rollout manager, which its trainer needs. Remove the flag or name "
+            f"a subclass of {MANAGER}. To change the trainer's mode, use brorl.mode."
+        )
+    for key, registry in (
+        ("algorithm.adv_estimator", core_algos.ADV_ESTIMATOR_REGISTRY),
+        (_LOSS_KEY, core_algos.POLICY_LOSS_REGISTRY),
+    ):
+        # A user's external_lib may register more names later.
+        if OmegaConf.select(config, key) not in registry and not _has_own_library(config):
+            yield f"{key}={OmegaConf.select(config, key)} is not registered. Choose one of {', '.join(registry)}."
+    if config.trainer.v1.sampler.custom_sampler.path:
+        yield "trainer.v1.sampler.custom_sampler would replace the plugin's sampler and its fault handling. Remove it."
+    if config.skip.rollout_tq.enable:
+        yield "skip.rollout_tq.enable replays rows that the plugin's manager has not seen. Set it to false."
+    if settings.length_term.weight and scores_after_sampling(config):
+        yield (
+            "brorl.length_term.weight needs rewards during generation. "
+            "Set reward.reward_model.enable_resource_pool=true, or the weight to 0."
+        )
+    if settings.mode == "separate_async":
+        yield from _separate_async(config)
+
+
+def _has_own_library(config: DictConfig) -> bool:
+    library = config.actor_rollout_ref.model.external_lib
+    return library is not None and not str(library).startswith("verl_brorl.")
+
+
+def _separate_async(config: DictConfig) -> Iterator[str]:
+    rollout, actor = config.actor_rollout_ref.rollout, config.actor_rollout_ref.actor
+    updates = config.trainer.v1.separate_async.parameter_sync_step
+    if config.data.train_batch_size != updates * actor.ppo_mini_batch_size:
+        yield (
+            f"brorl.mode=separate_async needs trainer.v1.separate_async.parameter_sync_step ({updates}) x "
+            f"actor_rollout_ref.actor.ppo_mini_batch_size ({actor.ppo_mini_batch_size}) to equal "
+            f"data.train_batch_size ({config.data.train_batch_size}). Change one of them."
+        )
+    if rollout.nnodes < 1:
+        yield "brorl.mode=separate_async generates on nodes of its own. Set actor_rollout_ref.rollout.nnodes."
+    if rollout.checkpoint_engine.backend == "naive":
+        yield (
+            "brorl.mode=separate_async sends weights between nodes. "
+            "Set actor_rollout_ref.rollout.checkpoint_engine.backend=nccl."
+        )
+
+
+def _experts(config: DictConfig, settings: Settings) -> Iterator[str]:
+    expert, rollout = settings.expert, config.actor_rollout_ref.rollout
+    estimator, loss = config.algorithm.adv_estimator, OmegaConf.select(config, _LOSS_KEY)
+    if expert.divide_by_std and estimator != "exploration":
+        yield "brorl.expert.divide_by_std applies to algorithm.adv_estimator=exploration only. Set it to false."
+    if expert.key is None:
+        if expert.log_probs_key:
+            yield "brorl.expert.log_probs_key has no effect without experts. Set brorl.expert.key too."
+        return
+    cure = "or turn experts off with brorl.expert.key=null."
+    if expert.per_prompt >= rollout.n:
+        yield (
+            f"brorl.expert.per_prompt={expert.per_prompt} leaves no rollout in a group of "
+            f"actor_rollout_ref.rollout.n={rollout.n}. Raise n, {cure}"
+        )
+    if _bypasses_old_policy(config) or loss == "bypass_mode":
+        yield (
+            "algorithm.rollout_correction.bypass_mode leaves experts without the old policy's log-probabilities. "
+            f"Set it to false, with an on-policy {_LOSS_KEY}, {cure}"
+        )
+    if key := _routing_replay_key(config):
+        yield f"{key} turns on routing replay, and experts have no routes to replay. Turn it off, {cure}"
+    if config.distillation.enabled:
+        yield f"distillation.enabled and experts each replace verl's loss. Set it to false, {cure}"
+    if cause := stock_path_cause(config):
+        yield f"{cause} needs verl's padded stages, which give experts no advantage. Change it, {cure}"
+    if expert.share is not None and estimator not in OUR_ESTIMATORS:
+        yield (
+            f"brorl.expert.share weighs the baseline, which algorithm.adv_estimator={estimator} cannot do. "
+            "Use exploration (with brorl.expert.gamma=0 for no exploration weight) or brorl, or set the share to null."
+        )
+    if loss == "luffy" and expert.ratio != "mis":
+        yield f"{_LOSS_KEY}=luffy has a ratio of its own. Remove brorl.expert.ratio, or choose the loss mis."
+    if expert.log_probs_key and (loss == "luffy" or expert.ratio in ("old_policy", "oracle")):
+        yield "brorl.expert.log_probs_key is not used by this loss's ratio. Set it to null, or use the ratio mis."
+    if expert.log_probs_key and not rollout.calculate_log_probs:
+        yield "brorl.expert.log_probs_key needs actor_rollout_ref.rollout.calculate_log_probs=true."
+
+
+def _bypasses_old_policy(config: DictConfig) -> bool:
+    return bool(OmegaConf.select(config, "algorithm.rollout_correction.bypass_mode"))
+
+
+def _routing_replay_key(config: DictConfig) -> str | None:
+    keys = [f"actor_rollout_ref.actor.{engine}.router_replay.mode" for engine in ("megatron", "veomni")]
+    keys.append("actor_rollout_ref.rollout.enable_rollout_routing_replay")
+    return next((key for key in keys if OmegaConf.select(config, key) not in (None, False, "disabled")), None)
+
+
+def _row_weights(config: DictConfig, settings: Settings) -> Iterator[str]:
+    key, off = ("brorl.train_fraction", "1") if settings.train_fraction < 1 else ("brorl.expert.share", "null")
+    actor = config.actor_rollout_ref.actor
+    if actor.policy_loss.loss_mode not in ROW_SEPARABLE_LOSSES:
+        yield (
+            f"{key} weighs rows, which is not exact for {_LOSS_KEY}={actor.policy_loss.loss_mode}. "
+            f"Use one of {', '.join(ROW_SEPARABLE_LOSSES)}, or set {key}={off}."
+        )
+    if actor.loss_agg_mode == "seq-mean-token-sum-norm" and actor.loss_scale_factor is None:
+        yield (
+            f"{key} needs a fixed denominator, and seq-mean-token-sum-norm divides by each micro-batch's width. "
+            f"Set actor_rollout_ref.actor.loss_scale_factor, or {key}={off}."
+        )
+    if config.actor_rollout_ref.model.mtp.enable_train:
+        yield f"{key} cannot weigh the loss of actor_rollout_ref.model.mtp.enable_train. Turn it off, or {key}={off}."
+
+
+def _train_fraction(config: DictConfig, settings: Settings) -> Iterator[str]:
+    correction = config.algorithm.get("rollout_correction") or {}
+    needs_every_row = {
+        "algorithm.use_kl_in_reward": config.algorithm.use_kl_in_reward,
+        "algorithm.rollout_correction.rollout_is_batch_normalize": correction.get("rollout_is_batch_normalize"),
+        f"algorithm.rollout_correction.rollout_rs with {config.algorithm.adv_estimator}": correction.get("rollout_rs")
+        and config.algorithm.adv_estimator in LENGTH_AWARE_ESTIMATORS,
+        "distillation.enabled": config.distillation.enabled,
+        str(stock_path_cause(config)): stock_path_cause(config),
+    }
+    for cause in (cause for cause, applies in needs_every_row.items() if applies):
+        yield f"brorl.train_fraction drops rows that {cause} needs. Change that, or set brorl.train_fraction=1."
+    n, experts = config.actor_rollout_ref.rollout.n, settings.expert.per_prompt
+    if settings.expert.key and settings.train_fraction * n <= experts:
+        yield (
+            f"brorl.train_fraction={settings.train_fraction} leaves no room beside the experts, which always stay. "
+            f"Raise it above {experts}/{n}."
+        )
+
+
+def _reference_reset(config: DictConfig) -> Iterator[str]:
+    node, cure = config.actor_rollout_ref, "or set brorl.reference_reset_every=null."
+    if not need_reference_policy(config):
+        yield f"There is no reference to reset. Set actor_rollout_ref.actor.use_kl_loss=true, {cure}"
+    if node.model.lora_rank > 0 or node.model.lora.rank > 0 or node.model.lora_adapter_path:
+        yield (
+            "Under LoRA (actor_rollout_ref.model.lora_rank, lora.rank or lora_adapter_path) the reference is the "
+            f"frozen base model, which cannot be reset. Train all weights, {cure}"
+        )
+    if config.brorl.mode == "separate_async" and not node.hybrid_engine:
+        yield f"actor_rollout_ref.hybrid_engine=false parts the reference from the actor. Set it to true, {cure}"
+    if node.actor.strategy not in ("fsdp", "fsdp2", "megatron") or OmegaConf.select(
+        node, "actor.megatron.use_megatron_fsdp"
+    ):
+        yield f"The reference can be reset under actor.strategy fsdp, fsdp2 or plain megatron. Use one, {cure}"
+    for key in ("strategy", *(f"{engine}.{name}" for engine, names in _SHARDING_KEYS.items() for name in names)):
+        if OmegaConf.select(node.ref, key) != OmegaConf.select(node.actor, key):
+            yield (
+                f"A reset copies shard to shard, so actor_rollout_ref.ref.{key} must equal "
+                f"actor_rollout_ref.actor.{key}. Make them equal, {cure}"
+            )

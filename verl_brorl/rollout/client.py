@@ -1,0 +1,118 @@
+"""verl's client of the rollout servers, with retries, aborts, and an id and a seed for every request."""
+
+import asyncio
+import copy
+import hashlib
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from verl.workers.rollout.replica import TokenOutput
+
+_FIRST_RETRY_DELAY_S = 0.1
+_LONGEST_RETRY_DELAY_S = 5.0
+
+
+class RequestFailed(Exception):
+    """A request failed on its last attempt."""
+
+
+@dataclass
+class RolloutState:
+    """What the client must know of the rollout that is calling it, which agent loops do not pass on."""
+
+    name: str  # the same in every run, and unique within a run
+    requests: int = 0
+    retries: int = 0
+
+
+@dataclass
+class _Attempt:
+    server: Any = None
+    server_request_id: str | None = None
+    abandoned: bool = False
+
+    def abort(self) -> None:
+        self.abandoned = True
+        # SGLang has no such call. There a request runs on until the sampler aborts all of them.
+        if self.server_request_id and hasattr(self.server, "abort_request"):
+            self.server.abort_request.remote(self.server_request_id, reset_prefix_cache=False)
+
+
+current_rollout: ContextVar[RolloutState] = ContextVar("current_rollout")
+_current_attempt: ContextVar[_Attempt] = ContextVar("current_attempt")
+
+
+class _Reliable:
+    """Mixed in before whichever client class verl chose for the trainer's mode."""
+
+    config: Any
+    retries: int
+    in_flight: set["asyncio.Task[TokenOutput]"]
+    _deterministic: bool
+
+    async def generate(self, request_id: str, *, sampling_params: dict[str, Any], **kwargs: Any) -> TokenOutput:
+        rollout = current_rollout.get()
+        for failures in range(self.retries + 1):
+            if failures:
+                rollout.retries += 1
+                await asyncio.sleep(min(_FIRST_RETRY_DELAY_S * 2 ** (failures - 1), _LONGEST_RETRY_DELAY_S))
+            rollout.requests += 1
+            # Routing is sticky by id, so a new id may also reach a healthier server.
+            attempt_id = f"{request_id}-retry{rollout.requests}" if failures else request_id
+            if self._deterministic:
+                # verl would give all rollouts of a prompt one id and one seed.
+                attempt_id = f"{rollout.name}-{rollout.requests}"
+                sampling_params = sampling_params | self._seed(attempt_id)
+            try:
+                return await self._attempt(attempt_id, sampling_params=sampling_params, **kwargs)
+            except Exception as error:
+                cause = error
+        raise RequestFailed(f"a request failed {self.retries + 1} times, last with: {cause}") from cause
+
+    def _seed(self, name: str) -> dict[str, int]:
+        rollout = self.config.actor_rollout_ref.rollout
+        seed = int.from_bytes(hashlib.sha256(f"{rollout.seed}-{name}".encode()).digest()[:8]) >> 1
+        return {"sampling_seed" if rollout.name == "sglang" else "seed": seed}
+
+    async def _attempt(self, request_id: str, **kwargs: Any) -> TokenOutput:
+        attempt = _Attempt()
+        _current_attempt.set(attempt)
+        # Shielded and tracked: a server may sleep only when a cancelled rollout's request has really left it.
+        request = asyncio.create_task(super().generate(request_id, **kwargs))  # type: ignore[misc]
+        self.in_flight.add(request)
+        request.add_done_callback(self._forget)
+        try:
+            output = await asyncio.shield(request)
+        except BaseException:
+            attempt.abort()
+            raise
+        if output.stop_reason in ("aborted", "abort"):
+            raise RuntimeError("the server aborted it")
+        return output
+
+    def _forget(self, request: "asyncio.Task[TokenOutput]") -> None:
+        self.in_flight.discard(request)
+        if not request.cancelled():
+            request.exception()  # an abandoned request's error needs no report
+
+    async def _acquire_server(self, request_id: str, **extra: Any) -> tuple[str, Any]:
+        server_id, server = await super()._acquire_server(request_id, **extra)  # type: ignore[misc]
+        _current_attempt.get().server = server
+        return server_id, server
+
+    def _vllm_request_id(self, request_id: str) -> str:
+        attempt = _current_attempt.get()
+        if attempt.abandoned:
+            raise asyncio.CancelledError
+        attempt.server_request_id = server_request_id = super()._vllm_request_id(request_id)  # type: ignore[misc]
+        return server_request_id
+
+
+def reliable_client(client: Any, retries: int) -> Any:
+    """A copy of `client` whose failed requests are aborted and retried under a new id."""
+    reliable = copy.copy(client)
+    reliable.__class__ = type(f"Reliable{type(client).__name__}", (_Reliable, type(client)), {})
+    reliable.retries, reliable.in_flight = retries, set()
+    reliable._deterministic = client.config.actor_rollout_ref.rollout.full_determinism
+    return reliable

@@ -1,0 +1,75 @@
+"""From verl's batch of prompts to the jobs that workers run."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import NonTensorData, TensorDict
+
+from verl_brorl.config import ExpertSettings
+from verl_brorl.rows import TRAIN, cell
+
+# A job's rows are scored in one call and stored in one write. Larger jobs would save little and spread less evenly.
+ROWS_PER_JOB = 64
+
+
+@dataclass
+class Job:
+    """Some of one prompt's rollouts. The first job of a group also has its experts' places."""
+
+    uid: str
+    partition: str
+    step: int
+    ordinal: int  # the group's place among those started in this step; it seeds a deterministic run
+    prompt: dict[str, Any]  # the dataset's row, without the expert columns
+    rollouts: range
+    greedy: bool = False
+    expert_places: int = 0
+    expert_cell: Any = None
+    teacher_cell: Any = None
+
+
+def prompts_of(batch: TensorDict) -> Iterator[dict[str, Any]]:
+    columns = dict(batch.items())
+    for row in range(len(batch)):
+        yield {name: _value(column, row) for name, column in columns.items()}
+
+
+def _value(column: Any, row: int) -> Any:
+    if isinstance(column, torch.Tensor):
+        return column[row].clone()
+    return column.data if isinstance(column, NonTensorData) else column[row].data
+
+
+def problem_id(prompt: dict[str, Any]) -> str:
+    text = json.dumps(list(prompt["raw_prompt"]), sort_keys=True, default=_content_of)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _content_of(value: Any) -> str:
+    """Images, arrays and bytes by their content, since their `str` may hold an address."""
+    data = value.tobytes() if hasattr(value, "tobytes") else value if isinstance(value, bytes) else str(value).encode()
+    return hashlib.sha256(data).hexdigest()
+
+
+def split_into_jobs(
+    prompt: dict[str, Any], partition: str, n: int, ordinal: int, expert: ExpertSettings
+) -> Iterator[Job]:
+    training = partition == TRAIN
+    greedy = training and not prompt.get("__do_sample__", True)
+    places = min(expert.per_prompt, n - 1) if training and expert.key else 0
+    # Dataset columns go into every reward call and agent loop, which have no use for a long trace.
+    left_out = {expert.key, expert.log_probs_key, "validate", "__rollout_n__", "__do_sample__"}
+    shared = {name: value for name, value in prompt.items() if name not in left_out}
+    size = max(math.ceil(n / math.ceil(n / ROWS_PER_JOB)), places + 1)
+    for first in range(0, n, size):
+        rollouts = range(first, min(n, first + size))
+        job = Job(prompt["uid"], partition, int(prompt["global_steps"]), ordinal, shared, rollouts, greedy)
+        if first == 0 and places:
+            job.expert_places = places
+            job.expert_cell, job.teacher_cell = cell(prompt, expert.key), cell(prompt, expert.log_probs_key)
+        yield job

@@ -1,0 +1,90 @@
+"""What the samplers of all modes share: waiting with an eye on faults and progress, and validation."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import transfer_queue as tq
+from transfer_queue import KVBatchMeta
+
+from verl_brorl.config import filter_metric, scores_after_sampling
+from verl_brorl.rollout import tally
+from verl_brorl.rollout.demand import KeepRate
+from verl_brorl.rows import VALIDATION, Group, StepReport
+
+if TYPE_CHECKING:
+    from verl_brorl.rollout.manager import LargeNRolloutManager
+
+logger = logging.getLogger(__name__)
+
+PROGRESS_INTERVAL_S = 30.0
+
+
+def batch_of(partition: str, groups: Sequence[Group]) -> KVBatchMeta:
+    rows = [row for group in groups for row in sorted(group.outcome.rows, key=lambda row: row.position)]
+    return KVBatchMeta([row.key for row in rows], [row.tag() for row in rows], partition)
+
+
+class BaseSampler:
+    def __init__(self, manager: "LargeNRolloutManager") -> None:
+        self.manager, self.config, self.limits = manager, manager.config, manager.settings.rollout
+        self.validated: dict[str, Group] = {}
+        self._filters = filter_metric(self.config) is not None
+        self._keep_rate = KeepRate()
+        self._judged: list[Group] = []  # since the last report
+        self._counts: Counter[str] = Counter()
+        self._last_progress = time.monotonic(), 0
+
+    def state_dict(self) -> dict[str, float]:
+        return asdict(self._keep_rate)
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self._keep_rate = KeepRate(**state)
+
+    def report_step(self) -> StepReport:
+        report = tally.report(
+            self._judged,
+            n=self.config.actor_rollout_ref.rollout.n,
+            with_experts=self.manager.settings.expert.key is not None,
+            scored=not scores_after_sampling(self.config),
+        )
+        report.metrics |= {f"brorl/sampling/{name}": count for name, count in self._counts.items()}
+        self._judged, self._counts = [], Counter()
+        return report
+
+    def validation_groups(self) -> Iterator[Group]:
+        groups = self._groups_of(VALIDATION)
+        planned = sum(group.size for group in groups)
+        self._start_progress()
+        for group in groups:
+            while not group.done:
+                self._wait("validation", groups, planned, f"of {len(groups)}")
+            self.validated[group.uid] = self.manager.groups.pop(group.uid)
+            yield group
+        tq.kv_clear(keys=[group.uid for group in groups], partition_id=VALIDATION)
+        tally.check_losses(groups, planned, self.limits.max_lost_share)
+        tally.warn_of_losses(groups)
+
+    def _sample_validation(self) -> tuple[KVBatchMeta, dict[str, Any]]:
+        return batch_of(VALIDATION, list(self.validation_groups())), {}
+
+    def _groups_of(self, partition: str) -> list[Group]:
+        return [group for group in self.manager.groups.values() if group.partition == partition]
+
+    def _is_kept(self, group: Group) -> bool:
+        return group.is_usable and (not self._filters or tally.is_informative(group.outcome.rows))
+
+    def _start_progress(self) -> None:
+        self._last_progress = time.monotonic(), self.manager.generated
+
+    def _wait(self, label: str, groups: Sequence[Group], planned: int, detail: str, timeout_s: float = 2.0) -> None:
+        tally.check_losses(groups, planned, self.limits.max_lost_share)
+        self.manager.wait(timeout_s)
+        since, generated = self._last_progress
+        if (seconds := time.monotonic() - since) >= PROGRESS_INTERVAL_S:
+            done, rate = sum(group.done for group in groups), (self.manager.generated - generated) / seconds
+            logger.info("%s: %d groups done %s, %.1f rollouts/s", label, done, detail, rate)
+            self._start_progress()

@@ -1,0 +1,160 @@
+"""The process that runs the user's reward function, in place of verl's reward worker.
+
+A call that raises, returns no finite score or outlasts its limit gives a `Fault`. The limit starts when the call does.
+A late call's thread is interrupted and never reused. A call that freezes the whole interpreter ends the process, which
+Ray restarts.
+"""
+
+import asyncio
+import ctypes
+import faulthandler
+import inspect
+import math
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from omegaconf import DictConfig
+from tensordict import TensorDict
+from torch.nn.utils.rnn import pad_sequence
+from verl.experimental.reward_loop.reward_loop import RewardLoopWorker
+from verl.protocol import DataProto
+
+from verl_brorl.config import load_settings
+
+_CONCURRENT_THREADS = min(32, (os.cpu_count() or 1) + 4)  # as in verl, which uses asyncio's default pool
+_CONCURRENT_COROUTINES = 512
+_FREEZE_MARGIN_S = 10
+
+
+@dataclass
+class Turn:
+    """One output of a rollout, as a reward manager needs it."""
+
+    prompt_ids: np.ndarray
+    response_ids: np.ndarray
+    num_turns: int
+    extra_fields: dict[str, Any]
+
+
+@dataclass
+class Reward:
+    score: float
+    info: dict[str, Any]
+
+
+@dataclass
+class Fault:
+    kind: str
+    cause: str
+
+
+def checked_reward(score: Any, info: dict[str, Any]) -> Reward | Fault:
+    """Rewards are stored in float32, so they must be finite there."""
+    for value in (score, info.get("acc", 0.0)):
+        if math.isnan(value) or abs(value) > torch.finfo(torch.float32).max:
+            return Fault("reward_not_finite", f"the reward function returned {value}")
+    return Reward(float(score), info)
+
+
+_threads_of_call: ContextVar[set[int]] = ContextVar("threads_of_call")
+
+
+class _ThreadPerCall(ThreadPoolExecutor):
+    """asyncio accepts only this class as a loop's default executor."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+        threads = _threads_of_call.get(set())
+
+        def run() -> None:
+            threads.add(threading.get_ident())
+            try:
+                future.set_result(function(*args, **kwargs))
+            except BaseException as error:
+                # Passed on as they are, SystemExit would stop the event loop and StopIteration would be lost.
+                wrapped = RuntimeError(repr(error))
+                wrapped.__cause__ = error
+                future.set_exception(wrapped)
+            finally:
+                threads.discard(threading.get_ident())
+
+        threading.Thread(target=run, daemon=True).start()
+        return future
+
+
+class Scorer(RewardLoopWorker):
+    def __init__(self, config: DictConfig, reward_router_address: str | None) -> None:
+        super().__init__(config, reward_router_address)
+        self._timeout = load_settings(config).rollout.reward_timeout_s
+        function = getattr(self.reward_manager, "compute_score", None)
+        waits_on_network = inspect.iscoroutinefunction(function) or reward_router_address is not None
+        self._slots = asyncio.Semaphore(_CONCURRENT_COROUTINES if waits_on_network else _CONCURRENT_THREADS)
+        self._watchdog: asyncio.Task[None] | None = None
+
+    async def ready(self) -> None:
+        if self._watchdog is None:
+            asyncio.get_running_loop().set_default_executor(_ThreadPerCall())
+            self._watchdog = asyncio.create_task(self._exit_when_frozen())
+            await asyncio.sleep(0)
+
+    async def _exit_when_frozen(self) -> None:
+        while True:
+            # This timer runs in C, so it fires even if a call never lets go of the interpreter.
+            faulthandler.dump_traceback_later(self._timeout + _FREEZE_MARGIN_S, exit=True, file=sys.__stderr__ or 2)
+            await asyncio.sleep(1)
+
+    async def score(self, prompt: dict[str, Any], rollouts: dict[int, list[Turn]]) -> dict[int, Reward | Fault]:
+        await self.ready()
+        rewards = await asyncio.gather(*(self._score_one(prompt, *rollout) for rollout in rollouts.items()))
+        return dict(zip(rollouts, rewards, strict=True))
+
+    async def _score_one(self, prompt: dict[str, Any], number: int, turns: list[Turn]) -> Reward | Fault:
+        threads: set[int] = set()
+        _threads_of_call.set(threads)
+        async with self._slots:
+            try:
+                async with asyncio.timeout(self._timeout) as limit:
+                    result = await self.compute_score(_reward_input(prompt | {"session_id": number}, turns))
+                return checked_reward(result["reward_score"], result.get("reward_extra_info") or {})
+            except Exception:
+                if not limit.expired():
+                    return Fault("reward_error", f"the reward function failed:\n{traceback.format_exc()}")
+        for thread in list(threads):
+            # A busy loop would otherwise hold its share of the interpreter for ever.
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(SystemExit))
+        return Fault("reward_timeout", f"a reward call outlasted brorl.rollout.reward_timeout_s={self._timeout:g}")
+
+
+def _reward_input(prompt: dict[str, Any], turns: list[Turn]) -> DataProto:
+    """The fields that verl's own worker sends to a reward manager."""
+    prompts = [torch.tensor(turn.prompt_ids) for turn in turns]
+    responses = [torch.tensor(turn.response_ids) for turn in turns]
+    sequences = [torch.cat(pair) for pair in zip(prompts, responses, strict=True)]
+    tensors = {"prompts": prompts, "responses": responses, "input_ids": sequences}
+    tensors["position_ids"] = [torch.arange(len(sequence)) for sequence in sequences]
+    padded = {name: pad_sequence(values, batch_first=True) for name, values in tensors.items()}
+    # Reward managers read a response's length from the mask's last columns.
+    padded["attention_mask"] = torch.cat([_mask(prompts), _mask(responses)], dim=1)
+    # Reward managers write into extra_info, so each call needs its own.
+    columns = {name: [dict(value) if type(value) is dict else value] * len(turns) for name, value in prompt.items()}
+    columns["tool_extra_fields"] = [turn.extra_fields for turn in turns]
+    columns["__num_turns__"] = [turn.num_turns for turn in turns]
+    columns["prompt_len"], columns["response_len"] = list(map(len, prompts)), list(map(len, responses))
+    return DataProto(
+        batch=TensorDict(padded, batch_size=len(turns)),
+        non_tensor_batch={name: np.fromiter(values, object, len(turns)) for name, values in columns.items()},
+    )
+
+
+def _mask(sequences: list[torch.Tensor]) -> torch.Tensor:
+    return pad_sequence([torch.ones_like(sequence) for sequence in sequences], batch_first=True)

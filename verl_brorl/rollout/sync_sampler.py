@@ -1,0 +1,97 @@
+"""The sampler of `brorl.mode=sync`. It starts a step's groups, and leaves nothing running or stored but its batch."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import transfer_queue as tq
+from transfer_queue import KVBatchMeta
+from verl.trainer.ppo.v1.replay_buffer import DAPO_FILTERED_REWARD_COUNTS_KEY
+
+from verl_brorl.rollout import tally
+from verl_brorl.rollout.demand import needed_prefix
+from verl_brorl.rollout.sampler import BaseSampler, batch_of
+from verl_brorl.rows import TRAIN, Group
+
+if TYPE_CHECKING:
+    from verl_brorl.rollout.manager import LargeNRolloutManager
+
+
+class SyncSampler(BaseSampler):
+    def __init__(self, manager: "LargeNRolloutManager", stock_buffer: Any, abort_requests: Callable[[], None]) -> None:
+        super().__init__(manager)
+        self._start_groups: Callable[[int], int] = stock_buffer.refill_fn
+        self._refills = self._filters or stock_buffer.sync_refill_failed_groups
+        self._abort_requests = abort_requests
+
+    def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[KVBatchMeta, dict[str, Any]]:
+        if partition_id != TRAIN:
+            return self._sample_validation()
+        judged, verdicts = self._generate(global_steps, batch_size)
+        started = self._groups_of(TRAIN)
+        surplus = started[len(judged) :]
+        self._stop(surplus)
+        kept = [group for group, verdict in zip(judged, verdicts, strict=True) if verdict]
+        dropped = [group for group, verdict in zip(judged, verdicts, strict=True) if not verdict]
+        if not kept:
+            raise RuntimeError("No group of this step has enough rows left to train on. See the lost rollouts above.")
+        unused = [row.key for group in dropped + surplus for row in group.outcome.rows]
+        tq.kv_clear(keys=[self.manager.groups.pop(group.uid).uid for group in started] + unused, partition_id=TRAIN)
+        self._judged += judged
+        self._keep_rate.remember(verdicts)
+        self._counts.update(started=len(started), kept=len(kept), cancelled=len(surplus))
+        return batch_of(TRAIN, kept), _stock_metrics(dropped, surplus)
+
+    def _generate(self, step: int, wanted: int) -> tuple[list[Group], list[bool | None]]:
+        """The first groups, up to the one that completes the batch, with their verdicts."""
+        planned = wanted * self.config.actor_rollout_ref.rollout.n
+        groups: list[Group] = []
+        verdicts: list[bool | None] = []
+        self._start_progress()
+        while True:
+            verdicts = [
+                self._is_kept(group) if verdict is None and group.done else verdict
+                for group, verdict in zip(groups, verdicts, strict=True)
+            ]
+            if (needed := needed_prefix(verdicts, wanted)) is not None:
+                self.manager.cancel(groups[needed:])
+                groups, verdicts = groups[:needed], verdicts[:needed]
+            elif count := self._groups_to_start(verdicts, wanted):
+                self._start_groups(count)
+                self._counts["rounds"] += 1
+                groups, verdicts = self._groups_of(TRAIN), verdicts + [None] * count
+            if None not in verdicts:
+                break
+            detail = f"of {len(groups)}, {verdicts.count(True)} kept of the {wanted} needed"
+            self._wait(f"step {step}", groups, planned, detail)
+        tally.check_losses(groups, planned, self.limits.max_lost_share)
+        if self._refills and needed is None:
+            raise tally.nothing_found(groups, verdicts.count(True), wanted, self.limits.max_prompts_factor)
+        return groups, verdicts
+
+    def _groups_to_start(self, verdicts: list[bool | None], wanted: int) -> int:
+        if not self._refills:
+            return wanted - len(verdicts)
+        allowed = self.limits.max_prompts_factor * wanted - len(verdicts)
+        return min(self._keep_rate.groups_to_start(verdicts, wanted), allowed)
+
+    def _stop(self, surplus: list[Group]) -> None:
+        """verl puts the servers to sleep next, which waits for every request that they hold."""
+        while not all(group.done for group in surplus):
+            self.manager.wait(1.0)
+        wait_s = 0.0
+        while surplus and not self.manager.is_idle(wait_s):
+            self._abort_requests()  # again if a request was on its way to a server
+            wait_s = 0.5
+
+
+def _stock_metrics(dropped: list[Group], surplus: list[Group]) -> dict[str, Any]:
+    """What verl's own buffer reports, under the same names."""
+    filtered = Counter(group.outcome.rows[0].filter_value for group in dropped if group.is_usable)
+    metrics = {
+        "training/filter_groups/evicted_samples": filtered.total(),
+        "training/filter_groups/discarded_surplus_samples": len(surplus),
+        "training/rollout_failure/evicted_samples": len(dropped) - filtered.total(),
+        DAPO_FILTERED_REWARD_COUNTS_KEY: dict(filtered),
+    }
+    return {name: value for name, value in metrics.items() if value}

@@ -1,0 +1,125 @@
+"""The figures of a step's groups, before any filter, and the errors and warnings that follow from them."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from numbers import Real
+from statistics import fmean
+
+import numpy as np
+
+from verl_brorl.core import mixed_share, powers_of_two
+from verl_brorl.rollout.experts import CURES
+from verl_brorl.rows import Group, Row, StepReport
+
+logger = logging.getLogger(__name__)
+
+FAULTS = ("request", "agent_loop", "reward_timeout", "reward_error", "reward_not_finite")
+
+
+def is_informative(rows: Iterable[Row]) -> bool:
+    """Dynamic sampling's test. Experts count, so a group of failures with a correct expert passes."""
+    return len({row.filter_value for row in rows}) > 1
+
+
+def check_losses(groups: Sequence[Group], planned: int, max_lost_share: float) -> None:
+    """Stops the run once too many rows are lost, of the `planned` ones or of all that have ended if those are more."""
+    faulty = [group.outcome for group in groups if group.outcome.lost]
+    if not faulty:
+        return
+    lost = sum((outcome.lost for outcome in faulty), Counter())
+    rows = max(planned, sum(len(group.outcome.rows) for group in groups) + lost.total())
+    if lost.total() > max_lost_share * rows:
+        raise RuntimeError(
+            f"{lost.total()} of {rows} rollouts were lost ({dict(lost)}), more than "
+            f"brorl.rollout.max_lost_share={max_lost_share} allows. The first cause: {faulty[0].first_fault}"
+        )
+
+
+def warn_of_losses(groups: Sequence[Group]) -> Counter[str]:
+    lost = sum((group.outcome.lost for group in groups), Counter())
+    if lost:
+        first = next(group.outcome.first_fault for group in groups if group.outcome.lost)
+        logger.warning("%d rollouts were lost (%s). The first cause: %s", lost.total(), dict(lost), first)
+    return lost
+
+
+def _counts(groups: Iterable[Group]) -> list[tuple[int, int]]:
+    """The number of scored rollouts, and of right ones, in each group that has any."""
+    rollouts = (group.outcome.rollouts for group in groups)
+    return [(len(rows), sum(row.correct for row in rows)) for rows in rollouts if rows]
+
+
+def nothing_found(groups: Sequence[Group], kept: int, wanted: int, factor: int) -> RuntimeError:
+    counts = _counts(groups)
+    return RuntimeError(
+        f"Dynamic sampling kept {kept} of the {wanted} groups that it needs, from {len(groups)} prompts: "
+        f"{sum(right == n for n, right in counts)} groups were all right and "
+        f"{sum(right == 0 for _, right in counts)} all wrong. Use prompts nearer to the model's level, check the "
+        f"reward with `verl-brorl check`, or raise brorl.rollout.max_prompts_factor={factor}."
+    )
+
+
+def report(groups: Sequence[Group], n: int, with_experts: bool, scored: bool) -> StepReport:
+    counts, lost = _counts(groups), warn_of_losses(groups)
+    rollouts = sum(size for size, _ in counts)
+    tokens = sum(row.loss_tokens for group in groups for row in group.outcome.rows if not row.is_expert)
+    metrics: dict[str, float] = {f"brorl/lost/{kind}": lost[kind] for kind in FAULTS}
+    metrics |= {
+        "brorl/lost/share": lost.total() / max(1, rollouts + lost.total()),
+        "brorl/rollout/retries": sum(group.outcome.retries for group in groups),
+        "brorl/rollout/count": rollouts,
+        "brorl/rollout/generated_tokens": tokens,
+    }
+    if counts and scored:
+        metrics["brorl/rollout/accuracy"] = sum(right for _, right in counts) / rollouts
+        metrics |= _group_shares(counts, n) | _reward_means(groups)
+    if with_experts and groups:
+        metrics |= _expert_metrics(groups)
+    return StepReport(metrics, metrics.get("brorl/rollout/accuracy"), rollouts, tokens)
+
+
+def _group_shares(counts: Sequence[tuple[int, int]], n: int) -> dict[str, float]:
+    shares = {
+        "brorl/groups/all_wrong": fmean(right == 0 for _, right in counts),
+        "brorl/groups/mixed": fmean(0 < right < size for size, right in counts),
+        "brorl/groups/all_right": fmean(right == size for size, right in counts),
+    }
+    for k in powers_of_two(n)[1:]:
+        if k < n:
+            shares[f"brorl/groups/mixed@{k}"] = fmean(mixed_share(size, right, min(k, size)) for size, right in counts)
+    return shares
+
+
+def _reward_means(groups: Iterable[Group]) -> dict[str, float]:
+    values = defaultdict(list)
+    for group in groups:
+        for info in group.outcome.reward_info.values():
+            for name, value in info.items():
+                if isinstance(value, Real | np.bool_):
+                    values[name].append(float(value))
+    return {f"brorl/reward/{name}": fmean(column) for name, column in values.items()}
+
+
+def _expert_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    places = sum((group.outcome.experts for group in groups), Counter())
+    if places["used"] < places.total() / 2:
+        notes = {kind: note for group in groups for kind, note in group.outcome.expert_notes.items()}
+        reasons = [
+            f"{places[kind]} {kind}{f' (such as {notes[kind]})' if kind in notes else ''}: {cure}"
+            for kind, cure in CURES.items()
+            if places[kind]
+        ]
+        logger.warning(
+            "Only %d of this step's %d experts are in use, and rollouts took the other places. %s.",
+            places["used"],
+            places.total(),
+            "; ".join(reasons),
+        )
+    only_expert = [
+        group.outcome.experts["used"] > 0 and not any(row.correct for row in group.outcome.rollouts) for group in groups
+    ]
+    return {f"brorl/expert/{kind}": places[kind] for kind in ("used", *CURES)} | {
+        "brorl/expert/used_share": places["used"] / max(1, places.total()),
+        "brorl/groups/expert_only": fmean(only_expert),
+    }

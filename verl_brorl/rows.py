@@ -1,0 +1,159 @@
+"""Where `rollout` and `training` meet: what is known about a row without reading its tokens.
+
+A row's tokens stay in TransferQueue under verl's field names. An expert row has a `response_mask` of 0, which keeps it
+out of verl's policy loss, importance sampling, rejection, entropy and KL, and a `loss_mask` of 1, which counts its
+tokens in the denominator. Its `rollout_log_probs` are the teacher's, if there are any.
+"""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self
+
+import torch
+
+TRAIN, VALIDATION = "train", "val"
+
+
+@dataclass(slots=True)
+class Row:
+    """One output of one rollout, or one expert trace. It is stored as the row's tag, so async checkpoints hold it."""
+
+    key: str  # {group's uid}_{rollout's number}_{output's number}
+    prompt_len: int
+    response_len: int
+    loss_tokens: int
+    num_turns: int
+    global_steps: int
+    min_global_steps: int
+    max_global_steps: int
+    score: float = 0.0
+    correct: bool = False
+    filter_value: float = 0.0
+    is_final: bool = True  # the last output of its rollout
+    is_expert: bool = False
+    has_teacher: bool = False
+    is_padding: bool = False
+    speculation: list[int] | None = None  # drafted tokens, accepted tokens, verification steps
+
+    @property
+    def uid(self) -> str:
+        return self.key.partition("_")[0]
+
+    @property
+    def position(self) -> tuple[int, int]:
+        _, rollout, output = self.key.split("_")
+        return int(rollout), int(output)
+
+    @property
+    def seq_len(self) -> int:
+        return self.prompt_len + self.response_len
+
+    @property
+    def is_rollout(self) -> bool:
+        return not (self.is_expert or self.is_padding)
+
+    def tag(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _TAGGED} | {"status": "success", "seq_len": self.seq_len}
+
+    @classmethod
+    def from_tag(cls, key: str, tag: dict[str, Any]) -> Self:
+        return cls(key, **{name: tag[name] for name in _TAGGED if name in tag})
+
+
+_TAGGED = tuple(name for name in Row.__dataclass_fields__ if name != "key")
+
+
+@dataclass
+class Outcome:
+    """What came of some or all of a prompt's rollouts."""
+
+    rows: list[Row] = field(default_factory=list)
+    reward_info: dict[str, dict[str, Any]] = field(default_factory=dict)  # by the key of each rollout's final row
+    lost: Counter[str] = field(default_factory=Counter)  # by kind of fault
+    first_fault: str | None = None
+    retries: int = 0
+    experts: Counter[str] = field(default_factory=Counter)  # places, by what became of them
+    expert_notes: dict[str, str] = field(default_factory=dict)  # one example of each refusal
+
+    def lose(self, kind: str, cause: str) -> None:
+        self.lost[kind] += 1
+        self.first_fault = self.first_fault or cause
+
+    def add(self, other: "Outcome") -> None:
+        self.rows += other.rows
+        self.reward_info |= other.reward_info
+        self.lost += other.lost
+        self.first_fault = self.first_fault or other.first_fault
+        self.retries += other.retries
+        self.experts += other.experts
+        self.expert_notes |= other.expert_notes
+
+    @property
+    def rollouts(self) -> list[Row]:
+        """The final row of each rollout that was scored."""
+        return [row for row in self.rows if row.is_final and not row.is_expert]
+
+
+@dataclass
+class Group:
+    """One prompt, and its outcome so far."""
+
+    uid: str
+    partition: str
+    size: int
+    source: str
+    problem: str  # equal for equal prompts, in every run
+    outcome: Outcome = field(default_factory=Outcome)
+    done: bool = False
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether enough rows are left for a baseline: a rollout, and another row unless the group is of one."""
+        return bool(self.outcome.rollouts) and sum(row.is_final for row in self.outcome.rows) >= min(2, self.size)
+
+
+@dataclass
+class StepReport:
+    metrics: dict[str, float]
+    accuracy: float | None
+    rollouts: int
+    generated_tokens: int
+
+
+class Sampler(Protocol):
+    """What the trainer gets from the rollout manager, in place of verl's replay buffer."""
+
+    validated: dict[str, Group]  # by uid; the trainer empties it
+
+    def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[Any, dict[str, Any]]:
+        """verl's interface: the keys and tags of `batch_size` groups, and metrics."""
+
+    def validation_groups(self) -> Iterator[Group]:
+        """Each submitted validation group, in order, as it finishes."""
+
+    def report_step(self) -> StepReport:
+        """The figures of the groups judged since the last report, those that the filter dropped included."""
+
+    def state_dict(self) -> dict[str, float]: ...
+
+    def load_state_dict(self, state: dict[str, float]) -> None: ...
+
+
+def cell(prompt: Mapping[str, Any], key: str | None, default: Any = None) -> Any:
+    """The value of a dataset column in one row. `a.b` names the field `b` of the column `a`."""
+    if key is None or key in prompt:
+        return prompt.get(key or "", default)
+    column, _, rest = key.partition(".")
+    return cell(prompt[column], rest, default) if rest and isinstance(prompt.get(column), Mapping) else default
+
+
+def ragged(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """One field of several rows, for a write to TransferQueue."""
+    if tensors[0].dim() > 1:
+        return torch.nested.as_nested_tensor(list(tensors), layout=torch.jagged)
+    # A write unbinds each field once per storage unit, which the strided layout does some 20 times faster.
+    # Reads are jagged either way.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        return torch.nested.nested_tensor(list(tensors))

@@ -1,0 +1,92 @@
+"""The actor's loss: verl's own on the policy's tokens, plus the experts' term, with each row's gradient weighted.
+
+It sees one micro-batch, the same on FSDP and Megatron, and returns the same metrics for every one.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from verl.trainer.ppo.core_algos import agg_loss
+from verl.utils import tensordict_utils as tu
+from verl.utils.metric import Metric
+from verl.workers.utils.losses import ppo_loss
+from verl.workers.utils.padding import no_padding_2_padding
+
+from verl_brorl import core
+from verl_brorl.core.losses import estimated_teacher_log_prob, importance_ratio
+
+# Fields with one number a row, which the advantage stage writes.
+IS_EXPERT, HAS_TEACHER, ROW_WEIGHT, TOKEN_DENOMINATOR = "is_expert", "has_teacher", "row_weight", "token_denominator"
+# Below this probability, MIS gives a token under 1% of the gradient that it gives at best.
+UNLIKELY_PROBABILITY = 1e-3
+EXPERT_SUMS = ("tokens", "ratio", "exploration_weight", "unlikely_share")
+
+
+@dataclass
+class ActorLoss:
+    config: Any  # verl's ActorConfig
+    gamma: float  # 0 leaves the exploration weight out
+    ratio: str  # a value of brorl.expert.ratio, or luffy
+
+    def __call__(
+        self, model_output: dict[str, Tensor], data: TensorDict, dp_group: Any = None
+    ) -> tuple[Tensor, dict[str, Any]]:
+        if ROW_WEIGHT in data:
+            # Weights in the advantages would miss the KL and entropy terms.
+            weights = data[ROW_WEIGHT].repeat_interleave(data["input_ids"].offsets().diff())
+            names = model_output.keys() & {"log_probs", "entropy"}
+            model_output = {name: core.scale_gradient(model_output[name].values(), weights) for name in names}
+            tu.assign_non_tensor(data, batch_num_tokens=data[TOKEN_DENOMINATOR].max().item() or 1)
+        loss, metrics = ppo_loss(self.config, model_output, data, dp_group)
+        if IS_EXPERT not in data:
+            return loss, metrics
+        expert_loss, sums = loss.new_zeros(()), [0.0] * len(EXPERT_SUMS)
+        if data[IS_EXPERT].any():
+            expert_loss, sums = self._expert_term(no_padding_2_padding(model_output["log_probs"], data), data)
+        values = {"loss": expert_loss.item(), **dict(zip(EXPERT_SUMS, sums, strict=True))}
+        return loss + expert_loss, metrics | {f"expert/{name}": Metric("sum", value) for name, value in values.items()}
+
+    def _expert_term(self, log_prob: Tensor, data: TensorDict) -> tuple[Tensor, list[float]]:
+        def padded(name: str) -> Tensor:
+            return data[name].to_padded_tensor(0)
+
+        mask = padded("loss_mask").bool() & data[IS_EXPERT][:, None]
+        old_log_prob = padded("old_log_probs")
+        teacher_log_prob = estimated_teacher_log_prob(old_log_prob)
+        if data[HAS_TEACHER].any():
+            teacher_log_prob = torch.where(data[HAS_TEACHER][:, None], padded("rollout_log_probs"), teacher_log_prob)
+        ratio = self._ratio(log_prob, old_log_prob, teacher_log_prob)
+        weight = core.exploration_weight(log_prob, self.gamma)
+        loss = self._aggregate(-padded("advantages") * weight * ratio, mask)
+        statistics = (mask, ratio.detach(), weight, log_prob.detach().float().exp() < UNLIKELY_PROBABILITY)
+        return loss, torch.stack([(values * mask).sum().float() for values in statistics]).tolist()
+
+    def _ratio(self, log_prob: Tensor, old_log_prob: Tensor, teacher_log_prob: Tensor) -> Tensor:
+        if self.ratio == "mis":
+            return core.mis_ratio(log_prob, old_log_prob, teacher_log_prob)
+        if self.ratio == "luffy":
+            return core.luffy_ratio(log_prob)
+        writers = {"old_policy": old_log_prob, "teacher": teacher_log_prob, "oracle": torch.zeros_like(old_log_prob)}
+        return importance_ratio(log_prob, writers[self.ratio])
+
+    def _aggregate(self, losses: Tensor, mask: Tensor) -> Tensor:
+        """As the policy loss aggregates the policy's own tokens. Two of verl's ignore `loss_agg_mode`."""
+        loss_mode = self.config.policy_loss.loss_mode
+        if loss_mode == "geo_mean":
+            return agg_loss(losses, mask, "seq-mean-token-mean", global_batch_size=len(losses))
+        mode = "seq-mean-token-mean" if loss_mode == "sapo" else self.config.loss_agg_mode
+        return agg_loss(losses, mask, mode, **self.config.global_batch_info)
+
+
+def expert_metrics(metrics: dict[str, Any]) -> None:
+    """Turns the sums that the loss reported into means over expert tokens."""
+    if "actor/expert/loss" in metrics:
+        metrics["brorl/expert/loss"] = metrics.pop("actor/expert/loss")
+        tokens, *sums = (metrics.pop(f"actor/expert/{name}") for name in EXPERT_SUMS)
+        if tokens:
+            metrics |= {
+                f"brorl/expert/{name}": total / tokens for name, total in zip(EXPERT_SUMS[1:], sums, strict=True)
+            }

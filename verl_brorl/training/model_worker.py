@@ -1,0 +1,62 @@
+"""verl's model workers, which can also reset, save and load the reference, and cut mini-batches of a given size."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from verl.experimental.separation.engine_workers import DetachActorWorker
+from verl.single_controller.base.decorator import Dispatch, make_nd_compute_dataproto_dispatch_fn, register
+from verl.utils import tensordict_utils as tu
+from verl.workers.engine_workers import ActorRolloutRefWorker
+
+from verl_brorl.errors import UsageError
+from verl_brorl.training.shards import copy_shards, local_shards, verify_copy
+
+MINI_BATCH_ROWS = "brorl_mini_batch_rows"
+
+
+class ModelWorker(ActorRolloutRefWorker):
+    @register(dispatch_mode=make_nd_compute_dataproto_dispatch_fn(mesh_name="actor"))
+    def update_actor(self, data: TensorDict) -> Any:
+        # verl's `global_batch_size`, the denominator of means over sequences, stays that of the full batch.
+        if rows := tu.pop(data, MINI_BATCH_ROWS, default=None):
+            tu.assign_non_tensor(data, mini_batch_size=rows)
+        return super().update_actor(data)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def reset_reference(self) -> None:
+        # The mode loads an offloaded actor, whose tensors may otherwise have no storage.
+        with self.actor.engine.eval_mode():
+            self._set_reference(local_shards(self.actor.engine.module))
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def save_reference(self, folder: str) -> None:
+        file = self._shard_file(folder)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        torch.save({name: shard.cpu() for name, shard in local_shards(self.ref.engine.module).items()}, file)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def load_reference(self, folder: str) -> None:
+        file = self._shard_file(folder)
+        if not file.exists():
+            raise UsageError(
+                f"{file} is missing. Resume on as many GPUs as saved it, or delete brorl.json from the checkpoint to "
+                "go on with actor_rollout_ref.model.path as the reference."
+            )
+        self._set_reference(torch.load(file, weights_only=True, mmap=True))
+
+    def _set_reference(self, weights: Mapping[str, Tensor]) -> None:
+        copy_shards(weights, local_shards(self.ref.engine.module))
+        # Read anew, and as a forward pass would load it: a copy into a stale view raises no error.
+        with self.ref.engine.eval_mode():
+            verify_copy(weights, local_shards(self.ref.engine.module))
+
+    def _shard_file(self, folder: str) -> Path:
+        return Path(folder, f"world_size_{self.world_size}_rank_{self.rank}.pt")
+
+
+class DetachedModelWorker(ModelWorker, DetachActorWorker):
+    """For separate_async."""

@@ -1,0 +1,91 @@
+"""The driver's access to TransferQueue, a bounded number of tokens at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+import transfer_queue as tq
+from tensordict import TensorDict
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transfer_queue import KVBatchMeta
+
+from verl_brorl.rows import TRAIN, Row, ragged
+
+# A float32 field of one chunk takes at most 4 MiB, padding included.
+CHUNK_TOKENS = 1 << 20
+CHUNK_ROWS = 1024
+
+AnyRow = TypeVar("AnyRow", bound=Row)
+
+
+@dataclass(slots=True)
+class TrainRow(Row):
+    """A row, with what the driver works out about it."""
+
+    reward: float = 0.0  # the score, less any KL penalty
+    advantage: float = 0.0
+    policy_tokens: int = 0  # those in its response_mask, after rejection sampling
+    share_weight: float = 1.0  # from brorl.expert.share
+    sampling_weight: float = 1.0  # 1 / its chance of being trained on, or 0 if it was not drawn
+    token_denominator: float = 0.0  # of its mini-batch's token-mean
+
+    @property
+    def weight(self) -> float:
+        return self.share_weight * self.sampling_weight
+
+
+def train_rows(batch: KVBatchMeta) -> list[TrainRow]:
+    rows = [TrainRow.from_tag(key, tag) for key, tag in zip(batch.keys, batch.tags, strict=True)]
+    for row in rows:
+        if row.is_padding:  # verl clones the rest of another row's tag
+            row.loss_tokens, row.score, row.is_expert, row.has_teacher = 0, 0.0, False, False
+        row.reward, row.policy_tokens = row.score, 0 if row.is_expert else row.loss_tokens
+    return rows
+
+
+def meta(rows: Sequence[Row], fields: Sequence[str] | None = None, **extra_info: object) -> KVBatchMeta:
+    """What verl's workers take in place of data. They fetch the listed fields that exist, or all."""
+    keys = [row.key for row in rows]
+    return KVBatchMeta(keys, [{}] * len(keys), TRAIN, fields and list(fields), extra_info)
+
+
+def chunks(rows: Sequence[AnyRow]) -> Iterator[list[AnyRow]]:
+    """All rows, grouped by length, so that padding a chunk adds little."""
+    chunk: list[AnyRow] = []
+    for row in sorted(rows, key=lambda row: row.seq_len):
+        if chunk and (len(chunk) == CHUNK_ROWS or (len(chunk) + 1) * row.seq_len > CHUNK_TOKENS):
+            yield chunk
+            chunk = []
+        chunk.append(row)
+    if chunk:
+        yield chunk
+
+
+def fetch(rows: Sequence[Row], *fields: str, partition: str = TRAIN) -> TensorDict:
+    return tq.kv_batch_get([row.key for row in rows], partition, list(fields))
+
+
+def unpack(field: Tensor) -> list[Tensor]:
+    return list(field.values().split(field.offsets().diff().tolist()))  # type: ignore[attr-defined]
+
+
+def read(rows: Sequence[Row], *fields: str) -> dict[str, list[Tensor]]:
+    """A tensor a row, for each of the fields that all rows have."""
+    return {name: unpack(field) for name, field in fetch(rows, *fields).items()}
+
+
+def pad(tensors: list[Tensor]) -> Tensor:
+    return pad_sequence(tensors, batch_first=True)
+
+
+def unpad(padded: Tensor, rows: Sequence[Row]) -> list[Tensor]:
+    return [values[: row.response_len] for values, row in zip(padded, rows, strict=True)]
+
+
+def write(rows: Sequence[Row], **fields: list[Tensor] | Tensor) -> None:
+    """A list holds each row's tokens; a tensor holds one number a row."""
+    if fields:
+        packed = {name: field if isinstance(field, torch.Tensor) else ragged(field) for name, field in fields.items()}
+        tq.kv_batch_put([row.key for row in rows], TRAIN, TensorDict(packed, batch_size=len(rows)))

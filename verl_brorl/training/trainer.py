@@ -1,0 +1,141 @@
+"""The plugin's trainer: one mixin around each of verl's three. Importing this module registers them."""
+
+import logging
+from typing import Any
+
+import ray
+from omegaconf import DictConfig
+from transfer_queue import KVBatchMeta
+from verl.trainer.ppo.utils import Role
+from verl.trainer.ppo.v1 import PPOTrainerColocateAsync, PPOTrainerSeparateAsync, PPOTrainerSync, register_trainer
+from verl.utils.config import omega_conf_to_dataclass
+
+from verl_brorl.config import filter_metric, scores_after_sampling, stock_path_cause
+from verl_brorl.errors import UsageError
+from verl_brorl.refusals import check_settings
+from verl_brorl.rows import TRAIN, cell
+from verl_brorl.run_log import RunLog
+from verl_brorl.training.checkpoints import Checkpoints
+from verl_brorl.training.loss import ActorLoss
+from verl_brorl.training.model_worker import DetachedModelWorker, ModelWorker
+from verl_brorl.training.registry import claim_expert_warning, warn_without_experts
+from verl_brorl.training.stages import BoundedStages
+from verl_brorl.training.store import TrainRow
+from verl_brorl.training.transcripts import transcripts
+from verl_brorl.training.validation import Validation
+
+logger = logging.getLogger(__name__)
+
+_ABSENT = object()
+
+
+class PluginTrainer(Checkpoints, Validation):
+    worker_class: type = ModelWorker
+    _step_rows: list[TrainRow]
+
+    def __init__(self, config: DictConfig) -> None:
+        self.settings = check_settings(config)
+        # verl reads the mode from the trainer's name.
+        config.trainer.v1.trainer_mode = self.settings.mode
+        super().__init__(config)
+        if self.settings.expert.key:
+            claim_expert_warning()
+        elif config.algorithm.adv_estimator == "exploration":
+            warn_without_experts()
+        if cause := stock_path_cause(config):
+            logger.warning("%s uses verl's own stages, which pad the whole batch in the driver's memory.", cause)
+        if filter_metric(config) and config.algorithm.filter_groups.get("max_inflight_gen_batches", 1) != 1:
+            logger.warning("brorl.rollout.max_in_flight replaces algorithm.filter_groups.max_inflight_gen_batches.")
+
+    def _init_dataloader(self) -> None:
+        super()._init_dataloader()
+        if not self.steps_per_epoch:
+            raise UsageError(
+                f"data.train_batch_size={self.config.data.train_batch_size} is more than the {len(self.train_dataset)} "
+                "prompts in data.train_files. Lower it."
+            )
+        example = self.train_dataset[0]
+        for setting in ("key", "log_probs_key"):
+            column = getattr(self.settings.expert, setting)
+            if column and cell(example, column, default=_ABSENT) is _ABSENT:
+                raise UsageError(
+                    f"brorl.expert.{setting}={column} names no column of data.train_files, which has "
+                    f"{', '.join(example)}. Name one of those, or add traces with `verl-brorl prepare`."
+                )
+
+    def _init_resource_pool_mgr(self) -> None:
+        super()._init_resource_pool_mgr()
+        for role in self.role_worker_mapping.keys() & {Role.Actor, Role.ActorRollout, Role.ActorRolloutRef}:
+            self.role_worker_mapping[role] = ray.remote(self.worker_class)
+
+    def _setup(self) -> None:
+        # The manager starts reward.num_workers scorers of its own. One of verl's tells it where a reward model is.
+        reward, workers = self.config.reward, self.config.reward.num_workers
+        if not scores_after_sampling(self.config):
+            reward.num_workers = int(reward.reward_model.enable)
+        super()._setup()
+        reward.num_workers = workers
+        if self.settings.expert.key or self.settings.weighs_rows:
+            self.actor_rollout_wg.set_loss_fn(self._actor_loss())
+        self.run_log = RunLog(self.config.trainer.default_local_dir, self.global_steps)
+
+    def _actor_loss(self) -> ActorLoss:
+        actor, expert = omega_conf_to_dataclass(self.config.actor_rollout_ref.actor), self.settings.expert
+        return ActorLoss(
+            actor,
+            gamma=expert.gamma if self.config.algorithm.adv_estimator == "exploration" else 0.0,
+            ratio="luffy" if actor.policy_loss.loss_mode == "luffy" else expert.ratio,
+        )
+
+    def fit(self, agent_loop_manager: Any) -> None:
+        self.replay_buffer: Any = agent_loop_manager.sampler(self.replay_buffer, self._abort_requests)
+        if self._sampler_state:
+            self.replay_buffer.load_state_dict(self._sampler_state)
+        super().fit(agent_loop_manager)
+
+    def _abort_requests(self) -> None:
+        self.checkpoint_manager.abort_replicas(reject_request=True)
+        self.checkpoint_manager.resume_generation_replicas()
+
+    def _compute_metrics(
+        self, batch: KVBatchMeta, metrics: dict[str, Any], timing_raw: dict[str, float], global_steps: int, epoch: int
+    ) -> None:
+        super()._compute_metrics(batch, metrics, timing_raw, global_steps, epoch)
+        report = self.replay_buffer.report_step()
+        metrics |= report.metrics
+        self.run_log.record_step(
+            global_steps,
+            seconds=timing_raw["step"],
+            generated_tokens=report.generated_tokens,
+            rollouts=report.rollouts,
+            accuracy=report.accuracy,
+        )
+
+    def _log_rollout_data(self, batch: KVBatchMeta, timing_raw: dict[str, float], rollout_data_dir: str) -> None:
+        if stock_path_cause(self.config):
+            super()._log_rollout_data(batch, timing_raw, rollout_data_dir)
+            return
+        rows = self._step_rows
+        columns = {"uid": [row.key for row in rows]} | {
+            name: [getattr(row, name) for row in rows] for name in ("is_expert", "correct", "advantage", "weight")
+        }
+        inputs, outputs, golds = zip(*transcripts(rows, TRAIN, self.tokenizer), strict=True)
+        self._dump_generations(inputs, outputs, golds, [row.score for row in rows], columns, rollout_data_dir)
+
+
+# The stages come after verl's class for the mode, because separate_async wraps one of them.
+@register_trainer("brorl_sync")
+class SyncTrainer(PluginTrainer, PPOTrainerSync, BoundedStages):
+    def prepare_step(self) -> dict[str, Any]:
+        """The sampler starts the groups, since it knows how many will be needed."""
+        return {}
+
+
+@register_trainer("brorl_colocate_async")
+class ColocateAsyncTrainer(PluginTrainer, PPOTrainerColocateAsync, BoundedStages):
+    pass
+
+
+@register_trainer("brorl_separate_async")
+class SeparateAsyncTrainer(PluginTrainer, PPOTrainerSeparateAsync, BoundedStages):
+    worker_class = DetachedModelWorker

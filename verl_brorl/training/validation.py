@@ -1,0 +1,120 @@
+"""Validation that holds one group's tokens at most, and adds unbiased pass@k to verl's metrics."""
+
+import uuid
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import transfer_queue as tq
+from verl.trainer.ppo.v1 import PPOTrainer
+from verl.utils import tensordict_utils as tu
+
+from verl_brorl.config import scores_after_sampling
+from verl_brorl.core import pass_at_k, powers_of_two
+from verl_brorl.rows import VALIDATION, Group, Row
+from verl_brorl.run_log import ProblemCount, RunLog
+from verl_brorl.training.store import CHUNK_ROWS
+from verl_brorl.training.transcripts import Transcript, transcripts
+
+
+class Validation(PPOTrainer):
+    run_log: RunLog
+
+    def _validate(self) -> dict[str, float]:
+        if scores_after_sampling(self.config):
+            return super()._validate()
+        groups: list[Group] = []
+        texts: dict[str, Transcript] = {}
+        for prompts in self.val_dataloader:
+            self._submit_validation(prompts)
+            stored: list[Row] = []
+            for group in self.replay_buffer.validation_groups():
+                groups.append(group)
+                stored += group.outcome.rows
+                if len(stored) >= CHUNK_ROWS:
+                    texts |= self._take(stored)
+            texts |= self._take(stored)
+        rollouts = [(group, row) for group in groups for row in group.outcome.rollouts]
+        results = {row.key: {"reward": row.score} | group.outcome.reward_info[row.key] for group, row in rollouts}
+        if texts:
+            self._show_validation(groups, texts, results)
+        return self._val_metrics_update(
+            [group.source for group, _ in rollouts],
+            [group.uid for group, _ in rollouts],
+            _columns(list(results.values())),
+            [row.num_turns for _, row in rollouts],
+            expected_acc_counts={(group.source, group.uid): group.size for group in groups},
+        )
+
+    def _submit_validation(self, prompts: dict[str, Any]) -> None:
+        uids = [str(uuid.uuid4()) for _ in prompts["raw_prompt"]]
+        batch = tu.get_tensordict(
+            prompts | {"uid": np.array(uids, dtype=object)}, {"global_steps": self.global_steps, "validate": True}
+        )
+        pending = {"is_prompt": True, "status": "pending", "global_steps": self.global_steps}
+        tq.kv_batch_put(uids, VALIDATION, tags=[pending] * len(uids))
+        self.agent_loop_manager.generate_sequences(batch)
+
+    def _take(self, rows: list[Row]) -> dict[str, Transcript]:
+        """Empties `rows` and removes them from TransferQueue. Returns their text if anything will show it."""
+        trainer, keys, texts = self.config.trainer, [row.key for row in rows], {}
+        if trainer.validation_data_dir or trainer.log_val_generations:
+            texts = dict(zip(keys, transcripts(rows, VALIDATION, self.tokenizer), strict=True))
+        if keys:
+            tq.kv_clear(keys, VALIDATION)
+        rows.clear()
+        return texts
+
+    def _show_validation(self, groups: list[Group], texts: dict[str, Transcript], results: dict[str, Any]) -> None:
+        inputs, outputs, _ = zip(*(texts[key] for key in results), strict=True)
+        self._maybe_log_val_generations(inputs, outputs, [result["reward"] for result in results.values()])
+        if folder := self.config.trainer.validation_data_dir:
+            rows = [row for group in groups for row in sorted(group.outcome.rows, key=lambda row: row.position)]
+            of_rollout = {key.rpartition("_")[0]: result for key, result in results.items()}
+            columns = _columns([of_rollout[row.key.rpartition("_")[0]] | {"uid": row.key} for row in rows])
+            inputs, outputs, golds = zip(*(texts[row.key] for row in rows), strict=True)
+            self._dump_generations(inputs, outputs, golds, [row.score for row in rows], columns, folder)
+
+    def _val_metrics_update(
+        self, data_sources: Any, sample_uids: Any, results: dict[str, list[Any]], *args: Any, **kwargs: Any
+    ) -> dict[str, float]:
+        metrics = super()._val_metrics_update(data_sources, sample_uids, results, *args, **kwargs)
+        groups, self.replay_buffer.validated = self.replay_buffer.validated, {}
+        rewards = results.get("reward", [])
+        verdicts = [
+            (reward if accuracy is None else accuracy) > 0
+            for reward, accuracy in zip(rewards, results.get("acc", rewards), strict=True)
+        ]
+        counts = count_problems([groups[uid] for uid in sample_uids], verdicts)
+        self.run_log.record_validation(self.global_steps, counts)
+        metrics["val-aux/lost_rollouts"] = sum(group.outcome.lost.total() for group in groups.values())
+        return metrics | pass_at_k_metrics(counts, groups.values())
+
+
+def _columns(records: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+    names = dict.fromkeys(name for record in records for name in record)
+    return {name: [record.get(name) for record in records] for name in names}
+
+
+def count_problems(group_of_sample: Sequence[Group], verdicts: Sequence[bool]) -> list[ProblemCount]:
+    """Rows of the dataset with the same source and prompt are one problem."""
+    by_problem = defaultdict(list)
+    for group, verdict in zip(group_of_sample, verdicts, strict=True):
+        by_problem[group.source, group.problem].append(bool(verdict))
+    return [ProblemCount(*problem, len(samples), sum(samples)) for problem, samples in by_problem.items()]
+
+
+def pass_at_k_metrics(counts: Sequence[ProblemCount], groups: Iterable[Group]) -> dict[str, float]:
+    """k goes up to the fewest samples asked of any problem. One that lost samples uses all that it has left."""
+    requested: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
+    for group in groups:
+        requested[group.source][group.problem] += group.size
+    return {
+        f"val-core/{source}/acc/pass@{k}": fmean(
+            pass_at_k(count.samples, count.correct, min(k, count.samples)) for count in counts if count.source == source
+        )
+        for source in dict.fromkeys(count.source for count in counts)
+        for k in powers_of_two(min(requested[source].values()))
+    }
