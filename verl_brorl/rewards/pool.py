@@ -21,7 +21,7 @@ from verl_brorl.rewards.verdicts import Limits, Verdict
 
 QUICK_LANES = 2
 MAX_VERIFIERS = 16
-_SLOW_AFTER_S = 0.2
+_SLOW_AFTER_S = 1.0  # any sooner, and ordinary algebra would keep starting verifiers whose caches are cold
 _START_TIMEOUT_S = 100
 _MAX_EXTENSIONS = 5
 

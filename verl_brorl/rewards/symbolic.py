@@ -7,6 +7,7 @@ Text reaches sympy through the LaTeX grammar alone, which hands nothing but runs
 
 import re
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 import sympy
@@ -68,6 +69,7 @@ def _both_signs(text: str) -> str:
     return ", ".join(parts)
 
 
+@lru_cache(maxsize=1024)  # parsing is most of the cost, and a gold meets many answers
 def parse(text: str) -> Any:
     """The sympy object of a normalised answer, or None if it is not mathematics."""
     text = rewrite(_both_signs(without_thousands(text)), _FOR_THE_PARSER)
