@@ -27,6 +27,7 @@ _LABEL = re.compile(
       | (?P<phrase>(?i:\b(?:the|my|our)\ (?:final\ |correct\ )?answer\ is\b):?)""",
     re.M | re.X,
 )
+_KEYWORD = re.compile("nswer|NSWER|####")
 _VALUE = re.compile(r"(?:[*_]{1,3}(?=\s|\Z))?\s*+(\\\[.*?\\\]|\$\$.*?\$\$|[^\n]*)", re.S)
 _SENTENCE_END = re.compile(r"(?<!\b[A-J])(?<!\bsq)\.[*_]{0,3}\s+(?=[A-Z])|</answer>")
 _WORDY = re.compile(r"\d+[.):]\s+\W*[A-Za-z]|[*_\s]*[A-Za-z]{2,}\b(?!\()")
@@ -85,8 +86,18 @@ def _boxes(text: str) -> list[Statement]:
     return boxes
 
 
+def _labels(text: str) -> Iterator[re.Match[str]]:
+    """Trying the whole pattern only near a keyword is many times faster than trying it everywhere."""
+    position = 0
+    for keyword in _KEYWORD.finditer(text):
+        label = _LABEL.search(text, max(position, keyword.start() - 20), keyword.end() + 12)
+        if label and label.start() <= keyword.start():
+            position = label.end()
+            yield label
+
+
 def _labelled(text: str, boxes: list[Statement]) -> Iterator[Statement]:
-    labels = list(deque(_LABEL.finditer(text), maxlen=MAX_STATEMENTS))
+    labels = list(deque(_labels(text), maxlen=MAX_STATEMENTS))
     for label, following in zip(labels, [*labels[1:], None], strict=False):
         value = _VALUE.match(text, label.end(), following.start() if following else len(text))
         assert value

@@ -22,6 +22,7 @@ from verl_brorl.rewards.verdicts import Limits, Verdict
 QUICK_LANES = 2
 MAX_VERIFIERS = 16
 _SLOW_AFTER_S = 1.0  # any sooner, and ordinary algebra would keep starting verifiers whose caches are cold
+_SLOW_NICENESS = 5  # leaves most of the CPU to the quick requests
 _START_TIMEOUT_S = 100
 _MAX_EXTENSIONS = 5
 
@@ -42,6 +43,7 @@ class Verifier:
         wait_s = limits.timeout_s
         if wait_s > _SLOW_AFTER_S and not self._connection.poll(_SLOW_AFTER_S):
             on_slow()
+            self._process.nice(max(self._process.nice(), _SLOW_NICENESS))
             wait_s -= _SLOW_AFTER_S
         for _ in range(1 + _MAX_EXTENSIONS):
             if self._connection.poll(wait_s):
