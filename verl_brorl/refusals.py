@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from hydra.experimental.callback import Callback
@@ -98,6 +99,9 @@ def _general(config: DictConfig, settings: Settings) -> Iterator[str]:
         # A user's external_lib may register more names later.
         if OmegaConf.select(config, key) not in registry and not _has_own_library(config):
             yield f"{key}={OmegaConf.select(config, key)} is not registered. Choose one of {', '.join(registry)}."
+    reward_file = (config.reward.custom_reward_function.path or "").removeprefix("file://")
+    if reward_file.startswith("/") and not Path(reward_file).exists():  # Ray's working_dir may hold a relative one
+        yield f"reward.custom_reward_function.path={reward_file} does not exist. Correct it."
     if config.trainer.v1.sampler.custom_sampler.path:
         yield "trainer.v1.sampler.custom_sampler would replace the plugin's sampler and its fault handling. Remove it."
     if config.skip.rollout_tq.enable:

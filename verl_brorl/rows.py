@@ -84,7 +84,7 @@ class Outcome:
     def add(self, other: "Outcome") -> None:
         self.rows += other.rows
         self.reward_info |= other.reward_info
-        self.lost += other.lost
+        self.lost = self.lost + other.lost  # not in place: another thread may be reading it
         self.first_fault = self.first_fault or other.first_fault
         self.retries += other.retries
         self.experts += other.experts

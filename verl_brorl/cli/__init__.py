@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from verl_brorl.cli.terminal import printable
 from verl_brorl.errors import UsageError
 
 __all__ = ["main"]
@@ -31,7 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return args.run(args)
     except (UsageError, OSError) as error:
-        print(f"verl-brorl {args.subcommand}: {error}", file=sys.stderr)
+        # The message may quote a user's file.
+        print(f"verl-brorl {args.subcommand}:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

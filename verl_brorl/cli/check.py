@@ -52,10 +52,7 @@ def run(args: argparse.Namespace) -> int:
         sample_size=args.sample,
         model=_model_options(args),
     )
-    try:
-        findings = check(args.file, options)
-    except UsageError as error:
-        raise UsageError(printable(error)) from error  # it may quote the file
+    findings = check(args.file, options)
     if findings.example:
         print("One expert row, as it will be tokenised:")
         for label, text in findings.example.items():

@@ -79,16 +79,13 @@ def run(args: argparse.Namespace) -> int:
         gold_list=args.gold_list,
         gold_comma=args.gold_comma,
     )
-    try:
-        summary = prepare(
-            args.source,
-            Outputs(out, args.drop_duplicates, validation, args.val_size or 0, args.seed or 0),
-            {part: name for part in _COLUMNS if (name := getattr(args, f"{part}_column")) is not None},
-            ReadOptions(args.encoding, args.subset, args.split),
-            converting,
-        )
-    except UsageError as error:
-        raise UsageError(printable(error)) from error  # it may quote the file
+    summary = prepare(
+        args.source,
+        Outputs(out, args.drop_duplicates, validation, args.val_size or 0, args.seed or 0),
+        {part: name for part in _COLUMNS if (name := getattr(args, f"{part}_column")) is not None},
+        ReadOptions(args.encoding, args.subset, args.split),
+        converting,
+    )
     for line in _describe(summary):
         print(printable(line))
     return 0

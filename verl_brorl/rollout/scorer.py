@@ -126,7 +126,7 @@ class Scorer(RewardLoopWorker):
                 async with asyncio.timeout(self._timeout) as limit:
                     result = await self.compute_score(_reward_input(prompt | {"session_id": number}, turns))
                 return checked_reward(result["reward_score"], result.get("reward_extra_info") or {})
-            except Exception:
+            except (Exception, asyncio.CancelledError):  # nobody cancels a call, so that too is the function's
                 if not limit.expired():
                     return Fault("reward_error", f"the reward function failed:\n{traceback.format_exc()}")
         for thread in list(threads):

@@ -33,14 +33,16 @@ def read_traces(cell: Any) -> list[str]:
 
 
 def _is_assistant(message: Mapping[str, Any]) -> bool:
-    return (message.get("role") or "assistant").lower() == "assistant"
+    return str(message.get("role") or "assistant").lower() == "assistant"
 
 
 def _message_text(message: Mapping[str, Any]) -> str:
     if "content" not in message:
         raise UsageError(f"an expert message needs a 'content' field, but has only {sorted(message)}")
-    content = message["content"] or ""
+    content = "" if message["content"] is None else message["content"]
     if not isinstance(content, str):
+        if not (hasattr(content, "__iter__") and all(isinstance(part, Mapping) for part in content)):
+            raise UsageError(f"an expert message's content must be text or a list of parts, not {content!r:.40}")
         content = "".join(part.get("text") or "" for part in content)
     reasoning = message.get("reasoning_content")
     return f"<think>\n{reasoning.strip()}\n</think>\n\n{content}" if reasoning else content

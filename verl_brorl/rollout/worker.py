@@ -190,7 +190,9 @@ class RolloutWorker(AgentLoopWorker):
             return self._trajectory(job, number, outputs)
         except RequestFailed as error:
             outcome.lose("request", str(error))
-        except Exception:
+        except (Exception, asyncio.CancelledError):
+            if asyncio.current_task().cancelling():  # type: ignore[union-attr]
+                raise  # by us, rather than a cancellation that escaped from the loop's own tasks
             outcome.lose("agent_loop", f"an agent loop failed:\n{traceback.format_exc()}")
         finally:
             outcome.retries += state.retries

@@ -66,6 +66,8 @@ class Checkpoints(PPOTrainer):
 
     def _load_checkpoint(self) -> None:
         trainer = self.config.trainer
+        if self.settings.reference_reset_every:  # now, rather than days later at the first reset
+            self.actor_rollout_wg.check_reference_matches()
         if trainer.resume_mode == "auto":
             mend_marker(Path(trainer.default_local_dir))
         super()._load_checkpoint()

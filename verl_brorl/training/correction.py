@@ -30,7 +30,7 @@ def penalise_kl(rows: Sequence[TrainRow], controller: Any, kind: str) -> dict[st
 
 
 def correct_rollouts(rows: Sequence[TrainRow], config: Mapping[str, Any]) -> dict[str, float]:
-    """Stores importance weights and rejects tokens, as configured. Experts and padding have no token that either sees."""
+    """Stores importance weights and rejects tokens, as configured. Neither touches experts or padding."""
     options = {
         name: config.get(name) for name in ("rollout_is", "rollout_is_threshold", "rollout_rs", "rollout_rs_threshold")
     }

@@ -13,7 +13,7 @@ from verl.utils import tensordict_utils as tu
 from verl.workers.engine_workers import ActorRolloutRefWorker
 
 from verl_brorl.errors import UsageError
-from verl_brorl.training.shards import copy_shards, local_shards, verify_copy
+from verl_brorl.training.shards import check_match, copy_shards, local_shards, verify_copy
 
 MINI_BATCH_ROWS = "brorl_mini_batch_rows"
 
@@ -25,6 +25,11 @@ class ModelWorker(ActorRolloutRefWorker):
         if rows := tu.pop(data, MINI_BATCH_ROWS, default=None):
             tu.assign_non_tensor(data, mini_batch_size=rows)
         return super().update_actor(data)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def check_reference_matches(self) -> None:
+        with self.actor.engine.eval_mode():
+            check_match(local_shards(self.actor.engine.module), local_shards(self.ref.engine.module))
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def reset_reference(self) -> None:

@@ -1,0 +1,20 @@
+#!/bin/sh
+# An existing GRPO command, with RL-PLUS added by its last four flags. `+recipe=plugin` alone keeps it GRPO, and adds
+# the large-N manager, the fault handling and the metrics.
+exec python -m verl.trainer.main_ppo \
+    algorithm.adv_estimator=grpo \
+    data.train_files=data/train.parquet \
+    data.val_files=data/val.parquet \
+    data.train_batch_size=256 \
+    data.max_response_length=2048 \
+    actor_rollout_ref.model.path=Qwen/Qwen2.5-7B-Instruct \
+    actor_rollout_ref.actor.ppo_mini_batch_size=64 \
+    actor_rollout_ref.actor.use_dynamic_bsz=true \
+    actor_rollout_ref.actor.use_kl_loss=true \
+    actor_rollout_ref.rollout.name=vllm \
+    actor_rollout_ref.rollout.n=8 \
+    +recipe=plugin \
+    brorl.expert.key=target \
+    algorithm.adv_estimator=exploration \
+    actor_rollout_ref.actor.policy_loss.loss_mode=mis \
+    "$@"

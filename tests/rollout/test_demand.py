@@ -1,0 +1,32 @@
+import sys
+from pathlib import Path
+
+from verl_brorl.rollout.demand import KeepRate, needed_prefix
+
+sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
+
+
+def test_a_running_group_is_not_overtaken_by_later_ones():
+    assert needed_prefix([None, True, False, True, True], 2) == 4
+    assert needed_prefix([None, True, False], 2) is None
+
+
+def test_the_first_round_follows_the_running_share():
+    rate = KeepRate()
+    assert rate.groups_to_start([], 128) == 128
+    rate.remember([True, False] * 128)
+    assert 256 <= rate.groups_to_start([], 128) <= 272
+
+
+def test_groups_that_finish_early_do_not_sway_the_estimate():
+    assert KeepRate(kept=100, judged=200).groups_to_start([None] * 270 + [False] * 100, 128) == 0
+
+
+def test_128_groups_at_62_percent_take_few_groups_and_rounds():
+    from sampling import simulate
+
+    results = simulate(steps=25)
+    stock_groups, _ = results.pop("stock")
+    for groups, rounds in results.values():
+        assert groups <= 226 < stock_groups
+        assert rounds <= 3

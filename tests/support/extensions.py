@@ -1,0 +1,95 @@
+"""A faulty server and a user's own agent loop. Runs load this as `model.external_lib`."""
+
+import asyncio
+import json
+import os
+from pathlib import Path
+
+from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput, register
+
+from support.tiny import make_tokenizer
+from verl_brorl.cpu.replica import CpuReplica, register_rollout
+from verl_brorl.cpu.server import CpuServer
+from verl_brorl.rollout import sampler
+from verl_brorl.training import inference, store
+
+# Small enough that a tiny batch takes several chunks and calls, and a short step reports progress.
+store.CHUNK_ROWS, inference.ROWS_PER_RANK_AND_CALL, sampler.PROGRESS_INTERVAL_S = 12, 20, 1.0
+
+
+def record(**event):
+    with Path(os.environ["TEST_RUN_FOLDER"], "server.jsonl").open("a") as file:
+        file.write(json.dumps(event) + "\n")
+
+
+class FaultyServer(CpuServer):
+    """Prompts 900 to 909 always fail, 910 to 919 fail three times in all, and 920 to 929 run until aborted."""
+
+    failures_left = 3
+    running = 0
+    tokenizer = make_tokenizer()
+
+    async def generate(self, prompt_ids, sampling_params, request_id, **media):
+        prompt = self.tokenizer.decode(prompt_ids)
+        fails = prompt.startswith("90") or (prompt.startswith("91") and self.failures_left > 0)
+        self.failures_left -= fails and prompt.startswith("91")
+        self.running += 1
+        record(id=request_id, prompt=prompt, fails=fails, running=self.running)
+        try:
+            if fails:
+                raise ConnectionError("the test server dropped this request")
+            if prompt.startswith("92"):
+                self.all_aborted = getattr(self, "all_aborted", None) or asyncio.Event()
+                await self.all_aborted.wait()
+            return await super().generate(prompt_ids, sampling_params, request_id, **media)
+        finally:
+            self.running -= 1
+
+    async def abort_request(self, request_id, reset_prefix_cache=True):
+        record(aborted=request_id)
+        await super().abort_request(request_id)
+
+    async def abort_all_requests(self, reject_request=False):
+        await super().abort_all_requests(reject_request)
+        if getattr(self, "all_aborted", None):
+            self.all_aborted.set()
+
+
+class FaultyReplica(CpuReplica):
+    server_class = FaultyServer
+
+
+register_rollout("faulty", FaultyReplica)
+
+
+@register("two_turns")
+class TwoTurnLoop(AgentLoopBase):
+    """Three tokens, a tool's answer, and three more. Seeded, so that two runs with equal weights see equal rollouts."""
+
+    async def run(self, sampling_params, raw_prompt, index, session_id, **kwargs):
+        prompt, response, mask, log_probs = await self.ct_build_initial_tokens(raw_prompt), [], [], []
+        for turn in range(2):
+            params = sampling_params | {"seed": 1000 * int(index) + 2 * session_id + turn, "max_tokens": 3}
+            output = await self.server_manager.generate(
+                request_id=f"{index}-{session_id}", prompt_ids=prompt + response, sampling_params=params
+            )
+            tool = self.tokenizer.encode("==") if turn == 0 else []
+            response += output.token_ids + tool
+            mask += [1] * len(output.token_ids) + [0] * len(tool)
+            # Off by a little, as a GPU server's are, so that importance weights matter.
+            log_probs += [value * (0.6 + 0.1 * session_id) for value in output.log_probs] + [0.0] * len(tool)
+        return AgentLoopOutput(
+            prompt_ids=prompt,
+            response_ids=response,
+            response_mask=mask,
+            response_logprobs=log_probs,
+            num_turns=4,
+            metrics={},
+            extra_fields=output.extra_fields,
+        )
+
+
+@register("dies")
+class DyingLoop(AgentLoopBase):
+    async def run(self, sampling_params, **kwargs):
+        os._exit(1)

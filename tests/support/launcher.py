@@ -1,0 +1,107 @@
+"""Runs the real main_ppo on the tiny model, and reads back what the run wrote."""
+
+import json
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from verl_brorl.local_ray import MAIN_PPO, private_ray
+
+SUPPORT = Path(__file__).parent
+RESPONSE_LENGTH = 8
+TIME_LIMIT_S = 600
+
+
+def wait_until(condition, process, log):
+    deadline = time.monotonic() + TIME_LIMIT_S
+    while not condition() and process.poll() is None:
+        assert time.monotonic() < deadline, f"The run hung:\n{log.read_text()[-6000:]}"
+        time.sleep(0.05)
+
+
+@contextmanager
+def forked_python(folder):
+    """A command that stands in for `python`, and starts at once."""
+    socket, log = folder / "socket", folder / "fork_server.log"
+    script = str(SUPPORT / "fork_server.py")
+    # Libraries read these as they load.
+    env = {"OMP_NUM_THREADS": "1", "TQ_NUM_THREADS": "1"}
+    with private_ray([sys.executable, script, "serve", str(socket)], log, env) as server:
+        wait_until(socket.exists, server, log)
+        assert socket.exists(), log.read_text()
+        yield [sys.executable, "-S", script, str(socket)]
+
+
+def read_lines(path):
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+@dataclass
+class Run:
+    folder: Path
+    status: int | None = None
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    @property
+    def metrics(self):
+        """By step."""
+        return {line["step"]: line["data"] for line in read_lines(self.folder / "metrics.jsonl")}
+
+    def rows(self, step, kind="train"):
+        return read_lines(self.folder / kind / f"{step}.jsonl")
+
+    def groups(self, step, kind="train"):
+        groups = {}
+        for row in self.rows(step, kind):
+            groups.setdefault(row["uid"].partition("_")[0], []).append(row)
+        return list(groups.values())
+
+
+@dataclass
+class Launcher:
+    python: list[str]
+    inputs: Path  # holds model/, train.parquet and val.parquet
+
+    def __call__(self, folder, recipe, *overrides, fails=False, kill_when=None):
+        folder.mkdir(exist_ok=True)
+        run = Run(folder)
+        (folder / "metrics.jsonl").unlink(missing_ok=True)
+        command = [
+            *self.python,
+            *MAIN_PPO[1:],
+            f"+recipe=[{recipe},cpu]" if recipe else "+recipe=cpu",
+            f"ray_kwargs.ray_init.runtime_env.py_executable='{' '.join(self.python)}'",
+            f"actor_rollout_ref.model.path={self.inputs}/model",
+            "actor_rollout_ref.model.external_lib=[verl_brorl.cpu.engine,support.extensions]",
+            "actor_rollout_ref.rollout.n=8",
+            f"data.train_files={self.inputs}/train.parquet",
+            f"data.val_files={self.inputs}/val.parquet",
+            "data.train_batch_size=4",
+            "data.max_prompt_length=16",
+            f"data.max_response_length={RESPONSE_LENGTH}",
+            f"reward.custom_reward_function.path={SUPPORT}/reward.py",
+            "trainer.total_training_steps=2",
+            "trainer.val_before_train=false",
+            "trainer.logger=[file]",
+            f"trainer.default_local_dir={folder}",
+            f"trainer.rollout_data_dir={folder}/train",
+            *overrides,
+        ]
+        env = {
+            "PYTHONPATH": str(SUPPORT.parent),
+            "RAY_DEDUP_LOGS": "0",
+            "TEST_RUN_FOLDER": str(folder),
+            "VERL_FILE_LOGGER_PATH": str(folder / "metrics.jsonl"),
+        }
+        with private_ray(command, folder / "log", env) as process:
+            wait_until(lambda: kill_when and kill_when(run), process, folder / "log")
+            run.status = process.poll()
+        expected = run.status is None if kill_when else bool(run.status) == fails
+        assert expected, f"main_ppo ended with {run.status}:\n{run.log[-6000:]}"
+        return run

@@ -1,0 +1,97 @@
+"""A training step in plain torch, written from the papers' formulas. It shares no code with the package or verl."""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+
+from support import tiny
+from support.launcher import RESPONSE_LENGTH
+
+LEARNING_RATE = 2.0
+# With plain SGD, a checkpoint minus the one before is the gradient.
+PLAIN_SGD = (
+    "actor_rollout_ref.actor.optim.optimizer=SGD",
+    f"actor_rollout_ref.actor.optim.lr={LEARNING_RATE}",
+    "actor_rollout_ref.actor.optim.weight_decay=0",
+    "actor_rollout_ref.actor.optim.clip_grad=1e9",
+    "trainer.save_freq=1",
+)
+
+
+def model_after(run, step):
+    model = tiny.make_model()
+    if step:
+        files = sorted((run.folder / f"global_step_{step}/actor").glob("model_world_size_*_rank_*.pt"))
+        ranks = [torch.load(file, weights_only=False) for file in files]
+        model.load_state_dict({name: torch.cat([rank[name]._local_tensor for rank in ranks]) for name in ranks[0]})
+    return model.double()
+
+
+def flat(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+def token_statistics(model, row):
+    """The probability of each response token, and the entropy there."""
+    number = {character: index + 1 for index, character in enumerate(tiny.CHARACTERS)}
+    prompt, response = [number[c] for c in row["input"]], [number[c] for c in row["output"]]
+    if len(response) < RESPONSE_LENGTH:
+        response.append(0)
+    probs = model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1].softmax(-1)
+    return probs[range(len(response)), response], -(probs * probs.log()).sum(-1)
+
+
+@dataclass
+class Method:
+    share: float | None = None
+    gamma: float = 0.5
+    ratio: str = "mis"
+    clip: tuple[float, float] | None = None
+    entropy: float = 2.5e-4
+    kl: float = 0.0
+    token_mean: bool = False
+    subsampled: bool = False  # then the dump's weights say which rows count, and how much
+    teacher: dict | None = None  # probabilities by the trace's text
+
+    def expert_ratio(self, row, p, p_old):
+        p_ext = (self.teacher or {}).get(row["output"], (p_old + 1) / 2)
+        return {"mis": 2 * p / (p_old + p_ext), "luffy": p / (p + 0.1), "none": p / p_old}[self.ratio]
+
+    def share_weights(self, group):
+        experts = sum(row["is_expert"] for row in group)
+        if self.share is None or not experts:
+            return [1.0] * len(group)
+        each = {True: self.share / experts, False: (1 - self.share) / (len(group) - experts)}
+        return [len(group) * each[row["is_expert"]] for row in group]
+
+    def loss(self, model, old_model, reference, groups, rows_a_group):
+        total, tokens = 0.0, 0.0
+        for group in groups:
+            weights = self.share_weights(group)
+            baseline = sum(weight * row["score"] for weight, row in zip(weights, group, strict=True)) / len(group)
+            for weight, row in zip(weights, group, strict=True):
+                advantage = row["score"] - baseline
+                p, entropy = token_statistics(model, row)
+                p_old, p_ref = (token_statistics(frozen, row)[0].detach() for frozen in (old_model, reference))
+                if row["is_expert"]:
+                    losses = -advantage * (1 - p.detach()) ** self.gamma * self.expert_ratio(row, p, p_old)
+                else:
+                    losses = -advantage * p / p_old
+                    if self.clip:
+                        losses = losses.maximum(-advantage * (p / p_old).clamp(*self.clip))
+                    losses = losses - self.entropy * entropy + self.kl * (p / p_ref).log() ** 2 / 2
+                total = total + (row["weight"] if self.subsampled else weight) * losses.sum()
+                tokens += weight * len(p)
+        return total / (tokens if self.token_mean else len(groups) * rows_a_group * 128)
+
+    def error(self, run, step, mini_batches=1, n=8):
+        """The distance between the run's update and the oracle's, relative to the oracle's."""
+        old_model, reference, groups = model_after(run, step - 1), model_after(run, 0), run.groups(step)
+        model, size = copy.deepcopy(old_model), len(groups) // mini_batches
+        optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE)
+        for first in range(0, len(groups), size):
+            optimizer.zero_grad()
+            self.loss(model, old_model, reference, groups[first : first + size], n).backward()
+            optimizer.step()
+        return ((flat(model_after(run, step)) - flat(model)).norm() / (flat(model) - flat(old_model)).norm()).item()

@@ -1,0 +1,37 @@
+"""A reward that a random model earns about a third of the time, with the faults that a row's extra_info asks for."""
+
+import os
+import re
+import threading
+from pathlib import Path
+
+_lock = threading.Lock()
+
+
+def _is_victim(extra_info, response):
+    """One response a prompt: the first of full length. It is kept in a file, to outlive a restart of the process."""
+    if len(response) < 8:
+        return False
+    file = Path(os.environ["TEST_RUN_FOLDER"], f"victim_{extra_info['index']}")
+    with _lock:
+        if not file.exists():
+            file.write_text(response)
+        return file.read_text() == response
+
+
+def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+    fault = (extra_info or {}).get("fault")
+    if fault == "always" or (fault and _is_victim(extra_info, solution_str)):
+        if fault == "nan":
+            return {"score": float("nan"), "acc": 0.0}
+        if fault == "hang":
+            threading.Event().wait()
+        while fault == "spin":
+            pass
+        if fault == "freeze":
+            re.match(r"(a+)+$", "a" * 64 + "b")  # never lets go of the interpreter
+        if fault == "crash":
+            os._exit(1)
+        raise KeyError("the test reward broke")
+    correct = float(ground_truth in solution_str)
+    return {"score": correct, "acc": correct}

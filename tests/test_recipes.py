@@ -1,0 +1,117 @@
+"""Recipes and examples compose, and pass verl's own checks and ours, for a GPU cluster."""
+
+import math
+import os
+import re
+import subprocess
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+from omegaconf import OmegaConf
+from verl.trainer.ppo.utils import need_reference_policy
+from verl.utils.config import omega_conf_to_dataclass, validate_config
+
+from verl_brorl.config import Settings, dotted_keys
+from verl_brorl.cpu import preflight
+from verl_brorl.refusals import check_launch
+
+ROOT = Path(__file__).parents[1]
+RECIPES = sorted(file.stem for file in (ROOT / "recipes").glob("*.yaml"))
+METHODS = [name for name in RECIPES if name not in ("cpu", "megatron")]
+# What `plugin`, which changes no hyper-parameter, leaves to the user.
+USERS_OWN = ("algorithm.adv_estimator=grpo", "actor_rollout_ref.actor.use_dynamic_bsz=true")
+
+
+def validate(config):
+    check_launch(config)
+    validate_config(config, use_reference_policy=need_reference_policy(config), use_critic=False)
+    node = config.actor_rollout_ref
+    omega_conf_to_dataclass(node.rollout)
+    omega_conf_to_dataclass(config.algorithm)
+    assert node.actor.ppo_max_token_len_per_gpu >= config.data.max_prompt_length + config.data.max_response_length
+    return omega_conf_to_dataclass(node.actor)
+
+
+def flat(config):
+    def walk(node, prefix):
+        for key, value in node.items():
+            yield from walk(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+
+    return dict(walk(OmegaConf.to_container(config), ""))
+
+
+@pytest.mark.parametrize("overlay", ["", ",megatron", ",cpu"])
+@pytest.mark.parametrize("recipe", METHODS)
+def test_every_recipe_composes_with_each_overlay(compose, monkeypatch, recipe, overlay):
+    flags = USERS_OWN if recipe == "plugin" else ()
+    if overlay != ",cpu":
+        flags += ("trainer.nnodes=8", "actor_rollout_ref.rollout.name=vllm")
+    config = compose(f"+recipe=[{recipe}{overlay}]", *flags)
+    assert type(validate(config)).__name__ == ("McoreActorConfig" if overlay == ",megatron" else "FSDPActorConfig")
+    monkeypatch.setenv("VERL_PLATFORM", "cpu")
+    assert (preflight.problems(config) == []) == (overlay == ",cpu")
+    assert "reward_kwargs" not in config.reward.custom_reward_function
+    assert not config.actor_rollout_ref.model.override_config
+
+
+def test_every_recipe_but_megatron_has_an_end_to_end_test():
+    sources = "".join(file.read_text() for file in (ROOT / "tests/e2e").glob("test_*.py"))
+    assert set(re.findall(r'@pytest\.mark\.recipe\("(\w+)"\)', sources)) == set(RECIPES) - {"megatron"}
+
+
+def test_plugin_changes_no_hyper_parameter_and_states_the_defaults(compose):
+    stock, plugin = flat(compose()), compose("+recipe=plugin")
+    assert {key for key, value in flat(plugin).items() if stock.get(key, ...) != value and "brorl." not in key} == {
+        "trainer.v1.trainer_mode",
+        "actor_rollout_ref.rollout.agent.agent_loop_manager_class",
+        "transfer_queue.backend.SimpleStorage.total_storage_size",
+    }
+    assert OmegaConf.to_container(plugin.brorl) == asdict(Settings())
+    assert compose("+recipe=brorl").transfer_queue.backend.SimpleStorage.total_storage_size > 20 * 128 * 512
+
+
+@pytest.mark.parametrize(
+    ("recipe", "flags", "rate", "mini_batch"),
+    [
+        ("brorl", "", 2.828e-6, 16),
+        ("prorl", "", 1e-6, 64),
+        ("[brorl,megatron]", "actor_rollout_ref.rollout.n=64", 1e-6, 16),
+        ("brorl", "data.train_batch_size=32", 1.414e-6, 4),
+        ("brorl", "data.train_batch_size=12", 1e-6 * math.sqrt(0.75), 2),
+        ("brorl", "data.train_batch_size=1 actor_rollout_ref.rollout.n=2", 1e-6 / 64, 1),
+        ("brorl", "actor_rollout_ref.actor.optim.lr=5e-7 actor_rollout_ref.actor.ppo_mini_batch_size=2", 5e-7, 2),
+        ("rl_plus", "", 1e-6, 64),
+    ],
+)
+def test_rate_and_mini_batches_follow_the_users_batch(compose, recipe, flags, rate, mini_batch):
+    actor = compose(f"+recipe={recipe}", *flags.split()).actor_rollout_ref.actor
+    assert (actor.optim.lr, actor.ppo_mini_batch_size) == (pytest.approx(rate, rel=1e-3), mini_batch)
+
+
+@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.sh")), ids=lambda script: script.name)
+def test_example_composes(compose, script, tmp_path):
+    (tmp_path / "python").write_text('#!/bin/sh\nprintf "%s\\0" "$@"\n')
+    (tmp_path / "python").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.defpath}", "CHECKPOINT": "run/global_step_900"}
+    printed = subprocess.run([script, "trainer.save_freq=7"], env=env, cwd=tmp_path, capture_output=True, check=True)
+    arguments = printed.stdout.decode().split("\0")[:-1]
+    assert arguments[:2] == ["-m", "verl.trainer.main_ppo"]
+    config = compose(*arguments[2:])
+    validate(config)
+    assert (config.actor_rollout_ref.actor.strategy == "megatron") == ("megatron" in script.name)
+    assert config.trainer.save_freq == 7
+    if script.name in ("rl_plus_fsdp.sh", "rl_plus_megatron.sh"):
+        from support.tiny import make_tokenizer
+
+        template = config.actor_rollout_ref.model.custom_chat_template
+        messages = [{"role": "user", "content": "1+1"}]
+        text = make_tokenizer().apply_chat_template(
+            messages, chat_template=template, tokenize=False, add_generation_prompt=True
+        )
+        assert text.endswith("1+1\nAssistant: <think>\n")
+
+
+def test_every_setting_is_documented():
+    manual = (ROOT / "docs/settings.md").read_text()
+    assert [key for key in dotted_keys(asdict(Settings())) if f"`{key}`" not in manual] == []

@@ -1,0 +1,76 @@
+import pytest
+
+from verl_brorl.cpu import preflight
+from verl_brorl.errors import UsageError
+from verl_brorl.refusals import Preflight, check_launch
+
+ACTOR, ROLLOUT, MODEL = (f"actor_rollout_ref.{part}" for part in ("actor", "rollout", "model"))
+STOCK_MANAGER = f"{ROLLOUT}.agent.agent_loop_manager_class=null"
+HALF = "brorl.train_fraction=0.5"
+
+
+@pytest.mark.parametrize(
+    ("recipe", "flags", "words"),
+    [
+        ("rl_plus", "algorithm.rollout_correction.bypass_mode=true", "bypass_mode brorl.expert.key=null"),
+        ("rl_plus", f"{ROLLOUT}.enable_rollout_routing_replay=true", "enable_rollout_routing_replay"),
+        ("[rl_plus,megatron]", f"{ACTOR}.megatron.router_replay.mode=R2", "router_replay.mode"),
+        ("rl_plus", "distillation.enabled=true", "distillation.enabled"),
+        ("rl_plus", "brorl.expert.per_prompt=8", "brorl.expert.per_prompt rollout.n"),
+        ("rl_plus", "algorithm.adv_estimator=gae", "adv_estimator=gae"),
+        ("rl_plus", "algorithm.adv_estimator=exploraton", "not registered exploration"),
+        ("rl_plus", "+brorl.expert.gama=1", "brorl.expert.gama brorl.expert.gamma?"),
+        ("rl_plus", "+brorl.experts.key=x", "brorl.expert.key?"),
+        ("rl_plus", "brorl.rollout.retries=two", "brorl.rollout.retries type"),
+        ("rl_plus", "brorl.expert.share=1", "brorl.expert.share between"),
+        ("rl_plus", "brorl.train_fraction=nan", "brorl.train_fraction"),
+        ("rl_plus", "brorl.train_fraction=0.125", "brorl.train_fraction 1/8"),
+        ("rl_plus", "brorl.mode=async", "brorl.mode colocate_async"),
+        ("rl_plus", "brorl.mode=separate_async", "rollout.nnodes backend=nccl"),
+        ("rl_plus", "brorl.reference_reset_every=5", "use_kl_loss brorl.reference_reset_every=null"),
+        ("rl_plus", "trainer.use_v1=false", "trainer.use_v1"),
+        ("rl_plus", "trainer.v1.trainer_mode=colocate_async", "trainer_mode brorl.mode"),
+        ("rl_plus", STOCK_MANAGER, "agent_loop_manager_class brorl.mode"),
+        ("rl_plus", f"{STOCK_MANAGER} trainer.v1.trainer_mode=sync", "brorl.mode"),
+        ("luffy", "brorl.expert.share=0.2", "brorl.expert.share exploration"),
+        ("luffy", "brorl.expert.ratio=oracle", "brorl.expert.ratio"),
+        ("grpo", "brorl.expert.log_probs_key=x", "brorl.expert.key"),
+        ("brorl", f"{MODEL}.lora_rank=8", "lora_rank brorl.reference_reset_every=null"),
+        ("[brorl,megatron]", f"{MODEL}.lora.rank=8", "LoRA"),
+        ("[brorl,megatron]", "actor_rollout_ref.ref.megatron.tensor_model_parallel_size=2", "tensor_model_parallel"),
+        ("brorl", f"{ACTOR}.fsdp_config.fsdp_size=4", "ref.fsdp_config.fsdp_size"),
+        ("brorl", f"{HALF} {ACTOR}.policy_loss.loss_mode=clip_cov", "clip_cov brorl.train_fraction=1"),
+        ("brorl", f"{HALF} {ACTOR}.policy_loss.loss_mode=kl_cov", "kl_cov"),
+        ("brorl", f"{HALF} {ACTOR}.loss_agg_mode=seq-mean-token-sum-norm", "loss_scale_factor"),
+        ("brorl", f"{HALF} algorithm.use_kl_in_reward=true", "use_kl_in_reward"),
+        ("brorl", f"{HALF} algorithm.adv_estimator=reinforce_plus_plus", "adv_estimator"),
+        ("brorl", "trainer.v1.sampler.custom_sampler.path=x.py", "custom_sampler"),
+        ("brorl", "reward.custom_reward_function.path=/no/such.py", "reward.custom_reward_function"),
+    ],
+)
+def test_refusal_names_the_key_and_the_cure(compose, recipe, flags, words):
+    with pytest.raises(UsageError) as refusal:
+        check_launch(compose(f"+recipe={recipe}", *flags.split()))
+    assert [word for word in words.split() if word not in str(refusal.value)] == []
+
+
+def test_a_refusal_ends_the_launch_although_hydra_swallows_exceptions(compose):
+    with pytest.raises(SystemExit, match="use_v1"):
+        Preflight().on_job_start(compose("+recipe=plugin", "trainer.use_v1=false"))
+
+
+@pytest.mark.parametrize(
+    ("platform", "recipe", "flags", "word"),
+    [
+        ("", "[brorl,cpu]", [], "VERL_PLATFORM=cpu"),
+        ("cpu", "[cpu,brorl]", [], "put cpu last"),
+        ("cpu", "[brorl,megatron,cpu]", [], "Megatron needs GPUs"),
+        ("cpu", "[brorl,cpu]", [f"{ROLLOUT}.tensor_model_parallel_size=2"], "tensor_model_parallel_size"),
+        ("cpu", "[brorl,cpu]", [f"{MODEL}.external_lib=mine"], "external_lib"),
+        ("cpu", "cpu", [], "algorithm.adv_estimator"),
+    ],
+)
+def test_cpu_refusals(compose, monkeypatch, platform, recipe, flags, word):
+    monkeypatch.setenv("VERL_PLATFORM", platform)
+    with pytest.raises(SystemExit, match=word):
+        preflight.CpuPreflight().on_job_start(compose(f"+recipe={recipe}", *flags))

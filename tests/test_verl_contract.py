@@ -1,0 +1,130 @@
+"""What we assume of verl beyond its public seams. A new release of verl should fail here first."""
+
+import ast
+import inspect
+import json
+import os
+import re
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import verl
+
+SOURCE, VERL = Path(__file__).parents[1] / "verl_brorl", Path(verl.__file__).parent
+
+# Every private name that we call, read or override, with the parameters that we rely on.
+PRIVATE_NAMES = {
+    "verl.trainer.ppo.v1:PPOTrainer": """
+        _setup() _init_dataloader() _init_resource_pool_mgr() _save_checkpoint() _load_checkpoint() _validate()
+        _step_once(metrics,timing_raw,sample_batch_size) _balance_batch(batch,metrics)
+        _compute_old_log_prob(batch,metrics) _compute_ref_log_prob(batch,metrics) _compute_advantage(batch,metrics)
+        _update_actor(batch,metrics) _compute_metrics(batch,metrics,timing_raw,global_steps,epoch)
+        _reissue_inflight_prompts(partition_id) _log_rollout_data(batch,timing_raw,rollout_data_dir)
+        _val_metrics_update(data_sources,sample_uids,reward_extra_infos_dict,sample_turns,expected_acc_counts)
+        _dump_generations(inputs,outputs,gts,scores,reward_extra_infos_dict,dump_path)
+        _maybe_log_val_generations(inputs,outputs,scores) _get_n_gpus_for_throughput()""",
+    "verl.trainer.ppo.v1.replay_buffer:ReplayBufferAsync": """
+        _sync_metadata_from_transfer_queue() _dapo_filtered_keys(partition_id)
+        _wait_for_next_poll(partition_id,last_debug_time)""",
+    "verl.experimental.agent_loop:AgentLoopWorker": """
+        _run_agent_loop(sampling_params,trajectory,agent_name,trace) _agent_loop_postprocess(output,validate)
+        _compute_teacher_logprobs(output,prompt_ids,response_ids,validate,sample_kwargs)
+        _compute_multi_modal_inputs(output,input_ids)
+        _compute_position_ids(input_ids,attention_mask,multi_modal_inputs)""",
+    "verl.experimental.agent_loop.agent_loop:AgentLoopBase": "_assert_mm_supported(has_multi_modal)",
+    "verl.experimental.agent_loop.agent_loop": "_agent_loop_registry",
+    "verl.workers.rollout.llm_server:LLMServerClient": """
+        _acquire_server(request_id) _vllm_request_id(request_id) _load_balancer""",
+    "verl.workers.rollout.base": "_ROLLOUT_REGISTRY",
+    "verl.workers.rollout.replica:RolloutReplica": "_server_handle _server_address",
+    "verl.workers.engine.fsdp:FSDPEngine": "_build_module() _build_fsdp_module(module)",
+    "verl.single_controller.base.worker:Worker": "_query_dispatch_info(mesh_name)",
+    "ray.experimental.internal_kv": "_internal_kv_put(key,value,overwrite)",
+}
+LISTED = [(owner, entry) for owner, entries in PRIVATE_NAMES.items() for entry in entries.split()]
+# Ours, or another library's, though some file of verl that we build on uses the same word.
+NOT_VERLS = {"_attn_implementation"}
+
+
+@pytest.mark.parametrize(("owner", "entry"), LISTED)
+def test_private_name_exists(owner, entry):
+    module, _, class_name = owner.partition(":")
+    holder = getattr(import_module(module), class_name) if class_name else import_module(module)
+    name, is_function, parameters = entry.rstrip(")").partition("(")
+    if is_function:
+        expected = [parameter for parameter in parameters.split(",") if parameter]
+        actual = [parameter for parameter in inspect.signature(getattr(holder, name)).parameters if parameter != "self"]
+        assert actual[: len(expected)] == expected
+    else:
+        assert hasattr(holder, name) or f"self.{name}" in inspect.getsource(holder)
+
+
+def test_no_private_name_is_missing_from_the_list():
+    """Any private attribute, method or import of ours that verl's trainer, rollout or engine code has too."""
+    used = set()
+    for file in SOURCE.rglob("*.py"):
+        if file.parent.name in ("rollout", "training", "cpu") or "verl." in file.read_text():
+            for node in ast.walk(ast.parse(file.read_text())):
+                if isinstance(node, ast.Attribute | ast.FunctionDef | ast.AsyncFunctionDef | ast.alias):
+                    used.add(getattr(node, "attr", None) or node.name)
+    holders = [owner.partition(":") for owner in PRIVATE_NAMES if owner.startswith("verl")]
+    sources = [
+        inspect.getsource(getattr(import_module(m), name) if name else import_module(m)) for m, _, name in holders
+    ]
+    verls = set(re.findall(r"(?:def |self\.|^)(_[A-Za-z]\w*)", "\n".join(sources), re.MULTILINE))
+    assert used & verls - NOT_VERLS <= {entry.partition("(")[0] for _, entry in LISTED}
+
+
+def parameters_in(path, class_name, method):
+    """From the source, because these modules import only beside a GPU build of their library."""
+    (owner,) = (n for n in ast.parse((VERL / path).read_text()).body if getattr(n, "name", None) == class_name)
+    found = [node for node in owner.body if getattr(node, "name", None) == method]
+    return {argument.arg for argument in found[0].args.args} if found else None
+
+
+def test_the_gpu_servers_take_the_calls_that_we_make():
+    vllm, sglang = (
+        "workers/rollout/vllm_rollout/vllm_async_server.py",
+        "workers/rollout/sglang_rollout/async_sglang_server.py",
+    )
+    assert parameters_in(vllm, "vLLMHttpServer", "abort_request") >= {"request_id", "reset_prefix_cache"}
+    assert parameters_in(sglang, "SGLangHttpServer", "abort_request") is None
+    for path, replica in ((vllm, "vLLMReplica"), (sglang, "SGLangReplica")):
+        assert "reject_request" in parameters_in(path, replica, "abort_all_requests")
+
+
+def test_megatron_counts_the_loss_mask_and_hands_our_loss_the_micro_batch():
+    source = (VERL / "workers/engine/megatron/transformer_impl.py").read_text()
+    assert re.search(r'loss_mask = data\["loss_mask"\]\s+batch_num_tokens =', source)
+    assert "loss_function(model_output=model_output, data=data, dp_group=" in source
+
+
+SNAPSHOT = """
+import json, hydra, verl
+from importlib.metadata import entry_points
+from omegaconf import OmegaConf
+from verl.plugin.platform import PlatformRegistry, platform_manager
+from verl.trainer.ppo import core_algos
+def snapshot():
+    with hydra.initialize_config_module("verl.trainer.config", version_base=None):
+        config = OmegaConf.to_yaml(hydra.compose("ppo_trainer"))
+    entries = core_algos.ADV_ESTIMATOR_REGISTRY | {f"loss {k}": v for k, v in core_algos.POLICY_LOSS_REGISTRY.items()}
+    names = {name: id(function) for name, function in entries.items()}
+    return [config, PlatformRegistry.registered_names(), platform_manager._current_platform is None, names]
+before = snapshot()
+entry_points(group="verl.plugins")["verl_brorl"].load()
+print(json.dumps([before, snapshot()]))
+"""
+
+
+def test_installing_the_package_adds_four_names_and_changes_nothing(tmp_path):
+    env = os.environ | {"VERL_USE_EXTERNAL_PLUGINS": "none", "VERL_PLATFORM": ""}
+    output = subprocess.run([sys.executable, "-c", SNAPSHOT], env=env, cwd=tmp_path, capture_output=True, check=True)
+    (*before, names_before), (*after, names_after) = json.loads(output.stdout.splitlines()[-1])
+    assert after == before
+    assert after[2], "the platform must stay open to plugins that load later"
+    assert names_before.items() <= names_after.items()
+    assert names_after.keys() - names_before.keys() == {"brorl", "exploration", "loss mis", "loss luffy"}

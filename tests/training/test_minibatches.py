@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+
+from verl_brorl.training import inference, minibatches, store
+from verl_brorl.training.store import TrainRow
+
+
+def rows_of(count, seed=0):
+    lengths = np.random.default_rng(seed).lognormal(8.02, 0.8, count).clip(1, 16_384).astype(int).tolist()
+    return [
+        TrainRow(f"g{number // 8}_{number % 8}_0", 9, size, size, 2, 1, 0, 0) for number, size in enumerate(lengths)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("count", "planned", "sizes"),
+    [
+        (64, 64, [16] * 4),
+        (49, 64, [12, 12, 12, 13]),  # lost rows do not leave a last mini-batch of one
+        (40, 40, [16, 16, 8]),  # as in verl
+        (66, 64, [13, 13, 13, 13, 14]),  # agent loops with several outputs
+        (2, 64, [1, 1]),
+    ],
+)
+def test_cut(count, planned, sizes):
+    parts = minibatches.cut(rows := rows_of(count), planned, 16)
+    assert [len(part) for part in parts] == sizes
+    assert [row for part in parts for row in part] == rows
+
+
+def test_every_rank_has_an_equal_and_balanced_piece_of_every_mini_batch():
+    rows = rows_of(1024)
+    partitions = minibatches.rank_partitions([rows[:512], rows[512:]], ranks=4)
+    for half in (slice(0, 128), slice(128, 256)):
+        pieces = [partition[half] for partition in partitions]
+        assert sorted(index for piece in pieces for index in piece) == list(range(4 * half.start, 4 * half.stop))
+        tokens = [sum(rows[index].seq_len for index in piece) for piece in pieces]
+        assert max(tokens) < 1.03 * min(tokens)
+
+
+def test_chunks_cover_the_rows_within_their_bounds():
+    chunks = list(store.chunks(rows := rows_of(5000)))
+    assert sorted(row.key for chunk in chunks for row in chunk) == sorted(row.key for row in rows)
+    assert max(len(chunk) * max(row.seq_len for row in chunk) for chunk in chunks) <= store.CHUNK_TOKENS
+
+
+@pytest.mark.parametrize("micro_batch", [None, 1, 24, 1000])
+def test_inference_calls_are_bounded_and_divisible(micro_batch):
+    calls = []
+    inference.run_model(calls.append, rows := rows_of(2 * 1100), 2, micro_batch)
+    assert sorted(key for call in calls for key in call.keys) == sorted(row.key for row in rows)
+    for call in calls:
+        size = call.extra_info.get("micro_batch_size_per_gpu", 1)
+        assert len(call) % (2 * size) == 0
+        assert size <= (micro_batch or 1)
+        assert len(call) <= 2 * max(inference.ROWS_PER_RANK_AND_CALL, micro_batch or 0)
