@@ -1,3 +1,6 @@
+import functools
+import pickle
+
 import pytest
 
 
@@ -12,3 +15,20 @@ def compose():
             return hydra.compose("ppo_trainer", list(overrides))
 
     return compose
+
+
+@pytest.fixture(scope="session")
+def recipe_with(compose):
+    """A recipe with plain `key=value` flags. Composing takes most of a second, so each recipe is composed once."""
+    from omegaconf import OmegaConf
+
+    composed = functools.cache(lambda recipe: pickle.dumps(compose(f"+recipe={recipe}")))
+
+    def recipe_with(recipe, *flags):
+        config = pickle.loads(composed(recipe))
+        OmegaConf.set_struct(config, False)
+        config.merge_with_dotlist([flag.lstrip("+") for flag in flags])
+        OmegaConf.set_struct(config, True)
+        return config
+
+    return recipe_with

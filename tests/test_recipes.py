@@ -43,11 +43,11 @@ def flat(config):
 
 @pytest.mark.parametrize("overlay", ["", ",megatron", ",cpu"])
 @pytest.mark.parametrize("recipe", METHODS)
-def test_every_recipe_composes_with_each_overlay(compose, monkeypatch, recipe, overlay):
+def test_every_recipe_composes_with_each_overlay(recipe_with, monkeypatch, recipe, overlay):
     flags = USERS_OWN if recipe == "plugin" else ()
     if overlay != ",cpu":
         flags += ("trainer.nnodes=8", "actor_rollout_ref.rollout.name=vllm")
-    config = compose(f"+recipe=[{recipe}{overlay}]", *flags)
+    config = recipe_with(f"[{recipe}{overlay}]", *flags)
     assert type(validate(config)).__name__ == ("McoreActorConfig" if overlay == ",megatron" else "FSDPActorConfig")
     monkeypatch.setenv("VERL_PLATFORM", "cpu")
     assert (preflight.problems(config) == []) == (overlay == ",cpu")
@@ -84,8 +84,8 @@ def test_plugin_changes_no_hyper_parameter_and_states_the_defaults(compose):
         ("rl_plus", "", 1e-6, 64),
     ],
 )
-def test_rate_and_mini_batches_follow_the_users_batch(compose, recipe, flags, rate, mini_batch):
-    actor = compose(f"+recipe={recipe}", *flags.split()).actor_rollout_ref.actor
+def test_rate_and_mini_batches_follow_the_users_batch(recipe_with, recipe, flags, rate, mini_batch):
+    actor = recipe_with(recipe, *flags.split()).actor_rollout_ref.actor
     assert (actor.optim.lr, actor.ppo_mini_batch_size) == (pytest.approx(rate, rel=1e-3), mini_batch)
 
 

@@ -48,9 +48,9 @@ HALF = "brorl.train_fraction=0.5"
         ("brorl", "reward.custom_reward_function.path=/no/such.py", "reward.custom_reward_function"),
     ],
 )
-def test_refusal_names_the_key_and_the_cure(compose, recipe, flags, words):
+def test_refusal_names_the_key_and_the_cure(recipe_with, recipe, flags, words):
     with pytest.raises(UsageError) as refusal:
-        check_launch(compose(f"+recipe={recipe}", *flags.split()))
+        check_launch(recipe_with(recipe, *flags.split()))
     assert [word for word in words.split() if word not in str(refusal.value)] == []
 
 
@@ -70,7 +70,7 @@ def test_a_refusal_ends_the_launch_although_hydra_swallows_exceptions(compose):
         ("cpu", "cpu", [], "algorithm.adv_estimator"),
     ],
 )
-def test_cpu_refusals(compose, monkeypatch, platform, recipe, flags, word):
+def test_cpu_refusals(recipe_with, monkeypatch, platform, recipe, flags, word):
     monkeypatch.setenv("VERL_PLATFORM", platform)
     with pytest.raises(SystemExit, match=word):
-        preflight.CpuPreflight().on_job_start(compose(f"+recipe={recipe}", *flags))
+        preflight.CpuPreflight().on_job_start(recipe_with(recipe, *flags))

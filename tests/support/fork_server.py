@@ -1,7 +1,7 @@
 """Starts Python processes by forking one that has imported torch, transformers, Ray and verl already.
 
-A launch of main_ppo starts ten processes that would each spend some 15 s on those imports. The test of the wheel and
-the demo do without this, so they show that a new process finds the plugin by itself.
+A launch of main_ppo starts ten processes that would each spend some 15 s on those imports. The demo does without
+this, and so shows that each new process finds the plugin by itself.
 
     python fork_server.py serve SOCKET
     python fork_server.py SOCKET (SCRIPT | -m MODULE) [ARG...]
@@ -27,6 +27,12 @@ def serve(path):
     for name in PRELOADED:
         importlib.import_module(name)
     gc.freeze()
+    # Ray starts each worker through a script that imports Ray once more. Have that forked too.
+    with open(path + ".python", "w") as python:
+        fork = f'exec "{sys.executable}" -S "{__file__}" "{path}" "$@"'
+        python.write(f'#!/bin/sh\ncase "$1" in *setup_worker.py) {fork};; esac\nexec "{sys.executable}" "$@"\n')
+    os.chmod(python.name, 0o755)
+    sys.executable = python.name
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(path + ".new")

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from verl.checkpoint_engine import CheckpointEngine, CheckpointEngineRegistry
 
+import verl_brorl.cpu.replica  # noqa: F401  (a stand-alone worker imports this module, and no other of ours, in time)
+
 
 @CheckpointEngineRegistry.register("cpu")
 class FileCheckpointEngine(CheckpointEngine):

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class AsyncSampler(BaseSampler, ReplayBufferAsync):
     def __init__(self, manager: "LargeNRolloutManager", stock_buffer: ReplayBufferAsync) -> None:
         BaseSampler.__init__(self, manager)
-        vars(self).update(vars(stock_buffer))
+        self.__dict__.update(vars(stock_buffer))
         self._batch_size = self.config.data.train_batch_size
         self._planned = self._batch_size * self.config.actor_rollout_ref.rollout.n
         self._listing_s = 0.0

@@ -254,7 +254,7 @@ class RolloutWorker(AgentLoopWorker):
     def _expert(self, job: Job, number: int, unanswered: AgentLoopOutput, candidate: Candidate) -> Trajectory:
         length = len(candidate.token_ids)
         log_probs = candidate.teacher_log_probs or [0.0] * length
-        answer = {
+        answer: dict[str, Any] = {
             "response_ids": candidate.token_ids,
             "response_mask": [1] * length,
             "response_logprobs": log_probs if self.rollout_config.calculate_log_probs else None,

@@ -16,7 +16,7 @@ from verl.utils.checkpoint.checkpoint_manager import get_checkpoint_tracker_file
 
 from verl_brorl.config import Settings
 from verl_brorl.errors import UsageError
-from verl_brorl.rows import TRAIN
+from verl_brorl.rows import TRAIN, Sampler
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ REFERENCE_FOLDER = "actor/reference"
 
 
 class Checkpoints(PPOTrainer):
+    replay_buffer: Sampler
     settings: Settings
     _reference_step = 0  # the step whose weights the reference has; 0 for the model that the run started from
     _sampler_state: dict[str, float] | None = None

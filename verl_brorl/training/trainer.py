@@ -88,7 +88,7 @@ class PluginTrainer(Checkpoints, Validation):
         )
 
     def fit(self, agent_loop_manager: Any) -> None:
-        self.replay_buffer: Any = agent_loop_manager.sampler(self.replay_buffer, self._abort_requests)
+        self.replay_buffer = agent_loop_manager.sampler(self.replay_buffer, self._abort_requests)
         if self._sampler_state:
             self.replay_buffer.load_state_dict(self._sampler_state)
         super().fit(agent_loop_manager)

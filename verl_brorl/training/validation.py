@@ -13,13 +13,14 @@ from verl.utils import tensordict_utils as tu
 
 from verl_brorl.config import scores_after_sampling
 from verl_brorl.core import pass_at_k, powers_of_two
-from verl_brorl.rows import VALIDATION, Group, Row
+from verl_brorl.rows import VALIDATION, Group, Row, Sampler
 from verl_brorl.run_log import ProblemCount, RunLog
 from verl_brorl.training.store import CHUNK_ROWS
 from verl_brorl.training.transcripts import Transcript, transcripts
 
 
 class Validation(PPOTrainer):
+    replay_buffer: Sampler
     run_log: RunLog
 
     def _validate(self) -> dict[str, float]:
