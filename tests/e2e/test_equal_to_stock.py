@@ -22,6 +22,7 @@ COMMON = (
 GRPO = (*COMMON, "algorithm.adv_estimator=grpo")
 # Time and memory, and means over micro-batches, which depend on the order of the rows.
 MAY_DIFFER = ("timing_", "perf/", "actor/perf/", "actor/ppo_kl", "actor/pg_clipfrac")
+MAY_DIFFER += ("rollout_corr/rollout_rs_token_k2_std",)  # see docs/metrics.md
 
 
 def assert_equal_runs(plugin, stock):

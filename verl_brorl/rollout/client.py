@@ -9,6 +9,8 @@ from typing import Any
 
 from verl.workers.rollout.replica import TokenOutput
 
+from verl_brorl.rollout.routing import BatchedBalancer
+
 _FIRST_RETRY_DELAY_S = 0.1
 _LONGEST_RETRY_DELAY_S = 5.0
 
@@ -114,5 +116,8 @@ def reliable_client(client: Any, retries: int) -> Any:
     reliable = copy.copy(client)
     reliable.__class__ = type(f"Reliable{type(client).__name__}", (_Reliable, type(client)), {})
     reliable.retries, reliable.in_flight = retries, set()
-    reliable._deterministic = client.config.actor_rollout_ref.rollout.full_determinism
+    rollout = client.config.actor_rollout_ref.rollout
+    reliable._deterministic = rollout.full_determinism
+    if not rollout.router_config_path:  # a user's own router may take other arguments, or be asynchronous
+        reliable._load_balancer = BatchedBalancer(client._load_balancer)
     return reliable
