@@ -34,7 +34,8 @@ def measure(folder, python, kind, recipe, *overrides):
         "algorithm.adv_estimator=grpo",
         *overrides,
     ]
-    with private_ray(command, folder / "log", {"PYTHONPATH": str(HERE)}) as process:
+    env = {"PYTHONPATH": str(HERE), "OMP_NUM_THREADS": "1"}  # as Ray gives verl's driver
+    with private_ray(command, folder / "log", env) as process:
         if process.wait():
             sys.exit((folder / "log").read_text()[-4000:])
     return json.loads((folder / "result.json").read_text())

@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from verl.trainer.ppo.utils import need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 
-from verl_brorl.config import Settings, dotted_keys
+from verl_brorl.config import Settings
 from verl_brorl.cpu import preflight
 from verl_brorl.refusals import check_launch
 
@@ -110,8 +110,3 @@ def test_example_composes(compose, script, tmp_path):
             messages, chat_template=template, tokenize=False, add_generation_prompt=True
         )
         assert text.endswith("1+1\nAssistant: <think>\n")
-
-
-def test_every_setting_is_documented():
-    manual = (ROOT / "docs/settings.md").read_text()
-    assert [key for key in dotted_keys(asdict(Settings())) if f"`{key}`" not in manual] == []

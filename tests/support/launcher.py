@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from support.manual import undocumented_metrics
 from verl_brorl.local_ray import MAIN_PPO, private_ray
 
 SUPPORT = Path(__file__).parent
@@ -104,4 +105,5 @@ class Launcher:
             run.status = process.poll()
         expected = run.status is None if kill_when else bool(run.status) == fails
         assert expected, f"main_ppo ended with {run.status}:\n{run.log[-6000:]}"
+        assert not undocumented_metrics({name for metrics in run.metrics.values() for name in metrics})
         return run

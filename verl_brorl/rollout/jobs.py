@@ -34,15 +34,15 @@ class Job:
 
 
 def prompts_of(batch: TensorDict) -> Iterator[dict[str, Any]]:
-    columns = dict(batch.items())
-    for row in range(len(batch)):
-        yield {name: _value(column, row) for name, column in columns.items()}
+    columns = {name: _values(column, len(batch)) for name, column in batch.items()}
+    for values in zip(*columns.values(), strict=True):
+        yield dict(zip(columns, values, strict=True))
 
 
-def _value(column: Any, row: int) -> Any:
+def _values(column: Any, rows: int) -> list[Any]:
     if isinstance(column, torch.Tensor):
-        return column[row].clone()
-    return column.data if isinstance(column, NonTensorData) else column[row].data
+        return [value.clone() for value in column.unbind()]
+    return [column.data] * rows if isinstance(column, NonTensorData) else [each.data for each in column.tensordicts]
 
 
 def problem_id(prompt: dict[str, Any]) -> str:

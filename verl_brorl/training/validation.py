@@ -29,7 +29,9 @@ class Validation(PPOTrainer):
         groups: list[Group] = []
         texts: dict[str, Transcript] = {}
         for prompts in self.val_dataloader:
-            self._submit_validation(prompts)
+            # verl's batch is the whole file, and a TensorDict takes kilobytes for each cell of text.
+            for first in range(0, len(prompts["raw_prompt"]), CHUNK_ROWS):
+                self._submit_validation({name: column[first : first + CHUNK_ROWS] for name, column in prompts.items()})
             stored: list[Row] = []
             for group in self.replay_buffer.validation_groups():
                 groups.append(group)
