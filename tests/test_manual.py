@@ -12,7 +12,9 @@ from verl_brorl.config import Settings, dotted_keys
 from verl_brorl.refusals import check_launch
 
 # In place of the manual's <your flags>: the least that stock verl needs to run GRPO.
-USERS_OWN = "algorithm.adv_estimator=grpo actor_rollout_ref.actor.use_dynamic_bsz=true actor_rollout_ref.rollout.name=vllm"
+USERS_OWN = (
+    "algorithm.adv_estimator=grpo actor_rollout_ref.actor.use_dynamic_bsz=true actor_rollout_ref.rollout.name=vllm"
+)
 COMMANDS = [
     command
     for page in PAGES

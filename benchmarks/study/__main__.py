@@ -14,14 +14,16 @@ from verl_brorl.analysis.output import write_whole
 
 sys.path.append(str(summary.ROOT / "tests"))
 
-from support.launcher import forked_python  # noqa: E402
+from support.launcher import forked_python
 
 
 def _arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.study", description=__doc__)
     parser.add_argument("--rollouts", type=int, default=summary.BUDGET, help="a run's budget (default: %(default)s)")
     parser.add_argument("--seeds", type=int, default=3, help="how many (default: %(default)s)")
-    parser.add_argument("--arms", nargs="+", choices=arms.ARMS, default=arms.DEFAULT_ARMS, help="default: the first six")
+    parser.add_argument(
+        "--arms", nargs="+", choices=arms.ARMS, default=arms.DEFAULT_ARMS, help="default: the first six"
+    )
     parser.add_argument(
         "--out",
         type=Path,

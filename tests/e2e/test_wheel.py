@@ -21,7 +21,11 @@ def test_the_wheel_trains(inputs, tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source], check=True)
     shutil.rmtree(source)
     venv.create(environment, symlinks=True)
-    python, (site,), (wheel,) = environment / "bin/python", environment.glob("lib/*/site-packages"), tmp_path.glob("*.whl")
+    python, (site,), (wheel,) = (
+        environment / "bin/python",
+        environment.glob("lib/*/site-packages"),
+        tmp_path.glob("*.whl"),
+    )
     subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", wheel], check=True)
     # Borrows the dependencies, which take minutes to install. A plain path does not activate the editable install.
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
