@@ -25,7 +25,9 @@ def help_seconds():
 
 
 def import_seconds():
-    output = subprocess.check_output([sys.executable, "-c", IMPORTS], env=os.environ | {"VERL_USE_EXTERNAL_PLUGINS": "none"})
+    output = subprocess.check_output(
+        [sys.executable, "-c", IMPORTS], env=os.environ | {"VERL_USE_EXTERNAL_PLUGINS": "none"}
+    )
     return tuple(map(float, output.split()[-2:]))
 
 

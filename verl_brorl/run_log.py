@@ -16,6 +16,8 @@ from typing import Any
 
 from verl_brorl.errors import UsageError
 
+__all__ = ["History", "ProblemCount", "Step", "read_history"]
+
 FILE_NAME = "brorl_run.jsonl"
 VERSION = 1
 
