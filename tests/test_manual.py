@@ -50,6 +50,7 @@ def test_documented_keys_exist(recipe_with):
         head, _, rest = key.partition(".")
         return head in node and (not rest or exists(node[head], rest))
 
+    keys.discard("reward_model.ground_truth")  # a dataset column
     assert len(keys) > 50
     assert sorted(key for key in keys if not key.endswith((".md", ".py", ".json")) and not exists(config, key)) == []
 
