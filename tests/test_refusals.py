@@ -54,6 +54,13 @@ def test_refusal_names_the_key_and_the_cure(recipe_with, recipe, flags, words):
     assert [word for word in words.split() if word not in str(refusal.value)] == []
 
 
+def test_the_cpu_platform_without_its_overlay_is_refused(recipe_with, monkeypatch):
+    monkeypatch.setenv("VERL_PLATFORM", "cpu")
+    Preflight().on_job_start(recipe_with("[brorl,cpu]"))
+    with pytest.raises(SystemExit, match="needs the overlay"):
+        Preflight().on_job_start(recipe_with("brorl"))
+
+
 def test_a_refusal_ends_the_launch_although_hydra_swallows_exceptions(compose):
     with pytest.raises(SystemExit, match="use_v1"):
         Preflight().on_job_start(compose("+recipe=plugin", "trainer.use_v1=false"))

@@ -1,5 +1,6 @@
 """Refuses combinations of settings that cannot work, before Ray starts. Each message names the keys and the cure."""
 
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -43,10 +44,17 @@ class Preflight(Callback):
 
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
         try:
+            _check_platform(config)
             check_launch(config)
         except UsageError as error:
             # Hydra turns a callback's exception into a warning, but lets it exit.
             sys.exit(f"verl-brorl: {error}")
+
+
+def _check_platform(config: DictConfig) -> None:
+    """Without the overlay, verl would wait for ever for the CPUs of a cluster."""
+    if os.getenv("VERL_PLATFORM", "").strip().lower() == "cpu" and config.trainer.device != "cpu":
+        raise UsageError("VERL_PLATFORM=cpu needs the overlay, as in +recipe=[rl_plus,cpu]. With GPUs, unset it.")
 
 
 def check_launch(config: DictConfig) -> None:
