@@ -42,12 +42,7 @@ def write_data(folder: Path) -> None:
     pq.write_table(pa.Table.from_pylist(rows[HELD_OUT:]), folder / "train.parquet")
 
 
-def fastest_dtype() -> str:
-    """bfloat16 is several times faster than float32 on a processor that has it, and slower where it is emulated."""
-    return "bfloat16" if "avx512_bf16" in Path("/proc/cpuinfo").read_text() else "float32"
-
-
-def command(recipe: str, model: str, dtype: str, folder: Path) -> list[str]:
+def command(recipe: str, model: str, folder: Path) -> list[str]:
     paths = {
         "actor_rollout_ref.model.path": Path(model).absolute() if Path(model).exists() else model,
         "data.train_files": folder / "train.parquet",
@@ -62,7 +57,6 @@ def command(recipe: str, model: str, dtype: str, folder: Path) -> list[str]:
         "data.max_prompt_length=128",
         "data.max_response_length=24",
         "actor_rollout_ref.rollout.n=8",
-        f"actor_rollout_ref.rollout.dtype={dtype}",
         "actor_rollout_ref.actor.ppo_mini_batch_size=8",
         "actor_rollout_ref.actor.optim.lr=3e-5",  # ten steps at the papers' rates would change nothing
         "actor_rollout_ref.rollout.val_kwargs.n=1",

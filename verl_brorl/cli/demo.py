@@ -13,9 +13,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder (default: %(default)s)"
     )
     parser.add_argument(
-        "--dtype", choices=("float32", "bfloat16"), help="default: bfloat16 if the processor has it, else float32"
-    )
-    parser.add_argument(
         "--out", type=Path, help="the folder for the data, the log and the report (default: runs/demo-RECIPE)"
     )
 
@@ -31,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     folder = (args.out or Path("runs", f"demo-{args.recipe}")).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     demo.write_data(folder)
-    command = demo.command(args.recipe, args.model, args.dtype or demo.fastest_dtype(), folder)
+    command = demo.command(args.recipe, args.model, folder)
     print("VERL_PLATFORM=cpu " + " \\\n    ".join([shlex.join(command[:4]), *map(shlex.quote, command[4:])]))
     print(f"\nverl's output goes to {folder / demo.LOG_NAME}\n")
     history = None
