@@ -15,7 +15,7 @@ from verl_brorl.errors import UsageError
 from verl_brorl.local_ray import MAIN_PPO, private_ray
 from verl_brorl.run_log import FILE_NAME, History, read_history
 
-STEPS = 10
+STEPS = 6
 HELD_OUT = 100
 LOG_NAME = "verl.log"
 
@@ -58,7 +58,7 @@ def command(recipe: str, model: str, folder: Path) -> list[str]:
         "data.max_response_length=24",
         "actor_rollout_ref.rollout.n=8",
         "actor_rollout_ref.actor.ppo_mini_batch_size=8",
-        "actor_rollout_ref.actor.optim.lr=3e-5",  # ten steps at the papers' rates would change nothing
+        "actor_rollout_ref.actor.optim.lr=3e-5",  # a few steps at the papers' rates would change nothing
         "actor_rollout_ref.rollout.val_kwargs.n=1",
         "actor_rollout_ref.rollout.val_kwargs.temperature=0",
         f"trainer.total_training_steps={STEPS}",
