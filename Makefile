@@ -14,7 +14,7 @@ test-all: lint
 	$(BIN)/pytest
 
 test-quick: $(READY)
-	$(BIN)/pytest -m "not slow and not e2e"
+	$(BIN)/pytest -m "not slow and not e2e and not costly"
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -41,6 +41,7 @@ def flat(config):
     return dict(walk(OmegaConf.to_container(config), ""))
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("overlay", ["", ",megatron", ",cpu"])
 @pytest.mark.parametrize("recipe", METHODS)
 def test_every_recipe_composes_with_each_overlay(recipe_with, monkeypatch, recipe, overlay):
@@ -89,6 +90,7 @@ def test_rate_and_mini_batches_follow_the_users_batch(recipe_with, recipe, flags
     assert (actor.optim.lr, actor.ppo_mini_batch_size) == (pytest.approx(rate, rel=1e-3), mini_batch)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.sh")), ids=lambda script: script.name)
 def test_example_composes(compose, script, tmp_path):
     (tmp_path / "python").write_text('#!/bin/sh\nprintf "%s\\0" "$@"\n')

@@ -120,6 +120,7 @@ print(json.dumps([before, snapshot()]))
 """
 
 
+@pytest.mark.costly
 def test_installing_the_package_adds_four_names_and_changes_nothing(tmp_path):
     env = os.environ | {"VERL_USE_EXTERNAL_PLUGINS": "none", "VERL_PLATFORM": ""}
     output = subprocess.run([sys.executable, "-c", SNAPSHOT], env=env, cwd=tmp_path, capture_output=True, check=True)

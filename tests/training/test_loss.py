@@ -18,6 +18,7 @@ from verl_brorl.training.store import TrainRow
 
 LENGTHS, ADVANTAGES, PROMPT = [3, 5, 2, 4, 6, 1], [0.9, -0.5, 0.0, 0.2, -0.1, 0.4], 2
 AGGREGATIONS = ["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm", "token-sum"]
+GRID = 2000
 
 
 @pytest.fixture(scope="module")
@@ -89,27 +90,32 @@ class FixedDraw:
         self.random, self.permutation = lambda: number, np.arange
 
 
+@pytest.fixture(scope="module")
+def subsets():
+    """The draw depends on one uniform number, so a fine grid over it gives each subset's probability."""
+    subsets = {}
+    for point in range(GRID):
+        rows = [TrainRow(f"a_{n}_0", PROMPT, size, size, 2, 1, 0, 0) for n, size in enumerate(LENGTHS)]
+        for row, advantage in zip(rows, ADVANTAGES, strict=True):
+            row.advantage = advantage
+        parts = minibatches.subsample(rows, 0.5, 1, 1, FixedDraw((point + 0.5) / GRID))
+        minibatches.assign_denominators(parts, rows, evenly=True)
+        subsets.setdefault(tuple(row.position[0] for row in parts[0]), []).append(parts[0])
+    return subsets
+
+
 @pytest.mark.parametrize(
     ("loss_mode", "aggregation"),
     [(mode, "token-mean") for mode in ROW_SEPARABLE_LOSSES] + [("vanilla", mode) for mode in AGGREGATIONS[1:]],
 )
-def test_the_mean_of_the_subsampled_gradient_is_stock_verls_full_one(actor_config, loss_mode, aggregation):
+def test_the_mean_of_the_subsampled_gradient_is_stock_verls_full_one(actor_config, subsets, loss_mode, aggregation):
     config, batch = actor_config(loss_mode, aggregation), Batch()
     _, _, full = batch.run(lambda **inputs: ppo_loss(config, **inputs), range(len(LENGTHS)))
-    # The draw depends on one uniform number, so a fine grid over it gives each subset's probability.
-    subsets, grid = {}, 2000
-    for point in range(grid):
-        rows = [TrainRow(f"a_{n}_0", PROMPT, size, size, 2, 1, 0, 0) for n, size in enumerate(LENGTHS)]
-        for row, advantage in zip(rows, ADVANTAGES, strict=True):
-            row.advantage = advantage
-        parts = minibatches.subsample(rows, 0.5, 1, 1, FixedDraw((point + 0.5) / grid))
-        minibatches.assign_denominators(parts, rows, evenly=True)
-        subsets.setdefault(tuple(row.position[0] for row in parts[0]), []).append(parts[0])
     mean = 0
     for numbers, draws in subsets.items():
         weights, denominators = zip(*((row.weight, row.token_denominator) for row in draws[0]), strict=True)
         row_fields = {fields.ROW_WEIGHT: weights, fields.TOKEN_DENOMINATOR: denominators}
-        mean = mean + batch.run(ActorLoss(config, 0.5, "mis"), numbers, **row_fields)[2] * len(draws) / grid
+        mean = mean + batch.run(ActorLoss(config, 0.5, "mis"), numbers, **row_fields)[2] * len(draws) / GRID
     assert {len(numbers) for numbers in subsets} == {3}
     assert (mean - full).norm() < 5e-3 * full.norm()
 
