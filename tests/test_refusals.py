@@ -56,6 +56,7 @@ def test_refusal_names_the_key_and_the_cure(recipe_with, recipe, flags, words):
 
 def test_the_cpu_platform_without_its_overlay_is_refused(recipe_with, monkeypatch):
     monkeypatch.setenv("VERL_PLATFORM", "cpu")
+    monkeypatch.setenv("RAY_ADDRESS", "auto")  # so that verl's default paths need not exist
     Preflight().on_job_start(recipe_with("[brorl,cpu]"))
     with pytest.raises(SystemExit, match="needs the overlay"):
         Preflight().on_job_start(recipe_with("brorl"))

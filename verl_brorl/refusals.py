@@ -21,6 +21,7 @@ from verl_brorl.config import (
     stock_path_cause,
 )
 from verl_brorl.errors import UsageError
+from verl_brorl.input_paths import path_problems
 
 MANAGER = "verl_brorl.rollout.LargeNRolloutManager"
 # Each is a sum over rows with batch-wide denominators, so scaling a row's gradient weighs that row exactly.
@@ -46,6 +47,8 @@ class Preflight(Callback):
         try:
             _check_platform(config)
             check_launch(config)
+            if problems := list(path_problems(config)):
+                raise UsageError("\n".join(problems))
         except UsageError as error:
             # Hydra turns a callback's exception into a warning, but lets it exit.
             sys.exit(f"verl-brorl: {error}")
