@@ -35,6 +35,7 @@ def test_every_metric_named_in_the_source_is_documented():
     assert undocumented_metrics([*names, "brorl/groups/mixed@8", "brorl/groups/new"]) == ["brorl/groups/new"]
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.split()[0])
 def test_documented_command_composes(compose, command):
     recipe, *flags = shlex.split(re.sub("<[^>]*whole[^>]*>", USERS_OWN, re.sub("<your data[^>]*>", "", command)))

@@ -1,6 +1,8 @@
 import sys
 from pathlib import Path
 
+import pytest
+
 from verl_brorl.rollout.demand import KeepRate, needed_prefix
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
@@ -22,6 +24,7 @@ def test_groups_that_finish_early_do_not_sway_the_estimate():
     assert KeepRate(kept=100, judged=200).groups_to_start([None] * 270 + [False] * 100, 128) == 0
 
 
+@pytest.mark.costly
 def test_128_groups_at_62_percent_take_few_groups_and_rounds():
     from sampling import simulate
 
