@@ -26,7 +26,8 @@ def test_ray_stays_on_loopback_and_ctrl_c_leaves_no_process(inputs, tmp_path):
             wait_until(lambda: log.exists() and "Started a local Ray instance" in log.read_text(), demo, log)
             (leader,) = psutil.Process(demo.pid).children()
             processes = session_processes(leader.pid)
-            (raylet,) = (process for process in processes if process.name() == "raylet")
+            # Not among all processes: a worker that the raylet has just forked still bears its name.
+            (raylet,) = (process for process in leader.children() if process.name() == "raylet")
             assert "--node_ip_address=127.0.0.1" in raylet.cmdline()
         finally:
             demo.send_signal(signal.SIGINT)
