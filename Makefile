@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
+ENGINES := .venv-engines
+SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 
-.PHONY: demo test test-all test-quick lint benchmark
+.PHONY: demo test test-all test-quick test-engines lint benchmark
 
 demo: $(READY)
 	$(BIN)/verl-brorl demo
@@ -10,8 +12,12 @@ demo: $(READY)
 test: lint
 	$(BIN)/pytest -m "not slow"
 
-test-all: lint
+test-all: lint $(ENGINES)/installed
 	$(BIN)/pytest
+	$(ENGINES)/bin/python -m pytest tests/engines
+
+test-engines: $(ENGINES)/installed
+	$(ENGINES)/bin/python -m pytest tests/engines -m "not slow"
 
 test-quick: $(READY)
 	$(BIN)/pytest -m "not slow and not e2e and not costly"
@@ -28,4 +34,11 @@ benchmark: $(READY)
 $(READY): pyproject.toml setup.py constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# vLLM and Megatron get an environment of their own, which sees the packages of the first.
+$(ENGINES)/installed: $(READY) tests/engines/requirements.txt
+	$(BIN)/python -m venv --clear $(ENGINES)
+	$(ENGINES)/bin/pip install --quiet --no-deps --requirement tests/engines/requirements.txt
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" >"$$($(ENGINES)/bin/python $(SITE))/project.pth"
 	touch $@

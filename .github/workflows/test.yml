@@ -22,4 +22,4 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: constraints.txt
-      - run: make test
+      - run: .ci/run

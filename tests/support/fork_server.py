@@ -3,7 +3,7 @@
 A launch of main_ppo starts ten processes that would each spend some 15 s on those imports. The demo does without
 this, and so shows that each new process finds the plugin by itself.
 
-    python fork_server.py serve SOCKET
+    python fork_server.py serve SOCKET [MODULE...]
     python fork_server.py SOCKET (SCRIPT | -m MODULE) [ARG...]
 """
 
@@ -20,11 +20,11 @@ PRELOADED = """
 """.split()  # noqa: SIM905
 
 
-def serve(path):
+def serve(path, *modules):
     import gc
     import importlib
 
-    for name in PRELOADED:
+    for name in (*PRELOADED, *modules):
         importlib.import_module(name)
     gc.freeze()
     # Ray starts each worker through a script that imports Ray once more. Have that forked too.
@@ -93,6 +93,6 @@ def run(path, argv):
 
 if __name__ == "__main__":
     if sys.argv[1] == "serve":
-        serve(sys.argv[2])
+        serve(*sys.argv[2:])
     else:
         sys.exit(run(sys.argv[1], sys.argv[2:]))

@@ -4,7 +4,7 @@ import json
 import sys
 import time
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from support.manual import undocumented_metrics
@@ -23,13 +23,13 @@ def wait_until(condition, process, log):
 
 
 @contextmanager
-def forked_python(folder):
-    """A command that stands in for `python`, and starts at once."""
+def forked_python(folder, preloaded=(), env=None):
+    """A command that stands in for `python`, and starts at once. `preloaded` names further modules to import."""
     socket, log = folder / "socket", folder / "fork_server.log"
     script = str(SUPPORT / "fork_server.py")
     # Libraries read these as they load.
-    env = {"OMP_NUM_THREADS": "1", "TQ_NUM_THREADS": "1"}
-    with private_ray([sys.executable, script, "serve", str(socket)], log, env) as server:
+    env = {"OMP_NUM_THREADS": "1", "TQ_NUM_THREADS": "1"} | (env or {})
+    with private_ray([sys.executable, script, "serve", str(socket), *preloaded], log, env) as server:
         wait_until(socket.exists, server, log)
         assert socket.exists(), log.read_text()
         yield [sys.executable, "-S", script, str(socket)]
@@ -43,6 +43,7 @@ def read_lines(path):
 @dataclass
 class Run:
     folder: Path
+    model: Path  # the one that it started from
     status: int | None = None
 
     @property
@@ -68,10 +69,11 @@ class Run:
 class Launcher:
     python: list[str]
     inputs: Path  # holds model/, train.parquet and val.parquet
+    env: dict[str, str] = field(default_factory=dict)
 
     def __call__(self, folder, recipe, *overrides, fails=False, kill_when=None):
         folder.mkdir(exist_ok=True)
-        run = Run(folder)
+        run = Run(folder, self.inputs / "model")
         (folder / "metrics.jsonl").unlink(missing_ok=True)
         command = [
             *self.python,
@@ -99,7 +101,7 @@ class Launcher:
             "RAY_DEDUP_LOGS": "0",
             "TEST_RUN_FOLDER": str(folder),
             "VERL_FILE_LOGGER_PATH": str(folder / "metrics.jsonl"),
-        }
+        } | self.env
         with private_ray(command, folder / "log", env) as process:
             wait_until(lambda: kill_when and kill_when(run), process, folder / "log")
             run.status = process.poll()

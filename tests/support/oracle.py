@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass
 
 import torch
+from transformers import AutoModelForCausalLM
 
 from support import tiny
 from support.launcher import RESPONSE_LENGTH
@@ -20,7 +21,7 @@ PLAIN_SGD = (
 
 
 def model_after(run, step):
-    model = tiny.make_model()
+    model = AutoModelForCausalLM.from_pretrained(run.model)
     if step:
         files = sorted((run.folder / f"global_step_{step}/actor").glob("model_world_size_*_rank_*.pt"))
         ranks = [torch.load(file, weights_only=False) for file in files]

@@ -18,13 +18,13 @@ def make_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=EOS, pad_token=EOS, chat_template=TEMPLATE)
 
 
-def make_model(seed=0):
+def make_model(seed=0, hidden_size=32, layers=2):
     torch.manual_seed(seed)
     config = LlamaConfig(
         vocab_size=len(CHARACTERS) + 1,
-        hidden_size=32,
+        hidden_size=hidden_size,
         intermediate_size=64,
-        num_hidden_layers=2,
+        num_hidden_layers=layers,
         num_attention_heads=2,
         max_position_embeddings=256,
         initializer_range=0.1,
@@ -35,8 +35,8 @@ def make_model(seed=0):
     return LlamaForCausalLM(config).eval()
 
 
-def save_model(folder):
-    make_model().save_pretrained(folder)
+def save_model(folder, **sizes):
+    make_model(**sizes).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
 
@@ -56,3 +56,13 @@ def problem(number, source="sums", **columns):
 def save_rows(path, rows):
     pd.DataFrame(rows).to_parquet(path)
     return path
+
+
+def save_inputs(folder, **sizes):
+    """What a `Launcher` trains on."""
+    save_model(folder / "model", **sizes)
+    save_rows(folder / "train.parquet", [problem(number) for number in range(400)])
+    # Two sources, and the first repeats its prompts, as validation files do.
+    validation = [problem(number % 3, "repeated") for number in range(6)]
+    save_rows(folder / "val.parquet", validation + [problem(number, "single") for number in range(3, 8)])
+    return folder
