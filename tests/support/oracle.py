@@ -86,9 +86,9 @@ class Method:
                 tokens += weight * len(p)
         return total / (tokens if self.token_mean else len(groups) * rows_a_group * 128)
 
-    def error(self, run, step, mini_batches=1, n=8):
+    def error(self, run, step, mini_batches=1, n=8, reference_step=0):
         """The distance between the run's update and the oracle's, relative to the oracle's."""
-        old_model, reference, groups = model_after(run, step - 1), model_after(run, 0), run.groups(step)
+        old_model, reference, groups = model_after(run, step - 1), model_after(run, reference_step), run.groups(step)
         model, size = copy.deepcopy(old_model), len(groups) // mini_batches
         optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE)
         for first in range(0, len(groups), size):
