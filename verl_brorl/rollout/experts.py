@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from verl_brorl.rollout.scorer import Fault, Reward
+from verl_brorl.rollout.results import Fault, Reward
 from verl_brorl.rollout.traces import TraceEncoder, read_traces
 
 # What becomes of an expert's place, and the cure when it is that of most.

@@ -1,26 +1,23 @@
 """The process that runs the user's reward function, in place of verl's reward worker.
 
-A call that raises, returns no finite score or outlasts its limit gives a `Fault`. The limit starts when the call does.
-A late call's thread is interrupted and never reused. A call that freezes the whole interpreter ends the process, which
-Ray restarts.
+A call that raises, returns no finite score or outlasts its limit gives a `Fault`. A call that freezes the whole
+interpreter ends the process, which Ray restarts.
 """
 
 import asyncio
-import ctypes
 import faulthandler
 import inspect
 import math
 import os
 import sys
-import threading
+import time
 import traceback
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import ContextVar
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from omegaconf import DictConfig
 from tensordict import TensorDict
@@ -29,6 +26,8 @@ from verl.experimental.reward_loop.reward_loop import RewardLoopWorker
 from verl.protocol import DataProto
 
 from verl_brorl.config import load_settings
+from verl_brorl.rollout.calls import ThreadPerCall, TimedCalls
+from verl_brorl.rollout.results import Fault, Reward, checked_reward
 
 _CONCURRENT_THREADS = min(32, (os.cpu_count() or 1) + 4)  # as in verl, which uses asyncio's default pool
 _CONCURRENT_COROUTINES = 512
@@ -45,53 +44,6 @@ class Turn:
     extra_fields: dict[str, Any]
 
 
-@dataclass
-class Reward:
-    score: float
-    info: dict[str, Any]
-
-
-@dataclass
-class Fault:
-    kind: str
-    cause: str
-
-
-def checked_reward(score: Any, info: dict[str, Any]) -> Reward | Fault:
-    """Rewards are stored in float32, so they must be finite there."""
-    for value in (score, info.get("acc", 0.0)):
-        if math.isnan(value) or abs(value) > torch.finfo(torch.float32).max:
-            return Fault("reward_not_finite", f"the reward function returned {value}")
-    return Reward(float(score), info)
-
-
-_threads_of_call: ContextVar[set[int]] = ContextVar("threads_of_call")
-
-
-class _ThreadPerCall(ThreadPoolExecutor):
-    """asyncio accepts only this class as a loop's default executor."""
-
-    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        future: Future[Any] = Future()
-        future.set_running_or_notify_cancel()
-        threads = _threads_of_call.get(set())
-
-        def run() -> None:
-            threads.add(threading.get_ident())
-            try:
-                future.set_result(function(*args, **kwargs))
-            except BaseException as error:
-                # Passed on as they are, SystemExit would stop the event loop and StopIteration would be lost.
-                wrapped = RuntimeError(repr(error))
-                wrapped.__cause__ = error
-                future.set_exception(wrapped)
-            finally:
-                threads.discard(threading.get_ident())
-
-        threading.Thread(target=run, daemon=True).start()
-        return future
-
-
 class Scorer(RewardLoopWorker):
     def __init__(self, config: DictConfig, reward_router_address: str | None) -> None:
         super().__init__(config, reward_router_address)
@@ -99,40 +51,56 @@ class Scorer(RewardLoopWorker):
         function = getattr(self.reward_manager, "compute_score", None)
         waits_on_network = inspect.iscoroutinefunction(function) or reward_router_address is not None
         self._slots = asyncio.Semaphore(_CONCURRENT_COROUTINES if waits_on_network else _CONCURRENT_THREADS)
+        self._calls = TimedCalls(self._timeout)
         self._watchdog: asyncio.Task[None] | None = None
+        self._last_sign_of_life = -math.inf
 
     async def ready(self) -> None:
         if self._watchdog is None:
-            asyncio.get_running_loop().set_default_executor(_ThreadPerCall())
+            asyncio.get_running_loop().set_default_executor(ThreadPerCall())
             self._watchdog = asyncio.create_task(self._exit_when_frozen())
             await asyncio.sleep(0)
 
+    async def retire(self) -> None:
+        """Ends the process, with any that its stuck calls are waiting for."""
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                child.kill()
+        os._exit(0)
+
     async def _exit_when_frozen(self) -> None:
         while True:
-            # This timer runs in C, so it fires even if a call never lets go of the interpreter.
-            faulthandler.dump_traceback_later(self._timeout + _FREEZE_MARGIN_S, exit=True, file=sys.__stderr__ or 2)
+            self._show_life()
             await asyncio.sleep(1)
 
+    def _show_life(self) -> None:
+        if (now := time.monotonic()) - self._last_sign_of_life >= 1:
+            self._last_sign_of_life = now
+            # This timer runs in C, so it fires even if a call never lets go of the interpreter.
+            faulthandler.dump_traceback_later(self._timeout + _FREEZE_MARGIN_S, exit=True, file=sys.__stderr__ or 2)
+
     async def score(self, prompt: dict[str, Any], rollouts: dict[int, list[Turn]]) -> dict[int, Reward | Fault]:
+        """Leaves out the rollouts that it did not start, which means that the process should be replaced."""
         await self.ready()
         rewards = await asyncio.gather(*(self._score_one(prompt, *rollout) for rollout in rollouts.items()))
-        return dict(zip(rollouts, rewards, strict=True))
+        return {number: reward for number, reward in zip(rollouts, rewards, strict=True) if reward}
 
-    async def _score_one(self, prompt: dict[str, Any], number: int, turns: list[Turn]) -> Reward | Fault:
-        threads: set[int] = set()
-        _threads_of_call.set(threads)
+    async def _score_one(self, prompt: dict[str, Any], number: int, turns: list[Turn]) -> Reward | Fault | None:
         async with self._slots:
-            try:
-                async with asyncio.timeout(self._timeout) as limit:
-                    result = await self.compute_score(_reward_input(prompt | {"session_id": number}, turns))
-                return checked_reward(result["reward_score"], result.get("reward_extra_info") or {})
-            except (Exception, asyncio.CancelledError):  # nobody cancels a call, so that too is the function's
-                if not limit.expired():
-                    return Fault("reward_error", f"the reward function failed:\n{traceback.format_exc()}")
-        for thread in list(threads):
-            # A busy loop would otherwise hold its share of the interpreter for ever.
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(SystemExit))
-        return Fault("reward_timeout", f"a reward call outlasted brorl.rollout.reward_timeout_s={self._timeout:g}")
+            if self._calls.is_clogged():
+                return None
+            return await self._calls.run(self._call(prompt | {"session_id": number}, turns)) or Fault(
+                "reward_timeout", f"a reward call outlasted brorl.rollout.reward_timeout_s={self._timeout:g}"
+            )
+
+    async def _call(self, prompt: dict[str, Any], turns: list[Turn]) -> Reward | Fault:
+        try:
+            result = await self.compute_score(_reward_input(prompt, turns))
+            return checked_reward(result["reward_score"], result.get("reward_extra_info") or {})
+        except BaseException:  # from a coroutine, SystemExit would stop the event loop
+            return Fault("reward_error", f"the reward function failed:\n{traceback.format_exc()}")
+        finally:
+            self._show_life()  # many healthy coroutines in a row can keep the watchdog from its turn
 
 
 def _reward_input(prompt: dict[str, Any], turns: list[Turn]) -> DataProto:

@@ -1,11 +1,19 @@
-"""A worker's side of scoring: it finds the one rollout that kills a scorer, so that the others keep their rewards."""
+"""A worker's side of scoring. When a scorer dies or must be replaced, only the rollouts at fault are lost."""
 
 import asyncio
+import logging
+from contextlib import suppress
 from typing import Any
 
 from ray.exceptions import RayActorError
 
-from verl_brorl.rollout.scorer import Fault, Reward, Turn
+from verl_brorl.rollout.results import Fault, Reward
+from verl_brorl.rollout.scorer import Turn
+
+logger = logging.getLogger(__name__)
+
+Rollouts = dict[int, list[Turn]]
+Rewards = dict[int, Reward | Fault]
 
 _DIED = Fault(
     "reward_error",
@@ -14,28 +22,64 @@ _DIED = Fault(
 
 
 class ScorerClient:
-    """No other worker uses this scorer, so holding the lock means having it to oneself."""
+    """No other worker uses this scorer, so holding the lock means that no new call reaches it."""
 
     def __init__(self, scorer: Any) -> None:
         self._scorer = scorer
         self._recovering = asyncio.Lock()
+        self._in_flight: set[asyncio.Future[Rewards]] = set()
+        self._replacements = 0
 
-    async def score(self, prompt: dict[str, Any], rollouts: dict[int, list[Turn]]) -> dict[int, Reward | Fault]:
-        async with self._recovering:
-            pass
-        try:
-            return await self._scorer.score.remote(prompt, rollouts)
-        except RayActorError:
+    async def score(self, prompt: dict[str, Any], rollouts: Rollouts) -> Rewards:
+        rewards: Rewards = {}
+        while waiting := _unscored(rollouts, rewards):
             async with self._recovering:
-                # Another job's call may have been the cause.
-                return await self._score_alone(prompt, rollouts) or {
-                    number: (await self._score_alone(prompt, {number: turns})).get(number, _DIED)
-                    for number, turns in rollouts.items()
-                }
+                replacements = self._replacements
+            try:
+                rewards |= await self._ask(prompt, waiting)
+            except RayActorError:
+                async with self._recovering:
+                    # Another job's call may have been the cause.
+                    rewards |= await self._score_alone(prompt, waiting)
+                    for number, turns in _unscored(rollouts, rewards).items():
+                        rewards |= await self._score_alone(prompt, {number: turns}) or {number: _DIED}
+            if _unscored(rollouts, rewards):
+                async with self._recovering:
+                    if replacements == self._replacements:  # or another job has seen to it
+                        await self._replace()
+        return rewards
 
-    async def _score_alone(self, prompt: dict[str, Any], rollouts: dict[int, list[Turn]]) -> dict[int, Reward | Fault]:
+    async def _ask(self, prompt: dict[str, Any], rollouts: Rollouts) -> Rewards:
+        call = asyncio.ensure_future(self._scorer.score.remote(prompt, rollouts))
+        self._in_flight.add(call)
+        call.add_done_callback(self._in_flight.discard)
+        return await call
+
+    async def _score_alone(self, prompt: dict[str, Any], rollouts: Rollouts) -> Rewards:
+        """Returns what it has so far if the process dies."""
+        rewards: Rewards = {}
+        await self._ready()
+        while waiting := _unscored(rollouts, rewards):
+            try:
+                rewards |= await self._ask(prompt, waiting)
+            except RayActorError:
+                break
+            if _unscored(rollouts, rewards):
+                await self._replace()
+        return rewards
+
+    async def _replace(self) -> None:
+        logger.warning("Replacing a reward process, because calls that timed out in it have not ended.")
+        if self._in_flight:
+            await asyncio.wait(self._in_flight)
+        with suppress(RayActorError):
+            await self._scorer.retire.remote()
+        self._replacements += 1
+        await self._ready()
+
+    async def _ready(self) -> None:
         await self._scorer.ready.options(max_task_retries=-1).remote()
-        try:
-            return await self._scorer.score.remote(prompt, rollouts)
-        except RayActorError:
-            return {}
+
+
+def _unscored(rollouts: Rollouts, rewards: Rewards) -> Rollouts:
+    return {number: turns for number, turns in rollouts.items() if number not in rewards}

@@ -1,6 +1,6 @@
 """From scored trajectories to the rows that are stored. A trajectory without a sound reward is lost, never scored 0."""
 
-import math
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -8,17 +8,23 @@ from omegaconf import DictConfig
 
 from verl_brorl.config import Settings, filter_metric, stock_path_cause
 from verl_brorl.errors import UsageError
+from verl_brorl.extras import without_reward
 from verl_brorl.rewards.length import length_term
 from verl_brorl.rollout.experts import is_correct
 from verl_brorl.rollout.jobs import Job
-from verl_brorl.rollout.scorer import Fault, Reward
+from verl_brorl.rollout.results import Fault, Reward, number_fault
 from verl_brorl.rollout.trajectory import Trajectory
 from verl_brorl.rows import TRAIN, Outcome
+
+# The filter's key counts as mistyped once this many prompts have been scored and no result has had it.
+_PROMPTS_TO_FIND_FILTER_KEY = 16
 
 
 class Settler:
     def __init__(self, config: DictConfig, settings: Settings) -> None:
         self._filter_metric = filter_metric(config)
+        self._filter_key_seen = False
+        self._prompts_without_filter_key: set[str] = set()
         self._length_term = settings.length_term
         self._response_limit = config.actor_rollout_ref.rollout.response_length
         # Python objects cost more to store than tokens do, so rows carry them only where a stage reads them.
@@ -44,17 +50,18 @@ class Settler:
                     fields["reward_model"] = job.prompt.get("reward_model") or {}
                 if self._for_stock_stages:
                     fields |= {name: job.prompt[name] for name in ("uid", "data_source", "raw_prompt")}
-                    info = {"reward_extra_info": reward.info} if reward else {}
+                    info = {"reward_extra_info": without_reward(reward.info)} if reward else {}
                     fields |= {"num_turns": turn.num_turns, "extra_fields": turn.extra_fields | info}
                 stored.append(fields)
         return stored
 
     def _apply(self, job: Job, trajectory: Trajectory, reward: Reward) -> Reward | Fault:
-        score, filter_value = reward.score, reward.score
+        score = filter_value = reward.score
+        self._filter_key_seen |= self._filter_metric in reward.info
         if job.partition == TRAIN:
-            filter_value = self._filter_value(reward)
-            if not math.isfinite(filter_value):
-                return Fault("reward_not_finite", f"the reward function returned {self._filter_metric}={filter_value}")
+            if isinstance(value := self._filter_value(job, reward), Fault):
+                return value
+            filter_value = value
             length = sum(row.response_len for row in trajectory.rows)
             score += length_term(self._length_term, length, self._response_limit, job.step)
         for row, fields in zip(trajectory.rows, trajectory.fields, strict=True):
@@ -63,12 +70,20 @@ class Settler:
             row.correct, row.filter_value = is_correct(reward), filter_value
         return reward
 
-    def _filter_value(self, reward: Reward) -> float:
-        if self._filter_metric in (None, "reward"):
+    def _filter_value(self, job: Job, reward: Reward) -> float | Fault:
+        if self._filter_metric is None or self._filter_metric == "reward":
             return reward.score
-        if self._filter_metric not in reward.info:
-            raise UsageError(
-                f"algorithm.filter_groups.metric={self._filter_metric} is not among the reward function's results "
-                f"{sorted(reward.info)}. Return it, or set the key to one of those or to reward."
-            )
-        return float(reward.info[self._filter_metric])
+        if self._filter_metric in reward.info:
+            value = reward.info[self._filter_metric]
+            with suppress(TypeError, ValueError):
+                value = float(value)  # as in verl, a number may come as text
+            return number_fault(self._filter_metric, value) or value
+        cause = (
+            f"algorithm.filter_groups.metric={self._filter_metric} is not among the reward function's results "
+            f"{sorted(reward.info)}. Return it, or set the key to one of those or to reward."
+        )
+        if not self._filter_key_seen:
+            self._prompts_without_filter_key.add(job.uid)
+            if len(self._prompts_without_filter_key) >= _PROMPTS_TO_FIND_FILTER_KEY:
+                raise UsageError(cause)
+        return Fault("reward_error", cause)

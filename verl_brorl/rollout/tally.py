@@ -3,12 +3,10 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from numbers import Real
 from statistics import fmean
 
-import numpy as np
-
 from verl_brorl.core import mixed_share, powers_of_two
+from verl_brorl.extras import finite_or_none
 from verl_brorl.rollout.experts import CURES
 from verl_brorl.rows import Group, Row, StepReport
 
@@ -96,9 +94,9 @@ def _reward_means(groups: Iterable[Group]) -> dict[str, float]:
     for group in groups:
         for info in group.outcome.reward_info.values():
             for name, value in info.items():
-                if isinstance(value, Real | np.bool_):
-                    values[name].append(float(value))
-    return {f"brorl/reward/{name}": fmean(column) for name, column in values.items()}
+                values[name].append(value)
+    finite = {name: [value for value in finite_or_none(name, values[name]) if value is not None] for name in values}
+    return {f"brorl/reward/{name}": fmean(column) for name, column in finite.items() if column}
 
 
 def _expert_metrics(groups: Sequence[Group]) -> dict[str, float]:

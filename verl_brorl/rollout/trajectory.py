@@ -10,7 +10,8 @@ import transfer_queue as tq
 from tensordict import NonTensorStack, TensorDict
 from verl.experimental.agent_loop import AgentLoopOutput
 
-from verl_brorl.rollout.scorer import Fault, Reward, Turn
+from verl_brorl.rollout.results import Fault, Reward
+from verl_brorl.rollout.scorer import Turn
 from verl_brorl.rows import Row, ragged
 
 _SPECULATION = ("spec_num_draft_tokens", "spec_num_accepted_tokens", "spec_num_verify_steps")

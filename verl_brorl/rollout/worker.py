@@ -21,7 +21,8 @@ from verl_brorl.config import load_settings
 from verl_brorl.rollout.client import RequestFailed, RolloutState, current_rollout, reliable_client
 from verl_brorl.rollout.experts import Candidate, candidates, refusal
 from verl_brorl.rollout.jobs import Job
-from verl_brorl.rollout.scorer import Fault, Turn, checked_reward
+from verl_brorl.rollout.results import Fault, checked_reward
+from verl_brorl.rollout.scorer import Turn
 from verl_brorl.rollout.scoring import ScorerClient
 from verl_brorl.rollout.settling import Settler
 from verl_brorl.rollout.single_turn import SharedPromptLoop

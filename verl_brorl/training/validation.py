@@ -13,6 +13,7 @@ from verl.utils import tensordict_utils as tu
 
 from verl_brorl.config import scores_after_sampling
 from verl_brorl.core import pass_at_k, powers_of_two
+from verl_brorl.extras import finite_or_none, is_finite, without_reward
 from verl_brorl.rows import VALIDATION, Group, Row, Sampler
 from verl_brorl.run_log import ProblemCount, RunLog
 from verl_brorl.training.store import CHUNK_ROWS
@@ -40,7 +41,10 @@ class Validation(PPOTrainer):
                     texts |= self._take(stored)
             texts |= self._take(stored)
         rollouts = [(group, row) for group in groups for row in group.outcome.rollouts]
-        results = {row.key: {"reward": row.score} | group.outcome.reward_info[row.key] for group, row in rollouts}
+        results = {
+            row.key: {"reward": row.score} | without_reward(group.outcome.reward_info[row.key])
+            for group, row in rollouts
+        }
         if texts:
             self._show_validation(groups, texts, results)
         return self._val_metrics_update(
@@ -83,7 +87,7 @@ class Validation(PPOTrainer):
     def _val_metrics_update(
         self, data_sources: Any, sample_uids: Any, results: dict[str, list[Any]], *args: Any, **kwargs: Any
     ) -> dict[str, float]:
-        metrics = super()._val_metrics_update(data_sources, sample_uids, results, *args, **kwargs)
+        metrics = super()._val_metrics_update(data_sources, sample_uids, _measurable(results), *args, **kwargs)
         groups, self.replay_buffer.validated = self.replay_buffer.validated, {}
         rewards = results.get("reward", [])
         verdicts = [
@@ -99,6 +103,17 @@ class Validation(PPOTrainer):
 def _columns(records: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
     names = dict.fromkeys(name for record in records for name in record)
     return {name: [record.get(name) for record in records] for name in names}
+
+
+def _measurable(columns: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    """verl averages every column that does not start with text, and takes a majority vote on `pred`."""
+    measurable: dict[str, list[Any]] = {}
+    for name, column in columns.items():
+        if name == "pred" and not all(value is None or is_finite(value) for value in column):
+            measurable[name] = [None if value is None else str(value) for value in column]
+        else:
+            measurable[name] = finite_or_none(name, column)
+    return measurable
 
 
 def count_problems(group_of_sample: Sequence[Group], verdicts: Sequence[bool]) -> list[ProblemCount]:

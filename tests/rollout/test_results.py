@@ -1,0 +1,137 @@
+"""Whatever a reward function returns costs at most its row, in training and in validation."""
+
+import json
+import math
+import pickle
+import threading
+from decimal import Decimal
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+import torch
+
+from verl_brorl.config import load_settings
+from verl_brorl.errors import UsageError
+from verl_brorl.rollout import tally
+from verl_brorl.rollout.jobs import Job
+from verl_brorl.rollout.results import checked_reward
+from verl_brorl.rollout.scorer import Turn
+from verl_brorl.rollout.settling import Settler
+from verl_brorl.rollout.trajectory import Trajectory
+from verl_brorl.rows import TRAIN, VALIDATION, Group, Row
+from verl_brorl.training.transcripts import Transcript
+from verl_brorl.training.validation import Validation
+
+
+class Unprintable:
+    def __repr__(self):
+        raise RuntimeError
+
+
+CYCLE = []
+CYCLE += [CYCLE] * 10
+NOT_FINITE = [math.nan, math.inf, -math.inf, 1e308, 10**400, -(10**5000), np.float32("inf"), torch.tensor(math.nan)]
+NOT_NUMBERS = ["yes", "\ud800", b"1", [1, 2], [[1], 2], {(1, 2): 10**5000}, {1}, 1j, np.ones(3), torch.ones(2, 2)]
+NOT_NUMBERS += [threading.Lock(), (n for n in ()), Unprintable(), CYCLE]
+ONES = [True, 1, np.bool_(True), np.int8(1), np.longdouble(1), np.ones(1), torch.ones((), requires_grad=True)]
+ONES += [Decimal(1)]
+
+
+@pytest.fixture
+def settler(recipe_with):
+    def settler(metric="acc"):
+        config = recipe_with("brorl", f"algorithm.filter_groups.metric={metric}")
+        return Settler(config, load_settings(config))
+
+    return settler
+
+
+def settled(settler, results, partition=TRAIN, uid="uid"):
+    """The group whose rollouts have these scores and extras."""
+    trajectories = [
+        Trajectory(
+            [Row(f"{uid}_{number}_0", 1, 1, 1, 1, 1, 0, 0)],
+            [{}],
+            [Turn(np.ones(1), np.ones(1), 1, {})],
+            pickle.loads(pickle.dumps(checked_reward(*result))),
+        )
+        for number, result in enumerate(results)
+    ]
+    group = Group(uid, partition, len(results), "sums", uid)
+    settler.settle(Job(uid, partition, 1, 1, {}, range(len(results))), trajectories, group.outcome)
+    return group
+
+
+@pytest.mark.parametrize("name", ["score", "acc", "grade"])
+def test_a_score_accuracy_or_filter_value_that_is_no_finite_number_costs_its_row(settler, name):
+    values = ONES + NOT_FINITE + NOT_NUMBERS
+    results = [(value if name == "score" else 1, {"grade": 1, name: value}) for value in values]
+    outcome = settled(settler("grade"), results).outcome
+    outcome.lost.subtract(reward_not_finite=len(NOT_FINITE), reward_error=len(NOT_NUMBERS))
+    assert not any(outcome.lost.values())
+    assert [(row.score, row.correct, row.filter_value) for row in outcome.rows] == [(1, True, 1)] * len(ONES)
+
+
+def test_none_is_no_score_and_an_absent_accuracy(settler):
+    outcome = settled(settler("reward"), [(None, {}), (1, {"acc": None}), (1, ["acc"])]).outcome
+    assert ([row.correct for row in outcome.rows], outcome.lost) == ([True], {"reward_error": 2})
+
+
+def test_results_without_the_filters_key_cost_their_rows_even_if_they_come_first(settler):
+    settler = settler("grade")
+    assert settled(settler, [(1, {})] * 64).outcome.lost == {"reward_error": 64}
+    assert len(settled(settler, [(1, {"grade": "0.5"}), (1, {})]).outcome.rows) == 1
+    for number in range(40):
+        assert settled(settler, [(1, {})], uid=str(number)).outcome.lost == {"reward_error": 1}
+
+
+def test_a_filter_key_that_no_result_has_stops_the_run(settler):
+    settler, message = settler("grade"), r"metric=grade is not among the reward function's results \['acc'\]"
+    groups = [settled(settler, [(1, {"acc": 1})], uid=str(number)) for number in range(15)]
+    with pytest.raises(RuntimeError, match=message):
+        tally.check_losses(groups[:2], planned=4, max_lost_share=0.25)
+    with pytest.raises(UsageError, match=message):
+        settled(settler, [(1, {"acc": 1})])
+
+
+def test_training_averages_the_finite_extras_and_warns_of_the_rest(settler, caplog):
+    results = [(1, {"acc": 1, "odd": value, "text": "a"}) for value in [*NOT_FINITE, *NOT_NUMBERS, None, *ONES]]
+    group = settled(settler(), [*results, (0, {"acc": 0, 7: 2**70, "never": math.inf})])
+    metrics = tally.report([group], n=group.size, with_experts=False, scored=True).metrics
+    means = {name.removeprefix("brorl/reward/"): value for name, value in metrics.items() if "/reward/" in name}
+    assert means == {"acc": pytest.approx(1 - 1 / group.size), "odd": 1, "7": 2**70}
+    assert metrics["brorl/lost/share"] == 0
+    assert "odd is not always a finite number" in caplog.text
+    assert "text is" not in caplog.text
+
+
+def validate(config, groups):
+    """Runs validation, with verl's metrics and dump, on groups that are scored already."""
+    trainer = type("Trainer", (Validation,), dict.fromkeys(Validation.__abstractmethods__))
+    trainer = object.__new__(trainer)
+    trainer.config, trainer.global_steps, trainer.run_log = config, 0, Mock()
+    trainer.val_dataloader = [{"raw_prompt": []}]
+    trainer.replay_buffer = SimpleNamespace(validation_groups=lambda: groups, validated={g.uid: g for g in groups})
+    trainer._take = lambda rows: {row.key: Transcript("prompt", "response", "gold") for row in rows}
+    trainer._init_dump_executor()
+    metrics = trainer._validate()
+    trainer._shutdown_dump_executor()
+    return metrics
+
+
+@pytest.mark.parametrize("name", ["odd", "pred", "reward"])
+def test_validation_measures_and_dumps_any_extra(settler, recipe_with, tmp_path, name):
+    values = [*NOT_FINITE, *NOT_NUMBERS, None]
+    settler = settler()
+    groups = [settled(settler, [(1, {name: value})], VALIDATION, str(uid)) for uid, value in enumerate(values + ONES)]
+    groups.append(settled(settler, [(1, {name: 1}), (1, {name: [1, 2]}), (1, {name: "text"})], VALIDATION))
+    groups.append(settled(settler, [(1, {})], VALIDATION, "bare"))
+    metrics = validate(recipe_with("brorl", f"trainer.validation_data_dir={tmp_path}"), groups)
+    assert metrics["val-core/sums/acc/pass@1"] == 1
+    assert all(map(math.isfinite, metrics.values()))
+    shown = {"odd": "val-aux/sums/odd/mean@1", "pred": "val-core/sums/reward/maj@3/mean"}
+    assert metrics[shown.get(name, "val-core/sums/reward/mean@3")] == 1
+    dumped = [json.loads(line) for line in (tmp_path / "0.jsonl").read_text().splitlines()]
+    assert [row[name] for row in dumped[-4:]] == ([1] * 4 if name == "reward" else [1, [1, 2], "text", None])

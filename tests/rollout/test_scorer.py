@@ -1,0 +1,219 @@
+"""The real scorer and its client, with a stand-in for Ray between them."""
+
+import asyncio
+import faulthandler
+import itertools
+import threading
+import time
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from ray.exceptions import RayActorError
+from verl.experimental.reward_loop.reward_manager.naive import NaiveRewardManager
+
+from verl_brorl.rollout import scorer as scorer_module
+from verl_brorl.rollout.scorer import Scorer, Turn
+from verl_brorl.rollout.scoring import ScorerClient
+
+PROMPT = {"data_source": "sums", "reward_model": {"ground_truth": "1"}, "extra_info": {}}
+
+
+def rollouts(numbers):
+    """Each response is its rollout's number."""
+    return {number: [Turn(np.array([0]), np.array([number]), 1, {})] for number in numbers}
+
+
+def kinds(rewards):
+    return {number: getattr(reward, "kind", "scored") for number, reward in rewards.items()}
+
+
+def compute(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        sum(range(1000))
+
+
+@pytest.fixture
+def over():
+    """Set when the test ends, which releases its stuck calls."""
+    event = threading.Event()
+    yield event
+    event.set()
+
+
+@pytest.fixture
+def make_scorer(recipe_with, monkeypatch):
+    """A scorer whose reward function takes the rollout's number. Call it inside the event loop."""
+    monkeypatch.setattr(faulthandler, "dump_traceback_later", lambda *_, **__: None)  # it would end pytest
+
+    def make(function, limit_s, threads=32):
+        async def coroutine(solution_str, **_):
+            return await function(solution_str)
+
+        def load(self):
+            reward = coroutine if asyncio.iscoroutinefunction(function) else lambda **row: function(row["solution_str"])
+            tokenizer = SimpleNamespace(decode=lambda ids, **_: ids.tolist()[0])
+            self.reward_manager = NaiveRewardManager(self.config, tokenizer, reward)
+
+        monkeypatch.setattr(Scorer, "_init_reward_fn", load)
+        monkeypatch.setattr(scorer_module, "_CONCURRENT_THREADS", threads)
+        return Scorer(recipe_with("grpo", f"brorl.rollout.reward_timeout_s={limit_s}"), None)
+
+    return make
+
+
+@pytest.fixture
+def score(make_scorer):
+    def score(function, count, limit_s):
+        async def run():
+            return await asyncio.wait_for(make_scorer(function, limit_s).score(PROMPT, rollouts(range(count))), 60)
+
+        return kinds(asyncio.run(run()))
+
+    return score
+
+
+@pytest.mark.costly
+def test_calls_that_share_the_interpreter_are_not_late_for_waiting_on_each_other(score):
+    together = threading.Barrier(32)
+
+    def reward(number):
+        together.wait()
+        compute(0.2)
+        return 1
+
+    assert set(score(reward, 32, limit_s=3).values()) == {"scored"}
+
+
+@pytest.mark.parametrize("work", [compute, time.sleep])
+def test_coroutines_that_hold_up_the_loop_do_not_make_each_other_late(score, work):
+    async def reward(number):
+        work(0.04)
+        await asyncio.sleep(0.01)
+        return 1
+
+    assert set(score(reward, 48, limit_s=1).values()) == {"scored"}
+
+
+def test_calls_that_wait_run_side_by_side(score):
+    together = threading.Barrier(32)
+    assert set(score(lambda number: together.wait(30), 32, limit_s=30).values()) == {"scored"}
+
+
+def test_calls_that_spin_block_or_poll_are_late_beside_each_other(score, over):
+    def reward(number):
+        while number in (0, 1) and not over.is_set():
+            pass
+        if number == 2:
+            over.wait()
+        while number == 3 and not over.is_set():
+            time.sleep(0.01)
+        return 1
+
+    assert score(reward, 5, limit_s=0.5) == dict.fromkeys(range(4), "reward_timeout") | {4: "scored"}
+
+
+def test_a_coroutine_that_ignores_cancellation_or_exits_costs_its_row(score, over):
+    async def reward(number):
+        if number == 0:
+            try:
+                await asyncio.sleep(100)
+            except asyncio.CancelledError:
+                await asyncio.sleep(100)
+        if number == 1:
+            raise SystemExit
+        return 1
+
+    assert score(reward, 3, limit_s=0.5) == {0: "reward_timeout", 1: "reward_error", 2: "scored"}
+
+
+class Actor:
+    """As a Ray actor that restarts: its end fails the calls in flight, and all others until `ready`."""
+
+    def __init__(self, start):
+        self._start, self._process, self._calls, self.starts = start, None, set(), 0
+        self.score = SimpleNamespace(remote=self._score)
+        self.retire = SimpleNamespace(remote=self._retire)
+        self.ready = SimpleNamespace(options=lambda **_: SimpleNamespace(remote=self.restart))
+
+    async def restart(self):
+        if self._process is None:
+            self._process, self.starts = self._start(), self.starts + 1
+
+    def die(self):
+        self._process = None
+        for call in self._calls:
+            call.cancel()
+
+    async def _retire(self):
+        self.die()
+        raise RayActorError
+
+    async def _score(self, *arguments):
+        if self._process is None:
+            raise RayActorError
+        self._calls.add(call := asyncio.create_task(self._process.score(*arguments)))
+        await asyncio.wait([call])
+        if call.cancelled():
+            raise RayActorError
+        return call.result()
+
+
+async def score_jobs(actor, *jobs):
+    await actor.restart()
+    client = ScorerClient(actor)
+    results = await asyncio.wait_for(asyncio.gather(*(client.score(PROMPT, rollouts(job)) for job in jobs)), 60)
+    return kinds(dict(itertools.chain.from_iterable(result.items() for result in results)))
+
+
+def test_the_process_is_replaced_before_blocked_threads_pile_up_and_no_row_pays(make_scorer, over):
+    calls, blocked_in = Counter(), Counter()
+
+    def reward(number):
+        calls[number] += 1
+        if number % 4:
+            blocked_in[actor.starts] += 1
+            over.wait()
+        return 1
+
+    actor = Actor(lambda: make_scorer(reward, limit_s=0.5))
+    results = asyncio.run(score_jobs(actor, range(40), range(40, 80), range(80, 120)))
+    assert results == {number: "reward_timeout" if number % 4 else "scored" for number in range(120)}
+    assert set(calls.values()) == {1}
+    assert max(blocked_in.values()) < 64
+
+
+def test_the_process_is_replaced_when_a_late_call_goes_on_computing(make_scorer, over):
+    spent = threading.Event()
+
+    def reward(number):
+        if number == 0:
+            try:
+                compute(60)
+            except BaseException:
+                compute(0.6)
+                spent.set()
+                over.wait()
+        return 1
+
+    async def run():
+        first = await score_jobs(actor, [0])
+        await asyncio.to_thread(spent.wait, 30)
+        return first | await score_jobs(actor, [1])
+
+    actor = Actor(lambda: make_scorer(reward, limit_s=0.4))
+    assert asyncio.run(run()) == {0: "reward_timeout", 1: "scored"}
+    assert actor.starts == 2
+
+
+def test_a_call_that_ends_its_process_costs_its_row_only(make_scorer):
+    async def reward(number):
+        if number == 5:
+            actor.die()
+        return 1
+
+    actor = Actor(lambda: make_scorer(reward, limit_s=30))
+    results = asyncio.run(score_jobs(actor, range(4), range(4, 8)))
+    assert results == dict.fromkeys(range(8), "scored") | {5: "reward_error"}
