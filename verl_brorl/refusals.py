@@ -22,6 +22,7 @@ from verl_brorl.config import (
 )
 from verl_brorl.errors import UsageError
 from verl_brorl.input_paths import path_problems
+from verl_brorl.virtual_pipeline import pipeline_problems
 
 MANAGER = "verl_brorl.rollout.LargeNRolloutManager"
 # Each is a sum over rows with batch-wide denominators, so scaling a row's gradient weighs that row exactly.
@@ -80,7 +81,7 @@ def check_launch(config: DictConfig) -> None:
 def check_settings(config: DictConfig) -> Settings:
     """The settings, if the plugin's trainer can run with them."""
     settings = load_settings(config)
-    problems = [*_general(config, settings), *_experts(config, settings)]
+    problems = [*_general(config, settings), *_experts(config, settings), *pipeline_problems(config)]
     if settings.weighs_rows:
         problems += _row_weights(config, settings)
     if settings.train_fraction < 1:

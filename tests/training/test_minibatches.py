@@ -54,3 +54,9 @@ def test_inference_calls_are_bounded_and_divisible(micro_batch):
         assert len(call) % (2 * size) == 0
         assert size <= (micro_batch or 1)
         assert len(call) <= 2 * max(inference.ROWS_PER_RANK_AND_CALL, micro_batch or 0)
+
+
+def test_a_large_pass_is_cut_into_whole_pipeline_groups():
+    calls = []
+    inference.run_model(calls.append, rows_of(640), 1, 1, group=2)
+    assert [len(call) for call in calls] == [214, 214, 212]

@@ -22,29 +22,41 @@ MODEL_INPUTS = (
 
 
 def run_model(
-    call: Callable[[Any], Any], rows: Sequence[TrainRow], ranks: int, micro_batch_size: int | None, **options: Any
+    call: Callable[[Any], Any],
+    rows: Sequence[TrainRow],
+    ranks: int,
+    micro_batch_size: int | None,
+    group: int = 1,
+    **options: Any,
 ) -> None:
-    """Has the workers leave `log_probs` in TransferQueue. `micro_batch_size` is None under dynamic batching."""
+    """Has the workers leave `log_probs` in TransferQueue. `micro_batch_size` is None under dynamic batching.
+
+    In every call, each rank's rows make a multiple of `group` micro-batches.
+    """
     by_length = sorted(rows, key=lambda row: row.seq_len)
-    start = 0
-    for per_rank in _call_sizes(len(rows) // ranks, micro_batch_size):
-        chunk = by_length[start : start + per_rank * ranks]
-        start += len(chunk)
+    end = 0
+    for per_rank in _call_sizes(len(rows) // ranks, micro_batch_size, group):
+        # verl's own stages may leave too few rows for the last group. Some of the call before it then run again.
+        end = min(end + per_rank * ranks, len(rows))
+        chunk = by_length[max(0, end - per_rank * ranks) : end]
         if micro_batch_size:  # lost or dropped rows may leave a last call that the configured size does not divide
-            options["micro_batch_size_per_gpu"] = math.gcd(micro_batch_size, per_rank)
+            options["micro_batch_size_per_gpu"] = math.gcd(micro_batch_size, per_rank // group)
         dealt = [row for rank in range(ranks) for row in chunk[rank::ranks]]
         call(store.meta(dealt, MODEL_INPUTS, compute_loss=False, **options))
 
 
-def _call_sizes(per_rank: int, micro_batch_size: int | None) -> Iterator[int]:
-    """Nearly equal, because a pipeline needs several micro-batches in every call."""
-    unit = micro_batch_size or 1
+def _call_sizes(per_rank: int, micro_batch_size: int | None, group: int) -> Iterator[int]:
+    """Multiples of `group`, and nearly equal, because a pipeline needs several micro-batches in every call."""
+    unit = (micro_batch_size or 1) * group
     units, remainder = divmod(per_rank, unit)
     if units:
         calls = min(units, math.ceil(per_rank / ROWS_PER_RANK_AND_CALL))
         yield from (len(part) * unit for part in np.array_split(np.arange(units), calls))
-    if remainder:
-        yield remainder
+    groups, odd_rows = divmod(remainder, group)
+    if groups:
+        yield groups * group
+    if odd_rows:
+        yield group
 
 
 def _responses(sequences: list[Tensor], rows: Sequence[TrainRow]) -> list[Tensor]:

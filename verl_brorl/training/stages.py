@@ -21,6 +21,7 @@ from verl_brorl.training.advantages import assign_advantages, assign_share_weigh
 from verl_brorl.training.model_worker import MINI_BATCH_ROWS
 from verl_brorl.training.step_metrics import data_metrics
 from verl_brorl.training.store import TrainRow
+from verl_brorl.virtual_pipeline import micro_batch_group
 
 _LOSS_INPUTS = (
     *("old_log_probs", "ref_log_prob", "advantages", "rollout_is_weights", "teacher_ids", "teacher_logprobs"),
@@ -66,7 +67,7 @@ class BoundedStages(PPOTrainer):
         self._sampled = minibatches.by_group(store.train_rows(batch))
         actor, ranks = self.config.actor_rollout_ref.actor, self._ranks("actor")
         micro_batch = 1 if actor.use_dynamic_bsz else actor.ppo_micro_batch_size_per_gpu
-        multiple = math.lcm(ranks * micro_batch, self._ranks("ref"))
+        multiple = math.lcm(ranks * micro_batch, self._ranks("ref")) * micro_batch_group(self.config)
         parts = self._mini_batches(multiple)
         trained = [row for part in parts for row in part]
         metrics["brorl/trained/row_share"] = len(trained) / len(self._sampled)
@@ -102,8 +103,9 @@ class BoundedStages(PPOTrainer):
 
     def _run_model(self, call: Any, role: str, node: Any, **options: Any) -> None:
         micro_batch = None if node.log_prob_use_dynamic_bsz else node.log_prob_micro_batch_size_per_gpu
-        temperature = self.config.actor_rollout_ref.rollout.temperature
-        inference.run_model(call, self._trained, self._ranks(role), micro_batch, temperature=temperature, **options)
+        group = micro_batch_group(self.config)
+        options["temperature"] = self.config.actor_rollout_ref.rollout.temperature
+        inference.run_model(call, self._trained, self._ranks(role), micro_batch, group, **options)
 
     def _compute_old_log_prob(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
         if self._correction().get("bypass_mode"):
