@@ -1,6 +1,7 @@
 """verl's model workers, which can also reset, save and load the reference, and cut mini-batches of a given size."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,23 @@ from torch import Tensor
 from verl.experimental.separation.engine_workers import DetachActorWorker
 from verl.single_controller.base.decorator import Dispatch, make_nd_compute_dataproto_dispatch_fn, register
 from verl.utils import tensordict_utils as tu
+from verl.utils.device import get_device_name
 from verl.workers.engine_workers import ActorRolloutRefWorker
 
 from verl_brorl.errors import UsageError
 from verl_brorl.training.shards import check_match, copy_shards, local_shards, verify_copy
 
 MINI_BATCH_ROWS = "brorl_mini_batch_rows"
+
+
+@contextmanager
+def _loaded(engine: Any) -> Iterator[None]:
+    """An offloaded model's tensors may have no storage. verl's `eval_mode` fails on FSDP1 before its first pass."""
+    if engine.is_param_offload_enabled:
+        engine.to(get_device_name(), model=True, optimizer=False, grad=False)
+    yield
+    if engine.is_param_offload_enabled:
+        engine.to("cpu", model=True, optimizer=False, grad=False)
 
 
 class ModelWorker(ActorRolloutRefWorker):
@@ -28,13 +40,12 @@ class ModelWorker(ActorRolloutRefWorker):
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def check_reference_matches(self) -> None:
-        with self.actor.engine.eval_mode():
+        with _loaded(self.actor.engine):
             check_match(local_shards(self.actor.engine.module), local_shards(self.ref.engine.module))
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def reset_reference(self) -> None:
-        # The mode loads an offloaded actor, whose tensors may otherwise have no storage.
-        with self.actor.engine.eval_mode():
+        with _loaded(self.actor.engine):
             self._set_reference(local_shards(self.actor.engine.module))
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
@@ -56,7 +67,7 @@ class ModelWorker(ActorRolloutRefWorker):
     def _set_reference(self, weights: Mapping[str, Tensor]) -> None:
         copy_shards(weights, local_shards(self.ref.engine.module))
         # Read anew, and as a forward pass would load it: a copy into a stale view raises no error.
-        with self.ref.engine.eval_mode():
+        with _loaded(self.ref.engine):
             verify_copy(weights, local_shards(self.ref.engine.module))
 
     def _shard_file(self, folder: str) -> Path:
