@@ -1,4 +1,6 @@
 import json
+import re
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -120,3 +122,42 @@ def test_refuses_what_it_cannot_read(tmp_path, text, message):
 def test_a_folder_without_a_log_is_explained(tmp_path):
     with pytest.raises(UsageError, match="default_local_dir"):
         read_history(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "value", ["Infinity", "-1", "1e300", "1" + "0" * 400, '"7"', "[]"], ids=lambda value: value[:9]
+)
+@pytest.mark.parametrize("name", ["resumed_step", "step", "seconds", "generated_tokens", "rollouts", "accuracy"])
+def test_refuses_a_figure_that_no_run_has(tmp_path, name, value):
+    (tmp_path / FILE_NAME).write_text(re.sub(rf'"{name}":[\d.]+', f'"{name}":{value}', VERSION_1))
+    with pytest.raises(UsageError, match=rf"line \d: {name} must lie between 0 and"):
+        read_history(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("counts", "message"),
+    [
+        ("[1000001,3]", "samples must lie between 0 and 1,000,000"),
+        ("[16.5,3]", "samples must be a whole number"),
+        ("[16,Infinity]", "impossible"),
+        (f"[{'9' * 5000},3]", "not a run log's record"),
+        ("[" * 40 + "]" * 40, "more than 32 levels deep"),
+        ("[" * 100_000, "more than 32 levels deep"),
+    ],
+    ids=lambda text: text[:12],
+)
+def test_refuses_counts_past_the_limits(tmp_path, counts, message):
+    (tmp_path / FILE_NAME).write_text(VERSION_1.replace("[16,3]", counts))
+    with pytest.raises(UsageError, match=f"line 2: .*{message}"):
+        read_history(tmp_path)
+
+
+def test_memory_grows_with_the_log_and_not_with_resumes_times_steps(tmp_path):
+    for step in range(1200):
+        RunLog(tmp_path, step).record_step(step + 1, seconds=1, generated_tokens=1, rollouts=1, accuracy=None)
+    tracemalloc.start()
+    history = read_history(tmp_path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (list(history.steps), history.resumed_at) == (list(range(1, 1201)), list(range(1, 1200)))
+    assert peak < 20 * (tmp_path / FILE_NAME).stat().st_size

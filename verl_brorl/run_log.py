@@ -15,11 +15,17 @@ from pathlib import Path
 from typing import Any
 
 from verl_brorl.errors import UsageError
+from verl_brorl.nesting import TooDeep, check_nesting
 
 __all__ = ["History", "ProblemCount", "Step", "read_history"]
 
 FILE_NAME = "brorl_run.jsonl"
 VERSION = 1
+
+# Far above any run's figures. A log that passes one is damaged.
+_MAX_LINE_BYTES = 256_000_000
+_MAX_COUNTS = {"step": 10**9, "resumed_step": 10**9, "rollouts": 10**12, "generated_tokens": 10**15, "samples": 10**6}
+_MAX_SECONDS = 10**9
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,70 +95,118 @@ class RunLog:
             file.write(b"\n" + line if ends_torn else line)
 
 
+@dataclass
+class _Attempt:
+    """One start of a run. It holds only its own records, so that a resume copies nothing."""
+
+    resumed_step: int = 0
+    parent: "_Attempt | None" = None
+    reached: int = 0
+    steps: dict[int, Step] = field(default_factory=dict)
+    validations: dict[int, list[ProblemCount]] = field(default_factory=dict)
+
+
 def read_history(run: str | os.PathLike[str]) -> History:
     """Reads a run's folder, or the log file itself. The run may still be going."""
     path = Path(run) / FILE_NAME if Path(run).is_dir() else Path(run)
     if not path.is_file():
         raise UsageError(f"there is no run log at {path}: give the trainer.default_local_dir of a run with a +recipe")
-    attempts: list[History] = []
+    attempts: list[_Attempt] = []
     torn_lines, records = [], 0
     with path.open("rb") as file:
-        for number, line in enumerate(file, start=1):
+        for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES), b""), start=1):
             try:
-                record = json.loads(line)
-            except ValueError:
+                records += _apply(_parse(line), attempts)
+            except (json.JSONDecodeError, UnicodeDecodeError):
                 if not attempts and not line.startswith(b"{"):
                     break  # Some other file, perhaps a checkpoint of many gigabytes.
                 torn_lines.append(number)
-                continue
-            try:
-                records += _apply(record, attempts)
             except (AttributeError, KeyError, TypeError, ValueError) as error:
-                cause = error if isinstance(error, UsageError) else f"not a run log's record ({error!r})"
+                cause = error if isinstance(error, UsageError) else f"not a run log's record ({error!r:.200})"
                 raise UsageError(f"{path}, line {number}: {cause}") from error
     if not attempts:
         raise UsageError(f"{path} is not a run log: give a run's folder, or the {FILE_NAME} in it")
-    history = attempts[-1]
+    history = _history(attempts[-1])
     history.superseded_records = records - len(history.steps) - len(history.validations)
     history.torn_lines = torn_lines
     return history
 
 
-def _apply(record: dict[str, Any], attempts: list[History]) -> bool:
+def _parse(line: bytes) -> dict[str, Any]:
+    if len(line) == _MAX_LINE_BYTES:
+        raise UsageError(f"longer than the limit of {_MAX_LINE_BYTES:,} bytes")
+    try:
+        record = json.loads(line)
+    except RecursionError as error:
+        raise TooDeep("the record") from error
+    check_nesting(record, "the record")
+    return record
+
+
+def _apply(record: dict[str, Any], attempts: list[_Attempt]) -> bool:
     """Adds a record to the latest attempt, or begins another. Says whether it was a step or a validation."""
     if record["version"] > VERSION:
         raise UsageError(f"format version {record['version']} is newer than {VERSION}: upgrade verl-brorl to read it")
     kind = record["kind"]
     if kind == "start":
-        attempts.append(_inherited(attempts, int(record["resumed_step"])))
+        _begin(attempts, _count("resumed_step", record["resumed_step"]))
     if kind not in ("step", "validation"):
         return False
     if not attempts:
-        attempts.append(History())
+        attempts.append(_Attempt())
+    attempt, step = attempts[-1], _count("step", record["step"])
     if kind == "step":
-        figures = (record[name] for name in ("seconds", "generated_tokens", "rollouts", "accuracy"))
-        attempts[-1].steps[int(record["step"])] = _step(*figures)
+        seconds = _within("seconds", record["seconds"], _MAX_SECONDS)
+        tokens, rollouts = (_count(name, record[name]) for name in ("generated_tokens", "rollouts"))
+        accuracy = record["accuracy"]
+        known = accuracy is not None and accuracy == accuracy  # not NaN
+        attempt.steps[step] = _step(seconds, tokens, rollouts, _within("accuracy", accuracy, 1) if known else None)
+        attempt.reached = max(attempt.reached, step)
     else:
-        attempts[-1].validations[int(record["step"])] = [
-            ProblemCount(source, problem, *count)
+        attempt.validations[step] = [
+            ProblemCount(source, problem, _count("samples", samples), correct)
             for source, problems in record["counts"].items()
-            for problem, count in problems.items()
+            for problem, (samples, correct) in problems.items()
         ]
     return True
 
 
-def _inherited(attempts: list[History], resumed_step: int) -> History:
-    """What an attempt that starts from the checkpoint of `resumed_step` keeps of the earlier ones."""
-    if resumed_step == 0:
-        return History()
+def _within(name: str, value: Any, limit: int) -> float:
+    if not (isinstance(value, int | float) and 0 <= value <= limit):
+        raise UsageError(f"{name} must lie between 0 and {limit:,}, not {value!r:.40}. Correct or remove the line")
+    return value
+
+
+def _count(name: str, value: Any) -> int:
+    if _within(name, value, _MAX_COUNTS[name]) % 1:
+        raise UsageError(f"{name} must be a whole number, not {value}. Correct or remove the line")
+    return int(value)
+
+
+def _begin(attempts: list[_Attempt], resumed_step: int) -> None:
+    """Adds an attempt that starts from the checkpoint of `resumed_step`."""
+    latest = attempts[-1] if attempts else None
     # The checkpoint is that of the latest attempt to get so far. It is saved just before its step is logged.
-    reached = (old for old in reversed(attempts) if max([0, *old.steps, *old.resumed_at]) >= resumed_step - 1)
-    parent = next(reached, attempts[-1] if attempts else History())
-    return History(
-        steps={step: figures for step, figures in parent.steps.items() if step <= resumed_step},
-        validations={step: counts for step, counts in parent.validations.items() if step <= resumed_step},
-        resumed_at=[*(step for step in parent.resumed_at if step < resumed_step), resumed_step],
-    )
+    # Those that fell short can be forgotten, since the new attempt is both later and further.
+    while attempts and attempts[-1].reached < resumed_step - 1:
+        attempts.pop()
+    parent = attempts[-1] if attempts else latest
+    attempts.append(_Attempt(resumed_step, parent if resumed_step else None, reached=resumed_step))
+
+
+def _history(latest: _Attempt) -> History:
+    """The attempt's records, and those of its ancestors up to the checkpoints that it descends from."""
+    lineage: list[tuple[_Attempt, float]] = [(latest, math.inf)]
+    while parent := lineage[-1][0].parent:
+        child, last_step = lineage[-1]
+        lineage.append((parent, min(last_step, child.resumed_step)))
+    history = History()
+    for attempt, last_step in reversed(lineage):
+        history.steps |= {step: figures for step, figures in attempt.steps.items() if step <= last_step}
+        history.validations |= {step: counts for step, counts in attempt.validations.items() if step <= last_step}
+        if 0 < attempt.resumed_step < last_step:
+            history.resumed_at.append(attempt.resumed_step)
+    return history
 
 
 def _step(seconds: float, generated_tokens: int, rollouts: int, accuracy: float | None) -> Step:

@@ -1,5 +1,6 @@
 """Writing a page or a plot whole or not at all."""
 
+import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -10,6 +11,9 @@ def check_output(path: Path, suffixes: tuple[str, ...]) -> None:
     """Refuses a bad path before the work is done. Asking for a suffix also keeps a slip from overwriting a run log."""
     if path.suffix.lower() not in suffixes or path.is_dir():
         raise UsageError(f"cannot write to {path}: name a file that ends in {' or '.join(suffixes)}")
+    folder = next(folder for folder in path.absolute().parents if folder.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise UsageError(f"cannot write to {path}: {folder} is not a folder that you may write in")
 
 
 def write_whole(path: Path, content: bytes) -> None:

@@ -25,7 +25,7 @@ class Run:
     def spent_by(self, steps: Sequence[int], figure: str) -> np.ndarray:
         """The total of a `Step` field over the logged steps up to each of `steps`."""
         logged = sorted(self.history.steps)
-        totals = np.cumsum([0, *(getattr(self.history.steps[step], figure) for step in logged)])
+        totals = np.cumsum([0, *(getattr(self.history.steps[step], figure) for step in logged)], dtype=float)
         return totals[np.searchsorted(logged, steps, side="right")]
 
     def notes(self) -> Iterator[str]:

@@ -13,6 +13,7 @@ from verl_brorl.errors import UsageError
 CORRECT_LOGIT = 3.0
 ANCHOR_LOGIT = 5.0
 MAX_VALUES_OF_N = 20
+MAX_WORK = 10**11  # tokens x steps x values of N: some 150 times that of the defaults
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ class Settings:
         ]:
             if not low <= value <= high:
                 raise UsageError(f"--{flag} must lie between {low:,} and {high:,}, not {value:,}")
+        if (work := self.vocabulary * self.steps * len(self.rollouts)) > MAX_WORK:
+            raise UsageError(
+                f"--vocabulary x --steps x the number of --rollouts values must be at most {MAX_WORK:,}, "
+                f"not {work:,}. Lower one of them"
+            )
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from verl_brorl.analysis.style import COLOURS, tidy
 
 SUFFIXES = (".png", ".svg", ".pdf")
 
+_MAX_POINTS = 2000  # of a curve: several for each pixel of its panel
 _CURVE_TITLES = ("Correct mass", "Correct tokens above their start", "Worst drop of a correct token")
 _TERM_COLOURS = {"sampled correct": "#374151", "sampled wrong": "#9ca3af", "unsampled coupling": "#eab308"}
 
@@ -25,7 +26,8 @@ def write_plot(simulations: Sequence[Simulation], out: Path) -> None:
     for simulation, colour in zip(simulations, COLOURS, strict=False):
         curves = (simulation.correct_mass, simulation.improved_share, simulation.worst_drop)
         for axes, curve in zip(panels, curves, strict=True):
-            axes.plot(curve, color=colour, label=f"N = {simulation.rollouts:,}")
+            steps = np.linspace(0, len(curve) - 1, min(len(curve), _MAX_POINTS)).round().astype(int)
+            axes.plot(steps, curve[steps], color=colour, label=f"N = {simulation.rollouts:,}")
     for axes, title in zip(panels, _CURVE_TITLES, strict=True):
         axes.set(title=title, xlabel="step")
         tidy(axes)

@@ -81,5 +81,5 @@ def _model_options(args: argparse.Namespace) -> "ModelOptions | None":
 def _json_object(text: str) -> dict[str, Any]:
     try:
         return {**json.loads(text)}
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise argparse.ArgumentTypeError("""expected JSON such as '{"enable_thinking": false}'""") from error

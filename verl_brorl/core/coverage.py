@@ -30,7 +30,8 @@ def powers_of_two(n: int) -> list[int]:
 
 def _chance_to_miss(n: int, marked: int, k: int) -> float:
     """C(n - marked, k) / C(n, k). It is symmetric in `marked` and k, so the shorter product serves."""
-    if marked + k > n:
+    # The chance is at most exp(-marked k / n), and float64 cannot tell 1 - exp(-40) from 1.
+    if marked + k > n or marked * k > 40 * n:
         return 0.0
     fewer, more = sorted((marked, k))
     return float(np.prod(1.0 - more / (n - np.arange(fewer))))

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from verl_brorl.errors import UsageError
+from verl_brorl.nesting import TooDeep, check_nesting
 
 # `[1, 2]` and `[x, y]` are intervals, so only a list of quoted texts, objects or truth values counts.
 _JSON_LIST = re.compile(r'\s*\[\s*("|\{\s*"|true\b|false\b)')
@@ -16,9 +17,13 @@ def unpack(cell: Any) -> Any:
         return cell
     if _JSON_LIST.match(cell):
         try:
-            return json.loads(cell, parse_float=str)
-        except (ValueError, RecursionError):
+            items = json.loads(cell, parse_float=str)
+        except RecursionError as error:
+            raise TooDeep("a cell") from error
+        except ValueError:
             return cell
+        check_nesting(items, "a cell")
+        return items
     if _PYTHON_LIST.match(cell):
         raise UsageError(
             f"a cell holds a Python list saved as text: {cell[:40]}. Save the data as Parquet or JSON Lines, "

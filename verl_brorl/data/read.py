@@ -20,6 +20,7 @@ from verl_brorl.data.read_csv import csv_source
 from verl_brorl.data.read_json import json_rows
 from verl_brorl.data.source import Row, Source, numbered
 from verl_brorl.errors import UsageError
+from verl_brorl.nesting import check_nesting
 
 FORMATS = {
     ".parquet": "parquet",
@@ -47,7 +48,7 @@ def open_source(name: str, options: ReadOptions, rate_header: Callable[[list[str
     kind = FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
     if path.is_dir() or (kind is None and not path.exists() and _HUB_NAME.fullmatch(name)):
         _refuse_unused("text files", encoding=options.encoding)
-        yield _hub_source(str(path), options)
+        yield _checked(_hub_source(str(path), options))
         return
     if not path.exists():
         raise UsageError(f"there is no file {name}")
@@ -58,12 +59,12 @@ def open_source(name: str, options: ReadOptions, rate_header: Callable[[list[str
         try:
             if kind == "parquet":
                 _refuse_unused("text files", encoding=options.encoding)
-                yield _parquet_source(file)
+                yield _checked(_parquet_source(file))
             else:
                 stream: Any = BufferedReader(gzip.open(file)) if path.suffix.lower() == ".gz" else file  # noqa: SIM115
                 source = _text_source(stream, kind, _codec(options.encoding), rate_header)
                 source.total, source.position = path.stat().st_size, file.tell
-                yield source
+                yield _checked(source)
         except UnicodeError as error:
             raise UsageError(
                 f"{name} is not {options.encoding or 'UTF-8'} text. Save it as UTF-8, or give `prepare` its encoding, "
@@ -88,6 +89,21 @@ def with_progress(source: Source, description: str) -> Iterator[tuple[str, Row]]
                 bar.update((source.position() if source.position else count) - bar.n)
             yield row
         bar.update((source.total or bar.n) - bar.n)
+
+
+def _checked(source: Source) -> Source:
+    """Later stages may recurse into a row."""
+
+    def checked(rows: Iterator[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:
+        try:
+            for place, row in rows:
+                check_nesting(row, place)
+                yield place, row
+        except OverflowError as error:  # such as a date after the year 9999
+            raise UsageError(f"a column holds a value that Python cannot read ({error}). Remove it") from error
+
+    source.rows = checked(source.rows)
+    return source
 
 
 def _refuse_unused(applies_to: str, **flags: str | None) -> None:

@@ -11,6 +11,11 @@ import ijson
 
 from verl_brorl.data.source import MAX_RECORD_CHARS, Row
 from verl_brorl.errors import UsageError
+from verl_brorl.nesting import MAX_NESTING, TooDeep
+
+# ijson's faster back end, in C, crashes the process on an integer of more than 4,300 digits.
+_IJSON = ijson.get_backend("python")
+_DEPTH_CHANGE = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 
 
 class TypedFloat(float):
@@ -45,7 +50,9 @@ def _lines(text: TextIO) -> Iterator[tuple[str, Row]]:
             continue
         try:
             record = decode(line)
-        except (ValueError, RecursionError) as error:
+        except RecursionError as error:
+            raise TooDeep(f"line {number}") from error
+        except ValueError as error:
             raise UsageError(
                 f"line {number} is not one JSON object ({getattr(error, 'msg', error)}): {line[:60]}. "
                 "Correct or remove the line; if records span lines, name the file .json"
@@ -56,12 +63,20 @@ def _lines(text: TextIO) -> Iterator[tuple[str, Row]]:
 def _records(text: TextIO, is_list: bool) -> Iterator[tuple[str, Row]]:
     utf8 = SimpleNamespace(read=lambda size: text.read(size).encode())
     number = 0
+
+    def events() -> Iterator[tuple[str, Any]]:
+        """The depth is checked before ijson names each value's path, which costs the square of the depth."""
+        depth = -is_list
+        for event, value in _IJSON.basic_parse(utf8, multiple_values=True):
+            if (depth := depth + _DEPTH_CHANGE.get(event, 0)) > MAX_NESTING:
+                raise TooDeep(f"row {number + 1}")
+            yield event, value
+
     try:
-        for number, record in enumerate(ijson.items(utf8, "item" if is_list else "", multiple_values=True), 1):
+        for number, record in enumerate(_IJSON.items(_IJSON.parse(events()), "item" if is_list else ""), 1):
             yield f"row {number}", _as_row(_with_floats(record), f"row {number}")
-    except (ijson.JSONError, RecursionError) as error:
-        cause = " ".join(str(error).partition("(right here)")[0].split())
-        raise UsageError(f"the JSON is invalid in row {number + 1} ({cause}). Correct it there") from error
+    except (ijson.JSONError, json.JSONDecodeError) as error:
+        raise UsageError(f"the JSON is invalid in row {number + 1} ({error!s:.100}). Correct it there") from error
 
 
 def _with_floats(value: Any) -> Any:

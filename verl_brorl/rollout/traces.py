@@ -43,9 +43,15 @@ def _message_text(message: Mapping[str, Any]) -> str:
     if not isinstance(content, str):
         if not (hasattr(content, "__iter__") and all(isinstance(part, Mapping) for part in content)):
             raise UsageError(f"an expert message's content must be text or a list of parts, not {content!r:.40}")
-        content = "".join(part.get("text") or "" for part in content)
-    reasoning = message.get("reasoning_content")
+        content = "".join(_text(part, "text") for part in content)
+    reasoning = _text(message, "reasoning_content")
     return f"<think>\n{reasoning.strip()}\n</think>\n\n{content}" if reasoning else content
+
+
+def _text(fields: Mapping[str, Any], name: str) -> str:
+    if not isinstance(text := fields.get(name), str | None):
+        raise UsageError(f"an expert message's {name} must be text, not {type(text).__name__}")
+    return text or ""
 
 
 def opens_thinking(prompt_text: str) -> bool:
