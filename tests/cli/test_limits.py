@@ -67,14 +67,19 @@ def test_nesting_is_kept_up_to_the_limit_and_refused_past_it(refusal, name, nest
         ("in.jsonl", "target", json.dumps(f'["a", {lists(20_000)}]'), "line 2: a cell nests"),
         ("in.jsonl", "target", '[{"content": [{"text": Infinity}]}]', "line 2: an expert message's text must be"),
         ("in.jsonl", "target", '[{"content": "", "reasoning_content": [1]}]', "reasoning_content must be text"),
-        ("in.json", "other", "Infinity", "invalid in row 2"),
-        ("in.json", "other", "1e99999999999999999999", "invalid in row 2"),
         ("in.json", "other", "9" * 5000, "invalid in row 2"),
     ],
     ids=lambda text: text[:12],
 )
 def test_prepare_refuses_a_value_that_it_cannot_hold(refusal, name, column, value, message):
     assert message in refusal("prepare", save(name, column, value), "--out", "out.parquet")
+
+
+@pytest.mark.parametrize("value", ["Infinity", "1e99999999999999999999"])
+@pytest.mark.parametrize("name", ["in.jsonl", "in.json"])
+def test_prepare_copies_an_infinite_number(name, value):
+    assert main(["prepare", save(name, "other", value), "--out", "out.parquet"]) == 0
+    assert pq.read_table("out.parquet")["other"].to_pylist() == [None, float("inf")]
 
 
 def test_a_date_that_python_cannot_hold_is_refused(refusal):

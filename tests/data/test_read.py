@@ -1,6 +1,7 @@
 """Files as people save them give the same rows, or a message that names the cause."""
 
 import gzip
+import json
 
 import pytest
 
@@ -35,6 +36,7 @@ SAME_ROWS = {
     "list.json": "\ufeff\n[" + ",\r\n".join(RECORDS) + "]",
     "list.jsonl": "[\n" + ",\n".join(RECORDS) + "\n]",
     "lines.json": JSONL,
+    "joined.json": "[]" + "\n".join(f"[{record}]" for record in RECORDS) + "[ ]",
 }
 
 
@@ -78,6 +80,8 @@ def test_other_encodings_need_the_flag(save, convert, text, name, encoding):
         ("a.jsonl", [{"problem": "q", "answer": {"value": 1}}], "line 1: a gold must be text"),
         ("a.jsonl", '{"problem": "half an emoji \\ud83d", "answer": 1}', "half of a character"),
         ("a.json", "[" + RECORDS[0] + ", {", "invalid in row 2"),
+        ("a.json", "[" + RECORDS[0], "ends early"),
+        ("a.json", "[" + RECORDS[0] + RECORDS[1] + "]", "invalid in row 2 .a comma"),
         ("a.parquet", CSV, "damaged, or not in the format"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "damaged"),
         ("a.xlsx", "PK", "Save it as one of"),
@@ -127,3 +131,15 @@ def test_a_folder_is_read_like_a_hub_data_set(tmp_path, convert, monkeypatch):
     assert (problems_and_golds(rows), rows[0]["data_source"]) == ([("test", "025")], "sums")
     with pytest.raises(UsageError, match="--split: train, test"):
         convert(str(folder), reading=ReadOptions(split="dev"))
+
+
+def test_json_records_are_read_across_reads_and_up_to_their_limit(save, convert, monkeypatch):
+    source = save(json.dumps([{"problem": "[, " * size + "?", "answer": 0.25} for size in range(1, 30)]), "a.json")
+    whole, _ = convert(source)
+    monkeypatch.setattr(read_json, "_READ_CHARS", 1)
+    monkeypatch.setattr(read_json, "MAX_RECORD_CHARS", 150)
+    assert convert(source)[0] == whole
+    assert len(whole) == 29
+    monkeypatch.setattr(read_json, "MAX_RECORD_CHARS", 100)
+    with pytest.raises(UsageError, match="within 100 characters"):
+        convert(source)

@@ -1,21 +1,17 @@
 """JSON and JSON Lines, a record at a time."""
 
 import json
+import re
 from collections.abc import Iterator
-from decimal import Decimal
 from io import BufferedReader, TextIOWrapper
-from types import SimpleNamespace
 from typing import Any, Self, TextIO
-
-import ijson
 
 from verl_brorl.data.source import MAX_RECORD_CHARS, Row
 from verl_brorl.errors import UsageError
-from verl_brorl.nesting import MAX_NESTING, TooDeep
+from verl_brorl.nesting import TooDeep
 
-# ijson's faster back end, in C, crashes the process on an integer of more than 4,300 digits.
-_IJSON = ijson.get_backend("python")
-_DEPTH_CHANGE = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
+_READ_CHARS = 1 << 16
+_BETWEEN_RECORDS = re.compile(r"[\s,\[\]]*")
 
 
 class TypedFloat(float):
@@ -32,6 +28,10 @@ class TypedFloat(float):
         return self.typed
 
 
+# Not strict: a tab typed inside a string has only one meaning.
+_DECODER = json.JSONDecoder(parse_float=TypedFloat, strict=False)
+
+
 def json_rows(stream: BufferedReader, encoding: str, one_a_line: bool) -> Iterator[tuple[str, Row]]:
     """A list of objects, or objects one after another, whichever of .json and .jsonl the file is called."""
     is_list = stream.peek().decode(encoding, errors="ignore").lstrip().startswith("[")
@@ -40,8 +40,6 @@ def json_rows(stream: BufferedReader, encoding: str, one_a_line: bool) -> Iterat
 
 
 def _lines(text: TextIO) -> Iterator[tuple[str, Row]]:
-    # Not strict: a tab typed inside a string has only one meaning.
-    decode = json.JSONDecoder(parse_float=TypedFloat, strict=False).decode
     for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS), ""), 1):
         if len(line) == MAX_RECORD_CHARS:
             raise UsageError(f"line {number} is longer than the limit of {MAX_RECORD_CHARS:,} characters")
@@ -49,7 +47,7 @@ def _lines(text: TextIO) -> Iterator[tuple[str, Row]]:
         if not (line := line.lstrip("\ufeff").strip()):
             continue
         try:
-            record = decode(line)
+            record = _DECODER.decode(line)
         except RecursionError as error:
             raise TooDeep(f"line {number}") from error
         except ValueError as error:
@@ -61,33 +59,36 @@ def _lines(text: TextIO) -> Iterator[tuple[str, Row]]:
 
 
 def _records(text: TextIO, is_list: bool) -> Iterator[tuple[str, Row]]:
-    utf8 = SimpleNamespace(read=lambda size: text.read(size).encode())
-    number = 0
+    """Not with ijson: it refuses NaN, takes quadratic memory on deep nesting, and crashes on very long integers."""
+    unread, position, count = "", 0, 0
+    while True:
+        place, gap = f"row {count + 1}", _BETWEEN_RECORDS.match(unread, position)
+        assert gap
+        marks = "".join(gap[0].split()).replace("[]", "")
+        try:
+            record, position = _DECODER.raw_decode(unread, gap.end())
+        except RecursionError as error:
+            raise TooDeep(place) from error
+        except ValueError as error:
+            # The record may go on past what has been read. Doubling keeps the time linear in its length.
+            unread, position, at_end = unread[position:], 0, gap.end() == len(unread)
+            if more := text.read(min(max(_READ_CHARS, len(unread)), MAX_RECORD_CHARS - len(unread))):
+                unread += more
+                continue
+            if len(unread) == MAX_RECORD_CHARS:
+                raise _invalid(place, f"no valid record within {MAX_RECORD_CHARS:,} characters") from error
+            if at_end and marks == ("]" if is_list and count else ""):
+                return
+            raise _invalid(place, "the file ends early" if at_end else getattr(error, "msg", error)) from error
+        # Lists that were joined with `cat` have `][` between them.
+        if marks not in (("",) if not is_list else (",", "][") if count else ("[",)):
+            raise _invalid(place, "a comma or a bracket before it is missing or out of place")
+        count += 1
+        yield place, _as_row(record, place)
 
-    def events() -> Iterator[tuple[str, Any]]:
-        """The depth is checked before ijson names each value's path, which costs the square of the depth."""
-        depth = -is_list
-        for event, value in _IJSON.basic_parse(utf8, multiple_values=True):
-            if (depth := depth + _DEPTH_CHANGE.get(event, 0)) > MAX_NESTING:
-                raise TooDeep(f"row {number + 1}")
-            yield event, value
 
-    try:
-        for number, record in enumerate(_IJSON.items(_IJSON.parse(events()), "item" if is_list else ""), 1):
-            yield f"row {number}", _as_row(_with_floats(record), f"row {number}")
-    except (ijson.JSONError, json.JSONDecodeError) as error:
-        raise UsageError(f"the JSON is invalid in row {number + 1} ({error!s:.100}). Correct it there") from error
-
-
-def _with_floats(value: Any) -> Any:
-    """ijson reads a fraction as a Decimal, which keeps its digits but is not what Parquet should store."""
-    if isinstance(value, dict):
-        return {key: _with_floats(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_floats(item) for item in value]
-    if isinstance(value, Decimal):
-        return TypedFloat(format(value, "f" if -30 < value.adjusted() < 16 else "e"))
-    return value
+def _invalid(place: str, cause: object) -> UsageError:
+    return UsageError(f"the JSON is invalid in {place} ({cause}). Correct it there")
 
 
 def _as_row(record: Any, place: str) -> Row:
