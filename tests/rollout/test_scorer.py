@@ -3,6 +3,7 @@
 import asyncio
 import faulthandler
 import itertools
+import pickle
 import threading
 import time
 from collections import Counter
@@ -14,7 +15,7 @@ from ray.exceptions import RayActorError
 from verl.experimental.reward_loop.reward_manager.naive import NaiveRewardManager
 
 from verl_brorl.rollout import scorer as scorer_module
-from verl_brorl.rollout.scorer import Scorer, Turn
+from verl_brorl.rollout.scorer import Compressed, Scorer, Turn
 from verl_brorl.rollout.scoring import ScorerClient
 
 PROMPT = {"data_source": "sums", "reward_model": {"ground_truth": "1"}, "extra_info": {}}
@@ -127,6 +128,13 @@ def test_a_coroutine_that_ignores_cancellation_or_exits_costs_its_row(score, ove
         return 1
 
     assert score(reward, 3, limit_s=0.5) == {0: "reward_timeout", 1: "reward_error", 2: "scored"}
+
+
+def test_the_config_travels_in_few_enough_bytes_for_ray_to_restart_a_scorer(recipe_with):
+    config = recipe_with("brorl_plus")
+    sent = pickle.dumps(Compressed(config))
+    assert len(sent) < 50_000
+    assert pickle.loads(sent) == config
 
 
 class Actor:

@@ -9,9 +9,11 @@ import faulthandler
 import inspect
 import math
 import os
+import pickle
 import sys
 import time
 import traceback
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -42,6 +44,23 @@ class Turn:
     response_ids: np.ndarray
     num_turns: int
     extra_fields: dict[str, Any]
+
+
+class Compressed:
+    """An argument that travels compressed, and arrives as `value`.
+
+    Ray cannot restart an actor whose arguments took over 100 kB, and verl's config takes about that.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self._data = zlib.compress(pickle.dumps(value))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _decompress, (self._data,)
+
+
+def _decompress(data: bytes) -> Any:
+    return pickle.loads(zlib.decompress(data))
 
 
 class Scorer(RewardLoopWorker):
