@@ -2,14 +2,27 @@
 # BroRL at the paper's size: 128 prompts x 512 rollouts on 64 H100s, continuing from the ProRL v2 checkpoint.
 # The data is DeepScaleR's public math set. The paper's code and Reasoning Gym parts are not included.
 #
-#   verl-brorl prepare agentica-org/DeepScaleR-Preview-Dataset --out data/deepscaler.parquet
-#   verl-brorl prepare HuggingFaceH4/MATH-500 --split test --out data/math500.parquet
+#   export BRORL_ROOT=/mnt/shared/brorl
+#   verl-brorl prepare agentica-org/DeepScaleR-Preview-Dataset --out "$BRORL_ROOT/data/deepscaler.parquet"
+#   verl-brorl prepare HuggingFaceH4/MATH-500 --split test --out "$BRORL_ROOT/data/math500.parquet"
 #
 # The model brings its own chat template. For the control, set RECIPE=prorl. Further flags are passed on.
-exec python -m verl.trainer.main_ppo "+recipe=[${RECIPE:-brorl}${OVERLAY:+,$OVERLAY}]" \
+# docs/examples.md has the memory arithmetic.
+. "$(dirname "$0")/common.sh"
+RECIPE=${RECIPE:-brorl}
+
+if uses_megatron; then
+    # At 1.5B parameters, data parallelism alone is enough.
+    set -- $MEGATRON_MEMORY \
+        actor_rollout_ref.actor.megatron.tensor_model_parallel_size=1 \
+        actor_rollout_ref.actor.megatron.pipeline_model_parallel_size=1 \
+        "$@"
+fi
+
+train "+recipe=[$RECIPE${OVERLAY:+,$OVERLAY}]" \
     actor_rollout_ref.model.path=nvidia/Nemotron-Research-Reasoning-Qwen-1.5B \
-    data.train_files=data/deepscaler.parquet \
-    data.val_files=data/math500.parquet \
+    "data.train_files='$ROOT/data/deepscaler.parquet'" \
+    "data.val_files='$ROOT/data/math500.parquet'" \
     data.filter_overlong_prompts=true \
     actor_rollout_ref.rollout.tensor_model_parallel_size=1 \
     actor_rollout_ref.rollout.gpu_memory_utilization=0.8 \
@@ -17,7 +30,8 @@ exec python -m verl.trainer.main_ppo "+recipe=[${RECIPE:-brorl}${OVERLAY:+,$OVER
     reward.num_workers=16 \
     trainer.nnodes=8 \
     trainer.n_gpus_per_node=8 \
-    trainer.experiment_name="${RECIPE:-brorl}" \
+    trainer.experiment_name="${RECIPE}_$ENGINE" \
+    trainer.total_training_steps=100 \
     trainer.save_freq=5 \
     trainer.test_freq=5 \
     "$@"

@@ -1,6 +1,6 @@
 #!/bin/sh
-# brorl_fsdp.sh, with its model and data, on Megatron. At 1.5B parameters, data parallelism alone is enough.
-OVERLAY=megatron exec "$(dirname "$0")/brorl_fsdp.sh" \
-    actor_rollout_ref.actor.megatron.tensor_model_parallel_size=1 \
-    actor_rollout_ref.actor.megatron.pipeline_model_parallel_size=1 \
-    "$@"
+# brorl_fsdp.sh, with its model and data, on Megatron. The parallelism is set there, and the memory settings
+# in common.sh.
+. "$(dirname "$0")/common.sh"
+uses_megatron || export OVERLAY="megatron${OVERLAY:+,$OVERLAY}"
+exec "$(dirname "$0")/brorl_fsdp.sh" "$@"

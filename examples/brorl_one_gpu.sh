@@ -1,12 +1,15 @@
 #!/bin/sh
 # A first run of brorl on one GPU: a small model, short responses and a small batch.
 #
-#   verl-brorl prepare openai/gsm8k --subset main --out data/gsm8k.parquet
-#   verl-brorl prepare openai/gsm8k --subset main --split test --out data/gsm8k_test.parquet
-exec python -m verl.trainer.main_ppo +recipe=brorl \
+#   export BRORL_ROOT=/mnt/shared/brorl
+#   verl-brorl prepare openai/gsm8k --subset main --out "$BRORL_ROOT/data/gsm8k.parquet"
+#   verl-brorl prepare openai/gsm8k --subset main --split test --out "$BRORL_ROOT/data/gsm8k_test.parquet"
+. "$(dirname "$0")/common.sh"
+
+train +recipe=brorl \
     actor_rollout_ref.model.path=Qwen/Qwen2.5-0.5B-Instruct \
-    data.train_files=data/gsm8k.parquet \
-    data.val_files=data/gsm8k_test.parquet \
+    "data.train_files='$ROOT/data/gsm8k.parquet'" \
+    "data.val_files='$ROOT/data/gsm8k_test.parquet'" \
     data.train_batch_size=16 \
     data.max_prompt_length=512 \
     data.max_response_length=1024 \
@@ -14,7 +17,6 @@ exec python -m verl.trainer.main_ppo +recipe=brorl \
     actor_rollout_ref.rollout.val_kwargs.n=1 \
     actor_rollout_ref.rollout.tensor_model_parallel_size=1 \
     trainer.n_gpus_per_node=1 \
-    trainer.logger=[console] \
     trainer.experiment_name=brorl_one_gpu \
     trainer.total_training_steps=50 \
     trainer.save_freq=25 \

@@ -1,10 +1,16 @@
 #!/bin/sh
 # An existing GRPO command, with RL-PLUS added by its last four flags. `+recipe=plugin` alone keeps it GRPO, and adds
-# the large-N manager, the fault handling and the metrics.
-exec python -m verl.trainer.main_ppo \
+# the large-N manager, the fault handling and the metrics. `train` runs verl.trainer.main_ppo.
+#
+#   export BRORL_ROOT=/mnt/shared/brorl
+#   verl-brorl prepare YOUR_DATA --out "$BRORL_ROOT/data/train.parquet" \
+#       --val-size 500 --val-out "$BRORL_ROOT/data/val.parquet"
+. "$(dirname "$0")/common.sh"
+
+train \
     algorithm.adv_estimator=grpo \
-    data.train_files=data/train.parquet \
-    data.val_files=data/val.parquet \
+    "data.train_files='$ROOT/data/train.parquet'" \
+    "data.val_files='$ROOT/data/val.parquet'" \
     data.train_batch_size=256 \
     data.max_response_length=2048 \
     actor_rollout_ref.model.path=Qwen/Qwen2.5-7B-Instruct \
@@ -13,6 +19,10 @@ exec python -m verl.trainer.main_ppo \
     actor_rollout_ref.actor.use_kl_loss=true \
     actor_rollout_ref.rollout.name=vllm \
     actor_rollout_ref.rollout.n=8 \
+    trainer.experiment_name=drop_in \
+    trainer.total_training_steps=50 \
+    trainer.save_freq=25 \
+    trainer.test_freq=10 \
     +recipe=plugin \
     brorl.expert.key=target \
     algorithm.adv_estimator=exploration \

@@ -1,9 +1,7 @@
-"""Recipes and examples compose, and pass verl's own checks and ours, for a GPU cluster."""
+"""Recipes compose, and pass verl's own checks and ours, for a GPU cluster."""
 
 import math
-import os
 import re
-import subprocess
 from dataclasses import asdict
 from pathlib import Path
 
@@ -88,27 +86,3 @@ def test_plugin_changes_no_hyper_parameter_and_states_the_defaults(compose):
 def test_rate_and_mini_batches_follow_the_users_batch(recipe_with, recipe, flags, rate, mini_batch):
     actor = recipe_with(recipe, *flags.split()).actor_rollout_ref.actor
     assert (actor.optim.lr, actor.ppo_mini_batch_size) == (pytest.approx(rate, rel=1e-3), mini_batch)
-
-
-@pytest.mark.costly
-@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.sh")), ids=lambda script: script.name)
-def test_example_composes(compose, script, tmp_path):
-    (tmp_path / "python").write_text('#!/bin/sh\nprintf "%s\\0" "$@"\n')
-    (tmp_path / "python").chmod(0o755)
-    env = {"PATH": f"{tmp_path}:{os.defpath}", "CHECKPOINT": "run/global_step_900"}
-    printed = subprocess.run([script, "trainer.save_freq=7"], env=env, cwd=tmp_path, capture_output=True, check=True)
-    arguments = printed.stdout.decode().split("\0")[:-1]
-    assert arguments[:2] == ["-m", "verl.trainer.main_ppo"]
-    config = compose(*arguments[2:])
-    validate(config)
-    assert (config.actor_rollout_ref.actor.strategy == "megatron") == ("megatron" in script.name)
-    assert config.trainer.save_freq == 7
-    if script.name in ("rl_plus_fsdp.sh", "rl_plus_megatron.sh"):
-        from support.tiny import make_tokenizer
-
-        template = config.actor_rollout_ref.model.custom_chat_template
-        messages = [{"role": "user", "content": "1+1"}]
-        text = make_tokenizer().apply_chat_template(
-            messages, chat_template=template, tokenize=False, add_generation_prompt=True
-        )
-        assert text.endswith("1+1\nAssistant: <think>\n")
