@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
 ENGINES := .venv-engines
+PYTEST_ENGINES := $(ENGINES)/bin/python -m pytest tests/engines
 SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 
 .PHONY: demo test test-all test-quick test-engines lint benchmark
@@ -14,10 +15,10 @@ test: lint
 
 test-all: lint $(ENGINES)/installed
 	$(BIN)/pytest
-	$(ENGINES)/bin/python -m pytest tests/engines
+	$(PYTEST_ENGINES)
 
 test-engines: $(ENGINES)/installed
-	$(ENGINES)/bin/python -m pytest tests/engines -m "not slow"
+	$(PYTEST_ENGINES) -m "not slow"
 
 test-quick: $(READY)
 	$(BIN)/pytest -m "not slow and not e2e and not costly"

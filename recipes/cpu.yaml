@@ -6,7 +6,7 @@ actor_rollout_ref:
     use_remove_padding: false            # without flash-attn, packed attention is quadratic in the micro-batch
     enable_gradient_checkpointing: false # time is scarcer than memory here
   actor:
-    strategy: fsdp2
+    strategy: fsdp2                      # fsdp, the default of verl, runs too
     use_torch_compile: false             # it would need a C++ compiler
     use_dynamic_bsz: true
     ppo_max_token_len_per_gpu: ${brorl.add:${data.max_prompt_length},${data.max_response_length},2048}

@@ -18,7 +18,9 @@ PROMPTS = [[1, 2, 3], [4], [5, 6, 7, 8, 9], [1, 2, 3]]
 def settings(compose, tmp_path_factory):
     model = tiny.save_model(tmp_path_factory.mktemp("model"))
     flags = (f"actor_rollout_ref.model.path={model}", "actor_rollout_ref.model.external_lib=null")
-    node = compose("+recipe=cpu", "data.max_response_length=12", *flags).actor_rollout_ref
+    node = compose(
+        "+recipe=cpu", "data.max_response_length=12", "actor_rollout_ref.rollout.load_format=auto", *flags
+    ).actor_rollout_ref
     return omega_conf_to_dataclass(node.rollout), omega_conf_to_dataclass(node.model)
 
 

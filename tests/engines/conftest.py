@@ -1,3 +1,5 @@
+import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -6,6 +8,10 @@ import pytest
 from support import tiny
 from support.engines import ENVIRONMENT
 from support.launcher import Launcher, forked_python
+
+# For the tests that run an engine in this process. verl and vLLM choose their platforms as they load.
+os.environ |= ENVIRONMENT | {"VERL_PLATFORM": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
+sys.path.append(str(Path(__file__).parent / "stand_ins"))
 
 
 @pytest.fixture(scope="session")

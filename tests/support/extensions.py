@@ -29,6 +29,11 @@ class FaultyServer(CpuServer):
     running = 0
     tokenizer = make_tokenizer()
 
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        abort = self.engine.abort
+        self.engine.abort = lambda request_id: record(aborted=request_id) or abort(request_id)
+
     async def generate(self, prompt_ids, sampling_params, request_id, **media):
         prompt = self.tokenizer.decode(prompt_ids)
         fails = prompt.startswith("90") or (prompt.startswith("91") and self.failures_left > 0)
@@ -44,10 +49,6 @@ class FaultyServer(CpuServer):
             return await super().generate(prompt_ids, sampling_params, request_id, **media)
         finally:
             self.running -= 1
-
-    async def abort_request(self, request_id, reset_prefix_cache=True):
-        record(aborted=request_id)
-        await super().abort_request(request_id)
 
     async def abort_all_requests(self, reject_request=False):
         await super().abort_all_requests(reject_request)

@@ -1,28 +1,35 @@
-"""verl's FSDP2 engine over gloo. As `model.external_lib`, verl imports this in each process that reads the model."""
+"""verl's FSDP engines over gloo. As `model.external_lib`, verl imports this in each process that reads the model."""
 
 import dataclasses
 import os
 
 import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, StateDictType
 from verl.utils.distributed import initialize_global_process_group_ray
+from verl.utils.fsdp_utils import get_fsdp_wrap_policy
+from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp import FSDPEngineWithLMHead
+from verl.workers.engine.fsdp.utils import get_sharding_strategy
 
 import verl_brorl.cpu.replica  # noqa: F401  (registers the rollout server)
 from verl_brorl.cpu.platform import share_cores
 
 
-@EngineRegistry.register(model_type="language_model", backend="fsdp2", device="cpu")
+@EngineRegistry.register(model_type="language_model", backend=["fsdp", "fsdp2"], device="cpu")
 class CpuEngine(FSDPEngineWithLMHead):
     def _build_module(self) -> torch.nn.Module:
         if "attn_implementation" not in self.model_config.override_config:
             self.model_config.hf_config._attn_implementation = "sdpa"  # verl's default is flash-attn
         module = super()._build_module()
-        share_cores(module, torch.distributed.get_world_size())
+        share_cores(module, dist.get_world_size())
         return module
 
     def _build_fsdp_module(self, module: torch.nn.Module) -> torch.nn.Module:
         configured = self.engine_config  # type: ignore[has-type]
+        if configured.strategy == "fsdp":
+            return self._wrap_in_fsdp1(module)
         # A forward-only model would be offloaded to pinned memory, which needs an accelerator.
         self.engine_config = dataclasses.replace(
             configured,
@@ -34,6 +41,28 @@ class CpuEngine(FSDPEngineWithLMHead):
             return super()._build_fsdp_module(module)
         finally:
             self.engine_config = configured
+
+    def _wrap_in_fsdp1(self, module: torch.nn.Module) -> torch.nn.Module:
+        """verl has FSDP spread the first rank's weights, which FSDP refuses to do on a CPU."""
+        weights = [module.state_dict()]
+        dist.broadcast_object_list(weights)
+        module.load_state_dict(weights[0], assign=any(parameter.is_meta for parameter in module.parameters()))
+        config = self.engine_config
+        dtype = PrecisionType.to_dtype((config.mixed_precision or {}).get("param_dtype", config.dtype))
+        self._autocast_dtype, self.scaler = dtype, None
+        module = FullyShardedDataParallel(
+            module,
+            auto_wrap_policy=get_fsdp_wrap_policy(module, config.wrap_policy, self.model_config.lora_rank > 0),
+            sharding_strategy=get_sharding_strategy(self.device_mesh, config.reshard_after_forward),
+            mixed_precision=MixedPrecision(dtype, reduce_dtype=torch.float32, buffer_dtype=torch.float32),
+            device_id=torch.device("cpu"),
+            device_mesh=self.device_mesh,
+            use_orig_params=config.use_orig_params,
+        )
+        sharded = dist.get_world_size() > 1
+        kind = StateDictType.SHARDED_STATE_DICT if sharded else StateDictType.FULL_STATE_DICT
+        FullyShardedDataParallel.set_state_dict_type(module, kind)
+        return module
 
 
 # Only verl's workers have this variable. Left to itself verl would ask for the backend "cpu:gloo,cpu:gloo".

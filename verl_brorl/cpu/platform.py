@@ -27,6 +27,13 @@ def _resident_bytes(*args: Any) -> int:
     return psutil.Process().memory_info().rss
 
 
+class _DeviceId(str):
+    """verl uses a device's id both as a device, in `tensor.to(id)`, and as a number, in `f"cpu:{id}"`."""
+
+    def __format__(self, spec: str) -> str:
+        return "0"
+
+
 # torch.cpu, with the calls that verl expects of an accelerator's module.
 _DEVICE_MODULE = SimpleNamespace(
     **{name: getattr(torch.cpu, name) for name in torch.cpu.__all__}
@@ -55,8 +62,8 @@ class CpuPlatform(PlatformBase):
     def is_available(self) -> bool:
         return True
 
-    def current_device(self) -> torch.device:
-        return torch.device("cpu")
+    def current_device(self) -> str:
+        return _DeviceId("cpu")
 
     def device_count(self) -> int:
         return 1

@@ -12,10 +12,7 @@ _REQUIRED_VALUES = {
     "trainer.nnodes": 1,
     "reward.reward_model.enable": False,
     "distillation.enabled": False,
-    "actor_rollout_ref.actor.strategy": "fsdp2",
     "actor_rollout_ref.actor.ulysses_sequence_parallel_size": 1,
-    "actor_rollout_ref.model.lora_rank": 0,
-    "actor_rollout_ref.model.lora_adapter_path": None,
     "actor_rollout_ref.model.use_fused_kernels": False,
     "actor_rollout_ref.rollout.tensor_model_parallel_size": 1,
     "actor_rollout_ref.rollout.data_parallel_size": 1,
@@ -35,6 +32,8 @@ def problems(config: DictConfig) -> list[str]:
         for key, value in _REQUIRED_VALUES.items()
         if OmegaConf.select(config, key) != value
     ]
+    if config.actor_rollout_ref.actor.strategy not in ("fsdp", "fsdp2"):
+        found.append("The CPU back end trains with FSDP only. Set actor_rollout_ref.actor.strategy to fsdp or fsdp2.")
     if config.actor_rollout_ref.rollout.name in ("vllm", "sglang", "trtllm"):
         found.append("actor_rollout_ref.rollout.name names a GPU server. Remove the flag, and put cpu last in +recipe.")
     if _ENGINE_MODULE not in (config.actor_rollout_ref.model.external_lib or ()):

@@ -1,6 +1,5 @@
 """Registers the rollout `cpu`: one server a rank, and the adapter through which that rank sends it weights."""
 
-import asyncio
 from typing import Any
 
 import ray
@@ -27,15 +26,12 @@ class CpuReplica(RolloutReplica):
             self.config, self.model_config, self.replica_rank
         )
         self.servers = [self._server_handle]
-        await self._server_handle.drain.remote()
-
-    async def sleep(self) -> None:
-        await asyncio.gather(*(server.drain.remote() for server in self.servers))
+        await self._server_handle.__ray_ready__.remote()
 
     async def _do_nothing(self, **kwargs: Any) -> None:
-        """There is no device memory to hand over, no cache that outlives a batch, and no profiler."""
+        """There is no cache that outlives a batch, and no profiler."""
 
-    wake_up = clear_kv_cache = release_kv_cache = resume_kv_cache = start_profile = stop_profile = _do_nothing
+    clear_kv_cache = release_kv_cache = resume_kv_cache = start_profile = stop_profile = _do_nothing
 
 
 class CpuServerAdapter(BaseRollout):
@@ -49,13 +45,19 @@ class CpuServerAdapter(BaseRollout):
             name: tensor.detach().to(dtype if tensor.is_floating_point() else tensor.dtype)
             async for name, tensor in ensure_async_iterator(weights)
         }
-        await ray.get_actor(_server_name(self.replica_rank)).load_weights.remote(state, global_steps)
+        # Under LoRA, verl sends the base model once, and from then on the adapter.
+        adapter_config = kwargs.get("peft_config") if kwargs.get("base_sync_done") else None
+        await self._server.load_weights.remote(state, global_steps, adapter_config)
 
     async def resume(self, tags: list[str]) -> None:
-        pass
+        await self._server.wake_up.remote(tags)
 
     async def release(self) -> None:
-        pass
+        await self._server.sleep.remote()
+
+    @property
+    def _server(self) -> Any:
+        return ray.get_actor(_server_name(self.replica_rank))
 
 
 def register_rollout(name: str, replica: type[CpuReplica]) -> None:

@@ -1,26 +1,33 @@
-"""A rollout server with the interface of verl's vLLM server. Requests that arrive together are decoded together."""
+"""A rollout server that behaves as verl's vLLM server does. tests/engines holds the two to the same tests."""
 
 import asyncio
 from typing import Any
 
 import numpy as np
+import peft
 import torch
 from transformers import AutoModelForCausalLM
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.rollout.replica import TokenOutput
+from verl.workers.rollout.utils import get_max_position_embeddings
 
-from verl_brorl.cpu.decoding import Request, decode
+from verl_brorl.cpu.batching import BatchingEngine
+from verl_brorl.cpu.decoding import Request
 from verl_brorl.cpu.platform import share_cores
 
-# A batch starts once no request has arrived for this long.
-_QUIET_SECONDS = 0.03
+_NO_PENALTY = ("repetition_penalty", 1.0)
+_LOWEST_TEMPERATURE = 0.01  # vLLM raises any other above 0 to this
 
 
 class CpuServer:
     def __init__(self, config: Any, model_config: Any, replica_rank: int) -> None:
         self.config, self.replica_rank = config, replica_rank
         model_config = omega_conf_to_dataclass(model_config)
+        positions = get_max_position_embeddings(model_config.hf_config)
+        self._context = config.max_model_len or positions
+        if self._context > positions:
+            raise ValueError(f"actor_rollout_ref.rollout.max_model_len is above the model's {positions}. Lower it.")
         self.model = AutoModelForCausalLM.from_pretrained(
             model_config.local_path,
             config=model_config.hf_config,
@@ -28,16 +35,15 @@ class CpuServer:
             attn_implementation="sdpa",
             trust_remote_code=model_config.trust_remote_code,
         ).eval()
+        if "dummy" in config.load_format:
+            self._discard_weights()
         share_cores(self.model, config.n_gpus_per_node)
+        self.engine = BatchingEngine(self.model, config.max_num_seqs)
+        self._takes_adapters = model_config.lora_rank > 0 and not model_config.lora.get("merge")
         configured = np.ravel(self.model.generation_config.eos_token_id).tolist()
         self._stop_ids = frozenset({model_config.tokenizer.eos_token_id, *configured} - {None})
-        self._context = config.max_model_len or config.prompt_length + config.response_length
         self._global_steps: int | None = None
         self._seeds = np.random.default_rng([config.seed, replica_rank])
-        self._ids: dict[str, Request] = {}
-        self._answers: dict[Request, asyncio.Future[None]] = {}
-        self._waiting: list[Request] = []
-        self._batches: asyncio.Task[None] | None = None
         self._admitting = asyncio.Event()
         self._admitting.set()
         self._rejecting = False
@@ -48,100 +54,80 @@ class CpuServer:
         if any(media.values()):
             raise ValueError("The CPU rollout server takes text only.")
         request = self._request(prompt_ids, dict(sampling_params))
-        if not self._admitting.is_set() and self._rejecting:
-            request.aborted = True
-        else:
-            while not self._admitting.is_set():
-                await self._admitting.wait()
-            await self._decode(request_id, request)
+        while not (self._admitting.is_set() or self._rejecting):
+            await self._admitting.wait()
+        if self._admitting.is_set():
+            await self.engine.generate(request_id, request)
         return TokenOutput(
             token_ids=request.tokens,
-            log_probs=request.log_probs if sampling_params.get("logprobs") else None,
+            log_probs=request.log_probs if sampling_params.get("logprobs") and request.tokens else None,
             stop_reason="completed" if request.complete else "aborted",
             extra_fields={"global_steps": self._global_steps},
         )
 
     def _request(self, prompt_ids: list[int], params: dict[str, Any]) -> Request:
-        room = self._context - len(prompt_ids)
+        config, room = self.config, self._context - len(prompt_ids)
         if room < 1:
             raise ValueError(f"A prompt of {len(prompt_ids)} tokens fills the context of {self._context}.")
-        limit = params.pop("max_tokens", params.pop("max_new_tokens", self.config.response_length))
-        end_ids = frozenset() if params.pop("ignore_eos", self.config.ignore_eos) else self._stop_ids
+        usual_limit = config.response_length - max(0, len(prompt_ids) - config.prompt_length)
+        limit = params.pop("max_tokens", params.pop("max_new_tokens", usual_limit))
+        end_ids = frozenset() if params.pop("ignore_eos", config.ignore_eos) else self._stop_ids
+        usual_seed = config.seed + self.replica_rank if config.full_determinism else self._seeds.integers(2**63)
+        temperature, top_p, top_k = params.pop("temperature", 1.0), params.pop("top_p", 1.0), params.pop("top_k", -1)
+        if not (0 <= temperature <= 2 and 0 < top_p <= 1 and top_k >= -1):
+            raise ValueError("As in vLLM, temperature must be in [0, 2], top_p in (0, 1], and top_k at least -1.")
         request = Request(
             prompt=tuple(prompt_ids),
             max_tokens=max(1, min(limit, room)),
-            rng=np.random.default_rng(params.pop("seed", self._seeds.integers(2**63))),
+            rng=np.random.default_rng(params.pop("seed", usual_seed)),
             stop_ids=end_ids.union(params.pop("stop_token_ids", None) or ()),
-            temperature=params.pop("temperature", 1.0),
-            top_p=params.pop("top_p", 1.0),
-            top_k=params.pop("top_k", -1),
+            temperature=temperature and max(temperature, _LOWEST_TEMPERATURE),
+            top_p=top_p,
+            top_k=top_k,
         )
         if unknown := [name for name, value in params.items() if name != "logprobs" and (name, value) != _NO_PENALTY]:
             raise ValueError(f"The CPU rollout server does not implement the sampling parameters {unknown}.")
         return request
 
-    async def _decode(self, request_id: str, request: Request) -> None:
-        self._ids[request_id] = request
-        answer = self._answers[request] = asyncio.get_running_loop().create_future()
-        self._waiting.append(request)
-        if self._batches is None or self._batches.done():
-            self._batches = asyncio.create_task(self._run_batches())
-        try:
-            await answer
-        finally:
-            self._ids.pop(request_id, None)
-
-    async def _run_batches(self) -> None:
-        size = self.config.max_num_seqs
-        while self._waiting:
-            seen = 0
-            while seen < len(self._waiting) < size:
-                seen = len(self._waiting)
-                await asyncio.sleep(_QUIET_SECONDS)
-            batch, self._waiting = self._waiting[:size], self._waiting[size:]
-            self._answer([request for request in batch if request.aborted])
-            batch = [request for request in batch if not request.aborted]
-            try:
-                if batch:
-                    await asyncio.to_thread(self._decode_batch, batch, asyncio.get_running_loop())
-            except Exception as error:
-                for request in batch:
-                    if request in self._answers:
-                        self._answers.pop(request).set_exception(error)
-
-    def _decode_batch(self, batch: list[Request], loop: asyncio.AbstractEventLoop) -> None:
-        for ended in decode(self.model, batch):
-            loop.call_soon_threadsafe(self._answer, ended)
-
-    def _answer(self, requests: list[Request]) -> None:
-        for request in requests:
-            self._answers.pop(request).set_result(None)
-
-    async def drain(self) -> None:
-        if self._batches is not None:
-            await self._batches
-
-    async def load_weights(self, weights: dict[str, torch.Tensor], global_steps: int | None) -> None:
-        await self.drain()
-        self.model.load_state_dict(weights)
+    async def load_weights(
+        self, weights: dict[str, torch.Tensor], global_steps: int | None, adapter_config: dict[str, Any] | None = None
+    ) -> None:
+        """With `adapter_config`, the weights are a LoRA adapter's."""
+        await self.engine.drain()
+        if adapter_config is None:
+            self.model.load_state_dict({name.replace(".base_layer", ""): value for name, value in weights.items()})
+        else:
+            if not hasattr(self.model, "peft_config"):
+                peft.inject_adapter_in_model(peft.LoraConfig(**adapter_config), self.model).eval()
+            adapter = {name.removeprefix("base_model.model."): value for name, value in weights.items()}
+            if unknown := peft.set_peft_model_state_dict(self.model, adapter).unexpected_keys:
+                raise ValueError(f"The CPU rollout server has no place for the adapter's weights {unknown}.")
         self._global_steps = global_steps
         # Seeded by the step, so that a resumed run does not replay the first step's random numbers.
         self._seeds = np.random.default_rng([self.config.seed, self.replica_rank, global_steps or 0])
 
-    async def abort_request(self, request_id: str, reset_prefix_cache: bool = True) -> None:
-        if request_id in self._ids:
-            self._ids[request_id].aborted = True
+    @torch.no_grad()
+    def _discard_weights(self) -> None:
+        """Wherever vLLM has none, so that a missed transfer shows here too."""
+        for parameter in self.model.parameters():
+            parameter.zero_()
+
+    async def sleep(self) -> None:
+        if self.config.free_cache_engine:
+            await self.engine.pause()
+            if not self._takes_adapters:
+                self._discard_weights()
+
+    async def wake_up(self, tags: list[str] | None = None) -> None:
+        if tags is None or "kv_cache" in tags:
+            self.engine.resume()
 
     async def abort_all_requests(self, reject_request: bool = False) -> None:
         """Ends all requests with the tokens that they have, and holds or rejects new ones until `resume_generation`."""
         self._admitting.clear()
         self._rejecting = reject_request
-        for request in self._answers:
-            request.aborted = True
-        await self.drain()
+        await self.engine.pause()
 
     async def resume_generation(self) -> None:
+        self.engine.resume()
         self._admitting.set()
-
-
-_NO_PENALTY = ("repetition_penalty", 1.0)

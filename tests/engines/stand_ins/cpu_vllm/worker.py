@@ -1,3 +1,5 @@
+"""vLLM's CPU worker, with its three C++ kernels written in torch."""
+
 import os
 import time
 
@@ -21,7 +23,7 @@ def write_cache(key, value, key_cache, value_cache, slots, *args, **kwargs):
 
 def paged_attention(query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **kwargs):
     starts, size = query_start_loc.tolist(), key_cache.shape[2]
-    for start, end, length, blocks in zip(starts, starts[1:], seq_lens.tolist(), block_table):
+    for start, end, length, blocks in zip(starts, starts[1:], seq_lens.tolist(), block_table, strict=False):
         k, v = (
             c[blocks[: -(-length // size)]].transpose(0, 1).flatten(1, 2)[:, :length] for c in (key_cache, value_cache)
         )
@@ -39,3 +41,10 @@ class Worker(CPUWorker):
     def execute_model(self, *args, **kwargs):
         time.sleep(float(os.getenv("CPU_VLLM_STEP_DELAY", 0)))  # gives a test time to abort
         return super().execute_model(*args, **kwargs)
+
+    @torch.no_grad()
+    def sleep(self, level=1):
+        """On a GPU, level 2 gives up the weights, so a missed transfer must show here too."""
+        if level == 2:
+            for parameter in self.get_model().parameters():
+                parameter.zero_()

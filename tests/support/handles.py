@@ -1,0 +1,26 @@
+"""A local object behind the calls of a Ray actor's handle, for tests of the rollout client that start no Ray."""
+
+import asyncio
+import copy
+import inspect
+from types import SimpleNamespace
+
+
+class Handle:
+    def __init__(self, target, max_concurrency=1000):
+        self.target, self.outputs = target, []
+        self._admitted = asyncio.Semaphore(max_concurrency)
+
+    def __getattr__(self, name):
+        method = (lambda f, *args: f(self.target, *args)) if name == "__ray_call__" else getattr(self.target, name)
+
+        async def call(args, kwargs):
+            async with self._admitted:
+                result = method(*args, **kwargs)
+                if name != "__ray_call__" and inspect.iscoroutine(result):  # Ray would not await that one either
+                    result = await result
+            if name == "generate":
+                self.outputs.append(result)
+            return result
+
+        return SimpleNamespace(remote=lambda *args, **kwargs: asyncio.create_task(call(args, copy.deepcopy(kwargs))))
