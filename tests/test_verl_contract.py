@@ -37,10 +37,11 @@ PRIVATE_NAMES = {
     "verl.experimental.agent_loop.agent_loop:AgentLoopBase": "_assert_mm_supported(has_multi_modal)",
     "verl.experimental.agent_loop.agent_loop": "_agent_loop_registry",
     "verl.workers.rollout.llm_server:LLMServerClient": """
-        _acquire_server(request_id) _vllm_request_id(request_id) _load_balancer""",
+        _acquire_server(request_id) _release_server(server_id,request_id) _vllm_request_id(request_id)
+        _load_balancer""",
     "verl.workers.rollout.base": "_ROLLOUT_REGISTRY",
     "verl.workers.rollout.replica:RolloutReplica": "_server_handle _server_address",
-    "verl.workers.engine.fsdp:FSDPEngine": "_build_module() _build_fsdp_module(module)",
+    "verl.workers.engine.fsdp:FSDPEngine": "_build_module() _build_fsdp_module(module) _autocast_dtype",
     "verl.single_controller.base.worker:Worker": "_query_dispatch_info(mesh_name)",
     "ray.experimental.internal_kv": "_internal_kv_put(key,value,overwrite)",
 }
@@ -90,8 +91,9 @@ def test_the_gpu_servers_take_the_calls_that_we_make():
         "workers/rollout/vllm_rollout/vllm_async_server.py",
         "workers/rollout/sglang_rollout/async_sglang_server.py",
     )
-    assert parameters_in(vllm, "vLLMHttpServer", "abort_request") >= {"request_id", "reset_prefix_cache"}
-    assert parameters_in(sglang, "SGLangHttpServer", "abort_request") is None
+    assert "self.engine = " in (VERL / vllm).read_text()
+    assert "self.tokenizer_manager.generate_request(" in (VERL / sglang).read_text()
+    assert '"rid": request_id' in (VERL / sglang).read_text()
     for path, replica in ((vllm, "vLLMReplica"), (sglang, "SGLangReplica")):
         assert "reject_request" in parameters_in(path, replica, "abort_all_requests")
 

@@ -134,6 +134,13 @@ def scores_after_sampling(config: DictConfig) -> bool:
     return config.reward.reward_model.enable and not config.reward.reward_model.enable_resource_pool
 
 
+def has_deterministic_sglang(config: DictConfig) -> bool:
+    """Only then does SGLang read a request's seed, and it gives one seed to all requests that bring none."""
+    rollout = config.actor_rollout_ref.rollout
+    flag = OmegaConf.select(rollout, "engine_kwargs.sglang.enable_deterministic_inference")
+    return rollout.name == "sglang" and bool(flag)
+
+
 def stock_path_cause(config: DictConfig) -> str | None:
     """The setting, if any, that needs the whole batch token by token, and so verl's own padded stages."""
     if config.algorithm.adv_estimator not in ROW_ESTIMATORS:

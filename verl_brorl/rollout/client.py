@@ -7,10 +7,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from verl.workers.rollout.replica import TokenOutput
+from verl.workers.rollout.replica import CONTROL_METHOD_CONCURRENCY, TokenOutput
 
+from verl_brorl.config import has_deterministic_sglang
+from verl_brorl.rollout.aborts import Aborter
 from verl_brorl.rollout.routing import BatchedBalancer
 
+_RAY_CALLS_AT_ONCE = 1000
 _FIRST_RETRY_DELAY_S = 0.1
 _LONGEST_RETRY_DELAY_S = 5.0
 
@@ -29,16 +32,23 @@ class RolloutState:
 
 
 @dataclass
+class _Server:
+    """One server, as one worker sees it."""
+
+    places: asyncio.Semaphore
+    aborter: Aborter
+
+
+@dataclass
 class _Attempt:
-    server: Any = None
+    server_id: str | None = None
     server_request_id: str | None = None
     abandoned: bool = False
 
-    def abort(self) -> None:
-        self.abandoned = True
-        # SGLang has no such call. There a request runs on until the sampler aborts all of them.
-        if self.server_request_id and hasattr(self.server, "abort_request"):
-            self.server.abort_request.remote(self.server_request_id, reset_prefix_cache=False)
+
+def requests_admitted(rollout: Any) -> int:
+    """By one server's actor. More would queue in Ray ahead of the calls that abort, resume or wake the server."""
+    return max(_RAY_CALLS_AT_ONCE - CONTROL_METHOD_CONCURRENCY, rollout.max_num_seqs)
 
 
 current_rollout: ContextVar[RolloutState] = ContextVar("current_rollout")
@@ -51,7 +61,10 @@ class _Reliable:
     config: Any
     retries: int
     in_flight: set["asyncio.Task[TokenOutput]"]
-    _deterministic: bool
+    _servers: dict[str, _Server]
+    _places_a_server: int
+    _fixes_ids: bool
+    _sends_seeds: bool
 
     async def generate(self, request_id: str, *, sampling_params: dict[str, Any], **kwargs: Any) -> TokenOutput:
         rollout = current_rollout.get()
@@ -62,10 +75,12 @@ class _Reliable:
             rollout.requests += 1
             # Routing is sticky by id, so a new id may also reach a healthier server.
             attempt_id = f"{request_id}-retry{rollout.requests}" if failures else request_id
-            if self._deterministic:
-                # verl would give all rollouts of a prompt one id and one seed.
-                attempt_id = f"{rollout.name}-{rollout.requests}"
-                sampling_params = sampling_params | self._seed(attempt_id)
+            # A deterministic run would otherwise give all rollouts of a prompt one id and one seed.
+            name = f"{rollout.name}-{rollout.requests}"
+            if self._fixes_ids:
+                attempt_id = name
+            if self._sends_seeds:
+                sampling_params = sampling_params | self._seed(name)
             try:
                 return await self._attempt(attempt_id, sampling_params=sampling_params, **kwargs)
             except Exception as error:
@@ -87,7 +102,9 @@ class _Reliable:
         try:
             output = await asyncio.shield(request)
         except BaseException:
-            attempt.abort()
+            attempt.abandoned = True
+            if attempt.server_id and attempt.server_request_id:
+                self._servers[attempt.server_id].aborter.abort(attempt.server_request_id, request)
             raise
         if output.stop_reason in ("aborted", "abort"):
             raise RuntimeError("the server aborted it")
@@ -100,8 +117,16 @@ class _Reliable:
 
     async def _acquire_server(self, request_id: str, **extra: Any) -> tuple[str, Any]:
         server_id, server = await super()._acquire_server(request_id, **extra)  # type: ignore[misc]
-        _current_attempt.get().server = server
+        if server_id not in self._servers:
+            self._servers[server_id] = _Server(asyncio.Semaphore(self._places_a_server), Aborter(server))
+        # The limit on all requests is not enough: replicas leave the balancer, and a session sticks to its server.
+        await self._servers[server_id].places.acquire()
+        _current_attempt.get().server_id = server_id
         return server_id, server
+
+    def _release_server(self, server_id: str, request_id: str | None = None) -> None:
+        self._servers[server_id].places.release()
+        super()._release_server(server_id, request_id)  # type: ignore[misc]
 
     def _vllm_request_id(self, request_id: str) -> str:
         attempt = _current_attempt.get()
@@ -115,9 +140,11 @@ def reliable_client(client: Any, retries: int) -> Any:
     """A copy of `client` whose failed requests are aborted and retried under a new id."""
     reliable = copy.copy(client)
     reliable.__class__ = type(f"Reliable{type(client).__name__}", (_Reliable, type(client)), {})
-    reliable.retries, reliable.in_flight = retries, set()
+    reliable.retries, reliable.in_flight, reliable._servers = retries, set(), {}
     rollout = client.config.actor_rollout_ref.rollout
-    reliable._deterministic = rollout.full_determinism
+    reliable._places_a_server = max(1, requests_admitted(rollout) // rollout.agent.num_workers)
+    reliable._fixes_ids = rollout.full_determinism
+    reliable._sends_seeds = rollout.full_determinism or has_deterministic_sglang(client.config)
     if not rollout.router_config_path:  # a user's own router may take other arguments, or be asynchronous
         reliable._load_balancer = BatchedBalancer(client._load_balancer)
     return reliable

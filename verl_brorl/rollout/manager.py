@@ -12,24 +12,22 @@ import transfer_queue as tq
 from omegaconf import DictConfig
 from ray.exceptions import RayActorError
 from tensordict import TensorDict
-from verl.workers.rollout.replica import CONTROL_METHOD_CONCURRENCY
 
 from verl_brorl.config import load_settings
 from verl_brorl.rollout.async_sampler import AsyncSampler
+from verl_brorl.rollout.client import requests_admitted
 from verl_brorl.rollout.jobs import Job, problem_id, prompts_of, split_into_jobs
-from verl_brorl.rollout.scorer import Scorer
+from verl_brorl.rollout.scorer import Compressed, Scorer
 from verl_brorl.rollout.sync_sampler import SyncSampler
 from verl_brorl.rollout.worker import News, RolloutWorker
 from verl_brorl.rows import TRAIN, VALIDATION, Group, Sampler
 
-_RAY_CALLS_AT_ONCE = 1000
 _UNBOUNDED = 1_000_000
 
 
 def default_max_in_flight(rollout: Any, replicas: int) -> int:
     """Twice what the replicas decode at once, so that none waits for work, but no more than their actors admit."""
-    admitted = max(_RAY_CALLS_AT_ONCE - CONTROL_METHOD_CONCURRENCY, rollout.max_num_seqs)
-    return replicas * min(2 * rollout.max_num_seqs * rollout.data_parallel_size, admitted)
+    return replicas * min(2 * rollout.max_num_seqs * rollout.data_parallel_size, requests_admitted(rollout))
 
 
 class LargeNRolloutManager:
@@ -79,7 +77,8 @@ class LargeNRolloutManager:
         address = operator.attrgetter("reward_router_address")
         router = ray.get(stock_workers[0].__ray_call__.remote(address)) if stock_workers else None
         scorer_class = ray.remote(max_restarts=-1, max_concurrency=_UNBOUNDED, scheduling_strategy="SPREAD")(Scorer)
-        return [scorer_class.remote(self.config, router) for _ in range(max(workers, self.config.reward.num_workers))]
+        config = Compressed(self.config)
+        return [scorer_class.remote(config, router) for _ in range(max(workers, self.config.reward.num_workers))]
 
     def sampler(self, stock_buffer: Any, abort_requests: Callable[[], None]) -> Sampler:
         """The replacement of verl's replay buffer. `abort_requests` ends all that the servers are generating."""
