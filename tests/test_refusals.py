@@ -44,6 +44,8 @@ HALF = "brorl.train_fraction=0.5"
         ("brorl", f"{HALF} {ACTOR}.loss_agg_mode=seq-mean-token-sum-norm", "loss_scale_factor"),
         ("brorl", f"{HALF} algorithm.use_kl_in_reward=true", "use_kl_in_reward"),
         ("brorl", f"{HALF} algorithm.adv_estimator=reinforce_plus_plus", "adv_estimator"),
+        ("brorl", f"{ROLLOUT}.name=sglang {ROLLOUT}.full_determinism=true", "enable_deterministic_inference=true"),
+        ("rl_plus", f"brorl.mode=separate_async {MODEL}.lora_rank=8", "lora.merge=true"),
         ("brorl", "trainer.v1.sampler.custom_sampler.path=x.py", "custom_sampler"),
         ("brorl", "reward.custom_reward_function.path=/no/such.py", "reward.custom_reward_function"),
     ],

@@ -7,6 +7,13 @@ from collections.abc import Iterator
 from omegaconf import DictConfig, OmegaConf
 
 _MODEL_KEY = "actor_rollout_ref.model.path"
+LAUNCH_FOLDER_VARIABLE = "BRORL_LAUNCH_FOLDER"
+
+
+def record_launch_folder(config: DictConfig) -> None:
+    """For the trainer, which on a cluster runs in another folder."""
+    key = f"ray_kwargs.ray_init.runtime_env.env_vars.{LAUNCH_FOLDER_VARIABLE}"
+    OmegaConf.update(config, key, os.getcwd(), force_add=True)
 
 
 def path_problems(config: DictConfig) -> Iterator[str]:

@@ -16,12 +16,13 @@ from verl_brorl.config import (
     LENGTH_AWARE_ESTIMATORS,
     OUR_ESTIMATORS,
     Settings,
+    has_deterministic_sglang,
     load_settings,
     scores_after_sampling,
     stock_path_cause,
 )
 from verl_brorl.errors import UsageError
-from verl_brorl.input_paths import path_problems
+from verl_brorl.input_paths import path_problems, record_launch_folder
 from verl_brorl.virtual_pipeline import pipeline_problems
 
 MANAGER = "verl_brorl.rollout.LargeNRolloutManager"
@@ -43,6 +44,9 @@ _SHARDING_KEYS = {
 
 class Preflight(Callback):
     """Hydra calls this before `main_ppo` does anything."""
+
+    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+        record_launch_folder(config)
 
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
         try:
@@ -123,6 +127,12 @@ def _general(config: DictConfig, settings: Settings) -> Iterator[str]:
             "brorl.length_term.weight needs rewards during generation. "
             "Set reward.reward_model.enable_resource_pool=true, or the weight to 0."
         )
+    rollout = config.actor_rollout_ref.rollout
+    if rollout.name == "sglang" and rollout.full_determinism and not has_deterministic_sglang(config):
+        yield (
+            "SGLang ignores the seeds that actor_rollout_ref.rollout.full_determinism needs. Set it to false, or add "
+            "+actor_rollout_ref.rollout.engine_kwargs.sglang.enable_deterministic_inference=true."
+        )
     if settings.mode == "separate_async":
         yield from _separate_async(config)
 
@@ -148,6 +158,16 @@ def _separate_async(config: DictConfig) -> Iterator[str]:
             "brorl.mode=separate_async sends weights between nodes. "
             "Set actor_rollout_ref.rollout.checkpoint_engine.backend=nccl."
         )
+    if _uses_lora(config) and not config.actor_rollout_ref.model.lora.merge:
+        yield (
+            "brorl.mode=separate_async sends its servers no LoRA adapter, so they would never follow the training. "
+            "Set actor_rollout_ref.model.lora.merge=true."
+        )
+
+
+def _uses_lora(config: DictConfig) -> bool:
+    model = config.actor_rollout_ref.model
+    return model.lora_rank > 0 or model.lora.rank > 0 or bool(model.lora_adapter_path)
 
 
 def _experts(config: DictConfig, settings: Settings) -> Iterator[str]:
@@ -240,7 +260,7 @@ def _reference_reset(config: DictConfig) -> Iterator[str]:
     node, cure = config.actor_rollout_ref, "or set brorl.reference_reset_every=null."
     if not need_reference_policy(config):
         yield f"There is no reference to reset. Set actor_rollout_ref.actor.use_kl_loss=true, {cure}"
-    if node.model.lora_rank > 0 or node.model.lora.rank > 0 or node.model.lora_adapter_path:
+    if _uses_lora(config):
         yield (
             "Under LoRA (actor_rollout_ref.model.lora_rank, lora.rank or lora_adapter_path) the reference is the "
             f"frozen base model, which cannot be reset. Train all weights, {cure}"

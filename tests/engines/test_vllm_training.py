@@ -2,12 +2,57 @@
 
 import pytest
 
-from support.engines import NO_CPU_PREFLIGHT, VLLM
+from support.engines import FSDP1_ON_TWO_RANKS, NO_CPU_PREFLIGHT, VLLM
 from support.oracle import PLAIN_SGD, Method
 
 pytestmark = pytest.mark.e2e
 
+ONE_UPDATE = "actor_rollout_ref.actor.ppo_mini_batch_size=4"
+STRONG_KL = ("use_kl_loss=true", "kl_loss_type=k2", "kl_loss_coef=0.5")
 
-def test_first(launch, tmp_path):
-    run = launch(tmp_path, "rl_plus", NO_CPU_PREFLIGHT, *VLLM, *PLAIN_SGD)
-    assert Method().error(run, 2, mini_batches=2) < 1e-4
+
+def train_and_resume(launch, folder, recipe, *flags):
+    """The reference takes the weights of step 2. Step 4 runs after a resume, so it needs the saved ones."""
+    flags = (NO_CPU_PREFLIGHT, *VLLM, *FSDP1_ON_TWO_RANKS, ONE_UPDATE, "brorl.reference_reset_every=2", *flags)
+    metrics = launch(folder, recipe, *flags, "trainer.total_training_steps=3").metrics
+    run = launch(folder, recipe, *flags, "trainer.total_training_steps=4", "trainer.test_freq=4")
+    assert (sorted(metrics), sorted(run.metrics)) == ([1, 2, 3], [4])
+    metrics |= run.metrics
+    assert [metrics[step]["actor/kl_loss"] > 1e-9 for step in (1, 2, 3, 4)] == [False, True, False, True]
+    assert all(values["training/rollout_probs_diff_max"] < 1e-4 for values in metrics.values())
+    assert all(values["brorl/lost/share"] == 0 for values in metrics.values())
+    return run, metrics
+
+
+def test_rl_plus_across_a_reset_and_a_resume(launch, tmp_path):
+    flags = (f"actor_rollout_ref.actor.{flag}" for flag in STRONG_KL)
+    run, _ = train_and_resume(launch, tmp_path, "rl_plus", *PLAIN_SGD, *flags)
+    method = Method(kl=0.5)
+    for step, reference_step in ((1, 0), (2, 0), (3, 2), (4, 2)):
+        assert method.error(run, step, reference_step=reference_step) < 1e-4
+    assert method.error(run, 4, reference_step=0) > 1e-3
+    assert method.error(run, 4, reference_step=3) > 1e-3
+
+
+@pytest.mark.slow
+def test_brorl_across_a_reset_and_a_resume(launch, tmp_path):
+    flags = ("actor_rollout_ref.rollout.n=4", "actor_rollout_ref.actor.optim.lr=1e-3", "trainer.save_freq=3")
+    run, metrics = train_and_resume(launch, tmp_path, "brorl", *flags)
+    for step in metrics:
+        assert [0 < sum(row["correct"] for row in group) < 4 for group in run.groups(step)] == [True] * 4
+    assert sum(values["brorl/sampling/started"] for values in metrics.values()) > 4 * 4
+    assert "val-core/single/acc/pass@16" in metrics[4]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["colocate_async", "separate_async"])
+def test_async_mode(launch, tmp_path, mode):
+    flags = [f"brorl.mode={mode}", "trainer.total_training_steps=3", "trainer.test_freq=3"]
+    flags += ["actor_rollout_ref.rollout.nnodes=1"] * (mode == "separate_async")
+    run = launch(tmp_path, "brorl_plus", NO_CPU_PREFLIGHT, *VLLM, "actor_rollout_ref.actor.strategy=fsdp", *flags)
+    for step in (1, 2, 3):
+        assert [sum(row["is_expert"] for row in group) for group in run.groups(step)] == [1] * 4
+        assert run.metrics[step]["brorl/expert/loss"] < 0 < run.metrics[step]["actor/grad_norm"]
+        assert run.metrics[step]["brorl/lost/share"] == 0
+        assert run.metrics[step]["training/rollout_probs_diff_max"] < 1e-2
+    assert "val-core/single/acc/pass@16" in run.metrics[3]

@@ -20,3 +20,11 @@ VLLM = (
     "actor_rollout_ref.rollout.max_num_seqs=64",
     "actor_rollout_ref.rollout.checkpoint_engine.update_weights_bucket_megabytes=8",
 )
+FSDP1_ON_TWO_RANKS = (
+    "trainer.n_gpus_per_node=2",
+    *(
+        f"actor_rollout_ref.{role}.{flag}"
+        for role in ("actor", "ref")
+        for flag in ("strategy=fsdp", "fsdp_config.fsdp_size=2")
+    ),
+)

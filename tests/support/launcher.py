@@ -70,12 +70,14 @@ class Launcher:
     python: list[str]
     inputs: Path  # holds model/, train.parquet and val.parquet
     env: dict[str, str] = field(default_factory=dict)
+    wrapper: tuple[str, ...] = ()  # a command that runs the one that follows it
 
     def __call__(self, folder, recipe, *overrides, fails=False, kill_when=None):
         folder.mkdir(exist_ok=True)
         run = Run(folder, self.inputs / "model")
         (folder / "metrics.jsonl").unlink(missing_ok=True)
         command = [
+            *self.wrapper,
             *self.python,
             *MAIN_PPO[1:],
             f"+recipe=[{recipe},cpu]" if recipe else "+recipe=cpu",

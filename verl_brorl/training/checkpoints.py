@@ -11,6 +11,7 @@ from typing import Any
 
 import transfer_queue as tq
 from transfer_queue import KVBatchMeta
+from verl.trainer.ppo.utils import Role
 from verl.trainer.ppo.v1 import PPOTrainer
 from verl.utils.checkpoint.checkpoint_manager import get_checkpoint_tracker_filename
 
@@ -82,6 +83,12 @@ class Checkpoints(PPOTrainer):
             raise UsageError(f"{folder} was saved by a newer verl-brorl. Upgrade the package to resume from it.")
         self._sampler_state = state["sampler"]
         if state["reference_step"] and self.use_reference_policy:
+            if self.ref_in_actor or Role.ActorRolloutRef not in self.role_worker_mapping:
+                raise UsageError(
+                    f"{folder} holds a reference that was reset, which cannot be loaded under LoRA or "
+                    f"actor_rollout_ref.hybrid_engine=false. Resume without those, or delete {STATE_FILE} there to go "
+                    "on with actor_rollout_ref.model.path as the reference."
+                )
             self.actor_rollout_wg.load_reference(str(folder / REFERENCE_FOLDER))
             self._reference_step = state["reference_step"]
 

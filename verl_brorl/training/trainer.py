@@ -16,6 +16,7 @@ from verl_brorl.refusals import check_settings
 from verl_brorl.rows import TRAIN, cell
 from verl_brorl.run_log import RunLog
 from verl_brorl.training.checkpoints import Checkpoints
+from verl_brorl.training.cluster_paths import agree_on_paths
 from verl_brorl.training.loss import ActorLoss
 from verl_brorl.training.model_worker import DetachedModelWorker, ModelWorker
 from verl_brorl.training.registry import claim_expert_warning, warn_without_experts
@@ -69,6 +70,7 @@ class PluginTrainer(Checkpoints, Validation):
             self.role_worker_mapping[role] = ray.remote(self.worker_class)
 
     def _setup(self) -> None:
+        agree_on_paths(self.config)
         # The manager starts reward.num_workers scorers of its own. One of verl's tells it where a reward model is.
         reward, workers = self.config.reward, self.config.reward.num_workers
         if not scores_after_sampling(self.config):
@@ -139,3 +141,11 @@ class ColocateAsyncTrainer(PluginTrainer, PPOTrainerColocateAsync, BoundedStages
 @register_trainer("brorl_separate_async")
 class SeparateAsyncTrainer(PluginTrainer, PPOTrainerSeparateAsync, BoundedStages):
     worker_class = DetachedModelWorker
+
+    def _setup(self) -> None:
+        # With hybrid_engine=false, verl passes one info line an argument that logging rejects, unless the line is off.
+        verls_logger = logging.getLogger(PPOTrainerSeparateAsync.__module__)
+        level = verls_logger.level
+        verls_logger.setLevel(max(level, logging.WARNING))
+        super()._setup()
+        verls_logger.setLevel(level)

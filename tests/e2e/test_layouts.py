@@ -1,0 +1,72 @@
+"""Other ways to lay a run out, through main_ppo: two nodes, servers of their own, FSDP1 and LoRA."""
+
+import dataclasses
+import shutil
+import sys
+
+import pytest
+
+from support.launcher import SUPPORT
+from support.oracle import PLAIN_SGD, Method
+
+pytestmark = [pytest.mark.e2e, pytest.mark.slow]
+
+
+def test_two_nodes_with_different_working_folders_train_save_and_resume(launch, tmp_path):
+    shutil.copytree(launch.inputs, tmp_path / "inputs")
+    on_cluster = dataclasses.replace(launch, wrapper=(str(SUPPORT / "two_nodes.sh"), sys.executable))
+    flags = (
+        *PLAIN_SGD,
+        *(f"actor_rollout_ref.actor.{flag}" for flag in ("use_kl_loss=true", "kl_loss_type=k2", "kl_loss_coef=0.5")),
+        "brorl.reference_reset_every=1",
+        "trainer.nnodes=2",
+        "~hydra.callbacks.cpu_preflight",
+        "ray_kwargs.ray_init.num_cpus=null",
+        "ray_kwargs.ray_init.num_gpus=null",
+        "actor_rollout_ref.rollout.agent.num_workers=2",
+        "actor_rollout_ref.model.path=inputs/model",
+        "data.train_files=[inputs/train.parquet]",
+        "data.val_files=inputs/val.parquet",
+        "trainer.default_local_dir=.",
+        "trainer.rollout_data_dir=train",
+    )
+    assert sorted(on_cluster(tmp_path, "rl_plus", *flags).metrics) == [1, 2]
+    run = on_cluster(tmp_path, "rl_plus", *flags, "brorl.reference_reset_every=9", "trainer.total_training_steps=3")
+    assert sorted(run.metrics) == [3]
+    assert Method(kl=0.5).error(run, 3, mini_batches=2, reference_step=1) < 1e-4
+    assert not list(tmp_path.glob("*_node/*"))
+    assert "is not shared" not in run.log
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "fsdp2"])
+def test_separate_async_without_hybrid_replicas_equals_plain_torch(launch, tmp_path, strategy):
+    """The second update of a step swaps in the first one's weights for the old log-probabilities, and back."""
+    run = launch(
+        tmp_path,
+        "rl_plus",
+        *PLAIN_SGD,
+        f"actor_rollout_ref.actor.strategy={strategy}",
+        "trainer.n_gpus_per_node=2",
+        "brorl.mode=separate_async",
+        "trainer.v1.separate_async.parameter_sync_step=2",
+        "actor_rollout_ref.hybrid_engine=false",
+        "actor_rollout_ref.rollout.nnodes=1",
+        "actor_rollout_ref.rollout.n_gpus_per_node=1",
+    )
+    assert [Method().error(run, step, mini_batches=2) for step in (1, 2)] == pytest.approx([0, 0], abs=1e-4)
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "fsdp2"])
+def test_lora_reaches_the_server_and_the_base_model_is_the_reference(launch, tmp_path, strategy):
+    run = launch(
+        tmp_path,
+        "brorl_plus",
+        f"actor_rollout_ref.actor.strategy={strategy}",
+        "actor_rollout_ref.model.lora_rank=4",
+        "brorl.reference_reset_every=null",
+        "actor_rollout_ref.actor.ppo_mini_batch_size=4",
+        "actor_rollout_ref.actor.optim.lr=1e-2",
+        "trainer.total_training_steps=3",
+    )
+    assert [metrics["actor/kl_loss"] > 1e-5 for metrics in run.metrics.values()] == [False, True, True]
+    assert all(metrics["training/rollout_probs_diff_max"] < 1e-5 for metrics in run.metrics.values())
