@@ -21,9 +21,12 @@ PLAIN_SGD = (
 
 
 def model_after(run, step):
-    model = AutoModelForCausalLM.from_pretrained(run.model)
-    if step:
-        files = sorted((run.folder / f"global_step_{step}/actor").glob("model_world_size_*_rank_*.pt"))
+    actor = run.folder / f"global_step_{step}/actor"
+    whole = actor / "model/huggingface"  # Megatron saves this, and FSDP a file for each rank
+    # An MoE's default kernel has no float64.
+    model = AutoModelForCausalLM.from_pretrained(whole if whole.exists() else run.model, experts_implementation="eager")
+    if step and not whole.exists():
+        files = sorted(actor.glob("model_world_size_*_rank_*.pt"))
         ranks = [torch.load(file, weights_only=False) for file in files]
         model.load_state_dict({name: torch.cat([rank[name]._local_tensor for rank in ranks]) for name in ranks[0]})
     return model.double()
@@ -54,6 +57,7 @@ class Method:
     token_mean: bool = False
     subsampled: bool = False  # then the dump's weights say which rows count, and how much
     teacher: dict | None = None  # probabilities by the trace's text
+    rate: float = LEARNING_RATE
 
     def expert_ratio(self, row, p, p_old):
         p_ext = (self.teacher or {}).get(row["output"], (p_old + 1) / 2)
@@ -88,11 +92,16 @@ class Method:
 
     def error(self, run, step, mini_batches=1, n=8, reference_step=0):
         """The distance between the run's update and the oracle's, relative to the oracle's."""
+        actual, expected = self.updates(run, step, mini_batches, n, reference_step)
+        return ((actual - expected).norm() / expected.norm()).item()
+
+    def updates(self, run, step, mini_batches=1, n=8, reference_step=0):
+        """How the run changed the weights in this step, and how the oracle does."""
         old_model, reference, groups = model_after(run, step - 1), model_after(run, reference_step), run.groups(step)
         model, size = copy.deepcopy(old_model), len(groups) // mini_batches
-        optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE)
+        optimizer = torch.optim.SGD(model.parameters(), lr=self.rate)
         for first in range(0, len(groups), size):
             optimizer.zero_grad()
             self.loss(model, old_model, reference, groups[first : first + size], n).backward()
             optimizer.step()
-        return ((flat(model_after(run, step)) - flat(model)).norm() / (flat(model) - flat(old_model)).norm()).item()
+        return flat(model_after(run, step)) - flat(old_model), flat(model) - flat(old_model)

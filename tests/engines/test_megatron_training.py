@@ -1,0 +1,55 @@
+"""brorl_plus through main_ppo, on Megatron with a virtual pipeline and on vLLM, both real."""
+
+import dataclasses
+
+import pytest
+
+from support.engines import NO_CPU_PREFLIGHT, VLLM
+from support.megatron_runs import ADAM_AS_SGD, MEGATRON, A, parallel
+from support.oracle import Method
+
+pytestmark = pytest.mark.e2e
+
+N = 7
+METHOD = Method(share=0.125, clip=(0.8, 1.28), kl=0.05, entropy=0.05, token_mean=True, subsampled=True)
+RESUMED = dataclasses.replace(METHOD, rate=METHOD.rate / 2)
+HALF_THE_RATE = f"{A}.actor.optim.lr={RESUMED.rate * 1e8}"
+FLAGS = (
+    NO_CPU_PREFLIGHT,
+    *VLLM,
+    *MEGATRON,
+    *ADAM_AS_SGD,
+    *parallel(pipeline_model=2, virtual_pipeline_model=2),
+    f"{A}.actor.megatron.param_offload=true",
+    f"{A}.actor.megatron.optimizer_offload=true",
+    f"{A}.actor.kl_loss_coef={METHOD.kl}",
+    f"{A}.actor.entropy_coeff={METHOD.entropy}",
+    f"{A}.actor.ppo_mini_batch_size=4",
+    f"{A}.actor.use_dynamic_bsz=false",
+    f"{A}.actor.ppo_micro_batch_size_per_gpu=2",
+    f"{A}.rollout.log_prob_micro_batch_size_per_gpu=4",
+    f"{A}.ref.log_prob_micro_batch_size_per_gpu=5",
+    f"{A}.rollout.n={N}",
+    "brorl.train_fraction=0.5",  # 14 rows, which are an odd number of micro-batches
+    "brorl.reference_reset_every=2",
+    "trainer.save_freq=1",
+)
+
+
+def test_brorl_plus_across_a_reference_reset_and_a_resume(launch, tmp_path):
+    run = launch(tmp_path, "brorl_plus,megatron", *FLAGS, "trainer.total_training_steps=3")
+    metrics = run.metrics
+    run = launch(tmp_path, "brorl_plus,megatron", *FLAGS, "trainer.total_training_steps=4", HALF_THE_RATE)
+    assert list(run.metrics) == [4]
+    metrics |= run.metrics
+
+    for step, reference_step in {1: 0, 2: 0, 3: 2, 4: 2}.items():
+        assert metrics[step]["brorl/reference_step"] == reference_step
+        assert metrics[step]["brorl/trained/row_share"] == 16 / 28
+        # vLLM has the weights that Megatron trained.
+        assert metrics[step]["training/rollout_probs_diff_max"] < 1e-4
+        error = (RESUMED if step == 4 else METHOD).error(run, step, n=N, reference_step=reference_step)
+        print(f"step {step}: {error:.1e}, {metrics[step]['training/rollout_probs_diff_max']:.1e}")
+        assert error < 1e-4
+    # The resumed run has neither the first model as its reference, nor the actor that it loaded.
+    assert all(RESUMED.error(run, 4, n=N, reference_step=wrong) > 1e-3 for wrong in (0, 3))
