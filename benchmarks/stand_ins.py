@@ -116,6 +116,8 @@ class _RandomModel:
 class RandomWorkerGroup:
     """Model passes that run in another process, as real ones do. `seconds` is the time spent in them."""
 
+    workers, world_size = (), RANKS
+
     def __init__(self):
         self._model, self._dispatch_info, self.seconds = ray.remote(_RandomModel).remote(), {}, 0.0
 

@@ -9,6 +9,7 @@ brorl:
     reward_timeout_s: 120      # from the start of the call, not of its wait in a queue
     max_lost_share: 0.25       # the run stops when a step loses more of its rows
     max_prompts_factor: 20     # dynamic sampling gives up after this many batches of prompts in one step
+    silence_timeout_s: 14400   # the run stops when no rollout and no stage has ended for this long
   expert:
     key: null                  # dataset column: text, a list of messages, or null in a row
     log_probs_key: null        # a teacher's per-token log-probabilities; null: (p_old + 1) / 2

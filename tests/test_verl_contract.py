@@ -25,7 +25,7 @@ PRIVATE_NAMES = {
         _reissue_inflight_prompts(partition_id) _log_rollout_data(batch,timing_raw,rollout_data_dir)
         _val_metrics_update(data_sources,sample_uids,reward_extra_infos_dict,sample_turns,expected_acc_counts)
         _dump_generations(inputs,outputs,gts,scores,reward_extra_infos_dict,dump_path)
-        _maybe_log_val_generations(inputs,outputs,scores) _get_n_gpus_for_throughput()""",
+        _maybe_log_val_generations(inputs,outputs,scores) _get_n_gpus_for_throughput() _rollout_server_managers()""",
     "verl.trainer.ppo.v1.replay_buffer:ReplayBufferAsync": """
         _sync_metadata_from_transfer_queue() _dapo_filtered_keys(partition_id)
         _wait_for_next_poll(partition_id,last_debug_time)""",
@@ -39,6 +39,7 @@ PRIVATE_NAMES = {
     "verl.workers.rollout.llm_server:LLMServerClient": """
         _acquire_server(request_id) _release_server(server_id,request_id) _vllm_request_id(request_id)
         _load_balancer""",
+    "verl.workers.rollout.router:GlobalRequestLoadBalancer": "_servers _inflight_requests",
     "verl.workers.rollout.base": "_ROLLOUT_REGISTRY",
     "verl.workers.rollout.replica:RolloutReplica": "_server_handle _server_address",
     "verl.workers.engine.fsdp:FSDPEngine": "_build_module() _build_fsdp_module(module) _autocast_dtype",

@@ -14,6 +14,8 @@ from verl_brorl.errors import UsageError
 MODES = ("sync", "colocate_async", "separate_async")
 EXPERT_RATIOS = ("mis", "old_policy", "teacher", "oracle")
 OUR_ESTIMATORS = ("brorl", "exploration")
+# A group of one row has nothing to compare with under these.
+COMPARING_ESTIMATORS = (*OUR_ESTIMATORS, "rloo_vectorized", "grpo_passk")
 # These give all tokens of a row one advantage, which follows from the rows' rewards and lengths alone.
 LENGTH_AWARE_ESTIMATORS = ("opo", "reinforce_plus_plus_baseline")
 ROW_ESTIMATORS = (
@@ -30,6 +32,7 @@ class RolloutSettings:
     reward_timeout_s: float = 120.0
     max_lost_share: float = 0.25
     max_prompts_factor: int = 20
+    silence_timeout_s: float = 14_400.0
 
 
 @dataclass
@@ -108,6 +111,7 @@ def _refuse_out_of_range(settings: Settings) -> None:
         "rollout.reward_timeout_s": (0 < rollout.reward_timeout_s <= 86_400, "above 0 and at most 86400"),
         "rollout.max_lost_share": (0 <= rollout.max_lost_share < 1, "0 or more, and below 1"),
         "rollout.max_prompts_factor": (rollout.max_prompts_factor >= 1, "at least 1"),
+        "rollout.silence_timeout_s": (rollout.silence_timeout_s > 0, "above 0"),
         "expert.key": (expert.key != "", "null or a column's name"),
         "expert.per_prompt": (expert.per_prompt >= 1, "at least 1 (brorl.expert.key=null turns experts off)"),
         "expert.share": (expert.share is None or 0 < expert.share < 1, "null, or between 0 and 1"),
@@ -152,3 +156,9 @@ def stock_path_cause(config: DictConfig) -> str | None:
     if config.actor_rollout_ref.rollout.moe_load_balance_metrics_interval > 0:
         return "actor_rollout_ref.rollout.moe_load_balance_metrics_interval"
     return None
+
+
+def need_for_rollout_log_probs(config: DictConfig) -> str | None:
+    """The setting, if any, under which the update reads the log-probabilities that the server gave."""
+    keys = [f"algorithm.rollout_correction.{name}" for name in ("rollout_is", "rollout_rs", "bypass_mode")]
+    return next((key for key in (*keys, "brorl.expert.log_probs_key") if OmegaConf.select(config, key)), None)

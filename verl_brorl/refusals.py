@@ -13,11 +13,14 @@ from verl.trainer.ppo.utils import need_reference_policy
 from verl.utils.import_utils import load_class_from_fqn
 
 from verl_brorl.config import (
+    COMPARING_ESTIMATORS,
     LENGTH_AWARE_ESTIMATORS,
     OUR_ESTIMATORS,
     Settings,
+    filter_metric,
     has_deterministic_sglang,
     load_settings,
+    need_for_rollout_log_probs,
     scores_after_sampling,
     stock_path_cause,
 )
@@ -133,8 +136,25 @@ def _general(config: DictConfig, settings: Settings) -> Iterator[str]:
             "SGLang ignores the seeds that actor_rollout_ref.rollout.full_determinism needs. Set it to false, or add "
             "+actor_rollout_ref.rollout.engine_kwargs.sglang.enable_deterministic_inference=true."
         )
+    if (reader := need_for_rollout_log_probs(config)) and not rollout.calculate_log_probs:
+        yield f"{reader} needs actor_rollout_ref.rollout.calculate_log_probs=true."
+    if rollout.n == 1 and not config.trainer.val_only:
+        yield from _groups_of_one(config)
     if settings.mode == "separate_async":
         yield from _separate_async(config)
+
+
+def _groups_of_one(config: DictConfig) -> Iterator[str]:
+    if config.algorithm.adv_estimator in COMPARING_ESTIMATORS:
+        yield (
+            f"algorithm.adv_estimator={config.algorithm.adv_estimator} compares a prompt's rollouts, so with "
+            "actor_rollout_ref.rollout.n=1 nothing would be learnt. Raise n."
+        )
+    if filter_metric(config):
+        yield (
+            "algorithm.filter_groups.enable drops every group of actor_rollout_ref.rollout.n=1, since its rewards "
+            "are all equal. Raise n, or set it to false."
+        )
 
 
 def _has_own_library(config: DictConfig) -> bool:
@@ -205,8 +225,6 @@ def _experts(config: DictConfig, settings: Settings) -> Iterator[str]:
         yield f"{_LOSS_KEY}=luffy has a ratio of its own. Remove brorl.expert.ratio, or choose the loss mis."
     if expert.log_probs_key and (loss == "luffy" or expert.ratio in ("old_policy", "oracle")):
         yield "brorl.expert.log_probs_key is not used by this loss's ratio. Set it to null, or use the ratio mis."
-    if expert.log_probs_key and not rollout.calculate_log_probs:
-        yield "brorl.expert.log_probs_key needs actor_rollout_ref.rollout.calculate_log_probs=true."
 
 
 def _bypasses_old_policy(config: DictConfig) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from omegaconf import DictConfig
 
@@ -12,7 +13,7 @@ _GROUP_KEY = "microbatch_group_size_per_vp_stage"
 
 def _engines(config: DictConfig) -> dict[str, DictConfig]:
     """The Megatron settings of each role that has virtual stages."""
-    engines = {role: config.actor_rollout_ref[role].get("megatron") or {} for role in ("actor", "ref")}
+    engines: dict[str, Any] = {role: config.actor_rollout_ref[role].get("megatron") or {} for role in ("actor", "ref")}
     return {role: node for role, node in engines.items() if (node.get("virtual_pipeline_model_parallel_size") or 1) > 1}
 
 

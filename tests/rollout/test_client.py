@@ -2,6 +2,7 @@
 
 import asyncio
 from types import SimpleNamespace
+from uuid import uuid4
 
 import pytest
 from verl.workers.rollout.llm_server import FullyAsyncLLMServerClient, LLMServerClient
@@ -9,7 +10,7 @@ from verl.workers.rollout.replica import TokenOutput
 from verl.workers.rollout.router import GlobalRequestLoadBalancer
 
 from support.handles import Handle
-from verl_brorl.rollout.client import RolloutState, current_rollout, reliable_client
+from verl_brorl.rollout.client import RequestFailed, RolloutState, current_rollout, reliable_client
 from verl_brorl.rollout.manager import default_max_in_flight
 
 ROLLOUT = "actor_rollout_ref.rollout"
@@ -89,3 +90,93 @@ def test_sglang_is_told_of_a_cancelled_request_until_it_returns(recipe_with):
         assert set(aborted) == {server.requests[0][0]}
 
     asyncio.run(asyncio.wait_for(scenario(), 30))
+
+
+class Replica:
+    """A broken one fails at once, and so always has the fewest requests. All refuse an empty prompt."""
+
+    def __init__(self, is_broken=False):
+        self.is_broken, self.requests = is_broken, 0
+
+    async def generate(self, prompt_ids, **request):
+        self.requests += 1
+        if self.is_broken or not prompt_ids:
+            raise RuntimeError("out of memory")
+        await asyncio.sleep(0.02)
+        return TokenOutput(token_ids=[1], stop_reason="completed")
+
+
+async def lost_of(clients, rows, prompt=(1,), in_flight=128):
+    slots = asyncio.Semaphore(in_flight)
+
+    async def is_lost(number):
+        async with slots:
+            current_rollout.set(RolloutState(name := uuid4().hex))
+            try:
+                await clients[number % len(clients)].generate(name, prompt_ids=list(prompt), sampling_params={})
+            except RequestFailed:
+                return True
+            return False
+
+    return sum(await asyncio.gather(*map(is_lost, range(rows))))
+
+
+def pool(config, replicas, count=1, retries=2):
+    return clients_of(config, {str(n): Handle(replica) for n, replica in enumerate(replicas)}, count, retries=retries)
+
+
+@pytest.mark.parametrize(("retries", "most_lost"), [(2, 0), (1, 0), (0, 50)])
+def test_one_broken_replica_of_8_is_rested(recipe_with, retries, most_lost):
+    replicas = [Replica(is_broken=number == 3) for number in range(8)]
+
+    async def scenario():
+        clients = pool(recipe_with("brorl"), replicas, 4, retries)
+        assert await lost_of(clients, 1024) <= most_lost
+        assert [client.health.rested() for client in clients] == [{"3": "out of memory"}] * 4
+
+    asyncio.run(scenario())
+    assert replicas[3].requests <= 50
+    assert min(replica.requests for replica in replicas if not replica.is_broken) > 1024 / 10
+
+
+def test_a_rested_replica_gets_one_probe_at_a_time_and_returns_once_it_passes(recipe_with):
+    broken, now = Replica(is_broken=True), [0.0]
+
+    async def scenario():
+        (client,) = clients = pool(recipe_with("brorl"), [broken, Replica()])
+        client.health._clock = lambda: now[0]
+
+        async def requests_after(seconds):
+            now[0], broken.requests = now[0] + seconds, 0
+            assert await lost_of(clients, 32, in_flight=8) == 0
+            return broken.requests
+
+        await requests_after(0)
+        # The rests last 1, 2 and 4 seconds.
+        assert [await requests_after(seconds) for seconds in (0.9, 0.2, 1.9, 0.2)] == [0, 1, 0, 1]
+        broken.is_broken = False
+        assert await requests_after(4) > 8
+        assert not client.health.rested()
+
+    asyncio.run(scenario())
+
+
+def test_a_prompt_that_every_replica_refuses_rests_none(recipe_with):
+    async def scenario():
+        (client,) = clients = pool(recipe_with("brorl"), [Replica() for _ in range(4)])
+        assert await lost_of(clients, 64, prompt=()) == 64
+        assert not client.health.suspects()
+
+    asyncio.run(scenario())
+
+
+def test_the_only_replica_stays_in_use_however_it_fails(recipe_with):
+    replica = Replica(is_broken=True)
+
+    async def scenario():
+        (client,) = clients = pool(recipe_with("brorl"), [replica])
+        assert (await lost_of(clients, 8), replica.requests, client.health.rested()) == (8, 24, {})
+        replica.is_broken = False
+        assert await lost_of(clients, 8) == 0
+
+    asyncio.run(scenario())

@@ -53,7 +53,7 @@ def settled(settler, results, partition=TRAIN, uid="uid"):
     trajectories = [
         Trajectory(
             [Row(f"{uid}_{number}_0", 1, 1, 1, 1, 1, 0, 0)],
-            [{}],
+            [{"rollout_log_probs": torch.zeros(1)}],
             [Turn(np.ones(1), np.ones(1), 1, {})],
             pickle.loads(pickle.dumps(checked_reward(*result))),
         )

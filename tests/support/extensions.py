@@ -3,9 +3,12 @@
 import asyncio
 import json
 import os
+import signal
 from pathlib import Path
 
+import ray
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput, register
+from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
 
 from support.tiny import make_tokenizer
 from verl_brorl.cpu.replica import CpuReplica, register_rollout
@@ -20,6 +23,15 @@ store.CHUNK_ROWS, inference.ROWS_PER_RANK_AND_CALL, sampler.PROGRESS_INTERVAL_S 
 def record(**event):
     with Path(os.environ["TEST_RUN_FOLDER"], "server.jsonl").open("a") as file:
         file.write(json.dumps(event) + "\n")
+
+
+def is_first(name):
+    """True for one caller among all processes of the run. The file's time says when that was."""
+    try:
+        Path(os.environ["TEST_RUN_FOLDER"], name).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
 
 
 class FaultyServer(CpuServer):
@@ -63,6 +75,26 @@ class FaultyReplica(CpuReplica):
 register_rollout("faulty", FaultyReplica)
 
 
+class BreakingServer(CpuServer):
+    """The first of these to get a request fails every one."""
+
+    is_broken = None
+
+    async def generate(self, *arguments, **options):
+        if self.is_broken is None:
+            self.is_broken = is_first("broken")
+        if self.is_broken:
+            raise MemoryError("the test server is broken")
+        return await super().generate(*arguments, **options)
+
+
+class BreakingReplica(CpuReplica):
+    server_class = BreakingServer
+
+
+register_rollout("one_broken", BreakingReplica)
+
+
 @register("two_turns")
 class TwoTurnLoop(AgentLoopBase):
     """Three tokens, a tool's answer, and three more. Seeded, so that two runs with equal weights see equal rollouts."""
@@ -94,3 +126,22 @@ class TwoTurnLoop(AgentLoopBase):
 class DyingLoop(AgentLoopBase):
     async def run(self, sampling_params, **kwargs):
         os._exit(1)
+
+
+@register("signals")
+class SignallingLoop(SingleTurnAgentLoop):
+    """In step 2, sends one of the run's own processes a signal. TEST_SIGNAL names both, as in `SIGKILL server`."""
+
+    async def run(self, sampling_params, **kwargs):
+        if kwargs["global_steps"] >= 2 and is_first("signalled"):
+            name, target = os.environ["TEST_SIGNAL"].split()
+            os.kill(await self._actor(target).__ray_call__.remote(lambda _: os.getpid()), signal.Signals[name])
+        return await super().run(sampling_params, **kwargs)
+
+    def _actor(self, target):
+        balancer = self.server_manager._load_balancer
+        if target == "balancer":
+            return balancer
+        if target == "server":
+            return ray.get(balancer.__ray_call__.remote(lambda balancer: next(iter(balancer._servers.values()))))
+        return ray.get_actor(**next(actor for actor in ray.util.list_named_actors(True) if target in actor["name"]))

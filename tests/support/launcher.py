@@ -72,7 +72,8 @@ class Launcher:
     env: dict[str, str] = field(default_factory=dict)
     wrapper: tuple[str, ...] = ()  # a command that runs the one that follows it
 
-    def __call__(self, folder, recipe, *overrides, fails=False, kill_when=None):
+    def __call__(self, folder, recipe, *overrides, fails=False, kill_when=None, watch=None):
+        """`kill_when` and `watch` are called with the run all the while."""
         folder.mkdir(exist_ok=True)
         run = Run(folder, self.inputs / "model")
         (folder / "metrics.jsonl").unlink(missing_ok=True)
@@ -105,9 +106,10 @@ class Launcher:
             "VERL_FILE_LOGGER_PATH": str(folder / "metrics.jsonl"),
         } | self.env
         with private_ray(command, folder / "log", env) as process:
-            wait_until(lambda: kill_when and kill_when(run), process, folder / "log")
+            wait_until(lambda: (watch and watch(run)) or (kill_when and kill_when(run)), process, folder / "log")
             run.status = process.poll()
         expected = run.status is None if kill_when else bool(run.status) == fails
         assert expected, f"main_ppo ended with {run.status}:\n{run.log[-6000:]}"
-        assert not undocumented_metrics({name for metrics in run.metrics.values() for name in metrics})
+        undocumented = undocumented_metrics({name for metrics in run.metrics.values() for name in metrics})
+        assert not undocumented, undocumented
         return run

@@ -5,6 +5,8 @@ set -eu
 python=$1
 shift
 port=$($python -c "import socket; s = socket.socket(); s.bind(('127.0.0.1', 0)); print(s.getsockname()[1])")
+export RAY_AUTH_MODE=token
+$python -m ray.scripts.scripts get-auth-token --generate >/dev/null  # into the private HOME
 start() {
     mkdir -p "$1"
     (cd "$1" && shift && $python -m ray.scripts.scripts start --node-ip-address=127.0.0.1 --num-cpus=6 --num-gpus=1 \

@@ -120,6 +120,26 @@ def test_the_mean_of_the_subsampled_gradient_is_stock_verls_full_one(actor_confi
     assert (mean - full).norm() < 5e-3 * full.norm()
 
 
+@pytest.mark.parametrize(
+    ("loss_mode", "aggregation"),
+    [(mode, "token-mean") for mode in ROW_SEPARABLE_LOSSES] + [("vanilla", mode) for mode in AGGREGATIONS[1:]],
+)
+def test_the_mean_of_the_subsampled_loss_metrics_is_the_full_batchs(actor_config, subsets, loss_mode, aggregation):
+    loss, batch = ActorLoss(actor_config(loss_mode, aggregation), 0.5, "mis"), Batch(experts=(3,))
+
+    def values(numbers, **row_fields):
+        value, metrics, _ = batch.run(loss, numbers, **row_fields)
+        names = ("actor/pg_loss", "actor/entropy_loss", "kl_loss", "expert/loss")
+        return np.array([value.item(), *(metrics[name].aggregate() for name in names)])
+
+    mean = 0
+    for numbers, draws in subsets.items():
+        weights, denominators = zip(*((row.weight, row.token_denominator) for row in draws[0]), strict=True)
+        mean += values(numbers, **{fields.ROW_WEIGHT: weights, fields.TOKEN_DENOMINATOR: denominators}) * len(draws)
+    full = values(range(len(LENGTHS)))
+    assert mean / GRID == pytest.approx(full, abs=2e-3 * abs(full).max())
+
+
 @pytest.mark.parametrize("loss_mode", sorted(set(POLICY_LOSS_REGISTRY) - {"bypass_mode"}))
 def test_expert_tokens_use_mis_under_any_loss_and_in_any_micro_batch(actor_config, loss_mode):
     batch, loss = Batch(experts=(0,)), ActorLoss(actor_config(loss_mode), 0.5, "mis")

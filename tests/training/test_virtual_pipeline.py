@@ -27,6 +27,7 @@ class Workers:
 
     def __init__(self, queue, ranks, group, micro_batches):
         self.queue, self.ranks, self.group, self.micro_batches = queue, ranks, group, micro_batches
+        self.world_size = ranks
         self._dispatch_info, self.seen, self.optimiser_steps = {}, {role: Counter() for role in micro_batches}, 0
 
     def _query_dispatch_info(self, role):

@@ -11,6 +11,7 @@ from verl.workers.rollout.replica import CONTROL_METHOD_CONCURRENCY, TokenOutput
 
 from verl_brorl.config import has_deterministic_sglang
 from verl_brorl.rollout.aborts import Aborter
+from verl_brorl.rollout.health import ServerHealth
 from verl_brorl.rollout.routing import BatchedBalancer
 
 _RAY_CALLS_AT_ONCE = 1000
@@ -41,6 +42,7 @@ class _Server:
 
 @dataclass
 class _Attempt:
+    tried: frozenset[str]  # the servers on which earlier attempts failed
     server_id: str | None = None
     server_request_id: str | None = None
     abandoned: bool = False
@@ -60,6 +62,7 @@ class _Reliable:
 
     config: Any
     retries: int
+    health: ServerHealth
     in_flight: set["asyncio.Task[TokenOutput]"]
     _servers: dict[str, _Server]
     _places_a_server: int
@@ -67,13 +70,13 @@ class _Reliable:
     _sends_seeds: bool
 
     async def generate(self, request_id: str, *, sampling_params: dict[str, Any], **kwargs: Any) -> TokenOutput:
-        rollout = current_rollout.get()
+        rollout, tried = current_rollout.get(), frozenset[str]()
         for failures in range(self.retries + 1):
             if failures:
                 rollout.retries += 1
                 await asyncio.sleep(min(_FIRST_RETRY_DELAY_S * 2 ** (failures - 1), _LONGEST_RETRY_DELAY_S))
             rollout.requests += 1
-            # Routing is sticky by id, so a new id may also reach a healthier server.
+            # Routing is sticky by id. Under a user's own router, only a new id can lead to another server.
             attempt_id = f"{request_id}-retry{rollout.requests}" if failures else request_id
             # A deterministic run would otherwise give all rollouts of a prompt one id and one seed.
             name = f"{rollout.name}-{rollout.requests}"
@@ -81,34 +84,46 @@ class _Reliable:
                 attempt_id = name
             if self._sends_seeds:
                 sampling_params = sampling_params | self._seed(name)
+            attempt = _Attempt(tried)
             try:
-                return await self._attempt(attempt_id, sampling_params=sampling_params, **kwargs)
+                output = await self._attempt(attempt, attempt_id, sampling_params=sampling_params, **kwargs)
             except Exception as error:
                 cause = error
+                if attempt.server_id:
+                    self._blame(attempt.server_id, tried, error)
+                    tried |= {attempt.server_id}
+                continue
+            if output.stop_reason not in ("aborted", "abort"):
+                self.health.clear(str(attempt.server_id))
+                return output
+            cause = RuntimeError("the server aborted it")
         raise RequestFailed(f"a request failed {self.retries + 1} times, last with: {cause}") from cause
+
+    def _blame(self, server_id: str, tried: frozenset[str], error: Exception) -> None:
+        """A request that fails on two servers is itself at fault, as one with too long a prompt is."""
+        for other in tried - {server_id}:
+            self.health.clear(other)
+        if tried <= {server_id}:
+            self.health.failed(server_id, str(getattr(error, "cause", error)))  # Ray's wrapper adds a traceback
 
     def _seed(self, name: str) -> dict[str, int]:
         rollout = self.config.actor_rollout_ref.rollout
         seed = int.from_bytes(hashlib.sha256(f"{rollout.seed}-{name}".encode()).digest()[:8]) >> 1
         return {"sampling_seed" if rollout.name == "sglang" else "seed": seed}
 
-    async def _attempt(self, request_id: str, **kwargs: Any) -> TokenOutput:
-        attempt = _Attempt()
+    async def _attempt(self, attempt: _Attempt, request_id: str, **kwargs: Any) -> TokenOutput:
         _current_attempt.set(attempt)
         # Shielded and tracked: a server may sleep only when a cancelled rollout's request has really left it.
         request = asyncio.create_task(super().generate(request_id, **kwargs))  # type: ignore[misc]
         self.in_flight.add(request)
         request.add_done_callback(self._forget)
         try:
-            output = await asyncio.shield(request)
+            return await asyncio.shield(request)
         except BaseException:
             attempt.abandoned = True
             if attempt.server_id and attempt.server_request_id:
                 self._servers[attempt.server_id].aborter.abort(attempt.server_request_id, request)
             raise
-        if output.stop_reason in ("aborted", "abort"):
-            raise RuntimeError("the server aborted it")
-        return output
 
     def _forget(self, request: "asyncio.Task[TokenOutput]") -> None:
         self.in_flight.discard(request)
@@ -137,14 +152,16 @@ class _Reliable:
 
 
 def reliable_client(client: Any, retries: int) -> Any:
-    """A copy of `client` whose failed requests are aborted and retried under a new id."""
+    """A copy of `client` whose failed requests are aborted and retried, on another server if there is one."""
     reliable = copy.copy(client)
     reliable.__class__ = type(f"Reliable{type(client).__name__}", (_Reliable, type(client)), {})
-    reliable.retries, reliable.in_flight, reliable._servers = retries, set(), {}
+    reliable.retries, reliable.health, reliable.in_flight, reliable._servers = retries, ServerHealth(), set(), {}
     rollout = client.config.actor_rollout_ref.rollout
     reliable._places_a_server = max(1, requests_admitted(rollout) // rollout.agent.num_workers)
     reliable._fixes_ids = rollout.full_determinism
     reliable._sends_seeds = rollout.full_determinism or has_deterministic_sglang(client.config)
     if not rollout.router_config_path:  # a user's own router may take other arguments, or be asynchronous
-        reliable._load_balancer = BatchedBalancer(client._load_balancer)
+        reliable._load_balancer = BatchedBalancer(
+            client._load_balancer, reliable.health, lambda: _current_attempt.get().tried
+        )
     return reliable

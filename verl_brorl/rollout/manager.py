@@ -1,6 +1,7 @@
 """The rollout manager: it deals jobs to workers, and gathers their outcomes into groups."""
 
 import heapq
+import logging
 import operator
 import threading
 from collections import Counter
@@ -21,6 +22,8 @@ from verl_brorl.rollout.scorer import Compressed, Scorer
 from verl_brorl.rollout.sync_sampler import SyncSampler
 from verl_brorl.rollout.worker import News, RolloutWorker
 from verl_brorl.rows import TRAIN, VALIDATION, Group, Sampler
+
+logger = logging.getLogger(__name__)
 
 _UNBOUNDED = 1_000_000
 
@@ -49,6 +52,8 @@ class LargeNRolloutManager:
         self.config, self.settings = config, load_settings(config)
         self.groups: dict[str, Group] = {}  # in the order of their start, until a sampler takes them
         self.generated = 0
+        self.progress = 0  # rises whenever a rollout or a job ends
+        self._rested: set[str] = set()
         rollout = config.actor_rollout_ref.rollout
         replicas = len(ray.get(llm_client._load_balancer.get_all_servers.remote()))
         in_flight = self.settings.rollout.max_in_flight or default_max_in_flight(rollout, replicas)
@@ -95,7 +100,7 @@ class LargeNRolloutManager:
                 partition = VALIDATION if prompt.get("validate") else TRAIN
                 n = int(prompt.get("__rollout_n__") or (rollout.n if partition == TRAIN else rollout.val_kwargs.n))
                 uid, source = prompt["uid"], str(prompt.get("data_source", "unknown"))
-                self.groups[uid] = Group(uid, partition, n, source, problem_id(prompt) if partition != TRAIN else "")
+                self.groups[uid] = Group(uid, partition, n, source, problem_id(prompt))
                 step = partition, int(prompt["global_steps"])
                 self._ordinals[step] += 1
                 for job in split_into_jobs(prompt, partition, n, self._ordinals[step], self.settings.expert):
@@ -123,6 +128,12 @@ class LargeNRolloutManager:
             self._has_changed = False
             if self._error:
                 raise self._error
+
+    def count_rested(self) -> int:
+        """How many servers have been rested since the last call."""
+        with self._changed:
+            rested, self._rested = self._rested, set()
+        return len(rested)
 
     @staticmethod
     def _call(calls: list[Any]) -> list[Any]:
@@ -152,6 +163,13 @@ class LargeNRolloutManager:
         ended = []
         with self._changed:
             self.generated += news.generated
+            self.progress += news.generated + len(news.outcomes)
+            for server in news.rested.keys() - self._rested:
+                self._rested.add(server)
+                logger.warning(
+                    "Rollout server %s keeps failing, so it gets only probes until one passes. Its last error: %s",
+                    *(server, news.rested[server]),
+                )
             for uid, outcome in news.outcomes:
                 self.groups[uid].outcome.add(outcome)
                 self._open_jobs[uid] -= 1

@@ -52,6 +52,9 @@ class BaseSampler:
             scored=not scores_after_sampling(self.config),
         )
         report.metrics |= {f"brorl/sampling/{name}": count for name, count in self._counts.items()}
+        report.metrics["brorl/rollout/rested_replicas"] = self.manager.count_rested()
+        kept = [group for group in self._judged if self._is_kept(group)]
+        report.metrics["brorl/sampling/distinct_prompts"] = tally.count_distinct_prompts(kept, warn=self._filters)
         self._judged, self._counts = [], Counter()
         return report
 

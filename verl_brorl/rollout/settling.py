@@ -1,12 +1,13 @@
 """From scored trajectories to the rows that are stored. A trajectory without a sound reward is lost, never scored 0."""
 
+import logging
 from contextlib import suppress
 from typing import Any
 
 import torch
 from omegaconf import DictConfig
 
-from verl_brorl.config import Settings, filter_metric, stock_path_cause
+from verl_brorl.config import Settings, filter_metric, need_for_rollout_log_probs, stock_path_cause
 from verl_brorl.errors import UsageError
 from verl_brorl.extras import without_reward
 from verl_brorl.rewards.length import length_term
@@ -16,8 +17,14 @@ from verl_brorl.rollout.results import Fault, Reward, number_fault
 from verl_brorl.rollout.trajectory import Trajectory
 from verl_brorl.rows import TRAIN, Outcome
 
+logger = logging.getLogger(__name__)
+
 # The filter's key counts as mistyped once this many prompts have been scored and no result has had it.
 _PROMPTS_TO_FIND_FILTER_KEY = 16
+_NO_LOG_PROBS = "a rollout came without a number for each token in response_logprobs"
+_NO_ROUTES = (
+    "a rollout came without the routed_experts that actor_rollout_ref.rollout.enable_rollout_routing_replay needs"
+)
 
 
 class Settler:
@@ -26,7 +33,11 @@ class Settler:
         self._filter_key_seen = False
         self._prompts_without_filter_key: set[str] = set()
         self._length_term = settings.length_term
-        self._response_limit = config.actor_rollout_ref.rollout.response_length
+        rollout = config.actor_rollout_ref.rollout
+        self._response_limit = rollout.response_length
+        self._log_probs_needed_by = need_for_rollout_log_probs(config)
+        self._warns_of_log_probs = rollout.calculate_log_probs
+        self._needs_routes = rollout.enable_rollout_routing_replay
         # Python objects cost more to store than tokens do, so rows carry them only where a stage reads them.
         self._for_stock_stages = stock_path_cause(config) is not None
         trainer = config.trainer
@@ -36,7 +47,7 @@ class Settler:
         """Adds the rows to `outcome`, and returns their fields."""
         stored = []
         for trajectory in trajectories:
-            reward = trajectory.reward
+            reward = self._missing_field(job, trajectory) or trajectory.reward
             if isinstance(reward, Reward):
                 reward = self._apply(job, trajectory, reward)
             if isinstance(reward, Fault):
@@ -54,6 +65,23 @@ class Settler:
                     fields |= {"num_turns": turn.num_turns, "extra_fields": turn.extra_fields | info}
                 stored.append(fields)
         return stored
+
+    def _missing_field(self, job: Job, trajectory: Trajectory) -> Fault | None:
+        """A field that one row lacks is dropped for all rows that are stored or read with it."""
+        for row, fields in zip(trajectory.rows, trajectory.fields, strict=True):
+            log_probs = fields.get("rollout_log_probs")
+            if log_probs is not None and (len(log_probs) != row.response_len or log_probs.isnan().any()):
+                del fields["rollout_log_probs"]
+            if job.partition != TRAIN:
+                continue
+            if self._needs_routes and "routed_experts" not in fields:
+                return Fault("agent_loop", _NO_ROUTES)
+            if "rollout_log_probs" not in fields and self._log_probs_needed_by:
+                return Fault("agent_loop", f"{_NO_LOG_PROBS}, which {self._log_probs_needed_by} needs")
+            if "rollout_log_probs" not in fields and self._warns_of_log_probs:
+                self._warns_of_log_probs = False
+                logger.warning("Metrics that compare the server with the actor are incomplete: %s.", _NO_LOG_PROBS)
+        return None
 
     def _apply(self, job: Job, trajectory: Trajectory, reward: Reward) -> Reward | Fault:
         score = filter_value = reward.score

@@ -42,6 +42,19 @@ def warn_of_losses(groups: Sequence[Group]) -> Counter[str]:
     return lost
 
 
+def count_distinct_prompts(kept: Sequence[Group], warn: bool) -> int:
+    distinct = len({group.problem for group in kept})
+    # A few repeats are normal where a step spans two passes over the data.
+    if warn and kept and distinct <= 0.9 * len(kept):
+        logger.warning(
+            "This step's %d groups come from only %d different prompts: few in data.train_files have both right and "
+            "wrong rollouts, so dynamic sampling draws the same ones again. Add prompts near the model's level, "
+            "raise actor_rollout_ref.rollout.n, or lower data.train_batch_size.",
+            *(len(kept), distinct),
+        )
+    return distinct
+
+
 def _counts(groups: Iterable[Group]) -> list[tuple[int, int]]:
     """The number of scored rollouts, and of right ones, in each group that has any."""
     rollouts = (group.outcome.rollouts for group in groups)

@@ -7,7 +7,7 @@ import asyncio
 import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -40,6 +40,7 @@ RunLoop = Callable[[int], Awaitable[AgentLoopOutput | list[AgentLoopOutput] | No
 class News:
     outcomes: list[tuple[str, Outcome]]  # of the jobs that ended, each with its group's uid
     generated: int  # rollouts, since the last news
+    rested: dict[str, str] = field(default_factory=dict)  # the servers that keep failing, each with its last error
 
 
 class RolloutWorker(AgentLoopWorker):
@@ -91,6 +92,7 @@ class RolloutWorker(AgentLoopWorker):
             raise self._error
         self._has_news.clear()
         news, self._news = self._news, News([], 0)
+        news.rested = self.llm_client.health.rested()
         return news
 
     async def _finish(self, job: Job, outcome: Outcome, generating: "asyncio.Task[list[Trajectory]]") -> None:

@@ -6,22 +6,25 @@ All of it is written before verl's own files, so verl's marker of the latest ste
 import json
 import logging
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import transfer_queue as tq
 from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.utils import Role
 from verl.trainer.ppo.v1 import PPOTrainer
-from verl.utils.checkpoint.checkpoint_manager import get_checkpoint_tracker_filename
 
 from verl_brorl.config import Settings
 from verl_brorl.errors import UsageError
 from verl_brorl.rows import TRAIN, Sampler
+from verl_brorl.training import checkpoint_folders as folders
+from verl_brorl.training.checkpoint_folders import STATE_FILE, mend_marker
 
 logger = logging.getLogger(__name__)
 
-STATE_FILE, STATE_VERSION = "brorl.json", 1
+STATE_VERSION = 1  # a new field does not raise it, since readers pass over those
 # Inside the actor's folder, so that it goes when max_actor_ckpt_to_keep removes that.
 REFERENCE_FOLDER = "actor/reference"
 
@@ -30,8 +33,9 @@ class Checkpoints(PPOTrainer):
     replay_buffer: Sampler
     settings: Settings
     _reference_step = 0  # the step whose weights the reference has; 0 for the model that the run started from
-    _sampler_state: dict[str, float] | None = None
-    _last_saved: Path | None = None
+    _loaded_state: Mapping[str, Any] = MappingProxyType({})  # empty in a fresh run, and from a checkpoint of stock verl
+    _resumed_in_place = False  # from a checkpoint in the run's own folder
+    _saved_steps: tuple[int, ...] = ()
 
     def _compute_ref_log_prob(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
         # Here rather than between steps, because now the rollout servers have given up their GPU memory.
@@ -44,44 +48,74 @@ class Checkpoints(PPOTrainer):
             metrics["brorl/reference_step"] = self._reference_step
         return super()._compute_ref_log_prob(batch, metrics)
 
-    def _step_folder(self) -> Path:
-        return Path(self.config.trainer.default_local_dir, f"global_step_{self.global_steps}").absolute()
+    @property
+    def _run_folder(self) -> Path:
+        return Path(self.config.trainer.default_local_dir)
+
+    def _state_to_save(self) -> dict[str, Any]:
+        return {"reference_step": self._reference_step, "sampler": self.replay_buffer.state_dict()}
 
     def _save_checkpoint(self) -> None:
-        folder, trainer = self._step_folder(), self.config.trainer
+        folder = folders.step_folder(self._run_folder, self.global_steps)
+        self._remove_old_checkpoints(make_room=True)
+        try:
+            self._write_checkpoint(folder)
+        except Exception as error:
+            if not folders.tells_of_a_full_disk(error):
+                raise
+            if folders.latest_step(self._run_folder) != self.global_steps:
+                folders.remove_checkpoint(folder)
+            raise RuntimeError(
+                f"{folder} could not be written, because the disk or the quota is full. Without it, "
+                f"{shutil.disk_usage(self._run_folder).free / 1e9:.1f} GB are free. Make room, or lower "
+                f"trainer.max_actor_ckpt_to_keep. {folders.how_to_resume(self._run_folder)}"
+            ) from error
+        self._saved_steps += (self.global_steps,)
+        self._remove_old_checkpoints()
+
+    def _write_checkpoint(self, folder: Path) -> None:
+        trainer = self.config.trainer
         folder.mkdir(parents=True, exist_ok=True)
+        (folder / STATE_FILE).write_text(json.dumps({"version": STATE_VERSION, **self._state_to_save()}))
         if self._reference_step:
             self.actor_rollout_wg.save_reference(str(folder / REFERENCE_FOLDER))
-        state = {"reference_step": self._reference_step, "sampler": self.replay_buffer.state_dict()}
-        (folder / STATE_FILE).write_text(json.dumps({"version": STATE_VERSION, **state}))
         # Told to keep one, verl deletes the last whole checkpoint before the new one is whole.
         saves_now = not self.config.actor_rollout_ref.actor.checkpoint.async_save
-        roles = [role for role in ("actor", "critic") if saves_now and trainer[f"max_{role}_ckpt_to_keep"] == 1]
+        roles = [role for role in folders.ROLES if saves_now and trainer[f"max_{role}_ckpt_to_keep"] == 1]
         for role in roles:
             trainer[f"max_{role}_ckpt_to_keep"] = 2
         super()._save_checkpoint()
         for role in roles:
             trainer[f"max_{role}_ckpt_to_keep"] = 1
-            if self._last_saved:
-                shutil.rmtree(self._last_saved / role, ignore_errors=True)
-        self._last_saved = folder
+
+    def _remove_old_checkpoints(self, make_room: bool = False) -> None:
+        """verl counts only the checkpoints that it has saved since the launch."""
+        # Only a resume shows that the folder's earlier checkpoints are this run's.
+        steps = range(self.global_steps + (not make_room)) if self._resumed_in_place else self._saved_steps
+        for role in folders.ROLES:
+            if (keep := self.config.trainer[f"max_{role}_ckpt_to_keep"] or 0) > 0:
+                folders.remove_old(self._run_folder, role, max(1, keep - make_room), steps)
 
     def _load_checkpoint(self) -> None:
         trainer = self.config.trainer
         if self.settings.reference_reset_every:  # now, rather than days later at the first reset
             self.actor_rollout_wg.check_reference_matches()
         if trainer.resume_mode == "auto":
-            mend_marker(Path(trainer.default_local_dir))
+            mend_marker(self._run_folder)
         super()._load_checkpoint()
-        folder = (
-            Path(trainer.resume_from_path).absolute() if trainer.resume_mode == "resume_path" else self._step_folder()
-        )
-        if not self.global_steps or not (folder / STATE_FILE).exists():  # a fresh run, or a checkpoint of stock verl
+        if not self.global_steps:
             return
-        state = json.loads((folder / STATE_FILE).read_text())
+        own = folders.step_folder(self._run_folder, self.global_steps)
+        folder = Path(trainer.resume_from_path).absolute() if trainer.resume_mode == "resume_path" else own
+        if (folder / STATE_FILE).exists():
+            self._load_state(folder)
+        self._resumed_in_place = folder.resolve() == own.resolve() and not trainer.val_only
+        self._remove_old_checkpoints()
+
+    def _load_state(self, folder: Path) -> None:
+        self._loaded_state = state = json.loads((folder / STATE_FILE).read_text())
         if state["version"] > STATE_VERSION:
             raise UsageError(f"{folder} was saved by a newer verl-brorl. Upgrade the package to resume from it.")
-        self._sampler_state = state["sampler"]
         if state["reference_step"] and self.use_reference_policy:
             if self.ref_in_actor or Role.ActorRolloutRef not in self.role_worker_mapping:
                 raise UsageError(
@@ -103,11 +137,3 @@ class Checkpoints(PPOTrainer):
             if orphans := [key for key in tags if key.partition("_")[0] not in tags]:
                 tq.kv_clear(orphans, partition_id)
         return super()._reissue_inflight_prompts(partition_id)
-
-
-def mend_marker(run_folder: Path) -> None:
-    """verl empties its marker before it writes the step, which it does last: the newest folder with data is whole."""
-    marker = Path(get_checkpoint_tracker_filename(str(run_folder)))
-    if marker.exists() and not marker.read_text().strip():
-        newest = max(run_folder.glob("global_step_*/data.pt"), key=lambda file: file.stat().st_mtime_ns)
-        marker.write_text(newest.parent.name.removeprefix("global_step_"))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 from torch import Tensor
-from verl.trainer.ppo.core_algos import agg_loss
+from verl.trainer.ppo.core_algos import agg_loss, get_policy_loss_fn, kl_penalty
 from verl.utils import tensordict_utils as tu
 from verl.utils.metric import Metric
 from verl.workers.utils.losses import ppo_loss
@@ -41,6 +41,9 @@ class ActorLoss:
             model_output = {name: core.scale_gradient(model_output[name].values(), weights) for name in names}
             tu.assign_non_tensor(data, batch_num_tokens=data[TOKEN_DENOMINATOR].max().item() or 1)
         loss, metrics = ppo_loss(self.config, model_output, data, dp_group)
+        if ROW_WEIGHT in data:
+            value, terms = self._weighted_values(model_output, data)
+            loss, metrics = _with_value(loss, value), metrics | {name: Metric("sum", terms[name]) for name in terms}
         if IS_EXPERT not in data:
             return loss, metrics
         expert_loss, sums = loss.new_zeros(()), [0.0] * len(EXPERT_SUMS)
@@ -49,18 +52,48 @@ class ActorLoss:
         values = {"loss": expert_loss.item(), **dict(zip(EXPERT_SUMS, sums, strict=True))}
         return loss + expert_loss, metrics | {f"expert/{name}": Metric("sum", value) for name, value in values.items()}
 
-    def _expert_term(self, log_prob: Tensor, data: TensorDict) -> tuple[Tensor, list[float]]:
-        def padded(name: str) -> Tensor:
-            return data[name].to_padded_tensor(0)
+    @torch.no_grad()
+    def _weighted_values(self, model_output: dict[str, Tensor], data: TensorDict) -> tuple[Tensor, dict[str, Tensor]]:
+        """verl's loss and its terms with each row at its weight, which otherwise acts on the gradient alone."""
+        config, weights, mask = self.config, data[ROW_WEIGHT][:, None], _padded(data, "response_mask").bool()
+        log_prob = no_padding_2_padding(model_output["log_probs"], data)
+        correction = _padded(data, "rollout_is_weights") if "rollout_is_weights" in data else torch.ones_like(mask)
 
-        mask = padded("loss_mask").bool() & data[IS_EXPERT][:, None]
-        old_log_prob = padded("old_log_probs")
+        def total(values: Tensor) -> Tensor:
+            return agg_loss(values * weights, mask, config.loss_agg_mode, **config.global_batch_info)
+
+        value, _ = get_policy_loss_fn(config.policy_loss.loss_mode)(
+            old_log_prob=_padded(data, "old_log_probs"),
+            log_prob=log_prob,
+            advantages=_padded(data, "advantages"),
+            response_mask=mask,
+            loss_agg_mode=config.loss_agg_mode,
+            config=config,
+            rollout_is_weights=correction * weights,
+        )
+        terms = {"actor/pg_loss": value}
+        if "entropy" in model_output:
+            terms["actor/entropy_loss"] = total(no_padding_2_padding(model_output["entropy"], data))
+            value = value - config.entropy_coeff * terms["actor/entropy_loss"]
+        if config.use_kl_loss:
+            terms["kl_loss"] = total(kl_penalty(log_prob, _padded(data, "ref_log_prob"), config.kl_loss_type))
+            value = value + config.kl_loss_coef * terms["kl_loss"]
+        return value, terms
+
+    def _expert_term(self, log_prob: Tensor, data: TensorDict) -> tuple[Tensor, list[float]]:
+        mask = _padded(data, "loss_mask").bool() & data[IS_EXPERT][:, None]
+        old_log_prob = _padded(data, "old_log_probs")
         teacher_log_prob = estimated_teacher_log_prob(old_log_prob)
         if data[HAS_TEACHER].any():
-            teacher_log_prob = torch.where(data[HAS_TEACHER][:, None], padded("rollout_log_probs"), teacher_log_prob)
+            teacher_log_prob = torch.where(
+                data[HAS_TEACHER][:, None], _padded(data, "rollout_log_probs"), teacher_log_prob
+            )
         ratio = self._ratio(log_prob, old_log_prob, teacher_log_prob)
         weight = core.exploration_weight(log_prob, self.gamma)
-        loss = self._aggregate(-padded("advantages") * weight * ratio, mask)
+        losses = -_padded(data, "advantages") * weight * ratio
+        loss = self._aggregate(losses, mask)
+        if ROW_WEIGHT in data:
+            loss = _with_value(loss, self._aggregate(losses.detach() * data[ROW_WEIGHT][:, None], mask))
         statistics = (mask, ratio.detach(), weight, log_prob.detach().float().exp() < UNLIKELY_PROBABILITY)
         return loss, torch.stack([(values * mask).sum().float() for values in statistics]).tolist()
 
@@ -79,6 +112,15 @@ class ActorLoss:
             return agg_loss(losses, mask, "seq-mean-token-mean", global_batch_size=len(losses))
         mode = "seq-mean-token-mean" if loss_mode == "sapo" else self.config.loss_agg_mode
         return agg_loss(losses, mask, mode, **self.config.global_batch_info)
+
+
+def _padded(data: TensorDict, name: str) -> Tensor:
+    return data[name].to_padded_tensor(0)
+
+
+def _with_value(loss: Tensor, value: Tensor) -> Tensor:
+    """Keeps the gradient of `loss`."""
+    return loss - loss.detach() + value
 
 
 def expert_metrics(metrics: dict[str, Any]) -> None:

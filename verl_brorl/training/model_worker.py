@@ -1,11 +1,10 @@
-"""verl's model workers, which can also reset, save and load the reference, and cut mini-batches of a given size."""
+"""verl's model workers, with the reference's reset, mini-batches of a given size, and exact resumes."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from tensordict import TensorDict
 from torch import Tensor
 from verl.experimental.separation.engine_workers import DetachActorWorker
@@ -14,7 +13,8 @@ from verl.utils import tensordict_utils as tu
 from verl.utils.device import get_device_name
 from verl.workers.engine_workers import ActorRolloutRefWorker
 
-from verl_brorl.errors import UsageError
+from verl_brorl.training.optimizer_settings import apply_settings, group_settings, peak_rate
+from verl_brorl.training.reference_files import load_shards, save_shards
 from verl_brorl.training.shards import check_match, copy_shards, local_shards, verify_copy
 
 MINI_BATCH_ROWS = "brorl_mini_batch_rows"
@@ -39,6 +39,21 @@ class ModelWorker(ActorRolloutRefWorker):
         return super().update_actor(data)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def load_checkpoint(
+        self, local_path: str, hdfs_path: str | None = None, del_local_after_load: bool = False
+    ) -> None:
+        self._configured_optimizer = group_settings(self.actor.engine.optimizer)
+        super().load_checkpoint(local_path, hdfs_path, del_local_after_load)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def restore_configured_optimizer(self, updates: int) -> tuple[float | None, float | None]:
+        """After `load_checkpoint`. Returns the peak learning rate that was loaded, and the one that now applies."""
+        engine = self.actor.engine
+        loaded = peak_rate(engine.optimizer)
+        apply_settings(engine.optimizer, engine.lr_scheduler, self._configured_optimizer, updates)
+        return loaded, peak_rate(engine.optimizer)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def check_reference_matches(self) -> None:
         with _loaded(self.actor.engine):
             check_match(local_shards(self.actor.engine.module), local_shards(self.ref.engine.module))
@@ -50,19 +65,13 @@ class ModelWorker(ActorRolloutRefWorker):
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def save_reference(self, folder: str) -> None:
-        file = self._shard_file(folder)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        torch.save({name: shard.cpu() for name, shard in local_shards(self.ref.engine.module).items()}, file)
+        # Megatron's replicas hold equal shards, and its checkpoints need a shared folder anyway. FSDP's do not.
+        share = self.config.ref.strategy == "megatron"
+        save_shards(local_shards(self.ref.engine.module), Path(folder), share)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def load_reference(self, folder: str) -> None:
-        file = self._shard_file(folder)
-        if not file.exists():
-            raise UsageError(
-                f"{file} is missing. Resume on as many GPUs as saved it, or delete brorl.json from the checkpoint to "
-                "go on with actor_rollout_ref.model.path as the reference."
-            )
-        self._set_reference(torch.load(file, weights_only=True, mmap=True))
+        self._set_reference(load_shards(Path(folder)))
 
     def _set_reference(self, weights: Mapping[str, Tensor]) -> None:
         copy_shards(weights, local_shards(self.ref.engine.module))
@@ -70,9 +79,30 @@ class ModelWorker(ActorRolloutRefWorker):
         with _loaded(self.ref.engine):
             verify_copy(weights, local_shards(self.ref.engine.module))
 
-    def _shard_file(self, folder: str) -> Path:
-        return Path(folder, f"world_size_{self.world_size}_rank_{self.rank}.pt")
-
 
 class DetachedModelWorker(ModelWorker, DetachActorWorker):
-    """For separate_async."""
+    """For separate_async, which swaps the step's first weights in for the old log-probabilities, and out again.
+
+    Under FSDP verl's own swap misses the weights that the last pass left gathered, so the update would use old ones.
+    """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.cpu_saved_models: dict[int, Any] = {}
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def save_model_to_cpu(self, n: int) -> None:
+        with _loaded(self.actor.engine):
+            if self.config.actor.strategy == "megatron":
+                super().save_model_to_cpu(n)
+            else:
+                shards = local_shards(self.actor.engine.module)
+                self.cpu_saved_models[n] = {name: shard.to("cpu", copy=True) for name, shard in shards.items()}
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def restore_model_from_cpu(self, n: int) -> None:
+        with _loaded(self.actor.engine):
+            if self.config.actor.strategy == "megatron":
+                super().restore_model_from_cpu(n)
+            else:
+                copy_shards(self.cpu_saved_models[n], local_shards(self.actor.engine.module))

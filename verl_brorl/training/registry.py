@@ -16,6 +16,7 @@ from verl.trainer.ppo.core_algos import agg_loss, register_adv_est, register_pol
 from verl.utils.torch_functional import masked_mean
 
 from verl_brorl import core
+from verl_brorl.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
@@ -41,16 +42,19 @@ def group_numbers(uids: Any) -> Tensor:
     return torch.from_numpy(np.unique(uids, return_inverse=True)[1])
 
 
-def _centered(token_level_rewards: Tensor, index: Any) -> Tensor:
-    rewards = token_level_rewards.sum(-1, dtype=torch.float64)
-    return core.centered_rewards(rewards, group_numbers(index).to(rewards.device), torch.ones_like(rewards))
+def _centered(token_level_rewards: Tensor, response_mask: Tensor, index: Any) -> Tensor:
+    rewards, groups = token_level_rewards.sum(-1, dtype=torch.float64), group_numbers(index)
+    # As a drop-in flag we have no earlier place to refuse this.
+    if len(groups) > 1 and torch.bincount(groups[response_mask.any(-1).cpu()], minlength=1).max() == 1:
+        raise UsageError("Every prompt has one rollout, so every advantage is 0. Raise actor_rollout_ref.rollout.n.")
+    return core.centered_rewards(rewards, groups.to(rewards.device), torch.ones_like(rewards))
 
 
 @register_adv_est("brorl")
 def brorl_advantage(token_level_rewards: Tensor, response_mask: Tensor, index: Any, **_: Any) -> tuple[Tensor, Tensor]:
     """Reward minus group mean, normalised over the batch's trajectories. verl's padding rows have no tokens."""
     is_real = response_mask.any(-1).double()
-    advantages = core.batch_normalized(_centered(token_level_rewards, index), is_real).nan_to_num()
+    advantages = core.batch_normalized(_centered(token_level_rewards, response_mask, index), is_real).nan_to_num()
     per_token = advantages.float().unsqueeze(-1) * response_mask
     return per_token, per_token
 
@@ -61,7 +65,7 @@ def exploration_advantage(
 ) -> tuple[Tensor, Tensor]:
     """Reward minus group mean. The weight on expert tokens needs the current policy, so the loss applies it."""
     warn_without_experts()
-    per_token = _centered(token_level_rewards, index).float().unsqueeze(-1) * response_mask
+    per_token = _centered(token_level_rewards, response_mask, index).float().unsqueeze(-1) * response_mask
     return per_token, per_token
 
 

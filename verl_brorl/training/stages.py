@@ -27,7 +27,6 @@ _LOSS_INPUTS = (
     *("old_log_probs", "ref_log_prob", "advantages", "rollout_is_weights", "teacher_ids", "teacher_logprobs"),
     *(loss.IS_EXPERT, loss.HAS_TEACHER, loss.ROW_WEIGHT, loss.TOKEN_DENOMINATOR),
 )
-_SUMS_OVER_TRAINED_ROWS = ("actor/pg_loss", "actor/kl_loss", "actor/entropy_loss")
 
 
 class BoundedStages(PPOTrainer):
@@ -162,9 +161,6 @@ class BoundedStages(PPOTrainer):
         batch.extra_info[MINI_BATCH_ROWS] = self._mini_batch_rows
         super()._update_actor(batch, metrics)
         loss.expert_metrics(metrics)
-        # The weights act on gradients only, so these sums lack the dropped rows.
-        for name in metrics.keys() & _SUMS_OVER_TRAINED_ROWS:
-            metrics[name] /= metrics["brorl/trained/token_share"] or 1
         return batch
 
     def _compute_metrics(

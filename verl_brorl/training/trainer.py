@@ -14,14 +14,15 @@ from verl_brorl.config import filter_metric, scores_after_sampling, stock_path_c
 from verl_brorl.errors import UsageError
 from verl_brorl.refusals import check_settings
 from verl_brorl.rows import TRAIN, cell
-from verl_brorl.run_log import RunLog
-from verl_brorl.training.checkpoints import Checkpoints
 from verl_brorl.training.cluster_paths import agree_on_paths
 from verl_brorl.training.loss import ActorLoss
 from verl_brorl.training.model_worker import DetachedModelWorker, ModelWorker
 from verl_brorl.training.registry import claim_expert_warning, warn_without_experts
+from verl_brorl.training.resuming import Resuming
 from verl_brorl.training.stages import BoundedStages
+from verl_brorl.training.step_records import StepRecords
 from verl_brorl.training.store import TrainRow
+from verl_brorl.training.supervision import Supervision
 from verl_brorl.training.transcripts import transcripts
 from verl_brorl.training.validation import Validation
 
@@ -30,7 +31,7 @@ logger = logging.getLogger(__name__)
 _ABSENT = object()
 
 
-class PluginTrainer(Checkpoints, Validation):
+class PluginTrainer(Supervision, Resuming, StepRecords, Validation):
     worker_class: type = ModelWorker
     _step_rows: list[TrainRow]
 
@@ -79,7 +80,7 @@ class PluginTrainer(Checkpoints, Validation):
         reward.num_workers = workers
         if self.settings.expert.key or self.settings.weighs_rows:
             self.actor_rollout_wg.set_loss_fn(self._actor_loss())
-        self.run_log = RunLog(self.config.trainer.default_local_dir, self.global_steps)
+        self._open_run_log()
 
     def _actor_loss(self) -> ActorLoss:
         actor, expert = omega_conf_to_dataclass(self.config.actor_rollout_ref.actor), self.settings.expert
@@ -91,27 +92,13 @@ class PluginTrainer(Checkpoints, Validation):
 
     def fit(self, agent_loop_manager: Any) -> None:
         self.replay_buffer = agent_loop_manager.sampler(self.replay_buffer, self._abort_requests)
-        if self._sampler_state:
-            self.replay_buffer.load_state_dict(self._sampler_state)
+        if self._loaded_state:
+            self.replay_buffer.load_state_dict(self._loaded_state["sampler"])
         super().fit(agent_loop_manager)
 
     def _abort_requests(self) -> None:
         self.checkpoint_manager.abort_replicas(reject_request=True)
         self.checkpoint_manager.resume_generation_replicas()
-
-    def _compute_metrics(
-        self, batch: KVBatchMeta, metrics: dict[str, Any], timing_raw: dict[str, float], global_steps: int, epoch: int
-    ) -> None:
-        super()._compute_metrics(batch, metrics, timing_raw, global_steps, epoch)
-        report = self.replay_buffer.report_step()
-        metrics |= report.metrics
-        self.run_log.record_step(
-            global_steps,
-            seconds=timing_raw["step"],
-            generated_tokens=report.generated_tokens,
-            rollouts=report.rollouts,
-            accuracy=report.accuracy,
-        )
 
     def _log_rollout_data(self, batch: KVBatchMeta, timing_raw: dict[str, float], rollout_data_dir: str) -> None:
         if stock_path_cause(self.config):

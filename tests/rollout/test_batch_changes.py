@@ -1,0 +1,67 @@
+"""Nothing changes what a batch holds without a word."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from verl_brorl.config import load_settings
+from verl_brorl.rollout import tally
+from verl_brorl.rollout.jobs import Job
+from verl_brorl.rollout.results import checked_reward
+from verl_brorl.rollout.scorer import Turn
+from verl_brorl.rollout.settling import Settler
+from verl_brorl.rollout.trajectory import Trajectory
+from verl_brorl.rows import TRAIN, VALIDATION, Group, Outcome, Row
+
+CORRECTION = "algorithm.rollout_correction"
+SOUND = {"rollout_log_probs": torch.zeros(2)}
+UNSOUND = [{}, {"rollout_log_probs": torch.zeros(1)}, {"rollout_log_probs": torch.tensor([0, math.nan])}]
+
+
+def settle(config, all_fields, partition=TRAIN):
+    """The outcome of rollouts of two tokens with these fields, and the fields that are stored."""
+    turn, outcome = Turn(np.ones(1), np.ones(2), 1, {}), Outcome()
+    trajectories = [
+        Trajectory([Row(f"uid_{number}_0", 1, 2, 2, 1, 1, 0, 0)], [dict(fields)], [turn], checked_reward(1, {"acc": 1}))
+        for number, fields in enumerate(all_fields)
+    ]
+    job = Job("uid", partition, 1, 1, {}, range(len(all_fields)))
+    return outcome, Settler(config, load_settings(config)).settle(job, trajectories, outcome)
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        f"{CORRECTION}.rollout_is=token",
+        f"{CORRECTION}.rollout_rs=token_k1",
+        f"{CORRECTION}.bypass_mode=true",
+        "brorl.expert.log_probs_key=teacher",
+    ],
+)
+def test_a_row_without_the_log_probabilities_that_the_update_reads_is_lost(recipe_with, flag):
+    outcome, stored = settle(recipe_with("grpo", flag), [SOUND, *UNSOUND, SOUND])
+    assert ["rollout_log_probs" in fields for fields in stored] == [True, True]
+    assert outcome.lost == {"agent_loop": 3}
+    assert flag.partition("=")[0] in outcome.first_fault
+    assert not settle(recipe_with("grpo", flag), UNSOUND, VALIDATION)[0].lost
+
+
+def test_where_only_metrics_read_them_the_row_stays_with_one_warning(recipe_with, caplog):
+    outcome, stored = settle(recipe_with("grpo"), [SOUND, *UNSOUND])
+    assert ["rollout_log_probs" in fields for fields in stored] == [True, False, False, False]
+    assert (outcome.lost, caplog.text.count("response_logprobs")) == ({}, 1)
+
+
+def test_a_row_without_routes_to_replay_is_lost(recipe_with):
+    config = recipe_with("grpo", "actor_rollout_ref.rollout.enable_rollout_routing_replay=true")
+    outcome, stored = settle(config, [SOUND | {"routed_experts": torch.zeros(3, 1, 1)}, SOUND])
+    assert (len(stored), outcome.lost) == (1, {"agent_loop": 1})
+
+
+@pytest.mark.parametrize(("prompts", "filters", "warns"), [(16, True, True), (125, True, False), (16, False, False)])
+def test_a_batch_of_repeats_is_counted_and_warned_of(caplog, prompts, filters, warns):
+    kept = [Group(str(number), TRAIN, 8, "sums", str(number % prompts)) for number in range(128)]
+    assert tally.count_distinct_prompts(kept, filters) == prompts
+    assert (f"128 groups come from only {prompts} different prompts" in caplog.text) == warns

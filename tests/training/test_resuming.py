@@ -1,0 +1,97 @@
+"""What a resume takes from the checkpoint and what from the settings, on torch's and verl's own classes."""
+
+import datasets
+import pytest
+import torch
+from omegaconf import OmegaConf
+from torchdata.stateful_dataloader import StatefulDataLoader
+from verl.trainer.ppo.utils import create_rl_sampler
+from verl.utils.torch_functional import get_cosine_schedule_with_warmup
+
+from verl_brorl.training.cluster_paths import anchor_paths
+from verl_brorl.training.optimizer_settings import apply_settings, group_settings
+from verl_brorl.training.resuming import Resuming
+
+
+def scheduled(rate, decay, steps=0):
+    optimizer = torch.optim.AdamW([torch.nn.Parameter(torch.ones(1))], lr=rate, weight_decay=decay)
+    scheduler = get_cosine_schedule_with_warmup(optimizer, num_warmup_steps=4, num_training_steps=20)
+    return optimizer, scheduler, [step(optimizer, scheduler) for _ in range(steps)]
+
+
+def step(optimizer, scheduler):
+    settings = optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["weight_decay"]
+    optimizer.step()
+    scheduler.step()
+    return settings
+
+
+@pytest.mark.parametrize("saved_at", [2, 9])
+def test_the_schedule_goes_on_as_if_the_new_settings_had_always_held(saved_at):
+    old_optimizer, old_scheduler, _ = scheduled(1e-6, 0.1, saved_at)
+    optimizer, scheduler, _ = scheduled(5.7e-6, 0.0)
+    configured = group_settings(optimizer)
+    optimizer.load_state_dict(old_optimizer.state_dict())
+    scheduler.load_state_dict(old_scheduler.state_dict())
+    apply_settings(optimizer, scheduler, configured, saved_at)
+    assert [step(optimizer, scheduler) for _ in range(5)] == scheduled(5.7e-6, 0.0, saved_at + 5)[2][saved_at:]
+
+
+class Prompts(list):
+    @property
+    def dataframe(self):
+        return datasets.Dataset.from_dict({"prompt": [[{"role": "user", "content": str(number)}] for number in self]})
+
+
+def trainer_on(prompts, batch=2, **data):
+    trainer = object.__new__(type("Trainer", (Resuming,), dict.fromkeys(Resuming.__abstractmethods__)))
+    data = {"prompt_key": "prompt", "shuffle": True, "seed": 1, "dataloader_num_workers": 0} | data
+    trainer.config, trainer.train_dataset = OmegaConf.create({"data": data}), Prompts(prompts)
+    sampler = create_rl_sampler(trainer.config.data, trainer.train_dataset)
+    trainer.train_dataloader = StatefulDataLoader(trainer.train_dataset, batch, sampler=sampler, drop_last=True)
+    trainer.train_dataloader_it = None
+    return trainer
+
+
+def resume(trainer, recorded=True):
+    """The prompts that a run on 40 drew before its checkpoint, and the rest of the pass of `trainer`."""
+    saved = trainer_on(range(40))
+    batches = iter(saved.train_dataloader)
+    seen = [number for _ in range(12) for number in next(batches).tolist()]
+    trainer._loaded_state = {"data_order": vars(saved._data_order)} if recorded else {}
+    trainer.train_dataloader.load_state_dict(saved.train_dataloader.state_dict())
+    trainer._check_place_in_data()
+    return seen, [
+        number for batch in trainer.train_dataloader_it or trainer.train_dataloader for number in batch.tolist()
+    ]
+
+
+@pytest.mark.parametrize(("batch", "recorded"), [(2, True), (2, False), (1, True), (4, True)])
+def test_the_same_data_goes_on_where_it_was(caplog, batch, recorded):
+    seen, rest = resume(trainer_on(range(40), batch), recorded)
+    assert sorted(seen + rest) == list(range(40))
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("prompts", "data", "recorded", "words"),
+    [
+        (range(10), {}, True, "it had 40 prompts, and now has 10"),
+        (range(10), {}, False, "more than the 10 prompts"),
+        (range(60), {}, True, "now has 60"),
+        (range(1, 41), {}, True, "its 40 prompts are others"),
+        (range(40), {"shuffle": False}, True, "data.shuffle was True"),
+    ],
+)
+def test_changed_data_gets_a_whole_new_pass(caplog, prompts, data, recorded, words):
+    assert sorted(resume(trainer_on(prompts, **data), recorded)[1]) == list(prompts)
+    assert words in caplog.text
+
+
+def test_relative_paths_start_from_the_launch_folder_unless_they_are_names(recipe_with, tmp_path):
+    (tmp_path / "train.parquet").touch()
+    flags = ("data.train_files=[train.parquet,/other.parquet]", "actor_rollout_ref.model.path=Qwen/Qwen3-4B")
+    config = recipe_with("brorl", *flags, "trainer.default_local_dir=run")
+    assert anchor_paths(config, str(tmp_path)) == ["trainer.default_local_dir", "data.train_files"]
+    assert config.data.train_files == [f"{tmp_path}/train.parquet", "/other.parquet"]
+    assert config.trainer.default_local_dir == f"{tmp_path}/run"

@@ -1,0 +1,115 @@
+"""Ends the driver's wait when a process that the run needs has died, or when nothing moves any more.
+
+verl and TransferQueue wait without limit in many places, so one thread watches, and interrupts whichever wait it is.
+"""
+
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import ActorDiedError, RayError
+
+logger = logging.getLogger(__name__)
+
+_INTERVAL_S = 2.0
+_UNANSWERED_S = 5.0
+# If the interrupt, or the clean-up after it, hangs as well, the driver exits after this long.
+_GRACE_S = 30.0
+_INTERRUPT = signal.SIGUSR2  # Ray's processes block SIGINT
+
+
+def _engine_has_died(actor: Any) -> bool:
+    """vLLM's engine is a process of its own, and its server outlives it."""
+    return bool(getattr(getattr(actor, "engine", None), "errored", False))
+
+
+@dataclass
+class _Watched:
+    actor: Any
+    may_be_busy: bool
+    ping: Any = None
+    pinged_at: float = 0.0
+
+
+class Watchdog:
+    def __init__(self, how_to_resume: Callable[[], str]) -> None:
+        self._how_to_resume = how_to_resume
+        self._watched: dict[str, _Watched] = {}
+        self._polling = threading.Lock()
+
+    def watch(self, name: str, actor: Any, may_be_busy: bool = False) -> None:
+        """An actor that `may_be_busy` answers only between its calls, so its silence says nothing."""
+        with self._polling:
+            self._watched[name] = _Watched(actor, may_be_busy)
+
+    def unanswering(self) -> list[str]:
+        return [
+            name
+            for name, watched in self._watched.items()
+            if watched.ping and not watched.may_be_busy and time.monotonic() - watched.pinged_at > _UNANSWERED_S
+        ]
+
+    @contextmanager
+    def guarding(self, find_stall: Callable[[], str | None] = lambda: None) -> Iterator[None]:
+        """Raises in the main thread once a watched actor is dead, or `find_stall` returns a cause."""
+        left, causes = threading.Event(), []
+
+        def patrol() -> None:
+            while not (cause := self._find_death() or find_stall()):
+                if left.wait(_INTERVAL_S):
+                    return
+            if left.is_set():
+                return
+            causes.append(message := f"{cause} {self._how_to_resume()}")
+            logger.error("%s", message)
+            deadline = time.monotonic() + _GRACE_S
+            while time.monotonic() < deadline:
+                if not left.is_set():
+                    signal.pthread_kill(main_thread, _INTERRUPT)
+                time.sleep(_INTERVAL_S)
+            os._exit(1)
+
+        def interrupt(number: int, frame: object) -> None:
+            if not left.is_set():
+                raise KeyboardInterrupt  # which no library's `except Exception` swallows
+
+        main_thread = threading.get_ident()
+        signal.signal(_INTERRUPT, interrupt)
+        threading.Thread(target=patrol, name="brorl-watchdog", daemon=True).start()
+        try:
+            yield
+        except BaseException as error:
+            left.set()
+            # A death often shows first as some other error, which does not name it.
+            if not causes and (death := self._find_death() or self._find_death()):
+                causes.append(f"{death} {self._how_to_resume()}")
+            if causes:
+                raise RuntimeError(causes[0]) from error
+            raise
+        finally:
+            left.set()
+
+    def _find_death(self) -> str | None:
+        with self._polling:
+            for watched in self._watched.values():
+                if watched.ping is None:
+                    watched.ping = watched.actor.__ray_call__.remote(_engine_has_died)
+                    watched.pinged_at = time.monotonic()
+            names = {watched.ping: name for name, watched in self._watched.items()}
+            for ping in ray.wait(list(names), num_returns=len(names), timeout=1)[0] if names else ():
+                self._watched[names[ping]].ping = None
+                try:
+                    if ray.get(ping):
+                        return f"The engine of {names[ping]} died. Its error is in the log above."
+                except ActorDiedError as error:
+                    return f"The run cannot go on, because {names[ping]} died. Ray says: {error}\n"
+                except RayError:  # unreachable for now; Ray will say if it is dead
+                    continue
+        return None
