@@ -58,7 +58,7 @@ class Observer:
         for process in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
                 name = process.name().partition(".")[0]
-                figures = process.memory_full_info().uss / 2**20, process.num_threads(), process.num_fds()
+                figures = process.memory_info().rss / 2**20, process.num_threads(), process.num_fds()
                 self.samples[process.pid].append((name, *figures))
 
     def growth(self):
@@ -80,7 +80,7 @@ def soak(launch, folder, steps, kills, rng, flags):
         for name, (memory, threads, files), change in sorted(observer.growth()):
             if name.startswith(("ray", "gcs")):
                 print(
-                    f"  {name:16} {memory:6.1f} MiB {change[0]:+5.1f}, {threads:3.0f} threads {change[1]:+.0f}, "
+                    f"  {name:31} {memory:6.1f} MiB {change[0]:+5.1f}, {threads:3.0f} threads {change[1]:+.0f}, "
                     f"{files:3.0f} descriptors {change[2]:+.0f}"
                 )
 

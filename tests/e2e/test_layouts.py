@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.e2e, pytest.mark.slow]
 
 def test_two_nodes_with_different_working_folders_train_save_and_resume(launch, tmp_path):
     shutil.copytree(launch.inputs, tmp_path / "inputs")
-    on_cluster = dataclasses.replace(launch, wrapper=(str(SUPPORT / "two_nodes.sh"), sys.executable))
+    on_cluster = dataclasses.replace(launch, wrapper=(sys.executable, str(SUPPORT / "two_nodes.py")))
     flags = (
         *PLAIN_SGD,
         *(f"actor_rollout_ref.actor.{flag}" for flag in ("use_kl_loss=true", "kl_loss_type=k2", "kl_loss_coef=0.5")),

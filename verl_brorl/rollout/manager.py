@@ -142,7 +142,7 @@ class LargeNRolloutManager:
         except RayActorError as error:
             raise RuntimeError(
                 "A rollout worker died, so its rollouts will never finish. If it ran out of memory, lower "
-                f"brorl.rollout.max_in_flight. Then resume from the last checkpoint. Ray says: {error}"
+                f"brorl.rollout.max_in_flight. Ray says: {error}"
             ) from error
 
     def _collect(self) -> None:

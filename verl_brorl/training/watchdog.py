@@ -92,6 +92,8 @@ class Watchdog:
                 causes.append(f"{death} {self._how_to_resume()}")
             if causes:
                 raise RuntimeError(causes[0]) from error
+            if (advice := self._how_to_resume()) not in str(error):
+                error.add_note(advice)
             raise
         finally:
             left.set()
