@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from verl_brorl.rewards import compute_score, extract_answer
-from verl_brorl.rewards.verdicts import Limits
+from verl_brorl.rewards.math.verdicts import Limits
 
 ROLLOUTS = 512
 THREADS = 32  # the most that verl's reward worker gets from asyncio

@@ -7,7 +7,7 @@ tokens in the denominator. Its `rollout_log_probs` are the teacher's, if there a
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
@@ -139,14 +139,6 @@ class Sampler(Protocol):
     def state_dict(self) -> dict[str, float]: ...
 
     def load_state_dict(self, state: dict[str, float]) -> None: ...
-
-
-def cell(prompt: Mapping[str, Any], key: str | None, default: Any = None) -> Any:
-    """The value of a dataset column in one row. `a.b` names the field `b` of the column `a`."""
-    if key is None or key in prompt:
-        return prompt.get(key or "", default)
-    column, _, rest = key.partition(".")
-    return cell(prompt[column], rest, default) if rest and isinstance(prompt.get(column), Mapping) else default
 
 
 def ragged(tensors: Sequence[torch.Tensor]) -> torch.Tensor:

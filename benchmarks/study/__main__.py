@@ -10,7 +10,7 @@ import torch
 from transformers.utils import logging
 
 from benchmarks.study import arms, summary, task
-from verl_brorl.analysis.output import write_whole
+from verl_brorl.output_files import write_whole
 
 sys.path.append(str(summary.ROOT / "tests"))
 

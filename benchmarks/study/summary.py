@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 
 from benchmarks.study.arms import ARMS
 from benchmarks.study.task import SAMPLES
-from verl_brorl.analysis.output import write_whole
 from verl_brorl.analysis.style import COLOURS, tidy
 from verl_brorl.core import pass_at_k, powers_of_two
+from verl_brorl.output_files import write_whole
 
 ROOT = Path(__file__).absolute().parents[2]
 PUBLISHED, PAGE = ROOT / "benchmarks/results", ROOT / "docs/results.md"

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from verl_brorl.analysis.simulator import Settings, simulate
+from verl_brorl.analysis.simulator import SimulationOptions, simulate
 from verl_brorl.core.mass_balance import mass_balance
 
-SMALL = Settings(rollouts=[8], vocabulary=200, correct=10, steps=30, lr=0.01, weight_decay=0.1, seed=3)
+SMALL = SimulationOptions(rollouts=[8], vocabulary=200, correct=10, steps=30, lr=0.01, weight_decay=0.1, seed=3)
 
 
 def test_follows_autograd_on_the_loss_as_written():

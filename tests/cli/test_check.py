@@ -3,9 +3,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 from verl_brorl.cli import main
+from verl_brorl.rewards import compute_score
+from verl_brorl.rewards.domains import DOMAINS
+from verl_brorl.rewards.spec import RewardSpec, result
 
 
 @pytest.fixture(autouse=True)
@@ -99,3 +103,34 @@ def test_a_sound_file_passes_without_heavy_imports():
     )
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert printed.endswith("Passed: 0 error(s), 0 warning(s).\nset()\n")
+
+
+def test_the_expert_key_may_name_a_field_as_in_training(capsys):
+    rows = [row(str(n), without="target", extra_info={"answer": f"\\boxed{{{n}}}"}) for n in (4, 5)]
+    assert main(["check", save(rows), "--expert-key", "extra_info.answer"]) == 0
+    output = capsys.readouterr().out
+    assert "2 with an expert trace" in output
+    assert "1 of 2 traces: the reward rejects it" in output
+
+
+def test_a_template_in_another_encoding_is_refused(capsys):
+    Path("template.jinja").write_text("{{ messages }} é", encoding="cp1252")
+    assert main(["check", save([row()]), "--model", "any", "--chat-template", "template.jinja"]) == 2
+    assert "template.jinja is not UTF-8" in capsys.readouterr().err
+
+
+def test_training_prepare_and_check_share_a_domain(monkeypatch, capsys):
+    def score(response, gold, extra_info, options):
+        return result(*[float(response.endswith(gold))] * 2)
+
+    def fault(gold):
+        return None if gold.isalpha() else "no word"
+
+    monkeypatch.setitem(DOMAINS, "words", RewardSpec(("word*",), score, fault, fault, lambda *_: "End in the word."))
+    records = [{"problem": "Say it.", "answer": answer, "solution": "It is proof"} for answer in ("proof", "7")]
+    assert main(["prepare", save(records), "--data-source", "wordle", "--out", "out.parquet"]) == 0
+    (prepared,) = pq.read_table("out.parquet").to_pylist()
+    assert (prepared["ability"], prepared["prompt"][0]["content"]) == ("words", "Say it.\n\nEnd in the word.")
+    assert main(["check", "out.parquet"]) == 0
+    assert "1 with an expert trace\nPassed: 0 error(s), 0 warning(s)" in capsys.readouterr().out
+    assert [compute_score(source, "It is proof", "proof")["acc"] for source in ("wordle", "gsm8k")] == [1, 0]

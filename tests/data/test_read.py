@@ -32,6 +32,7 @@ SAME_ROWS = {
     "packed.csv.gz": gzip.compress(CSV.encode()),
     "clean.jsonl": JSONL,
     "windows.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n\r\n"),
+    "joined.jsonl": "".join(f"\ufeff{record}\n" for record in RECORDS),
     "mixed_keys.jsonl": JSONL.replace('"problem"', '"Question"', 1),
     "list.json": "\ufeff\n[" + ",\r\n".join(RECORDS) + "]",
     "list.jsonl": "[\n" + ",\n".join(RECORDS) + "\n]",
@@ -75,7 +76,8 @@ def test_other_encodings_need_the_flag(save, convert, text, name, encoding):
         ("a.csv", "aufgabe;wert\nq;1\n", "among: aufgabe, wert. Name it with --prompt-column"),
         ("a.csv", "problem,value\nq,1\n", "--gold-column"),
         ("a.csv", "problem,answer\nq,\"['1', '2']\"\n", "line 2: a cell holds a Python list"),
-        ("a.jsonl", JSONL + '{"problem": "cut', "line 3 is not one JSON object"),
+        ("a.jsonl", JSONL + '{"problem": "cut', "invalid in line 3"),
+        ("a.jsonl", JSONL + '\n\n{"problem": "q", "answer": 1\n' + JSONL, "invalid in line 5"),
         ("a.jsonl", "17\n", "line 1 is not an object"),
         ("a.jsonl", [{"problem": "q", "answer": {"value": 1}}], "line 1: a gold must be text"),
         ("a.jsonl", '{"problem": "half an emoji \\ud83d", "answer": 1}', "half of a character"),
@@ -101,8 +103,8 @@ def test_a_decimal_comma_is_not_guessed(save, convert):
 
 
 def test_a_record_over_the_limit_is_refused(save, convert, monkeypatch):
-    monkeypatch.setattr(read_json, "MAX_RECORD_CHARS", 50)
-    with pytest.raises(UsageError, match="line 2 is longer than the limit"):
+    monkeypatch.setattr(read_json, "MAX_RECORD_CHARS", 48)
+    with pytest.raises(UsageError, match=r"line 2 .* limit of 48 characters"):
         convert(save(JSONL))
 
 
@@ -141,5 +143,5 @@ def test_json_records_are_read_across_reads_and_up_to_their_limit(save, convert,
     assert convert(source)[0] == whole
     assert len(whole) == 29
     monkeypatch.setattr(read_json, "MAX_RECORD_CHARS", 100)
-    with pytest.raises(UsageError, match="within 100 characters"):
+    with pytest.raises(UsageError, match="limit of 100 characters"):
         convert(source)

@@ -12,9 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from verl_brorl.rewards import compute_score, judging
-from verl_brorl.rewards.pool import QUICK_LANES, Verifier, VerifierPool
-from verl_brorl.rewards.verdicts import Limits, Verdict
+from verl_brorl.rewards import compute_score
+from verl_brorl.rewards.math import judging
+from verl_brorl.rewards.math.pool import QUICK_LANES, Verifier, VerifierPool
+from verl_brorl.rewards.math.verdicts import Limits, Verdict
 
 TOWER = ("7", "9^{9^{9^{9}}}")
 EASY = (r"\sqrt{4}", "2")

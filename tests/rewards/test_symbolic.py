@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from verl_brorl.rewards import symbolic
+from verl_brorl.rewards.math import symbolic
 
 TEXTS = [
     "canary()",

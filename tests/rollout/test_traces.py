@@ -4,10 +4,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from support import tiny
+from verl_brorl.dataset_columns import cell
 from verl_brorl.errors import UsageError
 from verl_brorl.rollout.experts import Candidate, candidates
 from verl_brorl.rollout.traces import TraceEncoder, continuation, read_traces
-from verl_brorl.rows import cell
 
 
 def said(role, text, **more):

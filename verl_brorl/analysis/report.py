@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from verl_brorl.analysis.comparison import comparison_table
-from verl_brorl.analysis.output import check_output, write_whole
 from verl_brorl.analysis.page import render_page
 from verl_brorl.analysis.runs import load_runs
 from verl_brorl.analysis.sections import plot_sections
 from verl_brorl.analysis.summary import training_table, validation_table
 from verl_brorl.analysis.table import Table
+from verl_brorl.output_files import check_output, write_whole
 
 
 def write_report(runs: Sequence[Path], out: Path) -> list[Table]:

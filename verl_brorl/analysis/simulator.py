@@ -17,7 +17,7 @@ MAX_WORK = 10**11  # tokens x steps x values of N: some 150 times that of the de
 
 
 @dataclass(frozen=True)
-class Settings:
+class SimulationOptions:
     """The flags of `verl-brorl simulate`, which holds their defaults."""
 
     rollouts: Sequence[int]
@@ -73,7 +73,7 @@ class Simulation:
         }
 
 
-def simulate(settings: Settings, on_step: Callable[[], object] = lambda: None) -> list[Simulation]:
+def simulate(settings: SimulationOptions, on_step: Callable[[], object] = lambda: None) -> list[Simulation]:
     """One simulation for each N, all from the same seed."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # AdamW's step is brief, and torch's other threads would spin while numpy works.
@@ -83,7 +83,7 @@ def simulate(settings: Settings, on_step: Callable[[], object] = lambda: None) -
         torch.set_num_threads(threads)
 
 
-def _train(rollouts: int, settings: Settings, on_step: Callable[[], object]) -> Simulation:
+def _train(rollouts: int, settings: SimulationOptions, on_step: Callable[[], object]) -> Simulation:
     """Each step draws N tokens, subtracts their mean reward, and takes an AdamW step on -(1/N) sum_draws r p."""
     rng = np.random.default_rng(settings.seed)
     correct = np.arange(settings.vocabulary) < settings.correct

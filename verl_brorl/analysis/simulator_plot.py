@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from verl_brorl.analysis.output import write_whole
 from verl_brorl.analysis.simulator import Simulation
 from verl_brorl.analysis.style import COLOURS, tidy
+from verl_brorl.output_files import write_whole
 
 SUFFIXES = (".png", ".svg", ".pdf")
 

@@ -74,7 +74,10 @@ def _model_options(args: argparse.Namespace) -> "ModelOptions | None":
             raise UsageError(f"--{next(iter(given)).replace('_', '-')} needs a tokenizer. Add --model")
         return None
     if args.chat_template:
-        given["chat_template"] = args.chat_template.read_text(encoding="utf-8-sig", errors="replace")
+        try:
+            given["chat_template"] = args.chat_template.read_text(encoding="utf-8-sig")
+        except UnicodeError as error:
+            raise UsageError(f"{args.chat_template} is not UTF-8 text. Save it as that") from error
     return ModelOptions(args.model, **given)
 
 

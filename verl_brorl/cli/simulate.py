@@ -40,11 +40,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tqdm import tqdm
 
-    from verl_brorl.analysis.output import check_output
-    from verl_brorl.analysis.simulator import Settings, simulate
+    from verl_brorl.analysis.simulator import SimulationOptions, simulate
     from verl_brorl.analysis.simulator_plot import SUFFIXES, write_plot
+    from verl_brorl.output_files import check_output
 
-    settings = Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)})
+    settings = SimulationOptions(**{field.name: getattr(args, field.name) for field in fields(SimulationOptions)})
     check_output(args.out, SUFFIXES)
     with tqdm(total=settings.steps * len(settings.rollouts), unit="step", leave=False, disable=None) as progress:
         simulations = simulate(settings, progress.update)

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
+from tqdm import tqdm
 
-from verl_brorl.data.findings import REJECTED, Findings, counted
+from verl_brorl.data.findings import Findings, counted
 from verl_brorl.data.layout import VERL_GOLD
-from verl_brorl.data.scan import Example, Scan, scan
+from verl_brorl.data.scan import Scan, scan
 from verl_brorl.data.tally import Tally
 from verl_brorl.data.tokens import ModelOptions, TokenCheck
-from verl_brorl.rewards import compute_score, gold_problem
+from verl_brorl.rewards.domains import spec_of
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def _format_errors(file: Scan, prompt_key: str) -> list[str]:
 def _check_golds(file: Scan, options: CheckOptions, findings: Findings) -> None:
     unparsed = Tally()
     for example in file.sample:
-        if options.verify and (problem := gold_problem(example.gold)):
+        if options.verify and (problem := spec_of(example.data_source).deep_gold_fault(example.gold)):
             unparsed.add(f"the gold {problem}", f"{example.place}: {str(example.gold)[:30]!r}")
     findings.warnings += counted(file.without_gold, file.rows) + counted(unparsed, len(file.sample))
     unusable = file.without_gold.total + unparsed.total * file.sampled_from / max(len(file.sample), 1)
@@ -95,23 +96,18 @@ def _check_validation(file: Scan, path: str, options: CheckOptions, findings: Fi
 
 
 def _check_experts(file: Scan, options: CheckOptions, findings: Findings) -> None:
-    def rewarded(example: Example, response: str) -> bool:
-        if not options.verify:
-            return True
-        score = compute_score(example.data_source, response, example.gold, require_think_end=options.require_think_end)
-        return score["acc"] > 0
-
     if not file.rows_with_expert:
         cause = "holds no trace" if options.expert_key in file.columns else "is missing"
         findings.warnings.append(
             f"no experts: the column {options.expert_key} {cause}. Only rl_plus, luffy and brorl_plus need them"
         )
-    if options.model is not None:
-        TokenCheck(options.model).run(file.sample, findings, rewarded)
-        return
-    traces = [(example, trace) for example in file.sample for trace in example.traces if trace]
+    tokens = options.model and TokenCheck(options.model, findings)
     rejected = Tally()
-    for example, trace in traces:
-        if not rewarded(example, trace):
-            rejected.add(REJECTED, example.place)
-    findings.warnings += counted(rejected, len(traces), "traces")
+    for example in tqdm(file.sample, desc="Trying traces", unit=" rows", delay=1, disable=None):
+        spec = spec_of(example.data_source)
+        for trace in tokens.as_scored(example) if tokens else filter(None, example.traces):
+            if options.verify and not spec.accepts(trace, example.gold, require_think_end=options.require_think_end):
+                rejected.add("the reward rejects it, so training will skip it", example.place)
+    if tokens:
+        tokens.sum_up(len(file.sample))
+    findings.warnings += counted(rejected, sum(bool(text) for each in file.sample for text in each.traces), "traces")

@@ -3,13 +3,25 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from verl_brorl.data import golds, prompts
+from verl_brorl.data import prompts
+from verl_brorl.data.answers import (
+    Gold,
+    are_spellings,
+    fault,
+    has_comma_number,
+    join_parts,
+    marked_answer,
+    shows_work,
+    typed_answers,
+    with_decimal_point,
+)
 from verl_brorl.data.generations import Generation, pick, read_generations, read_texts
 from verl_brorl.data.layout import VERL_GOLD, Layout, column_key, flatten, is_blank
-from verl_brorl.data.source import Row
+from verl_brorl.data.records import Record
 from verl_brorl.data.tally import Tally
 from verl_brorl.errors import UsageError
-from verl_brorl.rewards import compute_score
+from verl_brorl.rewards.domains import DOMAINS, domain_of
+from verl_brorl.rewards.spec import RewardSpec
 
 
 @dataclass(frozen=True)
@@ -33,7 +45,7 @@ class Converter:
         self.copies_columns = False
         self.dropped, self.without_expert, self.changed = Tally(), Tally(), Tally()
 
-    def convert(self, place: str, row: Row) -> Row | None:
+    def convert(self, place: str, row: Record) -> Record | None:
         """None for a row that is dropped, which `dropped` then counts."""
         cells = flatten(row)
         columns = self._layout.columns(cells)
@@ -49,23 +61,25 @@ class Converter:
         if not prompts.problem_text(messages):
             self.dropped.add("no prompt", place)
             return None
-        is_verl_gold = columns.get("gold") == VERL_GOLD
-        answers, generations = self._answers_and_generations(cell, is_verl_gold)
-        gold = self._gold(place, answers, is_verl_gold)
-        if gold is None:
-            return None
         data_source = self._options.data_source or cells.get("data_source")
         data_source = self._source_name if is_blank(data_source) else str(data_source)
+        domain = domain_of(data_source)
+        spec = DOMAINS[domain]
+        is_verl_gold = columns.get("gold") == VERL_GOLD
+        answers, generations = self._answers_and_generations(cell, is_verl_gold)
+        gold = self._gold(place, answers, is_verl_gold, spec)
+        if gold is None:
+            return None
 
         if in_verl_format and columns.get("trace") == "target" and self._options.experts is None:
             # Chosen already, and a column of teacher log-probabilities may be aligned with it.
             traces = read_texts(cell["trace"], strip=False)
             traces = traces if any(traces) else []
         else:
-            traces = self._traces(place, generations, data_source, gold)
+            traces = self._traces(place, generations, spec, gold)
 
         self.copies_columns |= in_verl_format
-        converted: Row = {"ability": "math"}
+        converted: Record = {"ability": domain}
         if in_verl_format:  # verl copies each column into every rollout, so the generations stay behind
             bulky = columns.get("trace"), columns.get("thinking")
             converted = {name: value for name, value in row.items() if column_key(name) not in bulky}
@@ -74,79 +88,82 @@ class Converter:
             extra_info["index"] = self.rows_read - 1
         return converted | {
             "data_source": data_source,
-            "prompt": self._prompt(messages, traces, keeps_prompt),
+            "prompt": self._prompt(messages, traces, keeps_prompt, spec),
             "reward_model": {"style": "rule"} | _fields(converted.get("reward_model")) | {"ground_truth": gold},
             "extra_info": extra_info,
             "target": [{"role": "assistant", "content": trace} for trace in traces] or None,
         }
 
-    def _answers_and_generations(self, cell: Row, is_verl_gold: bool) -> tuple[list[str], list[Generation]]:
+    def _answers_and_generations(self, cell: Record, is_verl_gold: bool) -> tuple[list[str], list[Generation]]:
         """Either may come from the other's column: GSM8K's `answer` is a solution, and MATH has only solutions."""
         gold = cell.get("gold")
-        answers = golds.read_golds([gold] if is_verl_gold and isinstance(gold, str) else gold)
+        answers = typed_answers([gold] if is_verl_gold and isinstance(gold, str) else gold)
         texts = read_texts(cell.get("trace"))
         # Where other rows have a gold, a row that lacks one must not take it from a model's response.
         solutions = answers if self._layout.used["gold"] else texts
-        if len(solutions) == 1 and not is_verl_gold and (final := golds.marked_answer(solutions[0])):
-            if golds.shows_work(solutions[0], final):
+        if len(solutions) == 1 and not is_verl_gold and (final := marked_answer(solutions[0])):
+            if shows_work(solutions[0], final):
                 self.changed.add("golds taken from the end of a worked solution")
                 texts = texts if any(texts) else solutions
             answers = [final]
         if answers and "trace" not in cell and not texts and not is_blank(cell.get("thinking")):
             self.changed.add("traces made of the thinking and the boxed gold")
-            texts = [f"\\boxed{{{golds.join_parts(answers)}}}"]
+            texts = [f"\\boxed{{{join_parts(answers)}}}"]
         return answers, read_generations(texts, cell.get("thinking"), cell.get("correct"), cell.get("complete"))
 
-    def _gold(self, place: str, answers: list[str], is_verl_gold: bool) -> golds.Gold | None:
+    def _gold(self, place: str, answers: list[str], is_verl_gold: bool, spec: RewardSpec) -> Gold | None:
         if not answers:
             self.dropped.add("no gold answer", place)
             return None
         alternatives = self._options.gold_list == "alternatives" or (is_verl_gold and not self._options.gold_list)
-        faults = {answer: fault for answer in answers if self._options.verify and (fault := golds.fault(answer))}
+        faults = {answer: why for answer in answers if self._options.verify and (why := fault(answer, spec))}
         real = [self._read_comma(answer) for answer in answers if answer not in faults]
         if faults and not (real and alternatives):
-            answer, fault = faults.popitem()
-            self.dropped.add(f"the gold is {fault}", f"{place}: {answer[:30]}")
+            answer, why = faults.popitem()
+            self.dropped.add(f"the gold is {why}", f"{place}: {answer[:30]}")
             return None
         if len(real) == 1:
             return real[0]
         if alternatives:
             return real
-        if not self._options.gold_list and golds.are_spellings(real):
+        if not self._options.gold_list and are_spellings(real, spec):
             self.changed.add("gold lists that spell one answer in several ways, cut to the first", place)
             return real[0]
         self.changed.add("gold lists joined as required parts; see --gold-list", place)
-        return golds.join_parts(real)
+        return join_parts(real)
 
     def _read_comma(self, gold: str) -> str:
         if self._options.gold_comma == "decimal":
-            return golds.with_decimal_point(gold)
-        if self._semicolons and self._options.gold_comma is None and golds.has_comma_number(gold):
+            return with_decimal_point(gold)
+        if self._semicolons and self._options.gold_comma is None and has_comma_number(gold):
             raise UsageError(
                 f"in a file with semicolons, the gold {gold} may have a decimal comma. Pass --gold-comma decimal "
-                f"to read it as {golds.with_decimal_point(gold)}, or --gold-comma keep to leave golds as typed"
+                f"to read it as {with_decimal_point(gold)}, or --gold-comma keep to leave golds as typed"
             )
         return gold
 
-    def _traces(self, place: str, generations: list[Generation], data_source: str, gold: golds.Gold) -> list[str]:
+    def _traces(self, place: str, generations: list[Generation], spec: RewardSpec, gold: Gold) -> list[str]:
         def rewarded(trace: str) -> bool:
-            return not self._options.verify or compute_score(data_source, trace, gold)["acc"] > 0
+            return not self._options.verify or spec.accepts(trace, gold)
 
         traces, flaw = pick(generations, 1 if self._options.experts is None else self._options.experts, rewarded)
         if flaw:
             self.without_expert.add(flaw, place)
         return traces
 
-    def _prompt(self, messages: list[prompts.Message], traces: list[str], leave_alone: bool) -> list[prompts.Message]:
+    def _prompt(
+        self, messages: list[prompts.Message], traces: list[str], leave_alone: bool, spec: RewardSpec
+    ) -> list[prompts.Message]:
         if self._options.system is not None:
             messages = prompts.with_system(messages, self._options.system)
         instruction = self._options.instruction
         if instruction is None:
-            instruction = "" if leave_alone else prompts.default_instruction(messages, traces[0] if traces else "")
+            text = "\n".join(map(prompts.message_text, messages))
+            instruction = "" if leave_alone else spec.instruction(text, traces[0] if traces else "")
         if instruction:
             self.changed.add(f"prompts now end in: {instruction}")
         return prompts.with_instruction(messages, instruction)
 
 
-def _fields(cell: Any) -> Row:
+def _fields(cell: Any) -> Record:
     return dict(cell) if isinstance(cell, dict) else {}

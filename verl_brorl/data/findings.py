@@ -4,8 +4,6 @@ from dataclasses import dataclass, field
 
 from verl_brorl.data.tally import Tally
 
-REJECTED = "the reward rejects it, so training will skip it"
-
 
 @dataclass
 class Findings:

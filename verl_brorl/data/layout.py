@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from verl_brorl.data.source import Row
+from verl_brorl.data.records import Record
 from verl_brorl.errors import UsageError
 
 VERL_GOLD = "reward_model.ground_truth"
@@ -37,8 +37,8 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
-def flatten(row: Row, prefix: str = "") -> Row:
-    cells: Row = {}
+def flatten(row: Record, prefix: str = "") -> Record:
+    cells: Record = {}
     for name, value in row.items():
         key = prefix + column_key(name)
         if key in cells and not is_blank(cells[key]):
@@ -73,7 +73,7 @@ class Layout:
         self._last_columns: dict[str, str] = {}
         self.used: dict[str, dict[str, None]] = {part: {} for part in KNOWN_COLUMNS}
 
-    def columns(self, cells: Row) -> dict[str, str]:
+    def columns(self, cells: Record) -> dict[str, str]:
         """The column for each part that this flattened row has."""
         names = tuple(cells)
         if names != self._last_names:

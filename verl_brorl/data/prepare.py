@@ -12,9 +12,9 @@ import numpy as np
 from verl_brorl.data.convert import Converter, ConvertOptions
 from verl_brorl.data.layout import Layout
 from verl_brorl.data.prompts import fingerprint, problem_text
-from verl_brorl.data.read import ReadOptions, open_source, with_progress
+from verl_brorl.data.read import ReadOptions, open_records, with_progress
+from verl_brorl.data.records import Record, Records
 from verl_brorl.data.selection import first_of_each, validation_mask
-from verl_brorl.data.source import Row, Source
 from verl_brorl.data.spool import Spool
 from verl_brorl.data.tally import Tally
 from verl_brorl.errors import UsageError
@@ -57,10 +57,10 @@ def prepare(
     """`columns` maps a part, such as `gold`, to the column that the user named for it."""
     layout = Layout(columns)
     _check_paths(name, [outputs.train, *filter(None, [outputs.validation])])
-    with open_source(name, reading, layout.rate_header) as source, _scratch_beside(outputs.train) as scratch:
-        converter = Converter(layout, converting, _data_source_name(name), source.semicolons)
+    with open_records(name, reading, layout.rate_header) as records, _scratch_beside(outputs.train) as scratch:
+        converter = Converter(layout, converting, _data_source_name(name), records.semicolons)
         spool, problems, experts = Spool(scratch), array("Q"), array("B")
-        for row in _converted(source, converter, layout):
+        for row in _converted(records, converter, layout):
             problem = problem_text(row["prompt"])
             spool.add(row, len(problem) + sum(len(message["content"]) for message in row["target"] or ()))
             problems.append(fingerprint(problem))
@@ -80,12 +80,12 @@ def prepare(
         without_expert=converter.without_expert,
         changed=converter.changed,
         copies_columns=converter.copies_columns,
-        notes=source.notes,
+        notes=records.notes,
     )
 
 
-def _converted(source: Source, converter: Converter, layout: Layout) -> Iterator[Row]:
-    for count, (place, row) in enumerate(with_progress(source, "Converting"), 1):
+def _converted(records: Records, converter: Converter, layout: Layout) -> Iterator[Record]:
+    for count, (place, row) in enumerate(with_progress(records, "Converting"), 1):
         try:
             converted = converter.convert(place, row)
         except UsageError as error:
@@ -94,7 +94,7 @@ def _converted(source: Source, converter: Converter, layout: Layout) -> Iterator
             yield converted
         if count == _ROWS_TO_JUDGE_LAYOUT:
             layout.require_prompt_and_gold()
-            if source.same_columns:
+            if records.same_columns:
                 layout.require_chosen()
     if not converter.rows_read:
         raise UsageError("the source has no rows. A CSV file needs a header, and then one row for each problem")

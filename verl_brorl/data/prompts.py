@@ -1,19 +1,15 @@
 """Prompts as chat messages that ask for an answer in a form that the reward reads."""
 
 import hashlib
-import re
 from typing import Any, TypeGuard
 
 from verl_brorl.data.cells import unpack
 from verl_brorl.data.layout import is_blank
 from verl_brorl.errors import UsageError
+from verl_brorl.rewards.math.reward import ASK_FOR_BOX, ASK_FOR_HASHES
 
 Message = dict[str, Any]
 
-ASK_FOR_BOX = "Please reason step by step, and put your final answer within \\boxed{}."
-ASK_FOR_HASHES = 'Please reason step by step, and put your final answer on the last line, after "####".'
-
-_ALREADY_ASKS = re.compile(r'\\boxed\{\s*\}|["\'`]#### ?\w*["\'`]|Answer: \$Answer')
 # Ours, then those of verl's GSM8K and MATH scripts and of DAPO. Two files that differ only in these share a problem.
 _COMMON_INSTRUCTIONS = (
     ASK_FOR_BOX,
@@ -55,14 +51,6 @@ def message_text(message: Message) -> str:
     if isinstance(content, str):
         return content
     return "".join(str(part.get("text") or "" if isinstance(part, dict) else part) for part in content)
-
-
-def default_instruction(messages: list[Message], worked_solution: str) -> str:
-    """Asks for the form that the expert uses, so that its trace obeys the prompt. Empty if the prompt asks already."""
-    if any(_ALREADY_ASKS.search(message_text(message)) for message in messages):
-        return ""
-    last_line = worked_solution.rstrip().rpartition("\n")[2]
-    return ASK_FOR_HASHES if "####" in last_line and "\\boxed" not in last_line else ASK_FOR_BOX
 
 
 def with_instruction(messages: list[Message], instruction: str) -> list[Message]:

@@ -16,17 +16,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from tqdm import tqdm
 
-from verl_brorl.data.read_csv import csv_source
+from verl_brorl.data.read_csv import csv_records
 from verl_brorl.data.read_json import json_rows
-from verl_brorl.data.source import Row, Source, numbered
+from verl_brorl.data.records import Record, Records, numbered
 from verl_brorl.errors import UsageError
 from verl_brorl.nesting import check_nesting
 
 FORMATS = {
     ".parquet": "parquet",
     ".json": "json",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
+    ".jsonl": "json",
+    ".ndjson": "json",
     ".csv": "csv",
     ".tsv": "csv",
     ".txt": "csv",
@@ -42,13 +42,13 @@ class ReadOptions:
 
 
 @contextmanager
-def open_source(name: str, options: ReadOptions, rate_header: Callable[[list[str]], int] = len) -> Iterator[Source]:
+def open_records(name: str, options: ReadOptions, rate_header: Callable[[list[str]], int] = len) -> Iterator[Records]:
     """A file that turns out to be unreadable inside the `with` block raises `UsageError`."""
     path = Path(name).expanduser()
     kind = FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
     if path.is_dir() or (kind is None and not path.exists() and _HUB_NAME.fullmatch(name)):
         _refuse_unused("text files", encoding=options.encoding)
-        yield _checked(_hub_source(str(path), options))
+        yield _checked(_hub_records(str(path), options))
         return
     if not path.exists():
         raise UsageError(f"there is no file {name}")
@@ -59,12 +59,15 @@ def open_source(name: str, options: ReadOptions, rate_header: Callable[[list[str
         try:
             if kind == "parquet":
                 _refuse_unused("text files", encoding=options.encoding)
-                yield _checked(_parquet_source(file))
+                yield _checked(_parquet_records(file))
             else:
-                stream: Any = BufferedReader(gzip.open(file)) if path.suffix.lower() == ".gz" else file  # noqa: SIM115
-                source = _text_source(stream, kind, _codec(options.encoding), rate_header)
-                source.total, source.position = path.stat().st_size, file.tell
-                yield _checked(source)
+                stream: Any = gzip.open(file) if path.suffix.lower() == ".gz" else file  # noqa: SIM115
+                text = TextIOWrapper(stream, encoding=_codec(options.encoding))
+                records = (
+                    csv_records(text, rate_header) if kind == "csv" else Records(json_rows(text), same_columns=False)
+                )
+                records.total, records.position = path.stat().st_size, file.tell
+                yield _checked(records)
         except UnicodeError as error:
             raise UsageError(
                 f"{name} is not {options.encoding or 'UTF-8'} text. Save it as UTF-8, or give `prepare` its encoding, "
@@ -74,27 +77,27 @@ def open_source(name: str, options: ReadOptions, rate_header: Callable[[list[str
             raise UsageError(f"{name} is damaged, or not in the format that its name says: {error}") from error
 
 
-def with_progress(source: Source, description: str) -> Iterator[tuple[str, Row]]:
+def with_progress(records: Records, description: str) -> Iterator[tuple[str, Record]]:
     """The rows, with a bar on standard error once the job has taken a second. A log file gets an update every 10 s."""
     with tqdm(
         desc=description,
-        total=source.total,
-        unit="B" if source.position else " rows",
+        total=records.total,
+        unit="B" if records.position else " rows",
         unit_scale=True,
         delay=1,
         mininterval=0.2 if sys.stderr.isatty() else 10,
     ) as bar:
-        for count, row in enumerate(source.rows, 1):
+        for count, row in enumerate(records.rows, 1):
             if count % 32 == 0:
-                bar.update((source.position() if source.position else count) - bar.n)
+                bar.update((records.position() if records.position else count) - bar.n)
             yield row
-        bar.update((source.total or bar.n) - bar.n)
+        bar.update((records.total or bar.n) - bar.n)
 
 
-def _checked(source: Source) -> Source:
+def _checked(records: Records) -> Records:
     """Later stages may recurse into a row."""
 
-    def checked(rows: Iterator[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:
+    def checked(rows: Iterator[tuple[str, Record]]) -> Iterator[tuple[str, Record]]:
         try:
             for place, row in rows:
                 check_nesting(row, place)
@@ -102,8 +105,8 @@ def _checked(source: Source) -> Source:
         except OverflowError as error:  # such as a date after the year 9999
             raise UsageError(f"a column holds a value that Python cannot read ({error}). Remove it") from error
 
-    source.rows = checked(source.rows)
-    return source
+    records.rows = checked(records.rows)
+    return records
 
 
 def _refuse_unused(applies_to: str, **flags: str | None) -> None:
@@ -121,20 +124,14 @@ def _codec(encoding: str | None) -> str:
     return "utf-8-sig" if name == "utf-8" else name
 
 
-def _text_source(stream: BufferedReader, kind: str, encoding: str, rate_header: Callable[[list[str]], int]) -> Source:
-    if kind == "csv":
-        return csv_source(TextIOWrapper(stream, encoding=encoding), rate_header)
-    return Source(json_rows(stream, encoding, one_a_line=kind == "jsonl"), same_columns=False)
-
-
-def _parquet_source(file: BufferedReader) -> Source:
+def _parquet_records(file: BufferedReader) -> Records:
     # Without a buffer size, Arrow reads a whole row group, which is often the whole file.
     parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
     rows = (row for batch in parquet.iter_batches(batch_size=256, use_threads=False) for row in batch.to_pylist())
-    return Source(numbered(rows), total=parquet.metadata.num_rows)
+    return Records(numbered(rows), total=parquet.metadata.num_rows)
 
 
-def _hub_source(name: str, options: ReadOptions) -> Source:
+def _hub_records(name: str, options: ReadOptions) -> Records:
     import datasets
 
     try:
@@ -152,4 +149,4 @@ def _hub_source(name: str, options: ReadOptions) -> Source:
     if split not in splits:
         raise UsageError(f"{name} has no split {split!r}. Choose one with --split: {', '.join(splits)}")
     notes = [f"read the split {split!r} of: {', '.join(splits)}"]
-    return Source(numbered(iter(splits[split])), total=len(splits[split]), notes=notes)
+    return Records(numbered(iter(splits[split])), total=len(splits[split]), notes=notes)

@@ -6,22 +6,22 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import TextIO
 
-from verl_brorl.data.source import MAX_RECORD_CHARS, Row, Source
+from verl_brorl.data.records import MAX_RECORD_CHARS, Record, Records
 from verl_brorl.errors import UsageError
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN_LINES = 50
 
 
-def csv_source(text: TextIO, rate_header: Callable[[list[str]], int]) -> Source:
+def csv_records(text: TextIO, rate_header: Callable[[list[str]], int]) -> Records:
     """The header is the line, and the separator the one, in which `rate_header` finds the most wanted columns."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     head = list(islice(iter(lambda: text.readline(MAX_RECORD_CHARS), ""), HEADER_WITHIN_LINES))
     start, separator = _find_header(head, rate_header)
-    source = Source(_rows(chain(head[start:], text), separator, start), semicolons=separator == ";")
+    records = Records(_rows(chain(head[start:], text), separator, start), semicolons=separator == ";")
     if title := [line.strip() for line in head[:start] if line.strip(SEPARATORS + '" \r\n')]:
-        source.notes.append(f"skipped {len(title)} line(s) above the header, starting with: {title[0][:60]}")
-    return source
+        records.notes.append(f"skipped {len(title)} line(s) above the header, starting with: {title[0][:60]}")
+    return records
 
 
 def _find_header(head: list[str], rate_header: Callable[[list[str]], int]) -> tuple[int, str]:
@@ -34,7 +34,7 @@ def _find_header(head: list[str], rate_header: Callable[[list[str]], int]) -> tu
     return max(candidates, key=rating, default=(0, ","))
 
 
-def _rows(lines: Iterator[str], separator: str, lines_above: int) -> Iterator[tuple[str, Row]]:
+def _rows(lines: Iterator[str], separator: str, lines_above: int) -> Iterator[tuple[str, Record]]:
     # Strict, because otherwise one unclosed quote would swallow the rest of the file.
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     line = lines_above + 1

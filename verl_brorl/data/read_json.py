@@ -3,15 +3,15 @@
 import json
 import re
 from collections.abc import Iterator
-from io import BufferedReader, TextIOWrapper
-from typing import Any, Self, TextIO
+from typing import Self, TextIO
 
-from verl_brorl.data.source import MAX_RECORD_CHARS, Row
+from verl_brorl.data.records import MAX_RECORD_CHARS, Record
 from verl_brorl.errors import UsageError
 from verl_brorl.nesting import TooDeep
 
-_READ_CHARS = 1 << 16
-_BETWEEN_RECORDS = re.compile(r"[\s,\[\]]*")
+_READ_CHARS = 1 << 20
+# Files that were joined with `cat` have a byte-order mark in the middle.
+_BETWEEN_RECORDS = re.compile(r"[\s\ufeff,\[\]]*")
 
 
 class TypedFloat(float):
@@ -32,41 +32,20 @@ class TypedFloat(float):
 _DECODER = json.JSONDecoder(parse_float=TypedFloat, strict=False)
 
 
-def json_rows(stream: BufferedReader, encoding: str, one_a_line: bool) -> Iterator[tuple[str, Row]]:
-    """A list of objects, or objects one after another, whichever of .json and .jsonl the file is called."""
-    is_list = stream.peek().decode(encoding, errors="ignore").lstrip().startswith("[")
-    with TextIOWrapper(stream, encoding=encoding) as text:
-        yield from _lines(text) if one_a_line and not is_list else _records(text, is_list)
+def json_rows(text: TextIO) -> Iterator[tuple[str, Record]]:
+    """A list of objects, or objects one after another, whichever of .json and .jsonl the file is called.
 
-
-def _lines(text: TextIO) -> Iterator[tuple[str, Row]]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS), ""), 1):
-        if len(line) == MAX_RECORD_CHARS:
-            raise UsageError(f"line {number} is longer than the limit of {MAX_RECORD_CHARS:,} characters")
-        # Files joined with `cat` have a byte-order mark in the middle.
-        if not (line := line.lstrip("\ufeff").strip()):
-            continue
-        try:
-            record = _DECODER.decode(line)
-        except RecursionError as error:
-            raise TooDeep(f"line {number}") from error
-        except ValueError as error:
-            raise UsageError(
-                f"line {number} is not one JSON object ({getattr(error, 'msg', error)}): {line[:60]}. "
-                "Correct or remove the line; if records span lines, name the file .json"
-            ) from error
-        yield f"line {number}", _as_row(record, f"line {number}")
-
-
-def _records(text: TextIO, is_list: bool) -> Iterator[tuple[str, Row]]:
-    """Not with ijson: it refuses NaN, takes quadratic memory on deep nesting, and crashes on very long integers."""
-    unread, position, count = "", 0, 0
+    Not with ijson: it refuses NaN, takes quadratic memory on deep nesting, and crashes on very long integers.
+    """
+    unread, position, count, line, is_list = "", 0, 0, 1, False
     while True:
-        place, gap = f"row {count + 1}", _BETWEEN_RECORDS.match(unread, position)
+        gap = _BETWEEN_RECORDS.match(unread, position)
         assert gap
-        marks = "".join(gap[0].split()).replace("[]", "")
+        is_list = is_list if count else "[" in gap[0]
+        place = f"row {count + 1}" if is_list else "line " + str(line + gap[0].count("\n"))
+        marks = "".join(gap[0].replace("\ufeff", "").split()).replace("[]", "")
         try:
-            record, position = _DECODER.raw_decode(unread, gap.end())
+            record, end = _DECODER.raw_decode(unread, gap.end())
         except RecursionError as error:
             raise TooDeep(place) from error
         except ValueError as error:
@@ -75,23 +54,19 @@ def _records(text: TextIO, is_list: bool) -> Iterator[tuple[str, Row]]:
             if more := text.read(min(max(_READ_CHARS, len(unread)), MAX_RECORD_CHARS - len(unread))):
                 unread += more
                 continue
-            if len(unread) == MAX_RECORD_CHARS:
-                raise _invalid(place, f"no valid record within {MAX_RECORD_CHARS:,} characters") from error
-            if at_end and marks == ("]" if is_list and count else ""):
+            if at_end and marks == ("]" if is_list and count else "") and len(unread) < MAX_RECORD_CHARS:
                 return
-            raise _invalid(place, "the file ends early" if at_end else getattr(error, "msg", error)) from error
+            cause = "the file ends early" if at_end else getattr(error, "msg", error)
+            limit = f"; a record has a limit of {MAX_RECORD_CHARS:,} characters" * (len(unread) == MAX_RECORD_CHARS)
+            raise _invalid(place, f"{cause}{limit}") from error
         # Lists that were joined with `cat` have `][` between them.
         if marks not in (("",) if not is_list else (",", "][") if count else ("[",)):
             raise _invalid(place, "a comma or a bracket before it is missing or out of place")
-        count += 1
-        yield place, _as_row(record, place)
+        if not isinstance(record, dict):
+            raise UsageError(f'{place} is not an object. Write each record as {{"problem": ..., "answer": ...}}')
+        count, line, position = count + 1, line + unread.count("\n", position, end), end
+        yield place, record
 
 
 def _invalid(place: str, cause: object) -> UsageError:
     return UsageError(f"the JSON is invalid in {place} ({cause}). Correct it there")
-
-
-def _as_row(record: Any, place: str) -> Row:
-    if not isinstance(record, dict):
-        raise UsageError(f'{place} is not an object. Write each record as {{"problem": ..., "answer": ...}}')
-    return record

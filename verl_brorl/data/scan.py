@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from verl_brorl.data.golds import fault
+from verl_brorl.data.answers import fault
 from verl_brorl.data.layout import VERL_GOLD
 from verl_brorl.data.prompts import Message, fingerprint, is_chat, problem_text
-from verl_brorl.data.read import ReadOptions, open_source, with_progress
-from verl_brorl.data.source import Row
+from verl_brorl.data.read import ReadOptions, open_records, with_progress
+from verl_brorl.data.records import Record
 from verl_brorl.data.tally import Tally
+from verl_brorl.dataset_columns import cell, has_column
 from verl_brorl.errors import UsageError
+from verl_brorl.rewards.domains import spec_of
 from verl_brorl.rollout.traces import read_traces
 
 VERL_SUFFIXES = (".parquet", ".json", ".jsonl")
@@ -49,9 +51,7 @@ def scan(path: str, prompt_key: str, expert_key: str, sample_size: int, verify: 
     for place, row in _rows(path):
         result.rows += 1
         result.columns.update(dict.fromkeys(row))
-        reward_model = row.get("reward_model")
-        if isinstance(reward_model, dict) and "ground_truth" in reward_model:
-            result.columns[VERL_GOLD] = None
+        result.columns.update({key: None for key in (VERL_GOLD, expert_key) if has_column(row, key)})
         try:
             example = _example(result.rows, place, row, prompt_key, expert_key)
         except UsageError as error:
@@ -60,7 +60,7 @@ def scan(path: str, prompt_key: str, expert_key: str, sample_size: int, verify: 
         result.rows_with_expert += any(example.traces)
         result.problems.append(fingerprint(problem_text(example.messages)))
         result.golds.append(fingerprint(str(example.gold)))
-        if (verify or example.gold is None) and (reason := fault(example.gold)):
+        if (verify or example.gold is None) and (reason := fault(example.gold, spec_of(example.data_source))):
             result.without_gold.add(f"the gold is {reason}", f"{place}: {str(example.gold)[:30]!r}")
             continue
         result.sampled_from += 1
@@ -72,16 +72,16 @@ def scan(path: str, prompt_key: str, expert_key: str, sample_size: int, verify: 
     return result
 
 
-def _rows(path: str) -> Iterator[tuple[str, Row]]:
+def _rows(path: str) -> Iterator[tuple[str, Record]]:
     if not Path(path).expanduser().is_file():
         raise UsageError(f"there is no file {path}")
     if not path.endswith(VERL_SUFFIXES):
         raise UsageError(f"verl reads only {', '.join(VERL_SUFFIXES)} files. Convert {path} with `verl-brorl prepare`")
-    with open_source(path, ReadOptions()) as source:
-        yield from with_progress(source, "Reading")
+    with open_records(path, ReadOptions()) as records:
+        yield from with_progress(records, "Reading")
 
 
-def _example(number: int, place: str, row: Row, prompt_key: str, expert_key: str) -> Example:
+def _example(number: int, place: str, row: Record, prompt_key: str, expert_key: str) -> Example:
     messages, reward_model = row.get(prompt_key), row.get("reward_model")
     if not messages or not is_chat(messages):
         raise UsageError(f"{prompt_key} is not a list of messages with a role and a content")
@@ -92,4 +92,4 @@ def _example(number: int, place: str, row: Row, prompt_key: str, expert_key: str
     if not isinstance(row.get("extra_info"), dict | None):
         raise UsageError("extra_info is not a set of named fields")
     gold = reward_model.get("ground_truth")
-    return Example(number, place, row["data_source"], messages, gold, read_traces(row.get(expert_key)))
+    return Example(number, place, row["data_source"], messages, gold, read_traces(cell(row, expert_key)))

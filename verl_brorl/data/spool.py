@@ -1,8 +1,6 @@
 """Converted rows wait on disk until the last is read: only then are the schema and the duplicates known."""
 
-import os
 import pickle
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -12,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from verl_brorl.data.source import Row
+from verl_brorl.data.records import Record
 from verl_brorl.errors import UsageError
+from verl_brorl.output_files import draft_of
 
 BATCH_ROWS = 4096
 BATCH_CHARS = 8_000_000
@@ -25,12 +24,12 @@ _FIRST_COLUMNS = ("data_source", "prompt", "ability", "reward_model", "extra_inf
 class Spool:
     def __init__(self, scratch: IO[bytes]) -> None:
         self._scratch = scratch
-        self._rows: list[Row] = []
+        self._rows: list[Record] = []
         self._chars = 0
         self._schemas: list[pa.Schema] = []
         self._has_alternatives = False
 
-    def add(self, row: Row, chars: int) -> None:
+    def add(self, row: Record, chars: int) -> None:
         self._rows.append(row)
         self._chars += chars
         self._has_alternatives |= isinstance(row["reward_model"]["ground_truth"], list)
@@ -42,19 +41,13 @@ class Spool:
         self._flush()
         schema = self._schema()
         with ExitStack() as stack:
-            drafts = {}
             for path, mask in masks.items():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                folder = stack.enter_context(tempfile.TemporaryDirectory(dir=path.parent, prefix=".prepare-"))
-                drafts[path] = Path(folder, path.name)
-                with _explained(), pq.ParquetWriter(drafts[path], schema) as writer:
+                with _explained(), pq.ParquetWriter(stack.enter_context(draft_of(path)), schema) as writer:
                     start = 0
                     for table in self._tables(schema):
                         if (selected := mask[start : start + len(table)]).any():
                             writer.write_table(table.filter(selected))
                         start += len(table)
-            for path, draft in drafts.items():
-                os.replace(draft, path)
 
     def _flush(self) -> None:
         if self._rows:
@@ -66,7 +59,7 @@ class Spool:
             pickle.dump(table, self._scratch)
             self._rows, self._chars = [], 0
 
-    def _uniform(self, rows: list[Row]) -> list[Row]:
+    def _uniform(self, rows: list[Record]) -> list[Record]:
         """A Parquet column has one type, so one gold with alternatives makes a list of every gold."""
         if self._has_alternatives:
             for reward_model in (row["reward_model"] for row in rows):

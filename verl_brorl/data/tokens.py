@@ -1,14 +1,12 @@
 """The checks that need a model's tokenizer. Prompts and traces go through the code that training uses."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from statistics import median_low
 from typing import Any
 
-from tqdm import tqdm
-
-from verl_brorl.data.findings import REJECTED, Findings, counted
+from verl_brorl.data.findings import Findings, counted
 from verl_brorl.data.scan import Example
 from verl_brorl.data.tally import Tally
 from verl_brorl.errors import UsageError
@@ -29,13 +27,15 @@ class ModelOptions:
 
 
 class TokenCheck:
-    def __init__(self, options: ModelOptions) -> None:
+    def __init__(self, options: ModelOptions, findings: Findings) -> None:
         from transformers import PretrainedConfig
         from verl.utils.model import get_generation_config
         from verl.utils.tokenizer import hf_tokenizer
         from verl.utils.tokenizer.continuous_token_wiring import create_continuous_token_builder
 
-        self._options = options
+        self._options, self._findings = options, findings
+        self._refused, self._prompt_faults, self._trace_faults = Tally(), Tally(), Tally()
+        self._lengths: dict[str, list[int]] = {"prompts": [], "traces": []}
         try:
             self._tokenizer = hf_tokenizer(options.name, trust_remote_code=options.trust_remote_code)
             if options.chat_template is not None:
@@ -53,41 +53,39 @@ class TokenCheck:
         except Exception as error:  # the hub, tokenizers and Jinja raise their own kinds
             raise UsageError(f"cannot use the tokenizer of {options.name}: {error}") from error
 
-    def run(self, sample: list[Example], findings: Findings, rewarded: Callable[[Example, str], bool]) -> None:
+    def as_scored(self, example: Example) -> Iterator[str]:
+        """Each trace that fits, as the text that the reward function would get in training."""
         limits = self._options
-        refused, prompt_faults, trace_faults = Tally(), Tally(), Tally()
-        prompt_lengths, trace_lengths = [], []
-        for example in tqdm(sample, desc="Tokenising", unit=" rows", delay=1, disable=None):
-            try:
-                prompt_ids = self._builder.build_initial_tokens(example.messages)
-            except Exception as error:  # a template may raise anything
-                refused.add(f"the chat template fails: {str(error)[:200]}", example.place)
-                continue
-            prompt_lengths.append(len(prompt_ids))
-            if len(prompt_ids) > limits.max_prompt_length:
-                prompt_faults.add(f"the prompt is over {limits.max_prompt_length:,} tokens", example.place)
-            prompt_text = self._tokenizer.decode(prompt_ids)
-            for trace in filter(None, example.traces):
-                ids = self._encoder.encode(prompt_ids, trace)
-                trace_lengths.append(len(ids))
-                if disagreement := think_disagreement(prompt_text, trace):
-                    trace_faults.add(disagreement, example.place)
-                if len(ids) > limits.max_response_length:
-                    reason = f"over {limits.max_response_length:,} tokens, so training will skip it"
-                    trace_faults.add(reason, example.place)
-                elif not rewarded(example, self._tokenizer.decode(ids, skip_special_tokens=True)):
-                    trace_faults.add(REJECTED, example.place)
-                if not findings.example:
-                    findings.example = self._show(example, prompt_ids, ids)
-        findings.errors += counted(refused, len(sample))
-        none_fits = prompt_faults.total == len(sample)
-        (findings.errors if none_fits else findings.warnings).extend(counted(prompt_faults, len(sample)))
-        findings.warnings += counted(trace_faults, len(trace_lengths), "traces")
-        for name, lengths in ("prompts", prompt_lengths), ("traces", trace_lengths):
-            if lengths:
-                findings.notes.append(
-                    f"{name} have a median of {median_low(lengths):,} tokens, at most {max(lengths):,}"
-                )
+        try:
+            prompt_ids = self._builder.build_initial_tokens(example.messages)
+        except Exception as error:  # a template may raise anything
+            self._refused.add(f"the chat template fails: {str(error)[:200]}", example.place)
+            return
+        self._lengths["prompts"].append(len(prompt_ids))
+        if len(prompt_ids) > limits.max_prompt_length:
+            self._prompt_faults.add(f"the prompt is over {limits.max_prompt_length:,} tokens", example.place)
+        prompt_text = self._tokenizer.decode(prompt_ids)
+        for trace in filter(None, example.traces):
+            ids = self._encoder.encode(prompt_ids, trace)
+            self._lengths["traces"].append(len(ids))
+            self._findings.example = self._findings.example or self._show(example, prompt_ids, ids)
+            if disagreement := think_disagreement(prompt_text, trace):
+                self._trace_faults.add(disagreement, example.place)
+            if len(ids) > limits.max_response_length:
+                reason = f"over {limits.max_response_length:,} tokens, so training will skip it"
+                self._trace_faults.add(reason, example.place)
+            else:
+                yield self._tokenizer.decode(ids, skip_special_tokens=True)
+
+    def sum_up(self, rows: int) -> None:
+        findings = self._findings
+        findings.errors += counted(self._refused, rows)
+        none_fits = self._prompt_faults.total == rows
+        (findings.errors if none_fits else findings.warnings).extend(counted(self._prompt_faults, rows))
+        findings.warnings += counted(self._trace_faults, len(self._lengths["traces"]), "traces")
+        for name, sizes in self._lengths.items():
+            if sizes:
+                findings.notes.append(f"{name} have a median of {median_low(sizes):,} tokens, at most {max(sizes):,}")
 
     def _show(self, example: Example, prompt_ids: list[int], ids: list[int]) -> dict[str, str]:
         def tokens(part: list[int]) -> str:

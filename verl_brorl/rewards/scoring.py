@@ -5,13 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from verl_brorl.errors import UsageError
-from verl_brorl.rewards.extraction import extract_answer
-from verl_brorl.rewards.golds import UnusableGold, read_golds
-from verl_brorl.rewards.judging import judge
-from verl_brorl.rewards.routing import call_scorer, find_scorer
-from verl_brorl.rewards.verdicts import Limits, Verdict, best
+from verl_brorl.rewards.domains import DOMAINS, domain_of
+from verl_brorl.rewards.scorers import call_scorer, find_scorer
+from verl_brorl.rewards.spec import RewardOptions, result
 
-_DEFAULT = Limits()
+_DEFAULT = RewardOptions()
 _PASSED_BY_VERL = {"reward_router_address", "reward_model_tokenizer"}
 
 
@@ -36,39 +34,17 @@ def compute_score(
         scorers: patterns of data sources that go to `verl`, to `path.py:function` or to `pkg://module:function`.
         timeout_s, memory_mb: what one symbolic comparison may use.
     """
-    limits = Limits(timeout_s, memory_mb)
-    _check_options(require_think_end, limits, kwargs)
-    if scorer := find_scorer(data_source, scorers):
-        score, acc = call_scorer(scorer, data_source, solution_str, ground_truth, extra_info, **kwargs)
-        return _result(score, acc)
-    thinking = require_think_end and "</think>" not in solution_str
-    verdict = _verdict(None if thinking else extract_answer(solution_str), ground_truth, limits)
-    right = float(verdict is Verdict.RIGHT)
-    return _result(right, right, verdict)
+    options = RewardOptions(require_think_end, timeout_s, memory_mb)
+    _check_options(options, kwargs)
+    scorer = find_scorer(data_source, scorers) or domain_of(data_source)
+    if isinstance(scorer, str):
+        return DOMAINS[scorer].score(solution_str, ground_truth, extra_info, options)
+    return result(*call_scorer(scorer, data_source, solution_str, ground_truth, extra_info, **kwargs))
 
 
-def _verdict(answer: str | None, ground_truth: Any, limits: Limits) -> Verdict:
-    try:
-        golds = read_golds(ground_truth)
-    except UnusableGold:
-        return Verdict.ERROR  # one bad row must not stop a run, nor pass for a hard problem
-    verdicts: list[Verdict] = []
-    for gold in golds:
-        if answer is not None and Verdict.RIGHT not in verdicts:
-            verdicts.append(judge(gold, answer, limits))
-    return best(verdicts)
-
-
-def _result(score: float, acc: float, verdict: Verdict | None = None) -> dict[str, float]:
-    return {
-        "score": score,
-        "acc": acc,
-        "verifier_timeout": float(verdict is Verdict.OVER_LIMIT),
-        "verifier_error": float(verdict is Verdict.ERROR),
-    }
-
-
-def _check_options(require_think_end: Any, limits: Limits, others: Mapping[str, Any]) -> None:
+def _check_options(options: RewardOptions, others: Mapping[str, Any]) -> None:
+    limits = options._asdict()
+    require_think_end = limits.pop("require_think_end")
     if unknown := sorted(others.keys() - _PASSED_BY_VERL):
         raise UsageError(
             f"unknown option in reward_kwargs: {', '.join(unknown)}. "
@@ -76,6 +52,6 @@ def _check_options(require_think_end: Any, limits: Limits, others: Mapping[str, 
         )
     if not isinstance(require_think_end, bool):
         raise UsageError(f"reward_kwargs.require_think_end must be true or false, not {require_think_end!r}")
-    for name, value in limits._asdict().items():
+    for name, value in limits.items():
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
             raise UsageError(f"reward_kwargs.{name} must be a positive number, not {value!r}")

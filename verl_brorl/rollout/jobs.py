@@ -11,7 +11,8 @@ import torch
 from tensordict import NonTensorData, TensorDict
 
 from verl_brorl.config import ExpertSettings
-from verl_brorl.rows import TRAIN, cell
+from verl_brorl.dataset_columns import cell
+from verl_brorl.rows import TRAIN
 
 # A job's rows are scored in one call and stored in one write. Larger jobs would save little and spread less evenly.
 ROWS_PER_JOB = 64

@@ -11,9 +11,10 @@ from verl.trainer.ppo.v1 import PPOTrainerColocateAsync, PPOTrainerSeparateAsync
 from verl.utils.config import omega_conf_to_dataclass
 
 from verl_brorl.config import filter_metric, scores_after_sampling, stock_path_cause
+from verl_brorl.dataset_columns import has_column
 from verl_brorl.errors import UsageError
 from verl_brorl.refusals import check_settings
-from verl_brorl.rows import TRAIN, cell
+from verl_brorl.rows import TRAIN
 from verl_brorl.training.cluster_paths import agree_on_paths
 from verl_brorl.training.loss import ActorLoss
 from verl_brorl.training.model_worker import DetachedModelWorker, ModelWorker
@@ -27,8 +28,6 @@ from verl_brorl.training.transcripts import transcripts
 from verl_brorl.training.validation import Validation
 
 logger = logging.getLogger(__name__)
-
-_ABSENT = object()
 
 
 class PluginTrainer(Supervision, Resuming, StepRecords, Validation):
@@ -59,7 +58,7 @@ class PluginTrainer(Supervision, Resuming, StepRecords, Validation):
         example = self.train_dataset[0]
         for setting in ("key", "log_probs_key"):
             column = getattr(self.settings.expert, setting)
-            if column and cell(example, column, default=_ABSENT) is _ABSENT:
+            if column and not has_column(example, column):
                 raise UsageError(
                     f"brorl.expert.{setting}={column} names no column of data.train_files, which has "
                     f"{', '.join(example)}. Name one of those, or add traces with `verl-brorl prepare`."

@@ -15,8 +15,8 @@ from multiprocessing.connection import Connection
 
 import psutil
 
-from verl_brorl.rewards import symbolic
-from verl_brorl.rewards.verdicts import Verdict
+from verl_brorl.rewards.math import symbolic
+from verl_brorl.rewards.math.verdicts import Verdict
 
 _MB = 2**20
 # The parser builds its tables as it reads, and sympy imports as it goes. Done once here, every verifier inherits both.

@@ -5,8 +5,8 @@ from typing import Any
 
 import sympy
 
-from verl_brorl.rewards.exact import differ, is_nonzero, point
-from verl_brorl.rewards.shapes import (
+from verl_brorl.rewards.math.exact import differ, is_nonzero, point
+from verl_brorl.rewards.math.shapes import (
     is_equation,
     is_name,
     is_relation,

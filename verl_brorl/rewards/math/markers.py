@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from verl_brorl.rewards.units import SCALE_WORD
-from verl_brorl.rewards.verdicts import MAX_ANSWER_CHARS
+from verl_brorl.rewards.math.units import SCALE_WORD
+from verl_brorl.rewards.math.verdicts import MAX_ANSWER_CHARS
 
 # Only the last few statements can belong to the final answer.
 MAX_STATEMENTS = 64

@@ -1,4 +1,4 @@
-"""Hands chosen data sources to verl's scorers or to the user's."""
+"""Scorers: the functions, verl's or the user's, to which `reward_kwargs.scorers` hands chosen data sources."""
 
 import asyncio
 import inspect
@@ -11,12 +11,13 @@ from typing import Any
 from cachetools import cached
 
 from verl_brorl.errors import UsageError
+from verl_brorl.rewards.domains import DOMAINS
 
 _FORMS = "'math', 'verl', 'path/to/file.py:function' or 'pkg://module:function'"
 
 
-def find_scorer(data_source: Any, scorers: Mapping[str, Any] | None) -> Callable[..., Any] | None:
-    """The scorer of the first pattern that matches, or None for the math reward."""
+def find_scorer(data_source: Any, scorers: Mapping[str, Any] | None) -> Callable[..., Any] | str | None:
+    """What the first pattern that matches leads to: a scorer, or the name of one of our domains."""
     if scorers is None:
         return None
     if not isinstance(scorers, Mapping):
@@ -28,8 +29,8 @@ def find_scorer(data_source: Any, scorers: Mapping[str, Any] | None) -> Callable
 
 @cached({}, key=repr, condition=threading.Condition())
 def _load(name: Any) -> Any:
-    if name == "math":
-        return None
+    if str(name) in DOMAINS:
+        return name
     target = "pkg://verl.utils.reward_score:default_compute_score" if name == "verl" else str(name)
     path, _, function = target.rpartition(":")
     if not (path and function.isidentifier()):

@@ -8,13 +8,13 @@ from collections.abc import Callable
 
 from cachetools import LRUCache, cached
 
-from verl_brorl.rewards.literals import compare_literals, same_text, split_choice
-from verl_brorl.rewards.markers import HEDGE
-from verl_brorl.rewards.notation import normalise, split_list
-from verl_brorl.rewards.numerals import exact_value, without_thousands
-from verl_brorl.rewards.pool import VerifierPool
-from verl_brorl.rewards.units import Quantity, split_unit
-from verl_brorl.rewards.verdicts import MAX_ANSWER_CHARS, Limits, Verdict, best
+from verl_brorl.rewards.math.literals import compare_literals, same_text, split_choice
+from verl_brorl.rewards.math.markers import HEDGE
+from verl_brorl.rewards.math.notation import normalise, split_list
+from verl_brorl.rewards.math.numerals import exact_value, without_thousands
+from verl_brorl.rewards.math.pool import VerifierPool
+from verl_brorl.rewards.math.units import Quantity, split_unit
+from verl_brorl.rewards.math.verdicts import MAX_ANSWER_CHARS, Limits, Verdict, best
 
 CACHE_SIZE = 16_384
 _SENTENCE = re.compile(r"(?:(?:The|There|It|Its|Her|His|Their|So|Thus|Therefore)\b.*?) (?:is|are|equals):? (.+)")

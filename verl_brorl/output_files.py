@@ -1,6 +1,8 @@
-"""Writing a page or a plot whole or not at all."""
+"""Writing a file whole or not at all."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,9 +18,15 @@ def check_output(path: Path, suffixes: tuple[str, ...]) -> None:
         raise UsageError(f"cannot write to {path}: {folder} is not a folder that you may write in")
 
 
-def write_whole(path: Path, content: bytes) -> None:
+@contextmanager
+def draft_of(path: Path) -> Iterator[Path]:
+    """A path to write to. It takes the place of `path` if the block ends without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=path.parent, prefix=".") as folder:
-        draft = Path(folder, path.name)
-        draft.write_bytes(content)
+        yield (draft := Path(folder, path.name))
         draft.replace(path)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with draft_of(path) as draft:
+        draft.write_bytes(content)

@@ -14,11 +14,11 @@ import sympy
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, NormalizationConfig, latex2sympy
 from math_verify import verify
 
-from verl_brorl.rewards.guards import confirms, is_within
-from verl_brorl.rewards.literals import is_words
-from verl_brorl.rewards.notation import rewrite, rules, split_list
-from verl_brorl.rewards.numerals import DECIMAL, tolerance, without_thousands
-from verl_brorl.rewards.shapes import as_solution_set
+from verl_brorl.rewards.math.guards import confirms, is_within
+from verl_brorl.rewards.math.literals import is_words
+from verl_brorl.rewards.math.notation import rewrite, rules, split_list
+from verl_brorl.rewards.math.numerals import DECIMAL, tolerance, without_thousands
+from verl_brorl.rewards.math.shapes import as_solution_set
 
 _NORMALISATION = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=False, boxed="none")
 _CONVERSION = ConversionConfig(lowercase_symbols=False)

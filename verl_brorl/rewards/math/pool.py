@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 
 import psutil
 
-from verl_brorl.rewards.verdicts import Limits, Verdict
+from verl_brorl.rewards.math.verdicts import Limits, Verdict
 
 QUICK_LANES = 2
 MAX_VERIFIERS = 16
@@ -130,7 +130,7 @@ class VerifierPool:
         control, theirs = socket.socketpair()
         with theirs:
             self._server = subprocess.Popen(
-                [sys.executable, "-P", "-m", "verl_brorl.rewards.server"],
+                [sys.executable, "-P", "-m", "verl_brorl.rewards.math.verifier_process"],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},

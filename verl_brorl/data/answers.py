@@ -1,4 +1,4 @@
-"""From a cell to the gold answer that the reward is given."""
+"""What spreadsheets and worked solutions do to an answer, undone before it becomes a gold."""
 
 import re
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 from verl_brorl.data.cells import as_list
 from verl_brorl.data.layout import is_blank
 from verl_brorl.errors import UsageError
-from verl_brorl.rewards import compute_score, extract_answer
-from verl_brorl.rewards.golds import UnusableGold
-from verl_brorl.rewards.golds import read_golds as read_alternatives
+from verl_brorl.rewards import extract_answer
+from verl_brorl.rewards.golds import UnusableGold, read_golds
+from verl_brorl.rewards.spec import RewardSpec
 
 # One answer, or a list of alternatives.
 Gold = str | list[str]
@@ -21,35 +21,26 @@ _SPREADSHEET_DATE = re.compile(rf"\d\d?-{_MONTH}(-\d\d)?|{_MONTH}-\d\d")
 _SPREADSHEET_TEXT = re.compile(r'="([^"]*)"|\'([-+=.\d][^\']*)')
 
 
-def read_golds(cell: Any) -> list[str]:
-    """The cell's answers as typed: none if it is blank, several if it is a list."""
-    texts = []
-    for item in as_list(cell):
-        if isinstance(item, list | dict | bytes):
-            raise UsageError(
-                f"a gold must be text, a number or a list of them, not {str(item)[:60]}. "
-                "Name the right column with --gold-column; a dot leads into a nested field"
-            )
-        if not is_blank(item):
-            text = str(item).strip()
-            # ="025" and '025 are how people stop a spreadsheet from changing a number.
-            guarded = _SPREADSHEET_TEXT.fullmatch(text)
-            texts.append(guarded[1] or guarded[2] or "" if guarded else text)
-    return texts
+def typed_answers(cell: Any) -> list[str]:
+    try:
+        texts = read_golds([item for item in as_list(cell) if not is_blank(item)])
+    except UnusableGold as error:
+        raise UsageError(
+            f"a gold must be text, a number or a list of them, not {str(cell)[:60]}. "
+            "Name the right column with --gold-column; a dot leads into a nested field"
+        ) from error
+    # ="025" and '025 are how people stop a spreadsheet from changing a number.
+    return [guard[1] or guard[2] or "" if (guard := _SPREADSHEET_TEXT.fullmatch(text)) else text for text in texts]
 
 
-def fault(gold: Any) -> str | None:
+def fault(gold: Any, spec: RewardSpec) -> str | None:
     """Why no response can earn this gold, as far as is seen without parsing it; or None."""
     if isinstance(gold, str) and _SPREADSHEET_ERROR.fullmatch(gold):
         return "a spreadsheet's error code"
     # Excel turns the fraction 1/2 into 2-Jan or 1-Feb, by country, so it cannot be recovered.
     if isinstance(gold, str) and _SPREADSHEET_DATE.fullmatch(gold):
         return "a date, as spreadsheets make of fractions"
-    try:
-        read_alternatives(gold)
-    except UnusableGold as error:
-        return str(error)
-    return None
+    return spec.gold_fault(gold)
 
 
 def marked_answer(text: str) -> str | None:
@@ -75,10 +66,10 @@ def join_parts(parts: list[str]) -> str:
     return ", ".join(_without_dollars(part) for part in parts)
 
 
-def are_spellings(golds: list[str]) -> bool:
+def are_spellings(golds: list[str], spec: RewardSpec) -> bool:
     """Whether these write one answer in different ways, such as 0.5 and 1/2. A repeat, as in 2, 2, is two parts."""
     return len(set(golds)) == len(golds) and all(
-        compute_score("", f"\\boxed{{{_without_dollars(other)}}}", golds[0])["acc"] > 0 for other in golds[1:]
+        spec.accepts(f"\\boxed{{{_without_dollars(other)}}}", golds[0]) for other in golds[1:]
     )
 
 

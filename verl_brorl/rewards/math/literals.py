@@ -2,8 +2,8 @@
 
 import re
 
-from verl_brorl.rewards.notation import split_list
-from verl_brorl.rewards.numerals import exact_value, tolerance, without_thousands
+from verl_brorl.rewards.math.notation import split_list
+from verl_brorl.rewards.math.numerals import exact_value, tolerance, without_thousands
 
 _CHOICE = re.compile(r"(?:(?i:option|choice) )?(?:\( ?([A-Ja-j]) ?\)|\[([A-J])\]|([A-Ja-j])\)?)")
 _LABELLED = re.compile(r"(?:(?i:option|choice) )?(?:\( ?([A-J]) ?\)[.:]?|([A-J])(?:\)|[.:] )) ?([^\s,;].*)")

@@ -3,6 +3,8 @@
 from enum import StrEnum
 from typing import NamedTuple
 
+from verl_brorl.rewards.spec import RewardOptions
+
 # Longer answers are repetition loops. The bound also keeps every pattern that reads an answer cheap.
 MAX_ANSWER_CHARS = 2000
 
@@ -19,8 +21,8 @@ class Verdict(StrEnum):
 
 
 class Limits(NamedTuple):
-    timeout_s: float = 5.0
-    memory_mb: int = 512
+    timeout_s: float = RewardOptions().timeout_s
+    memory_mb: int = RewardOptions().memory_mb
 
 
 def best(verdicts: list[Verdict]) -> Verdict:

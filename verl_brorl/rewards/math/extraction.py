@@ -3,7 +3,7 @@
 import re
 from itertools import pairwise
 
-from verl_brorl.rewards.markers import HEDGE, Statement, statements
+from verl_brorl.rewards.math.markers import HEDGE, Statement, statements
 
 _END_TOKEN = re.compile(r"<[|\uff5c][^<>\n]{1,40}[|\uff5c]>|</s>|<eos>|<end_of_turn>|<pad>")
 _MAX_GAP = 300

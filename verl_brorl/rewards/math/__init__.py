@@ -1,0 +1,1 @@
+"""The math reward. `reward.py` is its entry."""

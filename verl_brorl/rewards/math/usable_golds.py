@@ -1,0 +1,68 @@
+"""Which of a cell's golds a math answer can match."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+from verl_brorl.rewards.golds import UnusableGold, read_golds
+from verl_brorl.rewards.math.extraction import extract_answer
+from verl_brorl.rewards.math.judging import can_parse, read_quantity, without_name
+from verl_brorl.rewards.math.literals import is_literal, is_opaque
+from verl_brorl.rewards.math.notation import normalise
+from verl_brorl.rewards.math.numerals import exact_value
+from verl_brorl.rewards.math.verdicts import MAX_ANSWER_CHARS
+
+_INTEGER = re.compile(r"-?[0-9]{1,100}")
+_PLACEHOLDER = re.compile(r"(?:\\text\w*)?[\W_]*(?:proof|prove|n/a|nan|null|not ?found|todo|tbd|see \w+)[\W_]*", re.I)
+
+
+def usable_golds(ground_truth: Any) -> list[str]:
+    """At least one, each as a bare answer."""
+    golds, problem = [], UnusableGold("missing" if ground_truth is None else "empty")
+    for text in read_golds(ground_truth):
+        try:
+            golds.append(_bare_answer(text))
+        except UnusableGold as error:
+            problem = error
+    if not golds:
+        raise problem
+    return golds
+
+
+def gold_fault(ground_truth: Any) -> str | None:
+    """As `gold_problem`, but it parses nothing."""
+    try:
+        usable_golds(ground_truth)
+    except UnusableGold as error:
+        return str(error)
+    return None
+
+
+def gold_problem(ground_truth: Any) -> str | None:
+    """None if the gold can earn a reward, and otherwise a short reason."""
+    if fault := gold_fault(ground_truth):
+        return fault
+    is_parsed = any(_INTEGER.fullmatch(gold) or _is_understood(gold) for gold in usable_golds(ground_truth))
+    return None if is_parsed else "cannot be parsed"
+
+
+def _bare_answer(text: str) -> str:
+    if _INTEGER.fullmatch(text):
+        return text
+    if "\\boxed" in text or "####" in text:
+        text = extract_answer(text) or ""
+    if len(text) > MAX_ANSWER_CHARS:
+        raise UnusableGold(f"longer than {MAX_ANSWER_CHARS} characters")
+    if not text.strip("$ "):
+        raise UnusableGold("empty")
+    if _PLACEHOLDER.fullmatch(text) or not text.strip("?-._ "):
+        raise UnusableGold("a placeholder")
+    return text
+
+
+@lru_cache(maxsize=16_384)
+def _is_understood(gold: str) -> bool:
+    if exact_value(gold) is not None:
+        return True
+    value = read_quantity(without_name(normalise(gold))).value
+    return is_literal(value) or is_opaque(value) or can_parse(value)

@@ -1,0 +1,40 @@
+"""What training, `prepare` and `check` need to know of a domain, such as math."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class RewardOptions(NamedTuple):
+    """The keys of `reward_kwargs` that a domain may read."""
+
+    require_think_end: bool = False
+    timeout_s: float = 5.0
+    memory_mb: int = 512
+
+
+@dataclass(frozen=True)
+class RewardSpec:
+    # Shell-style patterns of the values of `data_source` that belong to the domain.
+    data_sources: tuple[str, ...]
+    # From a response, its gold, the row's extra_info and the options to a `result`.
+    score: Callable[[str, Any, Any, RewardOptions], dict[str, float]]
+    # Why no response can earn a gold, or None. The first is quick enough for every row; the second may parse the gold.
+    gold_fault: Callable[[Any], str | None]
+    deep_gold_fault: Callable[[Any], str | None]
+    # From a prompt's text and a worked solution, or "", to the sentence that `prepare` adds to the prompt.
+    instruction: Callable[[str, str], str]
+
+    def accepts(self, response: str, gold: Any, extra_info: Any = None, **options: Any) -> bool:
+        outcome = self.score(response, gold, extra_info, RewardOptions(**options))
+        return is_right(outcome["score"], outcome["acc"])
+
+
+def is_right(score: float, acc: float | None) -> bool:
+    """The one rule for every reward function, a user's too."""
+    return (score if acc is None else acc) > 0
+
+
+def result(score: float, acc: float, timed_out: bool = False, failed: bool = False) -> dict[str, float]:
+    """verl needs the same keys from every row of a batch, whatever its domain."""
+    return {"score": score, "acc": acc, "verifier_timeout": float(timed_out), "verifier_error": float(failed)}
