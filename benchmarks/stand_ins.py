@@ -12,8 +12,7 @@ from tensordict import NonTensorStack, TensorDict
 from verl.trainer.ppo.v1 import PPOTrainer
 from verl.workers.rollout.replica import TokenOutput
 
-from verl_brorl.rollout.jobs import prompts_of
-from verl_brorl.rollout.worker import News
+from verl_brorl.rollout.jobs import News, prompts_of
 from verl_brorl.rows import Outcome, Row, ragged
 
 PROMPT_LENGTH, RESPONSE_LIMIT, RANKS, ROWS_PER_WRITE = 100, 16_384, 8, 256
@@ -70,7 +69,7 @@ class SyntheticWorker:
     def _rows(self, uid, numbers):
         lengths, scores = [realistic_length(self._rng) for _ in numbers], self._rng.integers(0, 2, len(numbers))
         return [
-            Row(f"{uid}_{number}_0", PROMPT_LENGTH, length, length, 2, 1, 0, 0, float(score), bool(score))
+            Row(uid, number, 0, PROMPT_LENGTH, length, length, 2, 1, 0, 0, float(score), bool(score))
             for number, length, score in zip(numbers, lengths, scores, strict=True)
         ]
 

@@ -1,6 +1,8 @@
 # The trainer, the rollout manager and the brorl: defaults. It changes no hyper-parameter. See docs/settings.md.
 brorl:
   mode: sync                   # or colocate_async, separate_async
+  modules: []                  # Python modules that add methods of your own; see docs/extending.md
+  plan: one_round              # how many rollouts and experts a prompt gets
   train_fraction: 1.0          # share of the sampled rows that is trained on
   reference_reset_every: null  # steps
   rollout:
@@ -16,7 +18,7 @@ brorl:
     per_prompt: 1              # experts replace rollouts, so the group's size stays rollout.n
     share: null                # the experts' fraction of the group's weight; null: as any other row
     gamma: 0.5                 # RL-PLUS paper: the exploration weight is (1 - p)^gamma
-    ratio: mis                 # ablations: old_policy, teacher, oracle
+    ratio: mis                 # ablations: old_policy, teacher, oracle, luffy
     divide_by_std: false       # the RL-PLUS paper divides advantages by the group's deviation; its code does not
   length_term:
     weight: 0.0                # off. The ProRL v2 blog gives the form, but no weights

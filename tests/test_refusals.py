@@ -4,11 +4,12 @@ import pytest
 import torch
 from verl.trainer.ppo.core_algos import get_adv_estimator_fn
 
-from verl_brorl.config import OUR_ESTIMATORS, ROW_ESTIMATORS, ExpertSettings
 from verl_brorl.cpu import preflight
 from verl_brorl.errors import UsageError
+from verl_brorl.methods import ESTIMATORS
 from verl_brorl.refusals import Preflight, check_launch
-from verl_brorl.training.advantages import assign_advantages
+from verl_brorl.settings import ExpertSettings
+from verl_brorl.training.row_advantages import advantages_of
 from verl_brorl.training.store import TrainRow
 
 ACTOR, ROLLOUT, MODEL = (f"actor_rollout_ref.{part}" for part in ("actor", "rollout", "model"))
@@ -56,6 +57,8 @@ HALF = "brorl.train_fraction=0.5"
         ("brorl", f"{ROLLOUT}.n=1", "rollout.n=1 adv_estimator=brorl filter_groups.enable"),
         ("brorl", f"{ROLLOUT}.calculate_log_probs=false", "rollout_is calculate_log_probs=true"),
         ("brorl", "brorl.rollout.silence_timeout_s=0", "brorl.rollout.silence_timeout_s above"),
+        ("brorl", "brorl.plan=grow", "brorl.plan one_round brorl.modules"),
+        ("brorl", "brorl.modules=[no_such_module]", "brorl.modules no_such_module PYTHONPATH"),
         ("brorl", "trainer.v1.sampler.custom_sampler.path=x.py", "custom_sampler"),
         ("brorl", "reward.custom_reward_function.path=/no/such.py", "reward.custom_reward_function"),
     ],
@@ -66,17 +69,18 @@ def test_refusal_names_the_key_and_the_cure(recipe_with, recipe, flags, words):
     assert [word for word in words.split() if word not in str(refusal.value)] == []
 
 
-@pytest.mark.parametrize("estimator", ROW_ESTIMATORS)
+@pytest.mark.parametrize("estimator", ESTIMATORS)
 def test_groups_of_one_are_refused_just_where_they_would_teach_nothing(recipe_with, estimator):
     config = recipe_with("grpo", f"algorithm.adv_estimator={estimator}", f"{ROLLOUT}.n=1")
-    rows = [TrainRow(f"{group}_0_0", 1, 1, 1, 2, 1, 0, 0, reward=group % 2, policy_tokens=1) for group in range(4)]
+    rows = [TrainRow(str(group), 0, 0, 1, 1, 1, 2, 1, 0, 0, reward=group % 2, policy_tokens=1) for group in range(4)]
+    advantages = []
     with suppress(ValueError):  # verl's own refusal, a step into the run
-        assign_advantages(rows, config.algorithm, ExpertSettings())
-    with nullcontext() if any(row.advantage for row in rows) else pytest.raises(UsageError, match="Raise n"):
+        advantages = advantages_of(rows, config.algorithm, ExpertSettings())
+    with nullcontext() if any(advantages) else pytest.raises(UsageError, match="Raise n"):
         check_launch(config)
 
 
-@pytest.mark.parametrize("estimator", OUR_ESTIMATORS)
+@pytest.mark.parametrize("estimator", ["brorl", "exploration"])
 def test_groups_of_one_stop_a_run_that_uses_only_the_drop_in_flag(estimator):
     mask = torch.tensor([[1.0], [1.0], [0.0], [0.0]])  # the last two are verl's padding
     with pytest.raises(UsageError, match=r"Raise actor_rollout_ref\.rollout\.n"):

@@ -1,76 +1,25 @@
-"""The `brorl:` node as typed settings, and what follows from verl's own keys. docs/settings.md explains each."""
+"""Reads and checks the `brorl:` node, and works out what follows from verl's own keys."""
 
 import difflib
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
+from importlib import import_module
 from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from verl_brorl.errors import UsageError
+from verl_brorl.methods import ESTIMATORS, EXPERT_LOSSES, PLANS, Estimator
+from verl_brorl.settings import Settings
 
 MODES = ("sync", "colocate_async", "separate_async")
-EXPERT_RATIOS = ("mis", "old_policy", "teacher", "oracle")
-OUR_ESTIMATORS = ("brorl", "exploration")
-# A group of one row has nothing to compare with under these.
-COMPARING_ESTIMATORS = (*OUR_ESTIMATORS, "rloo_vectorized", "grpo_passk")
-# These give all tokens of a row one advantage, which follows from the rows' rewards and lengths alone.
-LENGTH_AWARE_ESTIMATORS = ("opo", "reinforce_plus_plus_baseline")
-ROW_ESTIMATORS = (
-    *OUR_ESTIMATORS,
-    *LENGTH_AWARE_ESTIMATORS,
-    *("grpo", "grpo_vectorized", "grpo_passk", "rloo", "rloo_vectorized", "gpg"),
-)
-
-
-@dataclass
-class RolloutSettings:
-    max_in_flight: int | None = None
-    retries: int = 2
-    reward_timeout_s: float = 120.0
-    max_lost_share: float = 0.25
-    max_prompts_factor: int = 20
-    silence_timeout_s: float = 14_400.0
-
-
-@dataclass
-class ExpertSettings:
-    key: str | None = None
-    log_probs_key: str | None = None
-    per_prompt: int = 1
-    share: float | None = None
-    gamma: float = 0.5
-    ratio: str = "mis"
-    divide_by_std: bool = False
-
-
-@dataclass
-class LengthTermSettings:
-    weight: float = 0.0
-    eta_min: float = 0.0
-    eta_max: float = 1.0
-    steps_on: int = 100
-    steps_off: int = 500
-
-
-@dataclass
-class Settings:
-    mode: str = "sync"
-    train_fraction: float = 1.0
-    reference_reset_every: int | None = None
-    rollout: RolloutSettings = field(default_factory=RolloutSettings)
-    expert: ExpertSettings = field(default_factory=ExpertSettings)
-    length_term: LengthTermSettings = field(default_factory=LengthTermSettings)
-
-    @property
-    def weighs_rows(self) -> bool:
-        return self.train_fraction < 1 or (self.expert.key is not None and self.expert.share is not None)
+_TOKEN_LEVEL = Estimator(None, is_verls=True)
 
 
 def load_settings(config: DictConfig) -> Settings:
-    """The settings under `config.brorl`, each of a valid type and in its range."""
+    """The settings under `config.brorl`, each of a valid type and in its range. Imports `brorl.modules`."""
     if config.get("brorl") is None:
         raise UsageError("The brorl: settings are missing. Add +recipe=plugin, or a recipe that builds on it.")
     given = cast(dict[str, Any], OmegaConf.to_container(config.brorl, resolve=True))
@@ -79,6 +28,11 @@ def load_settings(config: DictConfig) -> Settings:
         settings = cast(Settings, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Settings), given)))
     except OmegaConfBaseException as error:
         raise UsageError(f"brorl.{error.full_key} has the wrong type: {str(error).splitlines()[0]}.") from None
+    for name in settings.modules:  # they add methods to the tables
+        try:
+            import_module(name)
+        except (ImportError, TypeError, ValueError) as error:
+            raise UsageError(f"brorl.modules: cannot import {name} ({error}). Put it on PYTHONPATH.") from error
     _refuse_out_of_range(settings)
     return settings
 
@@ -104,6 +58,7 @@ def _refuse_out_of_range(settings: Settings) -> None:
     reset_every = settings.reference_reset_every
     ranges = {
         "mode": (settings.mode in MODES, f"one of {', '.join(MODES)}"),
+        "plan": (settings.plan in PLANS, f"one of {', '.join(PLANS)} (brorl.modules may add others)"),
         "train_fraction": (0 < settings.train_fraction <= 1, "above 0 and at most 1"),
         "reference_reset_every": (reset_every is None or reset_every >= 1, "null or at least 1"),
         "rollout.max_in_flight": (rollout.max_in_flight is None or rollout.max_in_flight >= 1, "null or at least 1"),
@@ -116,7 +71,7 @@ def _refuse_out_of_range(settings: Settings) -> None:
         "expert.per_prompt": (expert.per_prompt >= 1, "at least 1 (brorl.expert.key=null turns experts off)"),
         "expert.share": (expert.share is None or 0 < expert.share < 1, "null, or between 0 and 1"),
         "expert.gamma": (0 <= expert.gamma < math.inf, "0 or more"),
-        "expert.ratio": (expert.ratio in EXPERT_RATIOS, f"one of {', '.join(EXPERT_RATIOS)}"),
+        "expert.ratio": (expert.ratio in EXPERT_LOSSES, f"one of {', '.join(EXPERT_LOSSES)}"),
         "length_term.weight": (0 <= length.weight < math.inf, "0 or more"),
         "length_term.eta_max": (0 <= length.eta_max - length.eta_min < math.inf, "at least eta_min"),
         "length_term.steps_on": (length.steps_on >= 1, "at least 1 (a weight of 0 turns the term off)"),
@@ -125,6 +80,15 @@ def _refuse_out_of_range(settings: Settings) -> None:
     for key, (valid, allowed) in ranges.items():
         if not valid:
             raise UsageError(f"brorl.{key} must be {allowed}.")
+
+
+def estimator_of(config: DictConfig) -> Estimator:
+    """A name that the table lacks is left to verl, and has none of the properties that the table records."""
+    return ESTIMATORS.get(config.algorithm.adv_estimator, _TOKEN_LEVEL)
+
+
+def expert_loss_name(config: DictConfig, settings: Settings) -> str:
+    return "luffy" if config.actor_rollout_ref.actor.policy_loss.loss_mode == "luffy" else settings.expert.ratio
 
 
 def filter_metric(config: DictConfig) -> str | None:
@@ -147,7 +111,7 @@ def has_deterministic_sglang(config: DictConfig) -> bool:
 
 def stock_path_cause(config: DictConfig) -> str | None:
     """The setting, if any, that needs the whole batch token by token, and so verl's own padded stages."""
-    if config.algorithm.adv_estimator not in ROW_ESTIMATORS:
+    if config.algorithm.adv_estimator not in ESTIMATORS:
         return f"algorithm.adv_estimator={config.algorithm.adv_estimator}"
     if config.critic.enable:
         return "critic.enable=true"

@@ -60,7 +60,7 @@ def private_ray(
     # In /tmp, because Ray's socket paths must stay under 108 bytes.
     with tempfile.TemporaryDirectory(prefix="brorl-", dir="/tmp") as home, log.open("wb") as output:
         environment = {**os.environ, **_private_environment(Path(home)), **(env or {})}
-        environment.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would hold the stand-in GPUs against it
+        environment.pop("CUDA_VISIBLE_DEVICES", None)  # Ray refuses more GPUs than this variable lists
         handlers = {number: signal.signal(number, _exit) for number in (signal.SIGTERM, signal.SIGHUP)}
         process = subprocess.Popen(
             command,

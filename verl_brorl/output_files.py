@@ -9,9 +9,9 @@ from tempfile import TemporaryDirectory
 from verl_brorl.errors import UsageError
 
 
-def check_output(path: Path, suffixes: tuple[str, ...]) -> None:
+def check_output(path: Path, suffixes: tuple[str, ...], any_case: bool = True) -> None:
     """Refuses a bad path before the work is done. Asking for a suffix also keeps a slip from overwriting a run log."""
-    if path.suffix.lower() not in suffixes or path.is_dir():
+    if (path.suffix.lower() if any_case else path.suffix) not in suffixes or path.is_dir():
         raise UsageError(f"cannot write to {path}: name a file that ends in {' or '.join(suffixes)}")
     folder = next(folder for folder in path.absolute().parents if folder.exists())
     if not (folder.is_dir() and os.access(folder, os.W_OK)):

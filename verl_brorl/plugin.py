@@ -9,7 +9,7 @@ from importlib import import_module
 
 logging.getLogger("verl_brorl").setLevel(os.getenv("VERL_LOGGING_LEVEL", "INFO"))
 
-# These register as they load. If one is itself importing verl right now, it finishes after us and is not lost.
+# Importing each registers its names. That holds even if it is the very module that is importing verl right now.
 _MODULES = ["verl_brorl.recipe_loader", "verl_brorl.training.registry"]
 # Never detected: the head node of a GPU cluster has no GPU either.
 if os.getenv("VERL_PLATFORM", "").strip().lower() == "cpu":

@@ -13,10 +13,8 @@ from verl.trainer.ppo.utils import need_reference_policy
 from verl.utils.import_utils import load_class_from_fqn
 
 from verl_brorl.config import (
-    COMPARING_ESTIMATORS,
-    LENGTH_AWARE_ESTIMATORS,
-    OUR_ESTIMATORS,
-    Settings,
+    estimator_of,
+    expert_loss_name,
     filter_metric,
     has_deterministic_sglang,
     load_settings,
@@ -26,6 +24,8 @@ from verl_brorl.config import (
 )
 from verl_brorl.errors import UsageError
 from verl_brorl.input_paths import path_problems, record_launch_folder
+from verl_brorl.methods import ESTIMATORS, EXPERT_LOSSES
+from verl_brorl.settings import Settings
 from verl_brorl.virtual_pipeline import pipeline_problems
 
 MANAGER = "verl_brorl.rollout.LargeNRolloutManager"
@@ -112,7 +112,7 @@ def _general(config: DictConfig, settings: Settings) -> Iterator[str]:
             f"a subclass of {MANAGER}. To change the trainer's mode, use brorl.mode."
         )
     for key, registry in (
-        ("algorithm.adv_estimator", core_algos.ADV_ESTIMATOR_REGISTRY),
+        ("algorithm.adv_estimator", core_algos.ADV_ESTIMATOR_REGISTRY | ESTIMATORS),
         (_LOSS_KEY, core_algos.POLICY_LOSS_REGISTRY),
     ):
         # A user's external_lib may register more names later.
@@ -145,7 +145,7 @@ def _general(config: DictConfig, settings: Settings) -> Iterator[str]:
 
 
 def _groups_of_one(config: DictConfig) -> Iterator[str]:
-    if config.algorithm.adv_estimator in COMPARING_ESTIMATORS:
+    if estimator_of(config).needs_two_rollouts:
         yield (
             f"algorithm.adv_estimator={config.algorithm.adv_estimator} compares a prompt's rollouts, so with "
             "actor_rollout_ref.rollout.n=1 nothing would be learnt. Raise n."
@@ -193,7 +193,7 @@ def _uses_lora(config: DictConfig) -> bool:
 def _experts(config: DictConfig, settings: Settings) -> Iterator[str]:
     expert, rollout = settings.expert, config.actor_rollout_ref.rollout
     estimator, loss = config.algorithm.adv_estimator, OmegaConf.select(config, _LOSS_KEY)
-    if expert.divide_by_std and estimator != "exploration":
+    if expert.divide_by_std and not estimator_of(config).explores:
         yield "brorl.expert.divide_by_std applies to algorithm.adv_estimator=exploration only. Set it to false."
     if expert.key is None:
         if expert.log_probs_key:
@@ -216,14 +216,14 @@ def _experts(config: DictConfig, settings: Settings) -> Iterator[str]:
         yield f"distillation.enabled and experts each replace verl's loss. Set it to false, {cure}"
     if cause := stock_path_cause(config):
         yield f"{cause} needs verl's padded stages, which give experts no advantage. Change it, {cure}"
-    if expert.share is not None and estimator not in OUR_ESTIMATORS:
+    if expert.share is not None and not estimator_of(config).reads_weights:
         yield (
             f"brorl.expert.share weighs the baseline, which algorithm.adv_estimator={estimator} cannot do. "
             "Use exploration (with brorl.expert.gamma=0 for no exploration weight) or brorl, or set the share to null."
         )
-    if loss == "luffy" and expert.ratio != "mis":
+    if loss == "luffy" and expert.ratio not in ("mis", "luffy"):
         yield f"{_LOSS_KEY}=luffy has a ratio of its own. Remove brorl.expert.ratio, or choose the loss mis."
-    if expert.log_probs_key and (loss == "luffy" or expert.ratio in ("old_policy", "oracle")):
+    if expert.log_probs_key and not EXPERT_LOSSES[expert_loss_name(config, settings)].reads_teacher:
         yield "brorl.expert.log_probs_key is not used by this loss's ratio. Set it to null, or use the ratio mis."
 
 
@@ -260,7 +260,7 @@ def _train_fraction(config: DictConfig, settings: Settings) -> Iterator[str]:
         "algorithm.use_kl_in_reward": config.algorithm.use_kl_in_reward,
         "algorithm.rollout_correction.rollout_is_batch_normalize": correction.get("rollout_is_batch_normalize"),
         f"algorithm.rollout_correction.rollout_rs with {config.algorithm.adv_estimator}": correction.get("rollout_rs")
-        and config.algorithm.adv_estimator in LENGTH_AWARE_ESTIMATORS,
+        and estimator_of(config).reads_tokens,
         "distillation.enabled": config.distillation.enabled,
         str(stock_path_cause(config)): stock_path_cause(config),
     }

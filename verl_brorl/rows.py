@@ -20,7 +20,9 @@ TRAIN, VALIDATION = "train", "val"
 class Row:
     """One output of one rollout, or one expert trace. It is stored as the row's tag, so async checkpoints hold it."""
 
-    key: str  # {group's uid}_{rollout's number}_{output's number}
+    uid: str  # of its group
+    number: int  # of its rollout or expert, within the group
+    output: int  # 0, unless an agent loop returns several
     prompt_len: int
     response_len: int
     loss_tokens: int
@@ -36,15 +38,19 @@ class Row:
     has_teacher: bool = False
     is_padding: bool = False
     speculation: list[int] | None = None  # drafted tokens, accepted tokens, verification steps
+    key: str = field(init=False)  # in TransferQueue, in the form that verl expects
 
-    @property
-    def uid(self) -> str:
-        return self.key.partition("_")[0]
+    def __post_init__(self) -> None:
+        self.key = f"{self.uid}_{self.number}_{self.output}"
 
     @property
     def position(self) -> tuple[int, int]:
-        _, rollout, output = self.key.split("_")
-        return int(rollout), int(output)
+        return self.number, self.output
+
+    @property
+    def rollout(self) -> tuple[str, int]:
+        """Equal for all outputs of one rollout."""
+        return self.uid, self.number
 
     @property
     def seq_len(self) -> int:
@@ -59,10 +65,16 @@ class Row:
 
     @classmethod
     def from_tag(cls, key: str, tag: dict[str, Any]) -> Self:
-        return cls(key, **{name: tag[name] for name in _TAGGED if name in tag})
+        return cls(*parse_key(key), **{name: tag[name] for name in _TAGGED if name in tag})
 
 
-_TAGGED = tuple(name for name in Row.__dataclass_fields__ if name != "key")
+_TAGGED = tuple(name for name in Row.__dataclass_fields__ if name not in ("uid", "number", "output", "key"))
+
+
+def parse_key(key: str) -> tuple[str, int, int]:
+    """The only reader of keys. They are all that verl's padding rows and a checkpoint say of a row's place."""
+    uid, number, output = key.rsplit("_", 2)
+    return uid, int(number), int(output)
 
 
 @dataclass
@@ -102,10 +114,12 @@ class Group:
 
     uid: str
     partition: str
-    size: int
-    source: str
+    n: int  # `rollout.n`, or the number of samples in validation
+    source: str  # the prompt's data_source
     problem: str  # equal for equal prompts, in every run
     outcome: Outcome = field(default_factory=Outcome)
+    rounds: int = 0  # started so far
+    size: int = 0  # the rollouts and experts of those rounds, lost ones included
     done: bool = False
 
     @property
@@ -136,9 +150,9 @@ class Sampler(Protocol):
     def report_step(self) -> StepReport:
         """The figures of the groups judged since the last report, those that the filter dropped included."""
 
-    def state_dict(self) -> dict[str, float]: ...
+    def state_dict(self) -> dict[str, Any]: ...
 
-    def load_state_dict(self, state: dict[str, float]) -> None: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 def ragged(tensors: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -96,11 +96,11 @@ class RunLog:
 
 
 @dataclass
-class _Attempt:
+class _RunAttempt:
     """One start of a run. It holds only its own records, so that a resume copies nothing."""
 
     resumed_step: int = 0
-    parent: "_Attempt | None" = None
+    parent: "_RunAttempt | None" = None
     reached: int = 0
     steps: dict[int, Step] = field(default_factory=dict)
     validations: dict[int, list[ProblemCount]] = field(default_factory=dict)
@@ -111,7 +111,7 @@ def read_history(run: str | os.PathLike[str]) -> History:
     path = Path(run) / FILE_NAME if Path(run).is_dir() else Path(run)
     if not path.is_file():
         raise UsageError(f"there is no run log at {path}: give the trainer.default_local_dir of a run with a +recipe")
-    attempts: list[_Attempt] = []
+    attempts: list[_RunAttempt] = []
     torn_lines, records = [], 0
     with path.open("rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES), b""), start=1):
@@ -143,7 +143,7 @@ def _parse(line: bytes) -> dict[str, Any]:
     return record
 
 
-def _apply(record: dict[str, Any], attempts: list[_Attempt]) -> bool:
+def _apply(record: dict[str, Any], attempts: list[_RunAttempt]) -> bool:
     """Adds a record to the latest attempt, or begins another. Says whether it was a step or a validation."""
     if record["version"] > VERSION:
         raise UsageError(f"format version {record['version']} is newer than {VERSION}: upgrade verl-brorl to read it")
@@ -153,7 +153,7 @@ def _apply(record: dict[str, Any], attempts: list[_Attempt]) -> bool:
     if kind not in ("step", "validation"):
         return False
     if not attempts:
-        attempts.append(_Attempt())
+        attempts.append(_RunAttempt())
     attempt, step = attempts[-1], _count("step", record["step"])
     if kind == "step":
         seconds = _within("seconds", record["seconds"], _MAX_SECONDS)
@@ -183,20 +183,20 @@ def _count(name: str, value: Any) -> int:
     return int(value)
 
 
-def _begin(attempts: list[_Attempt], resumed_step: int) -> None:
+def _begin(attempts: list[_RunAttempt], resumed_step: int) -> None:
     """Adds an attempt that starts from the checkpoint of `resumed_step`."""
     latest = attempts[-1] if attempts else None
     # The checkpoint is that of the latest attempt to get so far. It is saved just before its step is logged.
-    # Those that fell short can be forgotten, since the new attempt is both later and further.
+    # Attempts that stopped before that step are dropped: the new one is both later and further on.
     while attempts and attempts[-1].reached < resumed_step - 1:
         attempts.pop()
     parent = attempts[-1] if attempts else latest
-    attempts.append(_Attempt(resumed_step, parent if resumed_step else None, reached=resumed_step))
+    attempts.append(_RunAttempt(resumed_step, parent if resumed_step else None, reached=resumed_step))
 
 
-def _history(latest: _Attempt) -> History:
+def _history(latest: _RunAttempt) -> History:
     """The attempt's records, and those of its ancestors up to the checkpoints that it descends from."""
-    lineage: list[tuple[_Attempt, float]] = [(latest, math.inf)]
+    lineage: list[tuple[_RunAttempt, float]] = [(latest, math.inf)]
     while parent := lineage[-1][0].parent:
         child, last_step = lineage[-1]
         lineage.append((parent, min(last_step, child.resumed_step)))

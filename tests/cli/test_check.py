@@ -7,8 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from verl_brorl.cli import main
-from verl_brorl.rewards import compute_score
-from verl_brorl.rewards.domains import DOMAINS
+from verl_brorl.rewards import compute_score, domains
 from verl_brorl.rewards.spec import RewardSpec, result
 
 
@@ -123,10 +122,11 @@ def test_training_prepare_and_check_share_a_domain(monkeypatch, capsys):
     def score(response, gold, extra_info, options):
         return result(*[float(response.endswith(gold))] * 2)
 
-    def fault(gold):
+    def fault(gold, parse):
         return None if gold.isalpha() else "no word"
 
-    monkeypatch.setitem(DOMAINS, "words", RewardSpec(("word*",), score, fault, fault, lambda *_: "End in the word."))
+    words = RewardSpec("words", ("word*",), score, fault, lambda *_: "End in the word.")
+    monkeypatch.setattr(domains, "DOMAINS", [*domains.DOMAINS, words])
     records = [{"problem": "Say it.", "answer": answer, "solution": "It is proof"} for answer in ("proof", "7")]
     assert main(["prepare", save(records), "--data-source", "wordle", "--out", "out.parquet"]) == 0
     (prepared,) = pq.read_table("out.parquet").to_pylist()

@@ -27,7 +27,7 @@ def run(launch, tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
     rows = [with_fault(900), with_fault(910), with_fault(1), with_fault(2)]
     rows += [with_fault(3, "raise"), with_fault(4, "nan"), with_fault(5, "hang"), with_fault(6, "spin")]
-    # More hung calls than the scorer runs at once on a small machine.
+    # More hung calls than a reward actor runs at once on a small machine.
     rows += [with_fault(number, "hang") for number in range(10, 18)]
     return launch(
         folder,

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from verl_brorl.config import load_settings
-from verl_brorl.rollout import tally
+from verl_brorl.rollout import group_metrics
 from verl_brorl.rollout.jobs import Job
 from verl_brorl.rollout.results import checked_reward
-from verl_brorl.rollout.scorer import Turn
+from verl_brorl.rollout.reward_actor import Turn
 from verl_brorl.rollout.settling import Settler
 from verl_brorl.rollout.trajectory import Trajectory
 from verl_brorl.rows import TRAIN, VALIDATION, Group, Outcome, Row
@@ -24,7 +24,7 @@ def settle(config, all_fields, partition=TRAIN):
     """The outcome of rollouts of two tokens with these fields, and the fields that are stored."""
     turn, outcome = Turn(np.ones(1), np.ones(2), 1, {}), Outcome()
     trajectories = [
-        Trajectory([Row(f"uid_{number}_0", 1, 2, 2, 1, 1, 0, 0)], [dict(fields)], [turn], checked_reward(1, {"acc": 1}))
+        Trajectory([Row("uid", number, 0, 1, 2, 2, 1, 1, 0, 0)], [dict(fields)], [turn], checked_reward(1, {"acc": 1}))
         for number, fields in enumerate(all_fields)
     ]
     job = Job("uid", partition, 1, 1, {}, range(len(all_fields)))
@@ -63,5 +63,5 @@ def test_a_row_without_routes_to_replay_is_lost(recipe_with):
 @pytest.mark.parametrize(("prompts", "filters", "warns"), [(16, True, True), (125, True, False), (16, False, False)])
 def test_a_batch_of_repeats_is_counted_and_warned_of(caplog, prompts, filters, warns):
     kept = [Group(str(number), TRAIN, 8, "sums", str(number % prompts)) for number in range(128)]
-    assert tally.count_distinct_prompts(kept, filters) == prompts
+    assert group_metrics.count_distinct_prompts(kept, filters) == prompts
     assert (f"128 groups come from only {prompts} different prompts" in caplog.text) == warns

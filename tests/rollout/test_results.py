@@ -14,10 +14,10 @@ import torch
 
 from verl_brorl.config import load_settings
 from verl_brorl.errors import UsageError
-from verl_brorl.rollout import tally
+from verl_brorl.rollout import group_metrics
 from verl_brorl.rollout.jobs import Job
 from verl_brorl.rollout.results import checked_reward
-from verl_brorl.rollout.scorer import Turn
+from verl_brorl.rollout.reward_actor import Turn
 from verl_brorl.rollout.settling import Settler
 from verl_brorl.rollout.trajectory import Trajectory
 from verl_brorl.rows import TRAIN, VALIDATION, Group, Row
@@ -52,14 +52,14 @@ def settled(settler, results, partition=TRAIN, uid="uid"):
     """The group whose rollouts have these scores and extras."""
     trajectories = [
         Trajectory(
-            [Row(f"{uid}_{number}_0", 1, 1, 1, 1, 1, 0, 0)],
+            [Row(uid, number, 0, 1, 1, 1, 1, 1, 0, 0)],
             [{"rollout_log_probs": torch.zeros(1)}],
             [Turn(np.ones(1), np.ones(1), 1, {})],
             pickle.loads(pickle.dumps(checked_reward(*result))),
         )
         for number, result in enumerate(results)
     ]
-    group = Group(uid, partition, len(results), "sums", uid)
+    group = Group(uid, partition, len(results), "sums", uid, size=len(results))
     settler.settle(Job(uid, partition, 1, 1, {}, range(len(results))), trajectories, group.outcome)
     return group
 
@@ -91,7 +91,7 @@ def test_a_filter_key_that_no_result_has_stops_the_run(settler):
     settler, message = settler("grade"), r"metric=grade is not among the reward function's results \['acc'\]"
     groups = [settled(settler, [(1, {"acc": 1})], uid=str(number)) for number in range(15)]
     with pytest.raises(RuntimeError, match=message):
-        tally.check_losses(groups[:2], planned=4, max_lost_share=0.25)
+        group_metrics.check_lost_rows(groups[:2], planned=4, max_lost_share=0.25)
     with pytest.raises(UsageError, match=message):
         settled(settler, [(1, {"acc": 1})])
 
@@ -99,7 +99,7 @@ def test_a_filter_key_that_no_result_has_stops_the_run(settler):
 def test_training_averages_the_finite_extras_and_warns_of_the_rest(settler, caplog):
     results = [(1, {"acc": 1, "odd": value, "text": "a"}) for value in [*NOT_FINITE, *NOT_NUMBERS, None, *ONES]]
     group = settled(settler(), [*results, (0, {"acc": 0, 7: 2**70, "never": math.inf})])
-    metrics = tally.report([group], n=group.size, with_experts=False, scored=True).metrics
+    metrics = group_metrics.report([group], n=group.size, with_experts=False, scored=True).metrics
     means = {name.removeprefix("brorl/reward/"): value for name, value in metrics.items() if "/reward/" in name}
     assert means == {"acc": pytest.approx(1 - 1 / group.size), "odd": 1, "7": 2**70}
     assert metrics["brorl/lost/share"] == 0

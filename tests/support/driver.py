@@ -10,7 +10,7 @@ import transfer_queue
 from transfer_queue import KVBatchMeta
 from verl.utils import tensordict_utils as tu
 
-from verl_brorl.rows import TRAIN, Row
+from verl_brorl.rows import TRAIN, Row, parse_key
 from verl_brorl.training.trainer import SyncTrainer
 
 
@@ -48,7 +48,9 @@ class MemoryQueue:
             "loss_mask": ones,
             "response_mask": ones * (not is_expert),
         }
-        return Row(key, len(prompt), len(response), len(response), 2, 1, 0, 0, score=score, is_expert=is_expert)
+        return Row(
+            *parse_key(key), len(prompt), len(response), len(response), 2, 1, 0, 0, score=score, is_expert=is_expert
+        )
 
     def share(self, meta, rank, ranks):
         """The keys and the data that verl hands to one data-parallel rank."""
@@ -74,11 +76,10 @@ def make_trainer(config, workers):
 
 
 def train_step(trainer, rows, stages=("old_log_prob", "ref_log_prob", "advantage")):
-    """One step on these rows, in verl's order."""
+    """One step on these rows, in verl's order. Returns what the stages passed along."""
     trainer.global_steps += 1
     metrics = {}
     batch = trainer._balance_batch(KVBatchMeta([row.key for row in rows], [row.tag() for row in rows], TRAIN), metrics)
     for stage in stages:
         batch = getattr(trainer, f"_compute_{stage}")(batch, metrics)
-    trainer._update_actor(batch, metrics)
-    return metrics
+    return trainer._update_actor(batch, metrics)

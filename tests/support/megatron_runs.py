@@ -98,7 +98,7 @@ def draw_rows(queue, step):
     return rows, texts
 
 
-def write_step(folder, trainer, texts, engine):
+def write_step(folder, trainer, update, texts, engine):
     """The rows and the weights, where a run of main_ppo has them."""
     with engine.eval_mode():
         weights = {name: value.detach().clone() for name, value in engine.get_per_tensor_param()[0]}
@@ -109,7 +109,7 @@ def write_step(folder, trainer, texts, engine):
         save_file(weights, model / "model.safetensors")
         lines = [
             {"uid": row.key, "score": row.score, "is_expert": row.is_expert, "weight": row.weight} | texts[row.key]
-            for row in trainer._sampled
+            for row in update.sampled
         ]
         (folder / "train").mkdir(exist_ok=True)
         (folder / f"train/{trainer.global_steps}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
@@ -143,8 +143,7 @@ def run_case(folder, config):
         worker.set_loss_fn(trainer._actor_loss())
         for step in range(STEPS):
             rows, texts = draw_rows(queue, step)
-            train_step(trainer, rows)
-            write_step(folder, trainer, texts, worker.actor.engine)
+            write_step(folder, trainer, train_step(trainer, rows), texts, worker.actor.engine)
     reset_save_and_load_reference(folder, worker)
     dist.barrier()
     (folder / "done").touch()

@@ -1,6 +1,7 @@
 """A training step in plain torch, written from the papers' formulas. It shares no code with the package or verl."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -58,6 +59,7 @@ class Method:
     subsampled: bool = False  # then the dump's weights say which rows count, and how much
     teacher: dict | None = None  # probabilities by the trace's text
     rate: float = LEARNING_RATE
+    reshape: Callable = float  # of each centred reward
 
     def expert_ratio(self, row, p, p_old):
         p_ext = (self.teacher or {}).get(row["output"], (p_old + 1) / 2)
@@ -76,7 +78,7 @@ class Method:
             weights = self.share_weights(group)
             baseline = sum(weight * row["score"] for weight, row in zip(weights, group, strict=True)) / len(group)
             for weight, row in zip(weights, group, strict=True):
-                advantage = row["score"] - baseline
+                advantage = self.reshape(row["score"] - baseline)
                 p, entropy = token_statistics(model, row)
                 p_old, p_ref = (token_statistics(frozen, row)[0].detach() for frozen in (old_model, reference))
                 if row["is_expert"]:

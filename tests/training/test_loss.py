@@ -10,6 +10,7 @@ from verl.utils import tensordict_utils as tu
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.utils.losses import ppo_loss
 
+from verl_brorl.methods import EXPERT_LOSSES
 from verl_brorl.refusals import ROW_SEPARABLE_LOSSES
 from verl_brorl.training import loss as fields
 from verl_brorl.training import minibatches
@@ -19,6 +20,7 @@ from verl_brorl.training.store import TrainRow
 LENGTHS, ADVANTAGES, PROMPT = [3, 5, 2, 4, 6, 1], [0.9, -0.5, 0.0, 0.2, -0.1, 0.4], 2
 AGGREGATIONS = ["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm", "token-sum"]
 GRID = 2000
+MIS = EXPERT_LOSSES["mis"]
 
 
 @pytest.fixture(scope="module")
@@ -95,10 +97,8 @@ def subsets():
     """The draw depends on one uniform number, so a fine grid over it gives each subset's probability."""
     subsets = {}
     for point in range(GRID):
-        rows = [TrainRow(f"a_{n}_0", PROMPT, size, size, 2, 1, 0, 0) for n, size in enumerate(LENGTHS)]
-        for row, advantage in zip(rows, ADVANTAGES, strict=True):
-            row.advantage = advantage
-        parts = minibatches.subsample(rows, 0.5, 1, 1, FixedDraw((point + 0.5) / GRID))
+        rows = [TrainRow("a", n, 0, PROMPT, size, size, 2, 1, 0, 0) for n, size in enumerate(LENGTHS)]
+        parts = minibatches.subsample(rows, ADVANTAGES, 0.5, 1, 1, FixedDraw((point + 0.5) / GRID))
         minibatches.assign_denominators(parts, rows, evenly=True)
         subsets.setdefault(tuple(row.position[0] for row in parts[0]), []).append(parts[0])
     return subsets
@@ -115,7 +115,7 @@ def test_the_mean_of_the_subsampled_gradient_is_stock_verls_full_one(actor_confi
     for numbers, draws in subsets.items():
         weights, denominators = zip(*((row.weight, row.token_denominator) for row in draws[0]), strict=True)
         row_fields = {fields.ROW_WEIGHT: weights, fields.TOKEN_DENOMINATOR: denominators}
-        mean = mean + batch.run(ActorLoss(config, 0.5, "mis"), numbers, **row_fields)[2] * len(draws) / GRID
+        mean = mean + batch.run(ActorLoss(config, 0.5, MIS), numbers, **row_fields)[2] * len(draws) / GRID
     assert {len(numbers) for numbers in subsets} == {3}
     assert (mean - full).norm() < 5e-3 * full.norm()
 
@@ -125,7 +125,7 @@ def test_the_mean_of_the_subsampled_gradient_is_stock_verls_full_one(actor_confi
     [(mode, "token-mean") for mode in ROW_SEPARABLE_LOSSES] + [("vanilla", mode) for mode in AGGREGATIONS[1:]],
 )
 def test_the_mean_of_the_subsampled_loss_metrics_is_the_full_batchs(actor_config, subsets, loss_mode, aggregation):
-    loss, batch = ActorLoss(actor_config(loss_mode, aggregation), 0.5, "mis"), Batch(experts=(3,))
+    loss, batch = ActorLoss(actor_config(loss_mode, aggregation), 0.5, MIS), Batch(experts=(3,))
 
     def values(numbers, **row_fields):
         value, metrics, _ = batch.run(loss, numbers, **row_fields)
@@ -142,7 +142,7 @@ def test_the_mean_of_the_subsampled_loss_metrics_is_the_full_batchs(actor_config
 
 @pytest.mark.parametrize("loss_mode", sorted(set(POLICY_LOSS_REGISTRY) - {"bypass_mode"}))
 def test_expert_tokens_use_mis_under_any_loss_and_in_any_micro_batch(actor_config, loss_mode):
-    batch, loss = Batch(experts=(0,)), ActorLoss(actor_config(loss_mode), 0.5, "mis")
+    batch, loss = Batch(experts=(0,)), ActorLoss(actor_config(loss_mode), 0.5, MIS)
     results = [batch.run(loss, rows) for rows in ([0], [1, 2], [0, 1, 2])]
     assert all(value.isfinite() and gradient.isfinite().all() for value, _, gradient in results)
     assert results[0][1].keys() == results[1][1].keys() == results[2][1].keys()
@@ -164,7 +164,7 @@ def test_expert_tokens_use_mis_under_any_loss_and_in_any_micro_batch(actor_confi
 )
 def test_ablations_of_the_ratio(actor_config, ratio, formula):
     batch = Batch(experts=(0,))
-    value, _, _ = batch.run(ActorLoss(actor_config("mis", engine="megatron"), 0.0, ratio), [0])
+    value, _, _ = batch.run(ActorLoss(actor_config("mis", engine="megatron"), 0.0, EXPERT_LOSSES[ratio]), [0])
     torch.testing.assert_close(value, -0.9 * formula(batch.leaves[0, 0, 1:4].exp(), batch.old[0, 1:4].exp()).sum() / 21)
 
 
@@ -172,7 +172,7 @@ def test_bf16_at_probabilities_of_0_and_1_and_the_unlikely_share(actor_config):
     batch = Batch(experts=(0,), dtype=torch.bfloat16)
     with torch.no_grad():
         batch.leaves[0, :2, 1:4] = batch.old[:2, 1:4] = torch.tensor([0.0, -1e4, -7.5])
-    value, metrics, gradient = batch.run(ActorLoss(actor_config("mis"), 0.5, "mis"), [0, 1])
+    value, metrics, gradient = batch.run(ActorLoss(actor_config("mis"), 0.5, MIS), [0, 1])
     assert value.isfinite()
     assert gradient.isfinite().all()
     reduced = {f"actor/{name}": metric.aggregate() for name, metric in metrics.items() if name.startswith("expert")}

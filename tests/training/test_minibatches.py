@@ -8,22 +8,25 @@ from verl_brorl.training.store import TrainRow
 def rows_of(count, seed=0):
     lengths = np.random.default_rng(seed).lognormal(8.02, 0.8, count).clip(1, 16_384).astype(int).tolist()
     return [
-        TrainRow(f"g{number // 8}_{number % 8}_0", 9, size, size, 2, 1, 0, 0) for number, size in enumerate(lengths)
+        TrainRow(f"g{number // 8}", number % 8, 0, 9, size, size, 2, 1, 0, 0) for number, size in enumerate(lengths)
     ]
 
 
 @pytest.mark.parametrize(
-    ("count", "planned", "sizes"),
+    ("count", "earlier_outputs", "prompts", "sizes"),
     [
-        (64, 64, [16] * 4),
-        (49, 64, [12, 12, 12, 13]),  # lost rows do not leave a last mini-batch of one
-        (40, 40, [16, 16, 8]),  # as in verl
-        (66, 64, [13, 13, 13, 13, 14]),  # agent loops with several outputs
-        (2, 64, [1, 1]),
+        (64, 0, 8, [16] * 4),
+        (49, 0, 8, [12, 12, 12, 13]),  # lost rows do not leave a last mini-batch of one
+        (40, 0, 5, [16, 16, 8]),  # as in verl
+        (66, 2, 8, [13, 13, 13, 13, 14]),  # agent loops with several outputs
+        (200, 0, 8, [50] * 4),  # groups that a plan has grown
+        (2, 0, 8, [1, 1]),
     ],
 )
-def test_cut(count, planned, sizes):
-    parts = minibatches.cut(rows := rows_of(count), planned, 16)
+def test_cut(count, earlier_outputs, prompts, sizes):
+    for row in (rows := rows_of(count))[:earlier_outputs]:
+        row.is_final = False
+    parts = minibatches.cut(rows, minibatches.prompts_per_mini_batch(prompts, 2, rows))
     assert [len(part) for part in parts] == sizes
     assert [row for part in parts for row in part] == rows
 

@@ -104,12 +104,11 @@ def test_any_step_runs_in_whole_groups(recipe_with, monkeypatch, seed):
     )
     with memory_queue() as queue:
         workers, rows = Workers(queue, ranks, group, sizes), draw_rows(queue, rng, 3 * mini_batches, n, experts)
-        trainer = make_trainer(config, workers)
-        train_step(trainer, rows)
+        update = train_step(make_trainer(config, workers), rows)
     assert workers.optimiser_steps == mini_batches
     assert workers.seen["old"] == workers.seen["ref"] == workers.seen["update"]
     assert set(workers.seen["update"].values()) == {1}
-    assert workers.seen["update"].keys() >= {row.key for row in trainer._sampled if row.weight}
+    assert workers.seen["update"].keys() >= {row.key for row in update.sampled if row.weight}
 
 
 @pytest.mark.parametrize("ref_micro_batch", [None, 2])

@@ -51,6 +51,11 @@ def own_token_loss(log_prob: Tensor, old_log_prob: Tensor, advantages: Tensor) -
     return -advantages * importance_ratio(log_prob, old_log_prob)
 
 
+def ratio_loss(ratio: Tensor, log_prob: Tensor, advantages: Tensor, gamma: float) -> Tensor:
+    """-A (1 - stopgrad(p))^gamma * ratio."""
+    return -advantages * exploration_weight(log_prob, gamma) * ratio
+
+
 def expert_token_loss(
     log_prob: Tensor,
     old_log_prob: Tensor,
@@ -60,7 +65,7 @@ def expert_token_loss(
     teacher_log_prob: Tensor | None = None,
 ) -> Tensor:
     """-A (1 - stopgrad(p))^gamma * 2 p / (p_old + p_ext)."""
-    return -advantages * exploration_weight(log_prob, gamma) * mis_ratio(log_prob, old_log_prob, teacher_log_prob)
+    return ratio_loss(mis_ratio(log_prob, old_log_prob, teacher_log_prob), log_prob, advantages, gamma)
 
 
 def scale_gradient(values: Tensor, weights: Tensor) -> Tensor:

@@ -100,8 +100,8 @@ class CpuServer:
             if not hasattr(self.model, "peft_config"):
                 peft.inject_adapter_in_model(peft.LoraConfig(**adapter_config), self.model).eval()
             adapter = {name.removeprefix("base_model.model."): value for name, value in weights.items()}
-            _, unknown = peft.set_peft_model_state_dict(self.model, adapter)
-            if unknown:
+            loaded: Any = peft.set_peft_model_state_dict(self.model, adapter)
+            if unknown := loaded.unexpected_keys:
                 raise ValueError(f"The CPU rollout server has no place for the adapter's weights {unknown}.")
         self._global_steps = global_steps
         # Seeded by the step, so that a resumed run does not replay the first step's random numbers.

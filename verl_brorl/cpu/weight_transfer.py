@@ -38,7 +38,7 @@ class FileCheckpointEngine(CheckpointEngine):
             self._folder.cleanup()
 
     async def send_weights(self, weights: Iterator[tuple[str, torch.Tensor]], global_steps: int | None = None) -> None:
-        gathered = dict(weights)  # on every rank: each tensor is a collective
+        gathered = dict(weights)  # on every rank, because all ranks gather each tensor together
         if self._is_master:
             partial = self._file.with_suffix(".partial")
             torch.save(gathered, partial)

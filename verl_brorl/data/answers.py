@@ -40,7 +40,7 @@ def fault(gold: Any, spec: RewardSpec) -> str | None:
     # Excel turns the fraction 1/2 into 2-Jan or 1-Feb, by country, so it cannot be recovered.
     if isinstance(gold, str) and _SPREADSHEET_DATE.fullmatch(gold):
         return "a date, as spreadsheets make of fractions"
-    return spec.gold_fault(gold)
+    return spec.gold_problem(gold, False)
 
 
 def marked_answer(text: str) -> str | None:

@@ -12,7 +12,7 @@ _JSON_LIST = re.compile(r'\s*\[\s*("|\{\s*"|true\b|false\b)')
 _PYTHON_LIST = re.compile(r"\s*\[\s*(\{?'.*'\}?|(True|False)\b.*)\s*\]\s*\Z", re.DOTALL)
 
 
-def unpack(cell: Any) -> Any:
+def decoded(cell: Any) -> Any:
     if not (isinstance(cell, str) and cell.lstrip().startswith("[")):
         return cell
     if _JSON_LIST.match(cell):
@@ -33,5 +33,5 @@ def unpack(cell: Any) -> Any:
 
 
 def as_list(cell: Any) -> list[Any]:
-    cell = unpack(cell)
+    cell = decoded(cell)
     return cell if isinstance(cell, list) else [] if cell is None else [cell]

@@ -57,7 +57,7 @@ def _format_errors(file: Scan, prompt_key: str) -> list[str]:
 def _check_golds(file: Scan, options: CheckOptions, findings: Findings) -> None:
     unparsed = Tally()
     for example in file.sample:
-        if options.verify and (problem := spec_of(example.data_source).deep_gold_fault(example.gold)):
+        if options.verify and (problem := spec_of(example.data_source).gold_problem(example.gold, True)):
             unparsed.add(f"the gold {problem}", f"{example.place}: {str(example.gold)[:30]!r}")
     findings.warnings += counted(file.without_gold, file.rows) + counted(unparsed, len(file.sample))
     unusable = file.without_gold.total + unparsed.total * file.sampled_from / max(len(file.sample), 1)

@@ -3,24 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from verl_brorl.data import prompts
-from verl_brorl.data.answers import (
-    Gold,
-    are_spellings,
-    fault,
-    has_comma_number,
-    join_parts,
-    marked_answer,
-    shows_work,
-    typed_answers,
-    with_decimal_point,
-)
+from verl_brorl.data import answers, prompts
 from verl_brorl.data.generations import Generation, pick, read_generations, read_texts
 from verl_brorl.data.layout import VERL_GOLD, Layout, column_key, flatten, is_blank
 from verl_brorl.data.records import Record
 from verl_brorl.data.tally import Tally
 from verl_brorl.errors import UsageError
-from verl_brorl.rewards.domains import DOMAINS, domain_of
+from verl_brorl.rewards.domains import spec_of
 from verl_brorl.rewards.spec import RewardSpec
 
 
@@ -63,11 +52,10 @@ class Converter:
             return None
         data_source = self._options.data_source or cells.get("data_source")
         data_source = self._source_name if is_blank(data_source) else str(data_source)
-        domain = domain_of(data_source)
-        spec = DOMAINS[domain]
+        spec = spec_of(data_source)
         is_verl_gold = columns.get("gold") == VERL_GOLD
-        answers, generations = self._answers_and_generations(cell, is_verl_gold)
-        gold = self._gold(place, answers, is_verl_gold, spec)
+        golds, generations = self._golds_and_generations(cell, is_verl_gold)
+        gold = self._gold(place, golds, is_verl_gold, spec)
         if gold is None:
             return None
 
@@ -79,7 +67,7 @@ class Converter:
             traces = self._traces(place, generations, spec, gold)
 
         self.copies_columns |= in_verl_format
-        converted: Record = {"ability": domain}
+        converted: Record = {"ability": spec.name}
         if in_verl_format:  # verl copies each column into every rollout, so the generations stay behind
             bulky = columns.get("trace"), columns.get("thinking")
             converted = {name: value for name, value in row.items() if column_key(name) not in bulky}
@@ -94,30 +82,30 @@ class Converter:
             "target": [{"role": "assistant", "content": trace} for trace in traces] or None,
         }
 
-    def _answers_and_generations(self, cell: Record, is_verl_gold: bool) -> tuple[list[str], list[Generation]]:
+    def _golds_and_generations(self, cell: Record, is_verl_gold: bool) -> tuple[list[str], list[Generation]]:
         """Either may come from the other's column: GSM8K's `answer` is a solution, and MATH has only solutions."""
         gold = cell.get("gold")
-        answers = typed_answers([gold] if is_verl_gold and isinstance(gold, str) else gold)
+        golds = answers.typed_answers([gold] if is_verl_gold and isinstance(gold, str) else gold)
         texts = read_texts(cell.get("trace"))
         # Where other rows have a gold, a row that lacks one must not take it from a model's response.
-        solutions = answers if self._layout.used["gold"] else texts
-        if len(solutions) == 1 and not is_verl_gold and (final := marked_answer(solutions[0])):
-            if shows_work(solutions[0], final):
+        solutions = golds if self._layout.used["gold"] else texts
+        if len(solutions) == 1 and not is_verl_gold and (final := answers.marked_answer(solutions[0])):
+            if answers.shows_work(solutions[0], final):
                 self.changed.add("golds taken from the end of a worked solution")
                 texts = texts if any(texts) else solutions
-            answers = [final]
-        if answers and "trace" not in cell and not texts and not is_blank(cell.get("thinking")):
+            golds = [final]
+        if golds and "trace" not in cell and not texts and not is_blank(cell.get("thinking")):
             self.changed.add("traces made of the thinking and the boxed gold")
-            texts = [f"\\boxed{{{join_parts(answers)}}}"]
-        return answers, read_generations(texts, cell.get("thinking"), cell.get("correct"), cell.get("complete"))
+            texts = [f"\\boxed{{{answers.join_parts(golds)}}}"]
+        return golds, read_generations(texts, cell.get("thinking"), cell.get("correct"), cell.get("complete"))
 
-    def _gold(self, place: str, answers: list[str], is_verl_gold: bool, spec: RewardSpec) -> Gold | None:
-        if not answers:
+    def _gold(self, place: str, golds: list[str], is_verl_gold: bool, spec: RewardSpec) -> answers.Gold | None:
+        if not golds:
             self.dropped.add("no gold answer", place)
             return None
         alternatives = self._options.gold_list == "alternatives" or (is_verl_gold and not self._options.gold_list)
-        faults = {answer: why for answer in answers if self._options.verify and (why := fault(answer, spec))}
-        real = [self._read_comma(answer) for answer in answers if answer not in faults]
+        faults = {answer: why for answer in golds if self._options.verify and (why := answers.fault(answer, spec))}
+        real = [self._read_comma(answer) for answer in golds if answer not in faults]
         if faults and not (real and alternatives):
             answer, why = faults.popitem()
             self.dropped.add(f"the gold is {why}", f"{place}: {answer[:30]}")
@@ -126,23 +114,23 @@ class Converter:
             return real[0]
         if alternatives:
             return real
-        if not self._options.gold_list and are_spellings(real, spec):
+        if not self._options.gold_list and answers.are_spellings(real, spec):
             self.changed.add("gold lists that spell one answer in several ways, cut to the first", place)
             return real[0]
         self.changed.add("gold lists joined as required parts; see --gold-list", place)
-        return join_parts(real)
+        return answers.join_parts(real)
 
     def _read_comma(self, gold: str) -> str:
         if self._options.gold_comma == "decimal":
-            return with_decimal_point(gold)
-        if self._semicolons and self._options.gold_comma is None and has_comma_number(gold):
+            return answers.with_decimal_point(gold)
+        if self._semicolons and self._options.gold_comma is None and answers.has_comma_number(gold):
             raise UsageError(
                 f"in a file with semicolons, the gold {gold} may have a decimal comma. Pass --gold-comma decimal "
-                f"to read it as {with_decimal_point(gold)}, or --gold-comma keep to leave golds as typed"
+                f"to read it as {answers.with_decimal_point(gold)}, or --gold-comma keep to leave golds as typed"
             )
         return gold
 
-    def _traces(self, place: str, generations: list[Generation], spec: RewardSpec, gold: Gold) -> list[str]:
+    def _traces(self, place: str, generations: list[Generation], spec: RewardSpec, gold: answers.Gold) -> list[str]:
         def rewarded(trace: str) -> bool:
             return not self._options.verify or spec.accepts(trace, gold)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from verl_brorl.data.cells import as_list, unpack
+from verl_brorl.data.cells import as_list, decoded
 from verl_brorl.data.layout import is_blank
 from verl_brorl.errors import UsageError
 from verl_brorl.rollout.traces import read_traces
@@ -19,7 +19,7 @@ class Generation:
 
 
 def read_texts(cell: Any, strip: bool = True) -> list[str]:
-    cell = unpack(cell)
+    cell = decoded(cell)
     # A number is a bare answer in a column called `solution`, not a trace.
     return [] if isinstance(cell, int | float) else [text.strip() if strip else text for text in read_traces(cell)]
 

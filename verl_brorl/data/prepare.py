@@ -18,6 +18,7 @@ from verl_brorl.data.selection import first_of_each, validation_mask
 from verl_brorl.data.spool import Spool
 from verl_brorl.data.tally import Tally
 from verl_brorl.errors import UsageError
+from verl_brorl.output_files import check_output
 
 # A wrong layout is refused after this many rows, not after all of them.
 _ROWS_TO_JUDGE_LAYOUT = 1000
@@ -115,17 +116,12 @@ def _check_paths(name: str, paths: list[Path]) -> None:
     if len({path.resolve() for path in (Path(name).expanduser(), *paths)}) <= len(paths):
         raise UsageError("the source and each output must be different files. Choose another name")
     for path in paths:
-        if path.suffix != ".parquet" or path.is_dir():
-            raise UsageError(f"{path} must be a file whose name ends in .parquet, which is how verl tells the format")
+        check_output(path, (".parquet",), any_case=False)  # verl tells the format by it
 
 
 def _scratch_beside(path: Path) -> IO[bytes]:
     """Not in /tmp, which is often small, or is memory."""
-    folder = next(folder for folder in path.resolve().parents if folder.exists())
-    try:
-        return tempfile.TemporaryFile(dir=folder)
-    except OSError as error:
-        raise UsageError(f"cannot write in {folder} ({error.strerror}). Choose another --out") from error
+    return tempfile.TemporaryFile(dir=next(folder for folder in path.resolve().parents if folder.exists()))
 
 
 def _data_source_name(name: str) -> str:

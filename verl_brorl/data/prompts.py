@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any, TypeGuard
 
-from verl_brorl.data.cells import unpack
+from verl_brorl.data.cells import decoded
 from verl_brorl.data.layout import is_blank
 from verl_brorl.errors import UsageError
 from verl_brorl.rewards.math.reward import ASK_FOR_BOX, ASK_FOR_HASHES
@@ -24,7 +24,7 @@ _COMMON_INSTRUCTIONS = (
 
 def read_prompt(cell: Any) -> list[Message]:
     """Text becomes a user message. A conversation loses the assistant's closing turns, which are its answer."""
-    cell = unpack(cell)
+    cell = decoded(cell)
     if is_blank(cell):
         return []
     if not isinstance(cell, list | dict | bytes):

@@ -16,8 +16,8 @@ from verl_brorl.rewards.domains import DOMAINS
 _FORMS = "'math', 'verl', 'path/to/file.py:function' or 'pkg://module:function'"
 
 
-def find_scorer(data_source: Any, scorers: Mapping[str, Any] | None) -> Callable[..., Any] | str | None:
-    """What the first pattern that matches leads to: a scorer, or the name of one of our domains."""
+def find_scorer(data_source: Any, scorers: Mapping[str, Any] | None) -> Any:
+    """The scorer, or the `RewardSpec`, that the first matching pattern names. None if no pattern matches."""
     if scorers is None:
         return None
     if not isinstance(scorers, Mapping):
@@ -29,8 +29,8 @@ def find_scorer(data_source: Any, scorers: Mapping[str, Any] | None) -> Callable
 
 @cached({}, key=repr, condition=threading.Condition())
 def _load(name: Any) -> Any:
-    if str(name) in DOMAINS:
-        return name
+    if spec := next((spec for spec in DOMAINS if spec.name == name), None):
+        return spec
     target = "pkg://verl.utils.reward_score:default_compute_score" if name == "verl" else str(name)
     path, _, function = target.rpartition(":")
     if not (path and function.isidentifier()):

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from verl_brorl.errors import UsageError
-from verl_brorl.rewards.domains import DOMAINS, domain_of
+from verl_brorl.rewards.domains import spec_of
 from verl_brorl.rewards.scorers import call_scorer, find_scorer
-from verl_brorl.rewards.spec import RewardOptions, result
+from verl_brorl.rewards.spec import RewardOptions, RewardSpec, result
 
 _DEFAULT = RewardOptions()
 _PASSED_BY_VERL = {"reward_router_address", "reward_model_tokenizer"}
@@ -36,9 +36,9 @@ def compute_score(
     """
     options = RewardOptions(require_think_end, timeout_s, memory_mb)
     _check_options(options, kwargs)
-    scorer = find_scorer(data_source, scorers) or domain_of(data_source)
-    if isinstance(scorer, str):
-        return DOMAINS[scorer].score(solution_str, ground_truth, extra_info, options)
+    scorer = find_scorer(data_source, scorers) or spec_of(data_source)
+    if isinstance(scorer, RewardSpec):
+        return scorer.score(solution_str, ground_truth, extra_info, options)
     return result(*call_scorer(scorer, data_source, solution_str, ground_truth, extra_info, **kwargs))
 
 

@@ -15,13 +15,12 @@ class RewardOptions(NamedTuple):
 
 @dataclass(frozen=True)
 class RewardSpec:
-    # Shell-style patterns of the values of `data_source` that belong to the domain.
-    data_sources: tuple[str, ...]
+    name: str  # `prepare` writes it as a row's `ability`
+    data_sources: tuple[str, ...]  # shell-style patterns
     # From a response, its gold, the row's extra_info and the options to a `result`.
     score: Callable[[str, Any, Any, RewardOptions], dict[str, float]]
-    # Why no response can earn a gold, or None. The first is quick enough for every row; the second may parse the gold.
-    gold_fault: Callable[[Any], str | None]
-    deep_gold_fault: Callable[[Any], str | None]
+    # Why no response can earn a gold, or None. Unless its second argument is true, it must be quick.
+    gold_problem: Callable[[Any, bool], str | None]
     # From a prompt's text and a worked solution, or "", to the sentence that `prepare` adds to the prompt.
     instruction: Callable[[str, str], str]
 

@@ -97,7 +97,7 @@ class TimedCalls:
         if call.task.done():
             return call.task.result()
         call.interrupt()
-        await asyncio.sleep(_TICK_S)  # time to obey
+        await asyncio.sleep(_TICK_S)  # gives the interrupted call time to end
         self._stuck.add(call)
         return None
 

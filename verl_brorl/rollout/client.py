@@ -1,7 +1,6 @@
 """verl's client of the rollout servers, with retries, aborts, and an id and a seed for every request."""
 
 import asyncio
-import copy
 import hashlib
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -11,8 +10,8 @@ from verl.workers.rollout.replica import CONTROL_METHOD_CONCURRENCY, TokenOutput
 
 from verl_brorl.config import has_deterministic_sglang
 from verl_brorl.rollout.aborts import Aborter
+from verl_brorl.rollout.balancer import BatchedBalancer
 from verl_brorl.rollout.health import ServerHealth
-from verl_brorl.rollout.routing import BatchedBalancer
 
 _RAY_CALLS_AT_ONCE = 1000
 _FIRST_RETRY_DELAY_S = 0.1
@@ -61,13 +60,18 @@ class _Reliable:
     """Mixed in before whichever client class verl chose for the trainer's mode."""
 
     config: Any
-    retries: int
-    health: ServerHealth
-    in_flight: set["asyncio.Task[TokenOutput]"]
-    _servers: dict[str, _Server]
-    _places_a_server: int
-    _fixes_ids: bool
-    _sends_seeds: bool
+
+    def __init__(self, config: Any, balancer: Any, retries: int) -> None:
+        rollout = config.actor_rollout_ref.rollout
+        self.retries, self.health = retries, ServerHealth()
+        self.in_flight: set[asyncio.Task[TokenOutput]] = set()
+        self._servers: dict[str, _Server] = {}
+        self._places_a_server = max(1, requests_admitted(rollout) // rollout.agent.num_workers)
+        self._fixes_ids = rollout.full_determinism
+        self._sends_seeds = rollout.full_determinism or has_deterministic_sglang(config)
+        if not rollout.router_config_path:  # a user's own router may take other arguments, or be asynchronous
+            balancer = BatchedBalancer(balancer, self.health, lambda: _current_attempt.get().tried)
+        super().__init__(config, balancer)  # type: ignore[call-arg]
 
     async def generate(self, request_id: str, *, sampling_params: dict[str, Any], **kwargs: Any) -> TokenOutput:
         rollout, tried = current_rollout.get(), frozenset[str]()
@@ -152,16 +156,6 @@ class _Reliable:
 
 
 def reliable_client(client: Any, retries: int) -> Any:
-    """A copy of `client` whose failed requests are aborted and retried, on another server if there is one."""
-    reliable = copy.copy(client)
-    reliable.__class__ = type(f"Reliable{type(client).__name__}", (_Reliable, type(client)), {})
-    reliable.retries, reliable.health, reliable.in_flight, reliable._servers = retries, ServerHealth(), set(), {}
-    rollout = client.config.actor_rollout_ref.rollout
-    reliable._places_a_server = max(1, requests_admitted(rollout) // rollout.agent.num_workers)
-    reliable._fixes_ids = rollout.full_determinism
-    reliable._sends_seeds = rollout.full_determinism or has_deterministic_sglang(client.config)
-    if not rollout.router_config_path:  # a user's own router may take other arguments, or be asynchronous
-        reliable._load_balancer = BatchedBalancer(
-            client._load_balancer, reliable.health, lambda: _current_attempt.get().tried
-        )
-    return reliable
+    """A client of the same kind and servers, whose failed requests are aborted and retried on another server."""
+    reliable_class = type(f"Reliable{type(client).__name__}", (_Reliable, type(client)), {})
+    return reliable_class(client.config, client._load_balancer, retries)

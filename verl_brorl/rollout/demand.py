@@ -1,19 +1,20 @@
 """Dynamic sampling's decisions: which groups to keep, and how many more to start. It sees verdicts only.
 
 Groups are taken in the order of their start. Taking them as they finish would favour short responses.
+A wave is a set of groups that start together.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-# A round asks for this many standard deviations beyond the expected need. Groups that are not needed get cancelled,
-# whereas another round leaves the servers idle behind its longest response.
+# A wave asks for this many standard deviations beyond the expected need. Groups that are not needed get cancelled,
+# whereas another wave leaves the servers idle behind its longest response.
 _MARGIN = 0.75
 # How much of the earlier steps' evidence is carried into the next step.
 _MEMORY = 0.6
-# A round is at most this many batches, however few groups have been kept.
-_LARGEST_ROUND = 4
+# A wave is at most this many batches, however few groups have been kept.
+_LARGEST_WAVE = 4
 
 Verdicts = Sequence[bool | None]  # for each group started: kept, dropped, or None while it runs
 
@@ -49,4 +50,4 @@ class KeepRate:
         if missing <= math.sqrt(running * share * (1 - share)) or (running and evidence < 0.75 * wanted):
             return 0
         spread = math.sqrt((wanted - kept) * (1 - share))
-        return min(math.ceil((missing + _MARGIN * spread) / share), _LARGEST_ROUND * wanted)
+        return min(math.ceil((missing + _MARGIN * spread) / share), _LARGEST_WAVE * wanted)

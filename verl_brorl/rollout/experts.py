@@ -1,4 +1,4 @@
-"""Which of a prompt's traces may take an expert's place, and why the others may not."""
+"""Fills a job's places for experts with the prompt's traces, and records why any could not be used."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,18 +6,17 @@ from itertools import zip_longest
 from typing import Any
 
 import numpy as np
+import torch
+from verl.experimental.agent_loop import AgentLoopOutput
 
+from verl_brorl.rollout.generation import Generator
+from verl_brorl.rollout.jobs import Job
 from verl_brorl.rollout.results import Fault, Reward
+from verl_brorl.rollout.reward_client import RewardPool
 from verl_brorl.rollout.traces import TraceEncoder, read_traces
+from verl_brorl.rollout.trajectory import Trajectory
+from verl_brorl.rows import Outcome
 
-# What becomes of an expert's place, and the cure when it is that of most.
-CURES = {
-    "missing": "the column brorl.expert.key is empty there",
-    "too_long": "raise data.max_response_length",
-    "unrewarded": "the reward function rejects them, and `verl-brorl check` shows which",
-    "unscored": "the reward function failed on them",
-    "bad_log_probs": "brorl.expert.log_probs_key must hold one log-probability for each token, the stop token included",
-}
 _ROUNDING = 1e-4
 
 
@@ -52,12 +51,53 @@ def _teacher_lists(cell: Any) -> list[Any]:
     return [cell] if any(np.isscalar(value) for value in cell) else list(cell)
 
 
-def is_correct(reward: Reward) -> bool:
-    return bool(reward.info.get("acc", reward.score) > 0)
-
-
-def refusal(reward: Reward | Fault | None) -> Fault | None:
+def _refusal(reward: Reward | Fault | None) -> Fault | None:
     """Why a scored trace may not be used, if there is a reason."""
     if not isinstance(reward, Reward):
         return Fault("unscored", reward.cause if reward else "")
-    return None if is_correct(reward) else Fault("unrewarded", f"a score of {reward.score:g}")
+    return None if reward.is_right else Fault("unrewarded", f"a score of {reward.score:g}")
+
+
+class ExpertRows:
+    def __init__(self, generator: Generator, rewards: RewardPool) -> None:
+        self._generator, self._rewards, self._config = generator, rewards, generator.rollout_config
+        self._encoder = TraceEncoder(generator.tokenizer, generator.model_config.generation_config)
+
+    async def fill_places(self, job: Job, unanswered: AgentLoopOutput, outcome: Outcome) -> list[Trajectory]:
+        """The first traces that fit and earn a reward, up to the number of places."""
+        experts: list[Trajectory] = []
+        refused: list[Fault] = []
+        limit = self._config.response_length
+        for candidate in candidates(self._encoder, unanswered.prompt_ids, job.expert_cell, job.teacher_cell, limit):
+            if isinstance(candidate, Fault):
+                refused.append(candidate)
+                continue
+            expert = self._expert(job, job.rollouts[len(experts)], unanswered, candidate)
+            await self._rewards.score(job, [expert])
+            if fault := _refusal(expert.reward):
+                refused.append(fault)
+                continue
+            experts.append(expert)
+            if len(experts) == job.expert_places:
+                break
+        unfilled = job.expert_places - len(experts)
+        outcome.experts.update(
+            ["used"] * len(experts) + ([f.kind for f in refused] + ["missing"] * unfilled)[:unfilled]
+        )
+        outcome.expert_notes = {fault.kind: fault.cause for fault in refused}
+        return experts
+
+    def _expert(self, job: Job, number: int, unanswered: AgentLoopOutput, candidate: Candidate) -> Trajectory:
+        length = len(candidate.token_ids)
+        log_probs = candidate.teacher_log_probs or [0.0] * length
+        answer: dict[str, Any] = {
+            "response_ids": candidate.token_ids,
+            "response_mask": [1] * length,
+            "response_logprobs": log_probs if self._config.calculate_log_probs else None,
+            "reward_score": None,
+            "extra_fields": {"turn_scores": [], "tool_rewards": []},
+        }
+        expert = self._generator.trajectory(job, number, [unanswered.model_copy(update=answer)])
+        expert.rows[0].is_expert, expert.rows[0].has_teacher = True, candidate.teacher_log_probs is not None
+        expert.fields[0]["response_mask"] = torch.zeros(length, dtype=torch.int64)
+        return expert

@@ -1,18 +1,19 @@
-"""From verl's batch of prompts to the jobs that workers run."""
+"""From verl's batch of prompts to the jobs that workers run, and what the workers report of them."""
 
 import hashlib
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from tensordict import NonTensorData, TensorDict
 
-from verl_brorl.config import ExpertSettings
 from verl_brorl.dataset_columns import cell
-from verl_brorl.rows import TRAIN
+from verl_brorl.methods import Round
+from verl_brorl.rows import TRAIN, Group, Outcome
+from verl_brorl.settings import ExpertSettings
 
 # A job's rows are scored in one call and stored in one write. Larger jobs would save little and spread less evenly.
 ROWS_PER_JOB = 64
@@ -20,7 +21,7 @@ ROWS_PER_JOB = 64
 
 @dataclass
 class Job:
-    """Some of one prompt's rollouts. The first job of a group also has its experts' places."""
+    """Some of one prompt's rollouts. The first job of a round also has its experts' places."""
 
     uid: str
     partition: str
@@ -32,6 +33,13 @@ class Job:
     expert_places: int = 0
     expert_cell: Any = None
     teacher_cell: Any = None
+
+
+@dataclass
+class News:
+    outcomes: list[tuple[str, Outcome]]  # of the jobs that ended, each with its group's uid
+    generated: int  # rollouts, since the last news
+    rested: dict[str, str] = field(default_factory=dict)  # the servers that keep failing, each with its last error
 
 
 def prompts_of(batch: TensorDict) -> Iterator[dict[str, Any]]:
@@ -58,19 +66,20 @@ def _content_of(value: Any) -> str:
 
 
 def split_into_jobs(
-    prompt: dict[str, Any], partition: str, n: int, ordinal: int, expert: ExpertSettings
+    group: Group, round_: Round, prompt: dict[str, Any], ordinal: int, expert: ExpertSettings
 ) -> Iterator[Job]:
-    training = partition == TRAIN
-    greedy = training and not prompt.get("__do_sample__", True)
-    places = min(expert.per_prompt, n - 1) if training and expert.key else 0
+    """The round's rollouts are numbered on from those that the group has."""
+    greedy = group.partition == TRAIN and not prompt.get("__do_sample__", True)
     # Dataset columns go into every reward call and agent loop, which have no use for a long trace.
     left_out = {expert.key, expert.log_probs_key, "validate", "__rollout_n__", "__do_sample__"}
     shared = {name: value for name, value in prompt.items() if name not in left_out}
-    size = max(math.ceil(n / math.ceil(n / ROWS_PER_JOB)), places + 1)
-    for first in range(0, n, size):
-        rollouts = range(first, min(n, first + size))
-        job = Job(prompt["uid"], partition, int(prompt["global_steps"]), ordinal, shared, rollouts, greedy)
-        if first == 0 and places:
-            job.expert_places = places
+    size = max(math.ceil(round_.size / math.ceil(round_.size / ROWS_PER_JOB)), round_.experts + 1)
+    numbers = range(group.size, group.size + round_.size)
+    for first in range(0, round_.size, size):
+        job = Job(
+            group.uid, group.partition, int(prompt["global_steps"]), ordinal, shared, numbers[first:][:size], greedy
+        )
+        if first == 0 and round_.experts:
+            job.expert_places = round_.experts
             job.expert_cell, job.teacher_cell = cell(prompt, expert.key), cell(prompt, expert.log_probs_key)
         yield job

@@ -5,12 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from verl_brorl.extras import is_finite, plain
+from verl_brorl.rewards.spec import is_right
 
 
 @dataclass
 class Reward:
     score: float
     info: dict[str, Any]
+
+    @property
+    def is_right(self) -> bool:
+        return is_right(self.score, self.info.get("acc"))
 
 
 @dataclass

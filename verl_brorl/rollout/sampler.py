@@ -5,18 +5,17 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import transfer_queue as tq
+from omegaconf import DictConfig
 from transfer_queue import KVBatchMeta
 
 from verl_brorl.config import filter_metric, scores_after_sampling
-from verl_brorl.rollout import tally
+from verl_brorl.rollout import group_metrics
 from verl_brorl.rollout.demand import KeepRate
+from verl_brorl.rollout.groups import GroupBook
 from verl_brorl.rows import VALIDATION, Group, StepReport
-
-if TYPE_CHECKING:
-    from verl_brorl.rollout.manager import LargeNRolloutManager
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +28,8 @@ def batch_of(partition: str, groups: Sequence[Group]) -> KVBatchMeta:
 
 
 class BaseSampler:
-    def __init__(self, manager: "LargeNRolloutManager") -> None:
-        self.manager, self.config, self.limits = manager, manager.config, manager.settings.rollout
+    def __init__(self, config: DictConfig, book: GroupBook) -> None:
+        self.config, self.book, self.limits = config, book, book.settings.rollout
         self.validated: dict[str, Group] = {}
         self._filters = filter_metric(self.config) is not None
         self._keep_rate = KeepRate()
@@ -38,23 +37,31 @@ class BaseSampler:
         self._counts: Counter[str] = Counter()
         self._last_progress = time.monotonic(), 0
 
-    def state_dict(self) -> dict[str, float]:
-        return asdict(self._keep_rate)
+    def state_dict(self) -> dict[str, Any]:
+        with self.book.lock:
+            return asdict(self._keep_rate) | {"plans": {self.book.settings.plan: self.book.plan.state_dict()}}
 
-    def load_state_dict(self, state: dict[str, float]) -> None:
-        self._keep_rate = KeepRate(**state)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A plan that the checkpoint's run did not use starts afresh."""
+        self._keep_rate = KeepRate(state["kept"], state["judged"])
+        if plan_state := state.get("plans", {}).get(self.book.settings.plan):
+            self.book.plan.load_state_dict(plan_state)
 
     def report_step(self) -> StepReport:
-        report = tally.report(
+        with self.book.lock:
+            self.book.plan.observe(self._judged)
+        report = group_metrics.report(
             self._judged,
             n=self.config.actor_rollout_ref.rollout.n,
-            with_experts=self.manager.settings.expert.key is not None,
+            with_experts=self.book.settings.expert.key is not None,
             scored=not scores_after_sampling(self.config),
         )
         report.metrics |= {f"brorl/sampling/{name}": count for name, count in self._counts.items()}
-        report.metrics["brorl/rollout/rested_replicas"] = self.manager.count_rested()
+        report.metrics["brorl/rollout/rested_replicas"] = self.book.count_rested()
         kept = [group for group in self._judged if self._is_kept(group)]
-        report.metrics["brorl/sampling/distinct_prompts"] = tally.count_distinct_prompts(kept, warn=self._filters)
+        report.metrics["brorl/sampling/distinct_prompts"] = group_metrics.count_distinct_prompts(
+            kept, warn=self._filters
+        )
         self._judged, self._counts = [], Counter()
         return report
 
@@ -65,29 +72,29 @@ class BaseSampler:
         for group in groups:
             while not group.done:
                 self._wait("validation", groups, planned, f"of {len(groups)}")
-            self.validated[group.uid] = self.manager.groups.pop(group.uid)
+            self.validated[group.uid] = self.book.groups.pop(group.uid)
             yield group
         tq.kv_clear(keys=[group.uid for group in groups], partition_id=VALIDATION)
-        tally.check_losses(groups, planned, self.limits.max_lost_share)
-        tally.warn_of_losses(groups)
+        group_metrics.check_lost_rows(groups, planned, self.limits.max_lost_share)
+        group_metrics.warn_of_lost_rows(groups)
 
     def _sample_validation(self) -> tuple[KVBatchMeta, dict[str, Any]]:
         return batch_of(VALIDATION, list(self.validation_groups())), {}
 
     def _groups_of(self, partition: str) -> list[Group]:
-        return [group for group in self.manager.groups.values() if group.partition == partition]
+        return [group for group in self.book.groups.values() if group.partition == partition]
 
     def _is_kept(self, group: Group) -> bool:
-        return group.is_usable and (not self._filters or tally.is_informative(group.outcome.rows))
+        return group.is_usable and (not self._filters or group_metrics.is_informative(group.outcome.rows))
 
     def _start_progress(self) -> None:
-        self._last_progress = time.monotonic(), self.manager.generated
+        self._last_progress = time.monotonic(), self.book.generated
 
     def _wait(self, label: str, groups: Sequence[Group], planned: int, detail: str, timeout_s: float = 2.0) -> None:
-        tally.check_losses(groups, planned, self.limits.max_lost_share)
-        self.manager.wait(timeout_s)
+        group_metrics.check_lost_rows(groups, planned, self.limits.max_lost_share)
+        self.book.wait(timeout_s)
         since, generated = self._last_progress
         if (seconds := time.monotonic() - since) >= PROGRESS_INTERVAL_S:
-            done, rate = sum(group.done for group in groups), (self.manager.generated - generated) / seconds
+            done, rate = sum(group.done for group in groups), (self.book.generated - generated) / seconds
             logger.info("%s: %d groups done %s, %.1f rollouts/s", label, done, detail, rate)
             self._start_progress()

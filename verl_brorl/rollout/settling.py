@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from omegaconf import DictConfig
 
-from verl_brorl.config import Settings, filter_metric, need_for_rollout_log_probs, stock_path_cause
+from verl_brorl.config import filter_metric, need_for_rollout_log_probs, stock_path_cause
 from verl_brorl.errors import UsageError
 from verl_brorl.extras import without_reward
-from verl_brorl.rewards.length import length_term
-from verl_brorl.rollout.experts import is_correct
 from verl_brorl.rollout.jobs import Job
+from verl_brorl.rollout.length_term import length_term
 from verl_brorl.rollout.results import Fault, Reward, number_fault
 from verl_brorl.rollout.trajectory import Trajectory
 from verl_brorl.rows import TRAIN, Outcome
+from verl_brorl.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ class Settler:
         for row, fields in zip(trajectory.rows, trajectory.fields, strict=True):
             fields["rm_scores"] = torch.zeros(row.response_len)
             fields["rm_scores"][-1] = row.score = score
-            row.correct, row.filter_value = is_correct(reward), filter_value
+            row.correct, row.filter_value = reward.is_right, filter_value
         return reward
 
     def _filter_value(self, job: Job, reward: Reward) -> float | Fault:

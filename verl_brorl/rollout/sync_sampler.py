@@ -2,27 +2,33 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import transfer_queue as tq
+from omegaconf import DictConfig
 from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.v1.replay_buffer import DAPO_FILTERED_REWARD_COUNTS_KEY
 
-from verl_brorl.rollout import tally
+from verl_brorl.rollout import group_metrics
 from verl_brorl.rollout.demand import needed_prefix
+from verl_brorl.rollout.groups import GroupBook
 from verl_brorl.rollout.sampler import BaseSampler, batch_of
 from verl_brorl.rows import TRAIN, Group
 
-if TYPE_CHECKING:
-    from verl_brorl.rollout.manager import LargeNRolloutManager
-
 
 class SyncSampler(BaseSampler):
-    def __init__(self, manager: "LargeNRolloutManager", stock_buffer: Any, abort_requests: Callable[[], None]) -> None:
-        super().__init__(manager)
+    def __init__(
+        self,
+        config: DictConfig,
+        book: GroupBook,
+        stock_buffer: Any,
+        cancel: Callable[[list[Group]], None],
+        drain_servers: Callable[[], None],
+    ) -> None:
+        super().__init__(config, book)
         self._start_groups: Callable[[int], int] = stock_buffer.refill_fn
         self._refills = self._filters or stock_buffer.sync_refill_failed_groups
-        self._abort_requests = abort_requests
+        self._cancel, self._drain_servers = cancel, drain_servers
 
     def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[KVBatchMeta, dict[str, Any]]:
         if partition_id != TRAIN:
@@ -36,7 +42,7 @@ class SyncSampler(BaseSampler):
         if not kept:
             raise RuntimeError("No group of this step has enough rows left to train on. See the lost rollouts above.")
         unused = [row.key for group in dropped + surplus for row in group.outcome.rows]
-        tq.kv_clear(keys=[self.manager.groups.pop(group.uid).uid for group in started] + unused, partition_id=TRAIN)
+        tq.kv_clear(keys=[self.book.groups.pop(group.uid).uid for group in started] + unused, partition_id=TRAIN)
         self._judged += judged
         self._keep_rate.remember(verdicts)
         self._counts.update(started=len(started), kept=len(kept), cancelled=len(surplus))
@@ -54,7 +60,7 @@ class SyncSampler(BaseSampler):
                 for group, verdict in zip(groups, verdicts, strict=True)
             ]
             if (needed := needed_prefix(verdicts, wanted)) is not None:
-                self.manager.cancel(groups[needed:])
+                self._cancel(groups[needed:])
                 groups, verdicts = groups[:needed], verdicts[:needed]
             elif count := self._groups_to_start(verdicts, wanted):
                 self._start_groups(count)
@@ -64,9 +70,9 @@ class SyncSampler(BaseSampler):
                 break
             detail = f"of {len(groups)}, {verdicts.count(True)} kept of the {wanted} needed"
             self._wait(f"step {step}", groups, planned, detail)
-        tally.check_losses(groups, planned, self.limits.max_lost_share)
+        group_metrics.check_lost_rows(groups, planned, self.limits.max_lost_share)
         if self._refills and needed is None:
-            raise tally.nothing_found(groups, verdicts.count(True), wanted, self.limits.max_prompts_factor)
+            raise group_metrics.nothing_found(groups, verdicts.count(True), wanted, self.limits.max_prompts_factor)
         return groups, verdicts
 
     def _groups_to_start(self, verdicts: list[bool | None], wanted: int) -> int:
@@ -78,11 +84,9 @@ class SyncSampler(BaseSampler):
     def _stop(self, surplus: list[Group]) -> None:
         """verl puts the servers to sleep next, which waits for every request that they hold."""
         while not all(group.done for group in surplus):
-            self.manager.wait(1.0)
-        wait_s = 0.0
-        while surplus and not self.manager.is_idle(wait_s):
-            self._abort_requests()  # again if a request was on its way to a server
-            wait_s = 0.5
+            self.book.wait(1.0)
+        if surplus:
+            self._drain_servers()
 
 
 def _stock_metrics(dropped: list[Group], surplus: list[Group]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from tensordict import NonTensorStack, TensorDict
 from verl.experimental.agent_loop import AgentLoopOutput
 
 from verl_brorl.rollout.results import Fault, Reward
-from verl_brorl.rollout.scorer import Turn
+from verl_brorl.rollout.reward_actor import Turn
 from verl_brorl.rows import Row, ragged
 
 _SPECULATION = ("spec_num_draft_tokens", "spec_num_accepted_tokens", "spec_num_verify_steps")
@@ -55,17 +55,19 @@ def token_fields(output: AgentLoopOutput) -> dict[str, Any]:
     return fields
 
 
-def describe(key: str, output: AgentLoopOutput, step: int, is_final: bool) -> Row:
+def describe(uid: str, number: int, index: int, output: AgentLoopOutput, step: int, is_final: bool) -> Row:
     extra = output.extra_fields
     oldest, newest = extra.get("min_global_steps"), extra.get("max_global_steps")
     return Row(
-        key,
+        uid,
+        number,
+        index,
         prompt_len=len(output.prompt_ids),
         response_len=len(output.response_ids),
         loss_tokens=sum(output.response_mask),
         num_turns=output.num_turns,
         global_steps=step,
-        # Experts, and agent loops that do not pass the versions on, count as fresh.
+        # A row that does not say which weights wrote it, such as an expert, counts as the latest weights' work.
         min_global_steps=step - 1 if oldest is None else oldest,
         max_global_steps=step - 1 if newest is None else newest,
         is_final=is_final,

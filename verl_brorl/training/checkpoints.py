@@ -1,10 +1,9 @@
-"""What the plugin adds to verl's checkpoints, and the reference reset whose result it saves.
+"""What the plugin adds to verl's checkpoints, and how many of them it keeps.
 
 All of it is written before verl's own files, so verl's marker of the latest step vouches for it too.
 """
 
 import json
-import logging
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,48 +11,30 @@ from types import MappingProxyType
 from typing import Any
 
 import transfer_queue as tq
-from transfer_queue import KVBatchMeta
-from verl.trainer.ppo.utils import Role
 from verl.trainer.ppo.v1 import PPOTrainer
 
-from verl_brorl.config import Settings
 from verl_brorl.errors import UsageError
-from verl_brorl.rows import TRAIN, Sampler
+from verl_brorl.rows import TRAIN, Sampler, parse_key
+from verl_brorl.settings import Settings
 from verl_brorl.training import checkpoint_folders as folders
 from verl_brorl.training.checkpoint_folders import STATE_FILE, mend_marker
 
-logger = logging.getLogger(__name__)
-
 STATE_VERSION = 1  # a new field does not raise it, since readers pass over those
-# Inside the actor's folder, so that it goes when max_actor_ckpt_to_keep removes that.
-REFERENCE_FOLDER = "actor/reference"
 
 
 class Checkpoints(PPOTrainer):
     replay_buffer: Sampler
     settings: Settings
-    _reference_step = 0  # the step whose weights the reference has; 0 for the model that the run started from
     _loaded_state: Mapping[str, Any] = MappingProxyType({})  # empty in a fresh run, and from a checkpoint of stock verl
     _resumed_in_place = False  # from a checkpoint in the run's own folder
     _saved_steps: tuple[int, ...] = ()
-
-    def _compute_ref_log_prob(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
-        # Here rather than between steps, because now the rollout servers have given up their GPU memory.
-        if every := self.settings.reference_reset_every:
-            finished = self.global_steps - 1
-            if finished % every == 0 and finished > self._reference_step:
-                self.actor_rollout_wg.reset_reference()
-                self._reference_step = finished
-                logger.info("The reference now has the weights of step %d", finished)
-            metrics["brorl/reference_step"] = self._reference_step
-        return super()._compute_ref_log_prob(batch, metrics)
 
     @property
     def _run_folder(self) -> Path:
         return Path(self.config.trainer.default_local_dir)
 
     def _state_to_save(self) -> dict[str, Any]:
-        return {"reference_step": self._reference_step, "sampler": self.replay_buffer.state_dict()}
+        return {"sampler": self.replay_buffer.state_dict()}
 
     def _save_checkpoint(self) -> None:
         folder = folders.step_folder(self._run_folder, self.global_steps)
@@ -77,8 +58,6 @@ class Checkpoints(PPOTrainer):
         trainer = self.config.trainer
         folder.mkdir(parents=True, exist_ok=True)
         (folder / STATE_FILE).write_text(json.dumps({"version": STATE_VERSION, **self._state_to_save()}))
-        if self._reference_step:
-            self.actor_rollout_wg.save_reference(str(folder / REFERENCE_FOLDER))
         # Told to keep one, verl deletes the last whole checkpoint before the new one is whole.
         saves_now = not self.config.actor_rollout_ref.actor.checkpoint.async_save
         roles = [role for role in folders.ROLES if saves_now and trainer[f"max_{role}_ckpt_to_keep"] == 1]
@@ -98,8 +77,6 @@ class Checkpoints(PPOTrainer):
 
     def _load_checkpoint(self) -> None:
         trainer = self.config.trainer
-        if self.settings.reference_reset_every:  # now, rather than days later at the first reset
-            self.actor_rollout_wg.check_reference_matches()
         if trainer.resume_mode == "auto":
             mend_marker(self._run_folder)
         super()._load_checkpoint()
@@ -116,24 +93,15 @@ class Checkpoints(PPOTrainer):
         self._loaded_state = state = json.loads((folder / STATE_FILE).read_text())
         if state["version"] > STATE_VERSION:
             raise UsageError(f"{folder} was saved by a newer verl-brorl. Upgrade the package to resume from it.")
-        if state["reference_step"] and self.use_reference_policy:
-            if self.ref_in_actor or Role.ActorRolloutRef not in self.role_worker_mapping:
-                raise UsageError(
-                    f"{folder} holds a reference that was reset, which cannot be loaded under LoRA or "
-                    f"actor_rollout_ref.hybrid_engine=false. Resume without those, or delete {STATE_FILE} there to go "
-                    "on with actor_rollout_ref.model.path as the reference."
-                )
-            self.actor_rollout_wg.load_reference(str(folder / REFERENCE_FOLDER))
-            self._reference_step = state["reference_step"]
 
     def _reissue_inflight_prompts(self, partition_id: str = TRAIN) -> int:
         """Groups that stock verl left in an async checkpoint lack our tags, so they are generated again."""
         if self.trainer_mode != "sync":
             tags = tq.kv_list(partition_id).get(partition_id, {})
-            foreign = {key.partition("_")[0] for key, tag in tags.items() if "_" in key and "loss_tokens" not in tag}
-            if uids := list(foreign & tags.keys()):
+            uid_of = {key: parse_key(key)[0] for key, tag in tags.items() if not tag.get("is_prompt")}
+            if uids := list({uid for key, uid in uid_of.items() if "loss_tokens" not in tags[key]} & tags.keys()):
                 tq.kv_batch_put(uids, partition_id, tags=[{"status": "pending"}] * len(uids))
             # verl saves the step's own rows too, though their groups are gone and nothing will ever clear them.
-            if orphans := [key for key in tags if key.partition("_")[0] not in tags]:
+            if orphans := [key for key, uid in uid_of.items() if uid not in tags]:
                 tq.kv_clear(orphans, partition_id)
         return super()._reissue_inflight_prompts(partition_id)

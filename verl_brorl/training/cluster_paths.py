@@ -33,7 +33,7 @@ def agree_on_paths(config: DictConfig) -> None:
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].keys() & {"CPU", "GPU"}]
     if len(nodes) < 2:
         return
-    # Where the nodes agree, their folder holds, as it does in stock verl.
+    # If all nodes have one working folder, relative paths start from it, as in stock verl.
     if len(set(_on_each(nodes, os.getcwd))) > 1:
         base = os.getenv(LAUNCH_FOLDER_VARIABLE, os.getcwd())
         if changed := anchor_paths(config, base):

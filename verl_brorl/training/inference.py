@@ -96,7 +96,7 @@ class _Agreement:
     """verl's comparison of the actor's and the server's probabilities, from running sums."""
 
     def __init__(self) -> None:
-        self._products = torch.zeros(4, 4, dtype=torch.float64)  # of 1, the two probabilities, and their distance
+        self._products = torch.zeros(4, 4, dtype=torch.float64)  # sums of products of the columns in `add`
         self._largest = 0.0
 
     def add(self, actor_log_probs: Tensor, server_log_probs: Tensor, mask: Tensor) -> None:

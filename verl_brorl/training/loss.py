@@ -16,7 +16,8 @@ from verl.workers.utils.losses import ppo_loss
 from verl.workers.utils.padding import no_padding_2_padding
 
 from verl_brorl import core
-from verl_brorl.core.losses import estimated_teacher_log_prob, importance_ratio
+from verl_brorl.core.losses import estimated_teacher_log_prob
+from verl_brorl.methods import ExpertLoss, ExpertTokens
 
 # Fields with one number a row, which the advantage stage writes.
 IS_EXPERT, HAS_TEACHER, ROW_WEIGHT, TOKEN_DENOMINATOR = "is_expert", "has_teacher", "row_weight", "token_denominator"
@@ -29,7 +30,7 @@ EXPERT_SUMS = ("tokens", "ratio", "exploration_weight", "unlikely_share")
 class ActorLoss:
     config: Any  # verl's ActorConfig
     gamma: float  # 0 leaves the exploration weight out
-    ratio: str  # a value of brorl.expert.ratio, or luffy
+    expert_loss: ExpertLoss
 
     def __call__(
         self, model_output: dict[str, Tensor], data: TensorDict, dp_group: Any = None
@@ -88,22 +89,15 @@ class ActorLoss:
             teacher_log_prob = torch.where(
                 data[HAS_TEACHER][:, None], _padded(data, "rollout_log_probs"), teacher_log_prob
             )
-        ratio = self._ratio(log_prob, old_log_prob, teacher_log_prob)
-        weight = core.exploration_weight(log_prob, self.gamma)
-        losses = -_padded(data, "advantages") * weight * ratio
+        tokens = ExpertTokens(log_prob, old_log_prob, teacher_log_prob, _padded(data, "advantages"), self.gamma)
+        losses = self.expert_loss.loss(tokens)
         loss = self._aggregate(losses, mask)
         if ROW_WEIGHT in data:
             loss = _with_value(loss, self._aggregate(losses.detach() * data[ROW_WEIGHT][:, None], mask))
-        statistics = (mask, ratio.detach(), weight, log_prob.detach().float().exp() < UNLIKELY_PROBABILITY)
+        with torch.no_grad():
+            ratio, weight = self.expert_loss.ratio(tokens), core.exploration_weight(log_prob, self.gamma)
+            statistics = (mask, ratio, weight, log_prob.float().exp() < UNLIKELY_PROBABILITY)
         return loss, torch.stack([(values * mask).sum().float() for values in statistics]).tolist()
-
-    def _ratio(self, log_prob: Tensor, old_log_prob: Tensor, teacher_log_prob: Tensor) -> Tensor:
-        if self.ratio == "mis":
-            return core.mis_ratio(log_prob, old_log_prob, teacher_log_prob)
-        if self.ratio == "luffy":
-            return core.luffy_ratio(log_prob)
-        writers = {"old_policy": old_log_prob, "teacher": teacher_log_prob, "oracle": torch.zeros_like(old_log_prob)}
-        return importance_ratio(log_prob, writers[self.ratio])
 
     def _aggregate(self, losses: Tensor, mask: Tensor) -> Tensor:
         """As the policy loss aggregates the policy's own tokens. Two of verl's ignore `loss_agg_mode`."""

@@ -5,7 +5,7 @@ A step takes as many optimiser steps as its full batch would, however many rows 
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -24,15 +24,26 @@ def by_group(rows: Sequence[TrainRow]) -> list[TrainRow]:
     return sorted(rows, key=lambda row: (first_seen[row.uid], row.position))
 
 
-def cut(rows: Sequence[TrainRow], planned_rows: int, mini_batch_rows: int) -> list[list[TrainRow]]:
+def prompts_per_mini_batch(prompts: int, size: int, rows: Sequence[TrainRow]) -> list[int]:
+    """As in verl, the last may be smaller, and agent loops with several outputs make for more mini-batches."""
+    if (rollouts := sum(row.is_final for row in rows)) < len(rows):
+        return [1] * math.ceil(prompts * len(rows) / (size * rollouts))
+    return [min(size, prompts - first) for first in range(0, prompts, size)]
+
+
+def cut(rows: Sequence[TrainRow], proportions: Sequence[int]) -> list[list[TrainRow]]:
     """Consecutive rows, as in verl. Missing rows shorten all mini-batches alike, not the last alone."""
-    full = planned_rows if len(rows) <= planned_rows else round_up(len(rows), mini_batch_rows)
-    edges = [edge * len(rows) // full for edge in (*range(0, full, mini_batch_rows), full)]
+    edges = [edge * len(rows) // sum(proportions) for edge in accumulate(proportions, initial=0)]
     return [list(rows[start:end]) for start, end in pairwise(edges) if start < end]
 
 
 def subsample(
-    rows: Sequence[TrainRow], fraction: float, mini_batches: int, multiple: int, rng: np.random.Generator
+    rows: Sequence[TrainRow],
+    advantages: Sequence[float],
+    fraction: float,
+    mini_batches: int,
+    multiple: int,
+    rng: np.random.Generator,
 ) -> list[list[TrainRow]]:
     """Draws rows by the size of their advantage, sets their weights, and deals them out at random.
 
@@ -40,8 +51,8 @@ def subsample(
     """
     experts, rollouts = [row for row in rows if row.is_expert], [row for row in rows if not row.is_expert]
     count = round_up(max(fraction * len(rows), len(experts) + 1), mini_batches * multiple) - len(experts)
-    sizes = np.array([abs(row.advantage) * row.share_weight for row in rollouts])
-    probabilities = core.inclusion_probabilities(sizes, count)
+    sizes = np.abs(advantages) * [row.share_weight for row in rows]
+    probabilities = core.inclusion_probabilities(sizes[[not row.is_expert for row in rows]], count)
     kept = experts
     for row in rollouts:
         row.sampling_weight = 0.0

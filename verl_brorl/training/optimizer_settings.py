@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
 
-# The rest of a group is state, such as fused Adam's count of steps.
+# The rest of an optimiser's parameter group is state, such as fused Adam's count of steps.
 _SETTINGS = ("lr", "initial_lr", "max_lr", "min_lr", "weight_decay", "betas", "eps", "momentum")
 # A group's rate before the schedule scales it, under FSDP and under Megatron.
 _PEAK_RATES = ("initial_lr", "max_lr", "lr")
@@ -29,7 +29,7 @@ def apply_settings(optimizer: Any, scheduler: Any, configured: GroupSettings, up
     for group, settings in zip(optimizer.param_groups, configured, strict=True):
         group.update(settings)
     if is_megatrons:
-        # verl does not load its state, so it would warm up again.
+        # verl does not load this scheduler's state, so it would warm up again.
         scheduler.step(updates - scheduler.num_steps)
     else:
         scheduler.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]

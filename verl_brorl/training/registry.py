@@ -12,11 +12,12 @@ import ray
 import torch
 from ray.experimental.internal_kv import _internal_kv_put
 from torch import Tensor
-from verl.trainer.ppo.core_algos import agg_loss, register_adv_est, register_policy_loss
+from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY, agg_loss, register_adv_est, register_policy_loss
 from verl.utils.torch_functional import masked_mean
 
 from verl_brorl import core
 from verl_brorl.errors import UsageError
+from verl_brorl.methods import ESTIMATORS, Estimator, Scores
 
 logger = logging.getLogger(__name__)
 
@@ -42,31 +43,34 @@ def group_numbers(uids: Any) -> Tensor:
     return torch.from_numpy(np.unique(uids, return_inverse=True)[1])
 
 
-def _centered(token_level_rewards: Tensor, response_mask: Tensor, index: Any) -> Tensor:
-    rewards, groups = token_level_rewards.sum(-1, dtype=torch.float64), group_numbers(index)
-    # As a drop-in flag we have no earlier place to refuse this.
-    if len(groups) > 1 and torch.bincount(groups[response_mask.any(-1).cpu()], minlength=1).max() == 1:
+def _on_padded_batch(
+    estimator: Estimator, token_level_rewards: Tensor, response_mask: Tensor, index: Any, config: Any = None, **_: Any
+) -> tuple[Tensor, Tensor]:
+    """Stock verl passes no row keys, so here each output of a rollout counts."""
+    assert estimator.function
+    if estimator.explores:
+        warn_without_experts()
+    rewards, tokens = token_level_rewards.sum(-1, dtype=torch.float64), response_mask.sum(-1).double()
+    groups = group_numbers(index).to(rewards.device)
+    # A run without a recipe has no earlier place to refuse this. Padding rows share a group, and have no tokens.
+    of_real_groups = groups[torch.isin(groups, groups[tokens > 0])]
+    if estimator.needs_two_rollouts and 1 < len(of_real_groups) == len(of_real_groups.unique()):
         raise UsageError("Every prompt has one rollout, so every advantage is 0. Raise actor_rollout_ref.rollout.n.")
-    return core.centered_rewards(rewards, groups.to(rewards.device), torch.ones_like(rewards))
-
-
-@register_adv_est("brorl")
-def brorl_advantage(token_level_rewards: Tensor, response_mask: Tensor, index: Any, **_: Any) -> tuple[Tensor, Tensor]:
-    """Reward minus group mean, normalised over the batch's trajectories. verl's padding rows have no tokens."""
-    is_real = response_mask.any(-1).double()
-    advantages = core.batch_normalized(_centered(token_level_rewards, response_mask, index), is_real).nan_to_num()
+    advantages = estimator.function(
+        Scores(rewards, groups, torch.ones_like(rewards), tokens, config or {}, tokens == 0)
+    )
     per_token = advantages.float().unsqueeze(-1) * response_mask
     return per_token, per_token
 
 
-@register_adv_est("exploration")
-def exploration_advantage(
-    token_level_rewards: Tensor, response_mask: Tensor, index: Any, **_: Any
-) -> tuple[Tensor, Tensor]:
-    """Reward minus group mean. The weight on expert tokens needs the current policy, so the loss applies it."""
-    warn_without_experts()
-    per_token = _centered(token_level_rewards, response_mask, index).float().unsqueeze(-1) * response_mask
-    return per_token, per_token
+def register_estimators() -> None:
+    """Gives verl each estimator in the table that it lacks. `brorl.modules` may have added some since the last call."""
+    for name, estimator in ESTIMATORS.items():
+        if name not in ADV_ESTIMATOR_REGISTRY:
+            register_adv_est(name)(functools.partial(_on_padded_batch, estimator))
+
+
+register_estimators()
 
 
 @register_policy_loss("luffy")

@@ -10,7 +10,7 @@ from ray.exceptions import RayError
 from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.v1 import PPOTrainer
 
-from verl_brorl.config import Settings
+from verl_brorl.settings import Settings
 from verl_brorl.training.checkpoint_folders import how_to_resume
 from verl_brorl.training.watchdog import Watchdog
 
@@ -58,7 +58,7 @@ class Supervision(PPOTrainer):
 
     def _find_stall(self) -> str | None:
         # verl adds to its timings whenever a stage ends.
-        state = self.global_steps, dict(getattr(self, "timing_raw", {})), self.agent_loop_manager.progress
+        state = self.global_steps, dict(getattr(self, "timing_raw", {})), self.agent_loop_manager.book.progress
         if state != self._last_movement[0]:
             self._last_movement = state, time.monotonic()
         limit, seconds = self.settings.rollout.silence_timeout_s, time.monotonic() - self._last_movement[1]

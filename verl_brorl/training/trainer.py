@@ -1,47 +1,59 @@
 """The plugin's trainer: one mixin around each of verl's three. Importing this module registers them."""
 
 import logging
-from typing import Any
+from typing import Any, Self
 
 import ray
 from omegaconf import DictConfig
-from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.utils import Role
 from verl.trainer.ppo.v1 import PPOTrainerColocateAsync, PPOTrainerSeparateAsync, PPOTrainerSync, register_trainer
 from verl.utils.config import omega_conf_to_dataclass
 
-from verl_brorl.config import filter_metric, scores_after_sampling, stock_path_cause
+from verl_brorl.config import (
+    estimator_of,
+    expert_loss_name,
+    filter_metric,
+    load_settings,
+    scores_after_sampling,
+    stock_path_cause,
+)
 from verl_brorl.dataset_columns import has_column
 from verl_brorl.errors import UsageError
+from verl_brorl.methods import EXPERT_LOSSES
 from verl_brorl.refusals import check_settings
-from verl_brorl.rows import TRAIN
+from verl_brorl.training.bounded_stages import BoundedStages
 from verl_brorl.training.cluster_paths import agree_on_paths
 from verl_brorl.training.loss import ActorLoss
 from verl_brorl.training.model_worker import DetachedModelWorker, ModelWorker
-from verl_brorl.training.registry import claim_expert_warning, warn_without_experts
+from verl_brorl.training.reference import ReferenceResets
+from verl_brorl.training.registry import claim_expert_warning, register_estimators, warn_without_experts
 from verl_brorl.training.resuming import Resuming
-from verl_brorl.training.stages import BoundedStages
 from verl_brorl.training.step_records import StepRecords
-from verl_brorl.training.store import TrainRow
+from verl_brorl.training.stock_stages import StockStages
 from verl_brorl.training.supervision import Supervision
-from verl_brorl.training.transcripts import transcripts
 from verl_brorl.training.validation import Validation
 
 logger = logging.getLogger(__name__)
 
 
-class PluginTrainer(Supervision, Resuming, StepRecords, Validation):
+class PluginTrainer(Supervision, ReferenceResets, Resuming, StepRecords, Validation):
     worker_class: type = ModelWorker
-    _step_rows: list[TrainRow]
+
+    def __new__(cls, config: DictConfig) -> Self:
+        """Adds the stages as the last base, because verl's class for separate_async wraps one of them."""
+        load_settings(config)  # imports brorl.modules, which may add the estimator
+        stages = StockStages if stock_path_cause(config) else BoundedStages
+        return super().__new__(type(cls.__name__, (cls, stages), {}))
 
     def __init__(self, config: DictConfig) -> None:
         self.settings = check_settings(config)
+        register_estimators()
         # verl reads the mode from the trainer's name.
         config.trainer.v1.trainer_mode = self.settings.mode
         super().__init__(config)
         if self.settings.expert.key:
             claim_expert_warning()
-        elif config.algorithm.adv_estimator == "exploration":
+        elif estimator_of(config).explores:
             warn_without_experts()
         if cause := stock_path_cause(config):
             logger.warning("%s uses verl's own stages, which pad the whole batch in the driver's memory.", cause)
@@ -71,7 +83,7 @@ class PluginTrainer(Supervision, Resuming, StepRecords, Validation):
 
     def _setup(self) -> None:
         agree_on_paths(self.config)
-        # The manager starts reward.num_workers scorers of its own. One of verl's tells it where a reward model is.
+        # The manager starts reward actors of its own, and needs one of verl's only to learn where a reward model is.
         reward, workers = self.config.reward, self.config.reward.num_workers
         if not scores_after_sampling(self.config):
             reward.num_workers = int(reward.reward_model.enable)
@@ -82,11 +94,10 @@ class PluginTrainer(Supervision, Resuming, StepRecords, Validation):
         self._open_run_log()
 
     def _actor_loss(self) -> ActorLoss:
-        actor, expert = omega_conf_to_dataclass(self.config.actor_rollout_ref.actor), self.settings.expert
         return ActorLoss(
-            actor,
-            gamma=expert.gamma if self.config.algorithm.adv_estimator == "exploration" else 0.0,
-            ratio="luffy" if actor.policy_loss.loss_mode == "luffy" else expert.ratio,
+            omega_conf_to_dataclass(self.config.actor_rollout_ref.actor),
+            gamma=self.settings.expert.gamma if estimator_of(self.config).explores else 0.0,
+            expert_loss=EXPERT_LOSSES[expert_loss_name(self.config, self.settings)],
         )
 
     def fit(self, agent_loop_manager: Any) -> None:
@@ -99,33 +110,21 @@ class PluginTrainer(Supervision, Resuming, StepRecords, Validation):
         self.checkpoint_manager.abort_replicas(reject_request=True)
         self.checkpoint_manager.resume_generation_replicas()
 
-    def _log_rollout_data(self, batch: KVBatchMeta, timing_raw: dict[str, float], rollout_data_dir: str) -> None:
-        if stock_path_cause(self.config):
-            super()._log_rollout_data(batch, timing_raw, rollout_data_dir)
-            return
-        rows = self._step_rows
-        columns = {"uid": [row.key for row in rows]} | {
-            name: [getattr(row, name) for row in rows] for name in ("is_expert", "correct", "advantage", "weight")
-        }
-        inputs, outputs, golds = zip(*transcripts(rows, TRAIN, self.tokenizer), strict=True)
-        self._dump_generations(inputs, outputs, golds, [row.score for row in rows], columns, rollout_data_dir)
 
-
-# The stages come after verl's class for the mode, because separate_async wraps one of them.
 @register_trainer("brorl_sync")
-class SyncTrainer(PluginTrainer, PPOTrainerSync, BoundedStages):
+class SyncTrainer(PluginTrainer, PPOTrainerSync):
     def prepare_step(self) -> dict[str, Any]:
         """The sampler starts the groups, since it knows how many will be needed."""
         return {}
 
 
 @register_trainer("brorl_colocate_async")
-class ColocateAsyncTrainer(PluginTrainer, PPOTrainerColocateAsync, BoundedStages):
+class ColocateAsyncTrainer(PluginTrainer, PPOTrainerColocateAsync):
     pass
 
 
 @register_trainer("brorl_separate_async")
-class SeparateAsyncTrainer(PluginTrainer, PPOTrainerSeparateAsync, BoundedStages):
+class SeparateAsyncTrainer(PluginTrainer, PPOTrainerSeparateAsync):
     worker_class = DetachedModelWorker
 
     def _setup(self) -> None:

@@ -14,6 +14,7 @@ from verl.utils import tensordict_utils as tu
 from verl_brorl.config import scores_after_sampling
 from verl_brorl.core import pass_at_k, powers_of_two
 from verl_brorl.extras import finite_or_none, is_finite, without_reward
+from verl_brorl.rewards.spec import is_right
 from verl_brorl.rows import VALIDATION, Group, Row, Sampler
 from verl_brorl.run_log import ProblemCount, RunLog
 from verl_brorl.training.store import CHUNK_ROWS
@@ -79,8 +80,8 @@ class Validation(PPOTrainer):
         self._maybe_log_val_generations(inputs, outputs, [result["reward"] for result in results.values()])
         if folder := self.config.trainer.validation_data_dir:
             rows = [row for group in groups for row in sorted(group.outcome.rows, key=lambda row: row.position)]
-            of_rollout = {key.rpartition("_")[0]: result for key, result in results.items()}
-            columns = _columns([of_rollout[row.key.rpartition("_")[0]] | {"uid": row.key} for row in rows])
+            of_rollout = {row.rollout: results[row.key] for row in rows if row.is_final}
+            columns = _columns([of_rollout[row.rollout] | {"uid": row.key} for row in rows])
             inputs, outputs, golds = zip(*(texts[row.key] for row in rows), strict=True)
             self._dump_generations(inputs, outputs, golds, [row.score for row in rows], columns, folder)
 
@@ -90,10 +91,7 @@ class Validation(PPOTrainer):
         metrics = super()._val_metrics_update(data_sources, sample_uids, _measurable(results), *args, **kwargs)
         groups, self.replay_buffer.validated = self.replay_buffer.validated, {}
         rewards = results.get("reward", [])
-        verdicts = [
-            (reward if accuracy is None else accuracy) > 0
-            for reward, accuracy in zip(rewards, results.get("acc", rewards), strict=True)
-        ]
+        verdicts = list(map(is_right, rewards, results.get("acc", rewards)))
         counts = count_problems([groups[uid] for uid in sample_uids], verdicts)
         self.run_log.record_validation(self.global_steps, counts)
         metrics["val-aux/lost_rollouts"] = sum(group.outcome.lost.total() for group in groups.values())

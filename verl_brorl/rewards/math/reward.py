@@ -6,7 +6,7 @@ from typing import Any
 from verl_brorl.rewards.golds import UnusableGold
 from verl_brorl.rewards.math.extraction import extract_answer
 from verl_brorl.rewards.math.judging import judge
-from verl_brorl.rewards.math.usable_golds import gold_fault, gold_problem, usable_golds
+from verl_brorl.rewards.math.usable_golds import gold_problem, usable_golds
 from verl_brorl.rewards.math.verdicts import Limits, Verdict, best
 from verl_brorl.rewards.spec import RewardOptions, RewardSpec, result
 
@@ -43,4 +43,4 @@ def _instruction(prompt: str, worked_solution: str) -> str:
     return ASK_FOR_HASHES if "####" in last_line and "\\boxed" not in last_line else ASK_FOR_BOX
 
 
-MATH = RewardSpec(("*",), _score, gold_fault, gold_problem, _instruction)
+MATH = RewardSpec("math", ("*",), _score, gold_problem, _instruction)

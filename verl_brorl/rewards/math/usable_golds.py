@@ -29,21 +29,13 @@ def usable_golds(ground_truth: Any) -> list[str]:
     return golds
 
 
-def gold_fault(ground_truth: Any) -> str | None:
-    """As `gold_problem`, but it parses nothing."""
+def gold_problem(ground_truth: Any, parse: bool = True) -> str | None:
+    """None if the gold can earn a reward, and otherwise a short reason. Without `parse` it is quick, and sees less."""
     try:
-        usable_golds(ground_truth)
+        golds = usable_golds(ground_truth)
     except UnusableGold as error:
         return str(error)
-    return None
-
-
-def gold_problem(ground_truth: Any) -> str | None:
-    """None if the gold can earn a reward, and otherwise a short reason."""
-    if fault := gold_fault(ground_truth):
-        return fault
-    is_parsed = any(_INTEGER.fullmatch(gold) or _is_understood(gold) for gold in usable_golds(ground_truth))
-    return None if is_parsed else "cannot be parsed"
+    return None if not parse or any(_INTEGER.fullmatch(g) or _is_understood(g) for g in golds) else "cannot be parsed"
 
 
 def _bare_answer(text: str) -> str:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from verl.workers.rollout.router import GlobalRequestLoadBalancer
 
-from verl_brorl.rollout.routing import BatchedBalancer
+from verl_brorl.rollout.balancer import BatchedBalancer
 
 
 def batched(balancer, calls):

@@ -9,18 +9,23 @@ from typing import Any
 from verl_brorl.rollout.health import ServerHealth
 
 Route = tuple[str, Any]  # a server's id and its handle
-Request = tuple[str, frozenset[str]]  # its id, and the servers on which it has failed
+RouteRequest = tuple[str, frozenset[str]]  # its id, and the servers on which it has failed
 
 
 def _release_and_acquire(
-    balancer: Any, released: list[str], requests: list[Request], suspects: set[str], closed: set[str], probed: set[str]
+    balancer: Any,
+    released: list[str],
+    requests: list[RouteRequest],
+    suspects: set[str],
+    closed: set[str],
+    probed: set[str],
 ) -> list[Route]:
     """Runs in the balancer's process, so it routes by the same counts and sticky sessions as ever."""
     for server_id in released:
         balancer.release_server(server_id)
     routes = []
     for request_id, tried in requests:
-        # A probe may well fail, so only a request that has all its retries left is one.
+        # A retry avoids every doubtful server. Only a first attempt may probe one, since it has retries left.
         routes.append(_acquire_avoiding(balancer, request_id, (suspects | tried, tried) if tried else (closed,)))
         closed = closed | (probed & {routes[-1][0]})
     return routes
@@ -48,7 +53,7 @@ class BatchedBalancer:
         """`tried` gives the servers on which the calling request has failed."""
         self._handle, self._health, self._tried = handle, health or ServerHealth(), tried
         self._released: list[str] = []
-        self._waiting: list[tuple[Request, asyncio.Future[Route]]] = []
+        self._waiting: list[tuple[RouteRequest, asyncio.Future[Route]]] = []
         self._sending: asyncio.Task[None] | None = None
         self.acquire_server = SimpleNamespace(remote=self._acquire)
         self.release_server = SimpleNamespace(remote=self._release)

@@ -63,7 +63,7 @@ def _decompress(data: bytes) -> Any:
     return pickle.loads(zlib.decompress(data))
 
 
-class Scorer(RewardLoopWorker):
+class RewardActor(RewardLoopWorker):
     def __init__(self, config: DictConfig, reward_router_address: str | None) -> None:
         super().__init__(config, reward_router_address)
         self._timeout = load_settings(config).rollout.reward_timeout_s

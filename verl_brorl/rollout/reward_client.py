@@ -1,14 +1,17 @@
-"""A worker's side of scoring. When a scorer dies or must be replaced, only the rollouts at fault are lost."""
+"""A worker's side of scoring. When a reward actor dies or must be replaced, only the rollouts at fault are lost."""
 
 import asyncio
+import itertools
 import logging
 from contextlib import suppress
 from typing import Any
 
 from ray.exceptions import RayActorError
 
+from verl_brorl.rollout.jobs import Job
 from verl_brorl.rollout.results import Fault, Reward
-from verl_brorl.rollout.scorer import Turn
+from verl_brorl.rollout.reward_actor import Turn
+from verl_brorl.rollout.trajectory import Trajectory
 
 logger = logging.getLogger(__name__)
 
@@ -21,11 +24,26 @@ _DIED = Fault(
 )
 
 
-class ScorerClient:
-    """No other worker uses this scorer, so holding the lock means that no new call reaches it."""
+class RewardPool:
+    """A worker's reward actors, which take turns. There are none if a reward model scores after sampling."""
 
-    def __init__(self, scorer: Any) -> None:
-        self._scorer = scorer
+    def __init__(self, actors: list[Any]) -> None:
+        self._clients = itertools.cycle([RewardClient(actor) for actor in actors])
+
+    async def score(self, job: Job, trajectories: list[Trajectory]) -> None:
+        """Gives a reward to each that its agent loop left without one."""
+        unscored = {each.rows[0].number: each for each in trajectories if each.reward is None}
+        if unscored and (client := next(self._clients, None)):
+            rewards = await client.score(job.prompt, {number: each.turns for number, each in unscored.items()})
+            for number, trajectory in unscored.items():
+                trajectory.reward = rewards[number]
+
+
+class RewardClient:
+    """No other worker uses this actor, so holding the lock means that no new call reaches it."""
+
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
         self._recovering = asyncio.Lock()
         self._in_flight: set[asyncio.Future[Rewards]] = set()
         self._replacements = 0
@@ -45,12 +63,12 @@ class ScorerClient:
                         rewards |= await self._score_alone(prompt, {number: turns}) or {number: _DIED}
             if _unscored(rollouts, rewards):
                 async with self._recovering:
-                    if replacements == self._replacements:  # or another job has seen to it
+                    if replacements == self._replacements:  # otherwise another job has replaced it meanwhile
                         await self._replace()
         return rewards
 
     async def _ask(self, prompt: dict[str, Any], rollouts: Rollouts) -> Rewards:
-        call = asyncio.ensure_future(self._scorer.score.remote(prompt, rollouts))
+        call = asyncio.ensure_future(self._actor.score.remote(prompt, rollouts))
         self._in_flight.add(call)
         call.add_done_callback(self._in_flight.discard)
         return await call
@@ -73,12 +91,12 @@ class ScorerClient:
         if self._in_flight:
             await asyncio.wait(self._in_flight)
         with suppress(RayActorError):
-            await self._scorer.retire.remote()
+            await self._actor.retire.remote()
         self._replacements += 1
         await self._ready()
 
     async def _ready(self) -> None:
-        await self._scorer.ready.options(max_task_retries=-1).remote()
+        await self._actor.ready.options(max_task_retries=-1).remote()
 
 
 def _unscored(rollouts: Rollouts, rewards: Rewards) -> Rollouts:

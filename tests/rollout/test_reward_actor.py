@@ -1,4 +1,4 @@
-"""The real scorer and its client, with a stand-in for Ray between them."""
+"""The real actor and its client, with a stand-in for Ray between them."""
 
 import asyncio
 import faulthandler
@@ -14,9 +14,9 @@ import pytest
 from ray.exceptions import RayActorError
 from verl.experimental.reward_loop.reward_manager.naive import NaiveRewardManager
 
-from verl_brorl.rollout import scorer as scorer_module
-from verl_brorl.rollout.scorer import Compressed, Scorer, Turn
-from verl_brorl.rollout.scoring import ScorerClient
+from verl_brorl.rollout import reward_actor as reward_actor_module
+from verl_brorl.rollout.reward_actor import Compressed, RewardActor, Turn
+from verl_brorl.rollout.reward_client import RewardClient
 
 PROMPT = {"data_source": "sums", "reward_model": {"ground_truth": "1"}, "extra_info": {}}
 
@@ -45,8 +45,8 @@ def over():
 
 
 @pytest.fixture
-def make_scorer(recipe_with, monkeypatch):
-    """A scorer whose reward function takes the rollout's number. Call it inside the event loop."""
+def make_actor(recipe_with, monkeypatch):
+    """A actor whose reward function takes the rollout's number. Call it inside the event loop."""
     monkeypatch.setattr(faulthandler, "dump_traceback_later", lambda *_, **__: None)  # it would end pytest
 
     def make(function, limit_s, threads=32):
@@ -58,18 +58,18 @@ def make_scorer(recipe_with, monkeypatch):
             tokenizer = SimpleNamespace(decode=lambda ids, **_: ids.tolist()[0])
             self.reward_manager = NaiveRewardManager(self.config, tokenizer, reward)
 
-        monkeypatch.setattr(Scorer, "_init_reward_fn", load)
-        monkeypatch.setattr(scorer_module, "_CONCURRENT_THREADS", threads)
-        return Scorer(recipe_with("grpo", f"brorl.rollout.reward_timeout_s={limit_s}"), None)
+        monkeypatch.setattr(RewardActor, "_init_reward_fn", load)
+        monkeypatch.setattr(reward_actor_module, "_CONCURRENT_THREADS", threads)
+        return RewardActor(recipe_with("grpo", f"brorl.rollout.reward_timeout_s={limit_s}"), None)
 
     return make
 
 
 @pytest.fixture
-def score(make_scorer):
+def score(make_actor):
     def score(function, count, limit_s):
         async def run():
-            return await asyncio.wait_for(make_scorer(function, limit_s).score(PROMPT, rollouts(range(count))), 60)
+            return await asyncio.wait_for(make_actor(function, limit_s).score(PROMPT, rollouts(range(count))), 60)
 
         return kinds(asyncio.run(run()))
 
@@ -130,7 +130,7 @@ def test_a_coroutine_that_ignores_cancellation_or_exits_costs_its_row(score, ove
     assert score(reward, 3, limit_s=0.5) == {0: "reward_timeout", 1: "reward_error", 2: "scored"}
 
 
-def test_the_config_travels_in_few_enough_bytes_for_ray_to_restart_a_scorer(recipe_with):
+def test_the_config_travels_in_few_enough_bytes_for_ray_to_restart_a_actor(recipe_with):
     config = recipe_with("brorl_plus")
     sent = pickle.dumps(Compressed(config))
     assert len(sent) < 50_000
@@ -171,12 +171,12 @@ class Actor:
 
 async def score_jobs(actor, *jobs):
     await actor.restart()
-    client = ScorerClient(actor)
+    client = RewardClient(actor)
     results = await asyncio.wait_for(asyncio.gather(*(client.score(PROMPT, rollouts(job)) for job in jobs)), 60)
     return kinds(dict(itertools.chain.from_iterable(result.items() for result in results)))
 
 
-def test_the_process_is_replaced_before_blocked_threads_pile_up_and_no_row_pays(make_scorer, over):
+def test_the_process_is_replaced_before_blocked_threads_pile_up_and_no_row_pays(make_actor, over):
     calls, blocked_in = Counter(), Counter()
 
     def reward(number):
@@ -186,14 +186,14 @@ def test_the_process_is_replaced_before_blocked_threads_pile_up_and_no_row_pays(
             over.wait()
         return 1
 
-    actor = Actor(lambda: make_scorer(reward, limit_s=0.5))
+    actor = Actor(lambda: make_actor(reward, limit_s=0.5))
     results = asyncio.run(score_jobs(actor, range(40), range(40, 80), range(80, 120)))
     assert results == {number: "reward_timeout" if number % 4 else "scored" for number in range(120)}
     assert set(calls.values()) == {1}
     assert max(blocked_in.values()) < 64
 
 
-def test_the_process_is_replaced_when_a_late_call_goes_on_computing(make_scorer, over):
+def test_the_process_is_replaced_when_a_late_call_goes_on_computing(make_actor, over):
     spent = threading.Event()
 
     def reward(number):
@@ -211,17 +211,17 @@ def test_the_process_is_replaced_when_a_late_call_goes_on_computing(make_scorer,
         await asyncio.to_thread(spent.wait, 30)
         return first | await score_jobs(actor, [1])
 
-    actor = Actor(lambda: make_scorer(reward, limit_s=0.4))
+    actor = Actor(lambda: make_actor(reward, limit_s=0.4))
     assert asyncio.run(run()) == {0: "reward_timeout", 1: "scored"}
     assert actor.starts == 2
 
 
-def test_a_call_that_ends_its_process_costs_its_row_only(make_scorer):
+def test_a_call_that_ends_its_process_costs_its_row_only(make_actor):
     async def reward(number):
         if number == 5:
             actor.die()
         return 1
 
-    actor = Actor(lambda: make_scorer(reward, limit_s=30))
+    actor = Actor(lambda: make_actor(reward, limit_s=30))
     results = asyncio.run(score_jobs(actor, range(4), range(4, 8)))
     assert results == dict.fromkeys(range(8), "scored") | {5: "reward_error"}

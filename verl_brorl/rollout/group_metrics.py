@@ -7,12 +7,19 @@ from statistics import fmean
 
 from verl_brorl.core import mixed_share, powers_of_two
 from verl_brorl.extras import finite_or_none
-from verl_brorl.rollout.experts import CURES
 from verl_brorl.rows import Group, Row, StepReport
 
 logger = logging.getLogger(__name__)
 
 FAULTS = ("request", "agent_loop", "reward_timeout", "reward_error", "reward_not_finite")
+# Why a place may get no expert, each with the cure that a warning gives.
+CURES = {
+    "missing": "the column brorl.expert.key is empty there",
+    "too_long": "raise data.max_response_length",
+    "unrewarded": "the reward function rejects them, and `verl-brorl check` shows which",
+    "unscored": "the reward function failed on them",
+    "bad_log_probs": "brorl.expert.log_probs_key must hold one log-probability for each token, the stop token included",
+}
 
 
 def is_informative(rows: Iterable[Row]) -> bool:
@@ -20,7 +27,7 @@ def is_informative(rows: Iterable[Row]) -> bool:
     return len({row.filter_value for row in rows}) > 1
 
 
-def check_losses(groups: Sequence[Group], planned: int, max_lost_share: float) -> None:
+def check_lost_rows(groups: Sequence[Group], planned: int, max_lost_share: float) -> None:
     """Stops the run once too many rows are lost, of the `planned` ones or of all that have ended if those are more."""
     faulty = [group.outcome for group in groups if group.outcome.lost]
     if not faulty:
@@ -34,7 +41,7 @@ def check_losses(groups: Sequence[Group], planned: int, max_lost_share: float) -
         )
 
 
-def warn_of_losses(groups: Sequence[Group]) -> Counter[str]:
+def warn_of_lost_rows(groups: Sequence[Group]) -> Counter[str]:
     lost = sum((group.outcome.lost for group in groups), Counter())
     if lost:
         first = next(group.outcome.first_fault for group in groups if group.outcome.lost)
@@ -72,7 +79,7 @@ def nothing_found(groups: Sequence[Group], kept: int, wanted: int, factor: int) 
 
 
 def report(groups: Sequence[Group], n: int, with_experts: bool, scored: bool) -> StepReport:
-    counts, lost = _counts(groups), warn_of_losses(groups)
+    counts, lost = _counts(groups), warn_of_lost_rows(groups)
     rollouts = sum(size for size, _ in counts)
     tokens = sum(row.loss_tokens for group in groups for row in group.outcome.rows if not row.is_expert)
     metrics: dict[str, float] = {f"brorl/lost/{kind}": lost[kind] for kind in FAULTS}

@@ -2,7 +2,7 @@
 
 import math
 
-from verl_brorl.config import LengthTermSettings
+from verl_brorl.settings import LengthTermSettings
 
 
 def length_term(settings: LengthTermSettings, length: int, limit: int, step: int) -> float:

@@ -1,0 +1,17 @@
+"""What a method is, as values in three tables. docs/extending.md shows how to add one. No verl and no Ray here."""
+
+from verl_brorl.methods.estimators import ESTIMATORS, Estimator, Scores
+from verl_brorl.methods.expert_losses import EXPERT_LOSSES, ExpertLoss, ExpertTokens
+from verl_brorl.methods.plans import PLANS, GroupPlan, Round
+
+__all__ = [
+    "ESTIMATORS",
+    "EXPERT_LOSSES",
+    "PLANS",
+    "Estimator",
+    "ExpertLoss",
+    "ExpertTokens",
+    "GroupPlan",
+    "Round",
+    "Scores",
+]

@@ -1,0 +1,84 @@
+"""The estimators that give all tokens of a row one advantage, from rewards and lengths alone.
+
+verl's registrations, the choice of the bounded stages and the refusals all derive from this table.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from verl_brorl import core
+
+_WHITENING_EPSILON = 1e-8  # verl's, under the square root
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What an estimator sees of a batch. Each tensor has one entry a rollout or expert."""
+
+    rewards: Tensor
+    groups: Tensor  # numbers the prompts from 0
+    weights: Tensor  # 1, except under brorl.expert.share
+    tokens: Tensor
+    options: Mapping[str, Any]  # verl's `algorithm` node, and brorl.expert's divide_by_std if there is a recipe
+    is_masked: Tensor | None = None  # under verl's own stages, the rows that it has emptied: padding and rejected ones
+
+    def centered(self) -> Tensor:
+        return core.centered_rewards(self.rewards, self.groups, self.weights)
+
+
+@dataclass(frozen=True)
+class Estimator:
+    function: Callable[[Scores], Tensor] | None  # None: verl's own, which runs on rows of one token
+    # verl has the name already, so it is not registered again, and a rollout's several outputs count as verl has it.
+    is_verls: bool = False
+    reads_weights: bool = False
+    reads_tokens: bool = False
+    needs_two_rollouts: bool = False  # it gives a group of one nothing to learn
+    explores: bool = False  # it turns on brorl.expert's gamma and divide_by_std
+
+
+def _brorl(scores: Scores) -> Tensor:
+    """Reward minus group mean, normalised over the batch."""
+    weights = scores.weights if scores.is_masked is None else scores.weights * ~scores.is_masked
+    return core.batch_normalized(scores.centered(), weights).nan_to_num()
+
+
+def _exploration(scores: Scores) -> Tensor:
+    """Reward minus group mean. The weight on expert tokens needs the current policy, so the loss applies it."""
+    centered = scores.centered()
+    if scores.options.get("divide_by_std"):
+        return centered / (core.group_std(centered, scores.groups, scores.weights) + core.advantages.EPSILON)
+    return centered
+
+
+def _centered_as_in_verl(scores: Scores, weights: Tensor) -> Tensor:
+    """verl gives a group of one row a baseline of 0."""
+    centered = core.centered_rewards(scores.rewards, scores.groups, weights).nan_to_num()
+    return torch.where(torch.bincount(scores.groups)[scores.groups] > 1, centered, scores.rewards)
+
+
+def _opo(scores: Scores) -> Tensor:
+    """Reward minus the group's mean over tokens."""
+    return _centered_as_in_verl(scores, scores.tokens)
+
+
+def _reinforce_plus_plus_baseline(scores: Scores) -> Tensor:
+    """Reward minus group mean, whitened over the batch's tokens."""
+    batch = torch.zeros_like(scores.groups)
+    centered = core.centered_rewards(_centered_as_in_verl(scores, scores.weights), batch, scores.tokens)
+    return centered / (core.group_std(centered, batch, scores.tokens).square() + _WHITENING_EPSILON).sqrt()
+
+
+ESTIMATORS: dict[str, Estimator] = {
+    "brorl": Estimator(_brorl, reads_weights=True, needs_two_rollouts=True),
+    "exploration": Estimator(_exploration, reads_weights=True, needs_two_rollouts=True, explores=True),
+    # verl's own functions for these two count tokens, which rows of one token would hide from them.
+    "opo": Estimator(_opo, is_verls=True, reads_tokens=True),
+    "reinforce_plus_plus_baseline": Estimator(_reinforce_plus_plus_baseline, is_verls=True, reads_tokens=True),
+    **dict.fromkeys(("grpo", "grpo_vectorized", "rloo", "gpg"), Estimator(None, is_verls=True)),
+    **dict.fromkeys(("grpo_passk", "rloo_vectorized"), Estimator(None, is_verls=True, needs_two_rollouts=True)),
+}

@@ -1,0 +1,106 @@
+"""Runs a job's agent loops, and turns what they return into trajectories."""
+
+import asyncio
+import traceback
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import torch
+from verl.experimental.agent_loop import AgentLoopOutput, AgentLoopWorker
+from verl.experimental.agent_loop.agent_loop import DictConfigWrap, _agent_loop_registry
+from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
+
+from verl_brorl.rollout.client import RequestFailed, RolloutState, current_rollout
+from verl_brorl.rollout.jobs import Job
+from verl_brorl.rollout.results import checked_reward
+from verl_brorl.rollout.reward_actor import Turn
+from verl_brorl.rollout.single_turn import SharedPromptLoop
+from verl_brorl.rollout.trajectory import Trajectory, describe, token_fields
+from verl_brorl.rows import TRAIN, Outcome
+
+_STOCK_SINGLE_TURN = f"{SingleTurnAgentLoop.__module__}.{SingleTurnAgentLoop.__qualname__}"
+
+RunLoop = Callable[[int], Awaitable[AgentLoopOutput | list[AgentLoopOutput] | None]]
+
+
+class Generator(AgentLoopWorker):
+    generated = 0  # rollouts, since the worker last set it to 0
+    _single_turn: SharedPromptLoop | None = None
+
+    async def prepare(self, job: Job) -> tuple[RunLoop, AgentLoopOutput | None]:
+        """A function that runs one rollout, and the tokenised prompt if it is known beforehand."""
+        config, prompt = self.rollout_config, dict(job.prompt)
+        sampling = config if job.partition == TRAIN else config.val_kwargs
+        params = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
+        if job.greedy:
+            params = {"temperature": 0, "top_p": 1.0, "top_k": -1}
+        params |= {"repetition_penalty": 1.0, "logprobs": config.calculate_log_probs}
+        agent = prompt.pop("agent_name", None) or config.agent.default_agent_loop
+        if _agent_loop_registry.get(agent, {}).get("_target_") == _STOCK_SINGLE_TURN and not config.trace.backend:
+            loop = await self._single_turn_loop().for_prompt(prompt["raw_prompt"])
+            return lambda number: loop.run(params, **prompt), loop.unanswered()
+        trajectory = {"step": job.step, "sample_index": prompt.get("index"), "validate": job.partition != TRAIN}
+        return lambda number: self._run_agent_loop(
+            dict(params), trajectory | {"rollout_n": number}, agent_name=agent, trace=False, session_id=number, **prompt
+        ), None
+
+    def _single_turn_loop(self) -> SharedPromptLoop:
+        # Built on first use, because it binds the running event loop.
+        self._single_turn = self._single_turn or SharedPromptLoop(
+            DictConfigWrap(self.config),
+            self.llm_client,
+            self.tokenizer,
+            self.processor,
+            self.dataset_cls,
+            DictConfigWrap(self.config.data),
+            self.hf_model_type,
+        )
+        return self._single_turn
+
+    async def _agent_loop_postprocess(self, output: Any, validate: bool, **kwargs: Any) -> Any:
+        """verl calls this for each rollout. Ours are scored and stored a job at a time."""
+        return output
+
+    async def roll_out(self, job: Job, number: int, run_loop: RunLoop, outcome: Outcome) -> Trajectory | None:
+        state = RolloutState(f"{job.partition}-{job.step}-{job.ordinal}-{number}")
+        current_rollout.set(state)
+        try:
+            result = await run_loop(number)
+            self.generated += 1
+            outputs = result if isinstance(result, list) else [result] if result else []
+            if not outputs or not all(output.response_ids for output in outputs):
+                outcome.lose("agent_loop", "an agent loop returned no response")
+                return None
+            last = outputs[-1]
+            await self._compute_teacher_logprobs(
+                last, last.prompt_ids, last.response_ids, job.partition != TRAIN, job.prompt
+            )
+            return self.trajectory(job, number, outputs)
+        except RequestFailed as error:
+            outcome.lose("request", str(error))
+        except (Exception, asyncio.CancelledError):
+            if asyncio.current_task().cancelling():  # type: ignore[union-attr]
+                raise  # the job was cancelled. Any other CancelledError is a fault of the agent loop
+            outcome.lose("agent_loop", f"an agent loop failed:\n{traceback.format_exc()}")
+        finally:
+            outcome.retries += state.retries
+        return None
+
+    def trajectory(self, job: Job, number: int, outputs: list[AgentLoopOutput]) -> Trajectory:
+        first, last = outputs[0], outputs[-1]
+        trajectory = Trajectory([], [], [])
+        if job.expert_places:
+            trajectory.unanswered = first.model_copy(update={"response_ids": [], "response_mask": []})
+        for index, output in enumerate(outputs):
+            fields = token_fields(output)
+            if self.processor is not None:
+                ids = fields["input_ids"]
+                media = fields["multi_modal_inputs"] = self._compute_multi_modal_inputs(output, ids)
+                fields["position_ids"] = self._compute_position_ids(ids[None], torch.ones_like(ids)[None], media)[0]
+            trajectory.fields.append(fields)
+            trajectory.rows.append(describe(job.uid, number, index, output, job.step, output is last))
+            prompt_ids, response_ids = fields["prompts"].numpy(), fields["responses"].numpy()
+            trajectory.turns.append(Turn(prompt_ids, response_ids, output.num_turns, output.extra_fields))
+        if last.reward_score is not None:
+            trajectory.reward = checked_reward(last.reward_score, last.extra_fields.get("reward_extra_info") or {})
+        return trajectory

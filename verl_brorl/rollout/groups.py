@@ -1,0 +1,136 @@
+"""The bookkeeping of groups, without Ray: which jobs to start, and when a group has ended.
+
+The driver's main thread opens groups and waits for them, while the manager's thread records what the workers report.
+"""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from verl_brorl.errors import UsageError
+from verl_brorl.methods import PLANS, Round
+from verl_brorl.rollout.jobs import Job, News, problem_id, split_into_jobs
+from verl_brorl.rows import TRAIN, VALIDATION, Group
+from verl_brorl.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _OpenGroup:
+    prompt: dict[str, Any]
+    ordinal: int
+    jobs: int = 0
+    cancelled: bool = False
+
+
+class GroupBook:
+    def __init__(self, settings: Settings, n: int, validation_n: int, start_jobs: Callable[[list[Job]], None]) -> None:
+        """`start_jobs` must not block. It is called under the lock, so that no cancellation can overtake a job."""
+        self.settings, self.plan = settings, PLANS[settings.plan](settings)
+        self.groups: dict[str, Group] = {}  # in the order of their start, until a sampler takes them
+        self.generated = 0
+        self.progress = 0  # rises whenever a rollout or a job ends
+        self.lock = threading.Condition()
+        self._n, self._start_jobs = {TRAIN: n, VALIDATION: validation_n}, start_jobs
+        self._open: dict[str, _OpenGroup] = {}
+        self._ordinals: Counter[tuple[str, int]] = Counter()
+        self._rested: set[str] = set()
+        self._has_changed = False
+        self._error: Exception | None = None
+
+    def open(self, prompts: Iterable[dict[str, Any]]) -> None:
+        jobs: list[Job] = []
+        with self.lock:
+            for prompt in prompts:
+                uid, partition = prompt["uid"], VALIDATION if prompt.get("validate") else TRAIN
+                n, source = int(prompt.get("__rollout_n__") or self._n[partition]), prompt.get("data_source", "unknown")
+                self.groups[uid] = Group(uid, partition, n, str(source), problem_id(prompt))
+                step = partition, int(prompt["global_steps"])
+                self._ordinals[step] += 1
+                self._open[uid] = _OpenGroup(prompt, self._ordinals[step])
+                jobs += self._next_jobs(self.groups[uid])
+            self._start_jobs(jobs)
+
+    def record(self, news: News, publish: Callable[[list[Group]], None]) -> None:
+        """A group counts as done only after `publish` has told verl of it, since a sampler may then clear its key."""
+        jobs: list[Job] = []
+        ended = []
+        with self.lock:
+            self.generated += news.generated
+            self.progress += news.generated + len(news.outcomes)
+            self._note_rested(news.rested)
+            for uid, outcome in news.outcomes:
+                self.groups[uid].outcome.add(outcome)
+                self._open[uid].jobs -= 1
+                if not self._open[uid].jobs:
+                    jobs += self._next_jobs(self.groups[uid])
+                if not self._open[uid].jobs:
+                    del self._open[uid]
+                    ended.append(self.groups[uid])
+            self._start_jobs(jobs)
+        publish(ended)
+        with self.lock:
+            for group in ended:
+                group.done = True
+            self._has_changed |= bool(news.outcomes)
+            self.lock.notify_all()
+
+    def cancel(self, groups: Iterable[Group]) -> list[str]:
+        """They get no further round. Returns the uids of those that still have jobs."""
+        with self.lock:
+            uids = [group.uid for group in groups if group.uid in self._open]
+            for uid in uids:
+                self._open[uid].cancelled = True
+        return uids
+
+    def fail(self, error: Exception) -> None:
+        with self.lock:
+            self._error = error
+            self.lock.notify_all()
+
+    def wait(self, timeout_s: float) -> None:
+        """Returns once a job has ended since the last call, or after the timeout. Raises what `fail` was given."""
+        with self.lock:
+            self.lock.wait_for(lambda: self._has_changed or self._error, timeout_s)
+            self._has_changed = False
+            if self._error:
+                raise self._error
+
+    def count_rested(self) -> int:
+        """How many servers have been rested since the last call."""
+        with self.lock:
+            rested, self._rested = self._rested, set()
+        return len(rested)
+
+    def _next_jobs(self, group: Group) -> list[Job]:
+        state = self._open[group.uid]
+        if state.cancelled or not (round_ := self._next_round(group)):
+            return []
+        jobs = list(split_into_jobs(group, round_, state.prompt, state.ordinal, self.settings.expert))
+        group.rounds, group.size, state.jobs = group.rounds + 1, group.size + round_.size, len(jobs)
+        return jobs
+
+    def _next_round(self, group: Group) -> Round | None:
+        if group.partition == VALIDATION:
+            return None if group.rounds else Round(group.n)
+        round_ = self.plan.next_round(group)
+        if round_ is None and group.rounds:
+            return None
+        if not (round_ and round_.size >= 1 and 0 <= round_.experts <= round_.size * bool(self.settings.expert.key)):
+            raise UsageError(
+                f"brorl.plan={self.settings.plan} asked for {round_} as round {group.rounds + 1} of a group. Every "
+                "group needs a round, a round needs a place, and experts need places and brorl.expert.key."
+            )
+        return round_
+
+    def _note_rested(self, rested: dict[str, str]) -> None:
+        for server in rested.keys() - self._rested:
+            self._rested.add(server)
+            logger.warning(
+                "Rollout server %s keeps failing, so it gets only probes until one passes. Its last error: %s",
+                *(server, rested[server]),
+            )
