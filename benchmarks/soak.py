@@ -62,13 +62,12 @@ class Observer:
                 self.samples[process.pid].append((name, *figures))
 
     def growth(self):
-        """Each process's name, its figures just after the warm-up, and their change by the end."""
+        """Each process's name, and its figures just after the warm-up, halfway from there, and at the end."""
         for samples in self.samples.values():
-            if len(samples) >= 2 * WINDOW_STEPS:
+            if len(samples) >= 3 * WINDOW_STEPS:
                 names, *columns = zip(*samples, strict=True)
-                first = [median(column[:WINDOW_STEPS]) for column in columns]
-                last = [median(column[-WINDOW_STEPS:]) for column in columns]
-                yield names[-1], first, [after - before for before, after in zip(first, last, strict=True)]
+                starts = 0, (len(samples) - WINDOW_STEPS) // 2, len(samples) - WINDOW_STEPS
+                yield names[-1], [[median(column[start:][:WINDOW_STEPS]) for start in starts] for column in columns]
 
 
 def soak(launch, folder, steps, kills, rng, flags):
@@ -77,12 +76,10 @@ def soak(launch, folder, steps, kills, rng, flags):
         hook = {"kill_when": observer} if kill_after_step else {"watch": observer}
         launch(folder, "brorl_plus", *FLAGS, f"trainer.total_training_steps={steps}", *flags, **hook)
         print(f"steps {observer.steps[0]} to {observer.steps[-1]}{', then killed' if kill_after_step else ''}")
-        for name, (memory, threads, files), change in sorted(observer.growth()):
+        for name, figures in sorted(observer.growth()):
+            memory, threads, files = (f"{a:5.0f} {b - a:+5.1f} {c - b:+5.1f}" for a, b, c in figures)
             if name.startswith(("ray", "gcs")):
-                print(
-                    f"  {name:31} {memory:6.1f} MiB {change[0]:+5.1f}, {threads:3.0f} threads {change[1]:+.0f}, "
-                    f"{files:3.0f} descriptors {change[2]:+.0f}"
-                )
+                print(f"  {name:31} MiB {memory}   threads {threads}   descriptors {files}")
 
 
 def main():
@@ -91,6 +88,7 @@ def main():
         parser.add_argument(name, type=int, default=default)
     parser.add_argument("flags", nargs="*", help="for main_ppo")
     options = parser.parse_args()
+    print("Each figure is followed by its change in the first and in the second half of the remaining steps.")
     launcher.TIME_LIMIT_S += 10 * options.steps
     with tempfile.TemporaryDirectory(dir="/tmp") as name, launcher.forked_python(folder := Path(name)) as python:
         launch, run = launcher.Launcher(python, tiny.save_inputs(folder)), folder / "run"

@@ -100,6 +100,15 @@ def test_a_reward_that_freezes_or_crashes_its_process_costs_its_row_only(launch,
 
 
 @pytest.mark.slow
+def test_a_reward_process_is_replaced_before_its_blocked_threads_pile_up(launch, tmp_path):
+    rows = [with_fault(number, "hang") for number in range(48)]
+    settings = ("data.train_batch_size=24", "brorl.rollout.reward_timeout_s=1")
+    run = launch(tmp_path, "grpo", *in_order(tmp_path, rows), *settings)
+    assert "Replacing a reward process" in run.log
+    assert [[len(group) for group in run.groups(step)] for step in (1, 2)] == [[7] * 24] * 2
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["sync", "colocate_async"])
 def test_too_many_lost_rows_stop_the_run_with_the_first_cause(launch, tmp_path, mode):
     rows = [with_fault(number, "always" if number % 2 else None) for number in range(16)]

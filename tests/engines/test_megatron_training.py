@@ -53,3 +53,15 @@ def test_brorl_plus_across_a_reference_reset_and_a_resume(launch, tmp_path):
         assert error < 1e-4
     # The resumed run has neither the first model as its reference, nor the actor that it loaded.
     assert all(RESUMED.error(run, 4, n=N, reference_step=wrong) > 1e-3 for wrong in (0, 3))
+
+
+@pytest.mark.slow
+def test_separate_async_swaps_the_offloaded_weights_in_and_out(launch, tmp_path):
+    flags = (NO_CPU_PREFLIGHT, *MEGATRON, *ADAM_AS_SGD, f"{A}.actor.megatron.param_offload=true", "trainer.save_freq=1")
+    flags += (
+        "brorl.mode=separate_async",
+        "trainer.v1.separate_async.parameter_sync_step=2",
+        f"{A}.hybrid_engine=false",
+    )
+    run = launch(tmp_path, "rl_plus,megatron", *flags, f"{A}.rollout.nnodes=1", f"{A}.rollout.n_gpus_per_node=1")
+    assert [Method().error(run, step, mini_batches=2) for step in (1, 2)] == pytest.approx([0, 0], abs=1e-4)

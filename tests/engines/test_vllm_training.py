@@ -1,9 +1,12 @@
 """The recipes through main_ppo, with the real vLLM and with FSDP1, verl's default."""
 
+import re
+
 import pytest
 
 from support.engines import FSDP1_ON_TWO_RANKS, NO_CPU_PREFLIGHT, VLLM
 from support.oracle import PLAIN_SGD, Method
+from support.signals import stopped_by
 
 pytestmark = pytest.mark.e2e
 
@@ -56,3 +59,10 @@ def test_async_mode(launch, tmp_path, mode):
         assert run.metrics[step]["brorl/lost/share"] == 0
         assert run.metrics[step]["training/rollout_probs_diff_max"] < 1e-2
     assert "val-core/single/acc/pass@16" in run.metrics[3]
+
+
+@pytest.mark.slow
+def test_a_killed_engine_stops_the_run_although_its_server_lives(launch, tmp_path):
+    error, seconds = stopped_by(launch, tmp_path, "SIGKILL engine", NO_CPU_PREFLIGHT, *VLLM)
+    assert re.search(r"rollout server \S+ died", error)
+    assert seconds < 60

@@ -6,6 +6,7 @@ import os
 import signal
 from pathlib import Path
 
+import psutil
 import ray
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput, register
 from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
@@ -135,13 +136,16 @@ class SignallingLoop(SingleTurnAgentLoop):
     async def run(self, sampling_params, **kwargs):
         if kwargs["global_steps"] >= 2 and is_first("signalled"):
             name, target = os.environ["TEST_SIGNAL"].split()
-            os.kill(await self._actor(target).__ray_call__.remote(lambda _: os.getpid()), signal.Signals[name])
+            process = psutil.Process(await self._actor(target).__ray_call__.remote(lambda _: os.getpid()))
+            if target == "engine":
+                (process,) = (child for child in process.children() if "EngineCore" in " ".join(child.cmdline()))
+            process.send_signal(signal.Signals[name])
         return await super().run(sampling_params, **kwargs)
 
     def _actor(self, target):
         balancer = self.server_manager._load_balancer
         if target == "balancer":
             return balancer
-        if target == "server":
+        if target in ("server", "engine"):
             return ray.get(balancer.__ray_call__.remote(lambda balancer: next(iter(balancer._servers.values()))))
         return ray.get_actor(**next(actor for actor in ray.util.list_named_actors(True) if target in actor["name"]))

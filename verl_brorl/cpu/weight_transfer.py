@@ -38,7 +38,8 @@ class FileCheckpointEngine(CheckpointEngine):
             self._folder.cleanup()
 
     async def send_weights(self, weights: Iterator[tuple[str, torch.Tensor]], global_steps: int | None = None) -> None:
-        gathered = dict(weights)  # on every rank, because all ranks gather each tensor together
+        # On every rank, since they gather each tensor together. Copied, since an engine may offload after the last.
+        gathered = {name: tensor.clone() for name, tensor in weights}
         if self._is_master:
             partial = self._file.with_suffix(".partial")
             torch.save(gathered, partial)

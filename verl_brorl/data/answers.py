@@ -7,7 +7,7 @@ from verl_brorl.data.cells import as_list
 from verl_brorl.data.layout import is_blank
 from verl_brorl.errors import UsageError
 from verl_brorl.rewards import extract_answer
-from verl_brorl.rewards.golds import UnusableGold, read_golds
+from verl_brorl.rewards.golds import read_golds
 from verl_brorl.rewards.spec import RewardSpec
 
 # One answer, or a list of alternatives.
@@ -22,13 +22,12 @@ _SPREADSHEET_TEXT = re.compile(r'="([^"]*)"|\'([-+=.\d][^\']*)')
 
 
 def typed_answers(cell: Any) -> list[str]:
-    try:
-        texts = read_golds([item for item in as_list(cell) if not is_blank(item)])
-    except UnusableGold as error:
+    items = [item for item in as_list(cell) if not is_blank(item)]
+    if len(texts := read_golds(items)) < len(items):
         raise UsageError(
             f"a gold must be text, a number or a list of them, not {str(cell)[:60]}. "
             "Name the right column with --gold-column; a dot leads into a nested field"
-        ) from error
+        )
     # ="025" and '025 are how people stop a spreadsheet from changing a number.
     return [guard[1] or guard[2] or "" if (guard := _SPREADSHEET_TEXT.fullmatch(text)) else text for text in texts]
 

@@ -50,7 +50,7 @@ class LargeNRolloutManager:
         self.config, self.settings = config, load_settings(config)
         rollout = config.actor_rollout_ref.rollout
         self.book = GroupBook(self.settings, rollout.n, rollout.val_kwargs.n, self._deal)
-        self.groups, self.wait = self.book.groups, self.book.wait
+        self.groups = self.book.groups
         replicas = len(ray.get(llm_client._load_balancer.get_all_servers.remote()))
         in_flight = self.settings.rollout.max_in_flight or default_max_in_flight(rollout, replicas)
         count = min(rollout.agent.num_workers, in_flight)
@@ -110,6 +110,9 @@ class LargeNRolloutManager:
         """The groups end soon after. Their requests may still be in the servers: see `is_idle`."""
         if uids := self.book.cancel(groups):
             self._call([worker.cancel.remote(uids) for worker in self._workers])
+
+    def wait(self, timeout_s: float) -> None:
+        self.book.wait(timeout_s)
 
     def is_idle(self, wait_s: float = 0) -> bool:
         return all(self._call([worker.is_idle.remote(wait_s) for worker in self._workers]))

@@ -3,10 +3,9 @@
 import re
 from typing import Any
 
-from verl_brorl.rewards.golds import UnusableGold
 from verl_brorl.rewards.math.extraction import extract_answer
 from verl_brorl.rewards.math.judging import judge
-from verl_brorl.rewards.math.usable_golds import gold_problem, usable_golds
+from verl_brorl.rewards.math.usable_golds import UnusableGold, gold_problem, usable_golds
 from verl_brorl.rewards.math.verdicts import Limits, Verdict, best
 from verl_brorl.rewards.spec import RewardOptions, RewardSpec, result
 

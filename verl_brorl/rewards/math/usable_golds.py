@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from verl_brorl.rewards.golds import UnusableGold, read_golds
+from verl_brorl.rewards.golds import read_golds
 from verl_brorl.rewards.math.extraction import extract_answer
 from verl_brorl.rewards.math.judging import can_parse, read_quantity, without_name
 from verl_brorl.rewards.math.literals import is_literal, is_opaque
@@ -16,9 +16,15 @@ _INTEGER = re.compile(r"-?[0-9]{1,100}")
 _PLACEHOLDER = re.compile(r"(?:\\text\w*)?[\W_]*(?:proof|prove|n/a|nan|null|not ?found|todo|tbd|see \w+)[\W_]*", re.I)
 
 
+class UnusableGold(Exception):
+    """No response can earn a reward. The message is a short reason."""
+
+
 def usable_golds(ground_truth: Any) -> list[str]:
     """At least one, each as a bare answer."""
     golds, problem = [], UnusableGold("missing" if ground_truth is None else "empty")
+    if isinstance(ground_truth, dict | bytes):
+        raise UnusableGold(f"a {type(ground_truth).__name__}, not text or a number")
     for text in read_golds(ground_truth):
         try:
             golds.append(_bare_answer(text))
