@@ -33,6 +33,7 @@ def test_a_users_own_estimator_and_plan_train(launch, tmp_path, mode):
         "data.train_batch_size=8",
         "actor_rollout_ref.actor.ppo_mini_batch_size=8",
     )
+    flags += ("actor_rollout_ref.actor.clip_ratio_c=1e9",)  # the oracle has no dual clip
     flags += (f"brorl.mode={mode}", *SEPARATE * (mode == "separate_async"))
     run = launch(tmp_path, "grpo", *flags)
 

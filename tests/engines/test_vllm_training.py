@@ -1,10 +1,12 @@
 """The recipes through main_ppo, with the real vLLM and with FSDP1, verl's default."""
 
+import dataclasses
 import re
 
 import pytest
 
 from support.engines import FSDP1_ON_TWO_RANKS, NO_CPU_PREFLIGHT, VLLM
+from support.launcher import read_lines
 from support.oracle import PLAIN_SGD, Method
 from support.signals import stopped_by
 
@@ -66,3 +68,14 @@ def test_a_killed_engine_stops_the_run_although_its_server_lives(launch, tmp_pat
     error, seconds = stopped_by(launch, tmp_path, "SIGKILL engine", NO_CPU_PREFLIGHT, *VLLM)
     assert re.search(r"rollout server \S+ died", error)
     assert seconds < 60
+
+
+@pytest.mark.slow
+def test_an_abort_reaches_the_engine_through_ray(launch, tmp_path):
+    """A token takes at least 0.1 s, and the request for 200 is cancelled after a second."""
+    launch = dataclasses.replace(launch, env=launch.env | {"CPU_VLLM_STEP_DELAY": "0.1"})
+    flags = ("actor_rollout_ref.rollout.agent.default_agent_loop=cancels", "trainer.total_training_steps=1")
+    launch(tmp_path, "grpo", NO_CPU_PREFLIGHT, *VLLM, *flags)
+    (answer,) = read_lines(tmp_path / "server.jsonl")
+    assert answer["stop_reason"] == "aborted"
+    assert 0 < answer["tokens"] < 16

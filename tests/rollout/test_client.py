@@ -77,7 +77,7 @@ def test_deterministic_sglang_gets_a_seed_for_each_rollout(recipe_with, full_det
 def test_sglang_is_told_of_a_cancelled_request_until_it_returns(recipe_with):
     async def scenario():
         server, aborted = Server(is_open=False), []
-        server.tokenizer_manager = SimpleNamespace(abort_request=aborted.append)
+        server.tokenizer_manager = SimpleNamespace(abort_request=aborted.append, event_loop=asyncio.get_running_loop())
         (client,) = clients_of(recipe_with("brorl", f"{ROLLOUT}.name=sglang"), {"only": Handle(server)})
         rollout = asyncio.create_task(roll_out(client, "cancelled"))
         while not server.requests:

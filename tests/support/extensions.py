@@ -149,3 +149,22 @@ class SignallingLoop(SingleTurnAgentLoop):
         if target in ("server", "engine"):
             return ray.get(balancer.__ray_call__.remote(lambda balancer: next(iter(balancer._servers.values()))))
         return ray.get_actor(**next(actor for actor in ray.util.list_named_actors(True) if target in actor["name"]))
+
+
+@register("cancels")
+class CancellingLoop(SingleTurnAgentLoop):
+    """Once the other rollouts have ended, one starts a long request, cancels it, and records what came back."""
+
+    async def run(self, sampling_params, **kwargs):
+        output, client = await super().run(sampling_params, **kwargs), self.server_manager
+        if is_first("cancelled"):
+            while client.in_flight:
+                await asyncio.sleep(0.1)
+            params = {"max_tokens": 200, "ignore_eos": True}
+            call = asyncio.create_task(client.generate("long", prompt_ids=output.prompt_ids, sampling_params=params))
+            await asyncio.sleep(1)
+            (request,) = client.in_flight
+            call.cancel()
+            answer = await request
+            record(stop_reason=answer.stop_reason, tokens=len(answer.token_ids))
+        return output

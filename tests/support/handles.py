@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import inspect
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 
@@ -11,8 +12,13 @@ class Handle:
         self.target, self.outputs = target, []
         self._admitted = asyncio.Semaphore(max_concurrency)
 
+    def _outside_the_loop(self, function, *args):
+        """As in Ray, which runs `__ray_call__` in a thread that has no event loop."""
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(function, self.target, *args).result()
+
     def __getattr__(self, name):
-        method = (lambda f, *args: f(self.target, *args)) if name == "__ray_call__" else getattr(self.target, name)
+        method = self._outside_the_loop if name == "__ray_call__" else getattr(self.target, name)
 
         async def call(args, kwargs):
             async with self._admitted:

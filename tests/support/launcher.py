@@ -110,6 +110,7 @@ class Launcher:
             run.status = process.poll()
         expected = run.status is None if kill_when else bool(run.status) == fails
         assert expected, f"main_ppo ended with {run.status}:\n{run.log[-6000:]}"
+        assert fails or "Aborter._send" not in run.log, "an abort failed in a server"
         undocumented = undocumented_metrics({name for metrics in run.metrics.values() for name in metrics})
         assert not undocumented, undocumented
         return run

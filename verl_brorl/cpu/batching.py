@@ -17,7 +17,7 @@ class BatchingEngine:
         self._by_id: dict[str, set[Request]] = defaultdict(set)  # as in vLLM, requests may share an id
         self._answers: dict[Request, asyncio.Future[None]] = {}
         self._waiting: dict[Request, None] = {}  # an ordered set
-        self._batches: asyncio.Task[None] | None = None
+        self.output_handler: asyncio.Task[None] | None = None  # runs the batches; named as in vLLM
         self._paused = False
 
     async def generate(self, request_id: str, request: Request) -> None:
@@ -47,8 +47,8 @@ class BatchingEngine:
         self._start_batches()
 
     async def drain(self) -> None:
-        if self._batches is not None:
-            await self._batches
+        if self.output_handler is not None:
+            await self.output_handler
 
     def _abort(self, requests: Iterable[Request]) -> None:
         for request in list(requests):
@@ -58,8 +58,8 @@ class BatchingEngine:
                 self._answer([request])
 
     def _start_batches(self) -> None:
-        if self._batches is None or self._batches.done():
-            self._batches = asyncio.create_task(self._run_batches())
+        if self.output_handler is None or self.output_handler.done():
+            self.output_handler = asyncio.create_task(self._run_batches())
 
     async def _run_batches(self) -> None:
         seen = 0

@@ -13,12 +13,16 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 2.0
 
 
 def _abort_in_server(server: Any, request_ids: list[str]) -> None:
-    """Runs in the server's event loop. Both engines pass over an id that they do not know."""
+    """Ray runs this in the server's process, but outside its event loop, which an engine has from its first request on.
+
+    Both engines pass over an id that they do not know.
+    """
+    sglang, engine = getattr(server, "tokenizer_manager", None), getattr(server, "engine", None)
     for request_id in request_ids:
-        if hasattr(server, "tokenizer_manager"):  # SGLang
-            server.tokenizer_manager.abort_request(request_id)
-        elif hasattr(getattr(server, "engine", None), "abort"):  # vLLM and the CPU server
-            asyncio.ensure_future(server.engine.abort(request_id))  # noqa: RUF006
+        if loop := getattr(sglang, "event_loop", None):
+            loop.call_soon_threadsafe(server.tokenizer_manager.abort_request, request_id)
+        elif task := getattr(engine, "output_handler", None):  # vLLM and the CPU server
+            asyncio.run_coroutine_threadsafe(server.engine.abort(request_id), task.get_loop())
 
 
 class Aborter:
