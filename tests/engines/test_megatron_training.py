@@ -36,6 +36,7 @@ FLAGS = (
 )
 
 
+@pytest.mark.slow
 def test_brorl_plus_across_a_reference_reset_and_a_resume(launch, tmp_path):
     run = launch(tmp_path, "brorl_plus,megatron", *FLAGS, "trainer.total_training_steps=3")
     metrics = run.metrics
