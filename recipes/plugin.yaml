@@ -2,7 +2,7 @@
 brorl:
   mode: sync                   # or colocate_async, separate_async
   modules: []                  # Python modules that add methods of your own; see docs/extending.md
-  plan: one_round              # how many rollouts and experts a prompt gets
+  plan: default                # how many rollouts and experts a prompt gets
   train_fraction: 1.0          # share of the sampled rows that is trained on
   reference_reset_every: null  # steps
   rollout:
@@ -12,13 +12,19 @@ brorl:
     max_lost_share: 0.25       # the run stops when a step loses more of its rows
     max_prompts_factor: 20     # dynamic sampling gives up after this many batches of prompts in one step
     silence_timeout_s: 14400   # the run stops when no rollout and no stage has ended for this long
+  grow:                        # rollout.n is the size of a group's first round
+    max_n: null                # a group with no right rollout grows, at most to this size; null: never
+    factor: 8                  # each round multiplies its size by this
+    budget: 1.0                # later rounds' rollouts, on average, as a multiple of the first rounds'
+    train_rows: null           # this many right and this many wrong rows of a group are trained on; null: all
   expert:
     key: null                  # dataset column: text, a list of messages, or null in a row
     log_probs_key: null        # a teacher's per-token log-probabilities; null: (p_old + 1) / 2
-    per_prompt: 1              # experts replace rollouts, so the group's size stays rollout.n
+    when: always               # or unsolved: only after a first round with no right rollout
+    per_prompt: 1              # they replace rollouts, but under unsolved they are added
     share: null                # the experts' fraction of the group's weight; null: as any other row
     gamma: 0.5                 # RL-PLUS paper: the exploration weight is (1 - p)^gamma
-    ratio: mis                 # ablations: old_policy, teacher, oracle, luffy
+    ratio: mis                 # or supervised. Ablations: old_policy, teacher, oracle, luffy
     divide_by_std: false       # the RL-PLUS paper divides advantages by the group's deviation; its code does not
   length_term:
     weight: 0.0                # off. The ProRL v2 blog gives the form, but no weights
@@ -40,7 +46,7 @@ transfer_queue:
   backend:
     SimpleStorage:
       # Room for all that dynamic sampling may start, and for validation
-      total_storage_size: ${brorl.queue_capacity:${data.train_batch_size},${actor_rollout_ref.rollout.n},${brorl.rollout.max_prompts_factor},${actor_rollout_ref.rollout.val_kwargs.n}}
+      total_storage_size: ${brorl.queue_capacity:${data.train_batch_size},${actor_rollout_ref.rollout.n},${brorl.rollout.max_prompts_factor},${actor_rollout_ref.rollout.val_kwargs.n},${brorl.grow.max_n}}
 
 hydra:
   callbacks:

@@ -57,7 +57,7 @@ HALF = "brorl.train_fraction=0.5"
         ("brorl", f"{ROLLOUT}.n=1", "rollout.n=1 adv_estimator=brorl filter_groups.enable"),
         ("brorl", f"{ROLLOUT}.calculate_log_probs=false", "rollout_is calculate_log_probs=true"),
         ("brorl", "brorl.rollout.silence_timeout_s=0", "brorl.rollout.silence_timeout_s above"),
-        ("brorl", "brorl.plan=grow", "brorl.plan one_round brorl.modules"),
+        ("brorl", "brorl.plan=grow", "brorl.plan default brorl.modules"),
         ("brorl", "brorl.modules=[no_such_module]", "brorl.modules no_such_module PYTHONPATH"),
         ("brorl", "trainer.v1.sampler.custom_sampler.path=x.py", "custom_sampler"),
         ("brorl", "reward.custom_reward_function.path=/no/such.py", "reward.custom_reward_function"),

@@ -15,6 +15,7 @@ from verl_brorl.methods import ESTIMATORS, EXPERT_LOSSES, PLANS, Estimator
 from verl_brorl.settings import Settings
 
 MODES = ("sync", "colocate_async", "separate_async")
+MAX_GROUP = 65_536
 _TOKEN_LEVEL = Estimator(None, is_verls=True)
 
 
@@ -55,7 +56,7 @@ def _refuse_unknown_keys(given: Mapping[str, Any]) -> None:
 
 def _refuse_out_of_range(settings: Settings) -> None:
     rollout, expert, length = settings.rollout, settings.expert, settings.length_term
-    reset_every = settings.reference_reset_every
+    reset_every, grow = settings.reference_reset_every, settings.grow
     ranges = {
         "mode": (settings.mode in MODES, f"one of {', '.join(MODES)}"),
         "plan": (settings.plan in PLANS, f"one of {', '.join(PLANS)} (brorl.modules may add others)"),
@@ -67,6 +68,11 @@ def _refuse_out_of_range(settings: Settings) -> None:
         "rollout.max_lost_share": (0 <= rollout.max_lost_share < 1, "0 or more, and below 1"),
         "rollout.max_prompts_factor": (rollout.max_prompts_factor >= 1, "at least 1"),
         "rollout.silence_timeout_s": (rollout.silence_timeout_s > 0, "above 0"),
+        "grow.max_n": (grow.max_n is None or 2 <= grow.max_n <= MAX_GROUP, f"null, or from 2 to {MAX_GROUP}"),
+        "grow.factor": (grow.factor >= 2, "at least 2"),
+        "grow.budget": (0 < grow.budget < math.inf, "above 0 (brorl.grow.max_n=null turns growth off)"),
+        "grow.train_rows": (grow.train_rows is None or grow.train_rows >= 1, "null or at least 1"),
+        "expert.when": (expert.when in ("always", "unsolved"), "always or unsolved"),
         "expert.key": (expert.key != "", "null or a column's name"),
         "expert.per_prompt": (expert.per_prompt >= 1, "at least 1 (brorl.expert.key=null turns experts off)"),
         "expert.share": (expert.share is None or 0 < expert.share < 1, "null, or between 0 and 1"),

@@ -25,8 +25,8 @@ def mini_batch_prompts(prompts: int, mini_batches: int) -> int:
     return prompts // max(count for count in range(1, mini_batches + 1) if prompts % count == 0)
 
 
-def queue_capacity(prompts: int, n: int, max_prompts_factor: int, validation_n: int) -> int:
-    return prompts * n * (max_prompts_factor + 1) + validation_n * _VALIDATION_PROMPTS
+def queue_capacity(prompts: int, n: int, max_prompts_factor: int, validation_n: int, max_n: int | None = None) -> int:
+    return prompts * max(n, max_n or 0) * (max_prompts_factor + 1) + validation_n * _VALIDATION_PROMPTS
 
 
 for _name, _resolver in {

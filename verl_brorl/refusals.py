@@ -25,12 +25,12 @@ from verl_brorl.config import (
 from verl_brorl.errors import UsageError
 from verl_brorl.input_paths import path_problems, record_launch_folder
 from verl_brorl.methods import ESTIMATORS, EXPERT_LOSSES
+from verl_brorl.methods.estimators import k_of_pass_at_k
 from verl_brorl.settings import Settings
 from verl_brorl.virtual_pipeline import pipeline_problems
+from verl_brorl.weighting_refusals import weighting_problems
 
 MANAGER = "verl_brorl.rollout.LargeNRolloutManager"
-# Each is a sum over rows with batch-wide denominators, so scaling a row's gradient weighs that row exactly.
-ROW_SEPARABLE_LOSSES = ("mis", "luffy", "vanilla", "gspo", "cispo", "sapo", "gpg", "dppo_tv", "dppo_kl", "dro")
 _LOSS_KEY = "actor_rollout_ref.actor.policy_loss.loss_mode"
 _MANAGER_KEY = "actor_rollout_ref.rollout.agent.agent_loop_manager_class"
 _SHARDING_KEYS = {
@@ -89,10 +89,7 @@ def check_settings(config: DictConfig) -> Settings:
     """The settings, if the plugin's trainer can run with them."""
     settings = load_settings(config)
     problems = [*_general(config, settings), *_experts(config, settings), *pipeline_problems(config)]
-    if settings.weighs_rows:
-        problems += _row_weights(config, settings)
-    if settings.train_fraction < 1:
-        problems += _train_fraction(config, settings)
+    problems += [*_estimator(config, settings), *weighting_problems(config, settings)]
     if settings.reference_reset_every:
         problems += _reference_reset(config)
     if problems:
@@ -157,6 +154,24 @@ def _groups_of_one(config: DictConfig) -> Iterator[str]:
         )
 
 
+def _estimator(config: DictConfig, settings: Settings) -> Iterator[str]:
+    algorithm = config.algorithm
+    additions = {
+        "brorl.length_term.weight": settings.length_term.weight,
+        "algorithm.use_kl_in_reward": algorithm.use_kl_in_reward,
+    }
+    for key, is_on in additions.items():
+        if is_on and estimator_of(config).needs_plain_rewards:
+            yield (
+                f"{key} adds a term to the rewards, which algorithm.adv_estimator={algorithm.adv_estimator} cannot "
+                "take. Turn it off, or choose another estimator, such as brorl."
+            )
+    if algorithm.adv_estimator == "pass_at_k":
+        k_of_pass_at_k(algorithm, config.actor_rollout_ref.rollout.n)
+    elif "pass_at_k" in algorithm and algorithm.adv_estimator in ESTIMATORS:
+        yield "algorithm.pass_at_k applies to algorithm.adv_estimator=pass_at_k only. Choose that, or remove it."
+
+
 def _has_own_library(config: DictConfig) -> bool:
     library = config.actor_rollout_ref.model.external_lib
     return library is not None and not str(library).startswith("verl_brorl.")
@@ -200,7 +215,7 @@ def _experts(config: DictConfig, settings: Settings) -> Iterator[str]:
             yield "brorl.expert.log_probs_key has no effect without experts. Set brorl.expert.key too."
         return
     cure = "or turn experts off with brorl.expert.key=null."
-    if expert.per_prompt >= rollout.n:
+    if expert.per_prompt >= rollout.n and not settings.experts_wait:
         yield (
             f"brorl.expert.per_prompt={expert.per_prompt} leaves no rollout in a group of "
             f"actor_rollout_ref.rollout.n={rollout.n}. Raise n, {cure}"
@@ -235,43 +250,6 @@ def _routing_replay_key(config: DictConfig) -> str | None:
     keys = [f"actor_rollout_ref.actor.{engine}.router_replay.mode" for engine in ("megatron", "veomni")]
     keys.append("actor_rollout_ref.rollout.enable_rollout_routing_replay")
     return next((key for key in keys if OmegaConf.select(config, key) not in (None, False, "disabled")), None)
-
-
-def _row_weights(config: DictConfig, settings: Settings) -> Iterator[str]:
-    key, off = ("brorl.train_fraction", "1") if settings.train_fraction < 1 else ("brorl.expert.share", "null")
-    actor = config.actor_rollout_ref.actor
-    if actor.policy_loss.loss_mode not in ROW_SEPARABLE_LOSSES:
-        yield (
-            f"{key} weighs rows, which is not exact for {_LOSS_KEY}={actor.policy_loss.loss_mode}. "
-            f"Use one of {', '.join(ROW_SEPARABLE_LOSSES)}, or set {key}={off}."
-        )
-    if actor.loss_agg_mode == "seq-mean-token-sum-norm" and actor.loss_scale_factor is None:
-        yield (
-            f"{key} needs a fixed denominator, and seq-mean-token-sum-norm divides by each micro-batch's width. "
-            f"Set actor_rollout_ref.actor.loss_scale_factor, or {key}={off}."
-        )
-    if config.actor_rollout_ref.model.mtp.enable_train:
-        yield f"{key} cannot weigh the loss of actor_rollout_ref.model.mtp.enable_train. Turn it off, or {key}={off}."
-
-
-def _train_fraction(config: DictConfig, settings: Settings) -> Iterator[str]:
-    correction = config.algorithm.get("rollout_correction") or {}
-    needs_every_row = {
-        "algorithm.use_kl_in_reward": config.algorithm.use_kl_in_reward,
-        "algorithm.rollout_correction.rollout_is_batch_normalize": correction.get("rollout_is_batch_normalize"),
-        f"algorithm.rollout_correction.rollout_rs with {config.algorithm.adv_estimator}": correction.get("rollout_rs")
-        and estimator_of(config).reads_tokens,
-        "distillation.enabled": config.distillation.enabled,
-        str(stock_path_cause(config)): stock_path_cause(config),
-    }
-    for cause in (cause for cause, applies in needs_every_row.items() if applies):
-        yield f"brorl.train_fraction drops rows that {cause} needs. Change that, or set brorl.train_fraction=1."
-    n, experts = config.actor_rollout_ref.rollout.n, settings.expert.per_prompt
-    if settings.expert.key and settings.train_fraction * n <= experts:
-        yield (
-            f"brorl.train_fraction={settings.train_fraction} leaves no room beside the experts, which always stay. "
-            f"Raise it above {experts}/{n}."
-        )
 
 
 def _reference_reset(config: DictConfig) -> Iterator[str]:

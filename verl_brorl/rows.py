@@ -34,6 +34,7 @@ class Row:
     correct: bool = False
     filter_value: float = 0.0
     is_final: bool = True  # the last output of its rollout
+    is_later: bool = False  # from a round after its group's first
     is_expert: bool = False
     has_teacher: bool = False
     is_padding: bool = False
@@ -107,6 +108,11 @@ class Outcome:
         """The final row of each rollout that was scored."""
         return [row for row in self.rows if row.is_final and not row.is_expert]
 
+    @property
+    def first_rollouts(self) -> list[Row]:
+        """Those of the first round. Only they are a fair sample, since later rounds follow from their rewards."""
+        return [row for row in self.rollouts if not row.is_later]
+
 
 @dataclass
 class Group:
@@ -120,6 +126,7 @@ class Group:
     outcome: Outcome = field(default_factory=Outcome)
     rounds: int = 0  # started so far
     size: int = 0  # the rollouts and experts of those rounds, lost ones included
+    cap: int = 0  # the size up to which the plan lets it grow
     done: bool = False
 
     @property

@@ -50,6 +50,7 @@ class Step:
     generated_tokens: int
     rollouts: int
     accuracy: float | None
+    cap: float | None = None  # the size up to which groups could grow, if they could
 
 
 @dataclass
@@ -72,10 +73,20 @@ class RunLog:
         self._append("start", resumed_step=int(resumed_step))
 
     def record_step(
-        self, step: int, *, seconds: float, generated_tokens: int, rollouts: int, accuracy: float | None
+        self,
+        step: int,
+        *,
+        seconds: float,
+        generated_tokens: int,
+        rollouts: int,
+        accuracy: float | None,
+        cap: float | None = None,
     ) -> None:
-        """`accuracy` is the share of right answers among the step's rollouts, before any filter."""
-        self._append("step", step=int(step), **asdict(_step(seconds, generated_tokens, rollouts, accuracy)))
+        """`accuracy` is the share of right answers among the first rounds' rollouts, before any filter."""
+        figures = asdict(_step(seconds, generated_tokens, rollouts, accuracy, cap))
+        if cap is None:
+            del figures["cap"]
+        self._append("step", step=int(step), **figures)
 
     def record_validation(self, step: int, counts: Iterable[ProblemCount]) -> None:
         """Counts with the same source and problem are added up."""
@@ -160,7 +171,8 @@ def _apply(record: dict[str, Any], attempts: list[_RunAttempt]) -> bool:
         tokens, rollouts = (_count(name, record[name]) for name in ("generated_tokens", "rollouts"))
         accuracy = record["accuracy"]
         known = accuracy is not None and accuracy == accuracy  # not NaN
-        attempt.steps[step] = _step(seconds, tokens, rollouts, _within("accuracy", accuracy, 1) if known else None)
+        cap = _within("cap", record["cap"], _MAX_COUNTS["samples"]) if record.get("cap") is not None else None
+        attempt.steps[step] = _step(seconds, tokens, rollouts, _within("accuracy", accuracy, 1) if known else None, cap)
         attempt.reached = max(attempt.reached, step)
     else:
         attempt.validations[step] = [
@@ -209,6 +221,6 @@ def _history(latest: _RunAttempt) -> History:
     return history
 
 
-def _step(seconds: float, generated_tokens: int, rollouts: int, accuracy: float | None) -> Step:
+def _step(seconds: float, generated_tokens: int, rollouts: int, accuracy: float | None, cap: float | None) -> Step:
     known_accuracy = None if accuracy is None or math.isnan(accuracy) else float(accuracy)
-    return Step(float(seconds), int(generated_tokens), int(rollouts), known_accuracy)
+    return Step(float(seconds), int(generated_tokens), int(rollouts), known_accuracy, cap)

@@ -22,7 +22,7 @@ class Doubling(GroupPlan):
 
 
 class Run:
-    def __init__(self, plan="one_round", n=100):
+    def __init__(self, plan="default", n=100):
         self.jobs, self.published = [], []
         self.book = GroupBook(Settings(plan=plan, expert=ExpertSettings(key="target")), n, 3, self.jobs.extend)
 

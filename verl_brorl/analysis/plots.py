@@ -80,6 +80,20 @@ def accuracy_curves(runs: Sequence[Run], accuracies: Sequence[AccuracyByStep], a
     return _svg(_in_percent(axes, measure))
 
 
+def cap_curves(caps: Sequence[Mapping[int, float]]) -> bytes:
+    """`caps` has an entry for each run, which is empty where its groups did not grow."""
+    axes = _axes()
+    for cap, colour in zip(caps, COLOURS, strict=False):
+        steps, marker = sorted(cap), "o" if len(cap) <= 30 else ""
+        axes.plot(steps, [cap[step] for step in steps], color=colour, linewidth=1.3, marker=marker, markersize=4)
+    values = [value for cap in caps for value in cap.values()]
+    axes.set_yscale("log", base=2)
+    axes.set(xlabel="steps", ylabel="rollouts a prompt, at most", ylim=(min(values) / 2, max(values) * 2))
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+    axes.yaxis.set_major_formatter("{x:g}")
+    return _svg(axes)
+
+
 def _axes() -> Axes:
     axes = Figure(figsize=(4.6, 3.1)).add_axes((0.17, 0.16, 0.79, 0.8))
     tidy(axes)

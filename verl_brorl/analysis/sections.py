@@ -29,6 +29,7 @@ def plot_sections(runs: Sequence[Run]) -> list[Section]:
         {step: figures.accuracy for step, figures in run.history.steps.items() if figures.accuracy is not None}
         for run in runs
     ]
+    caps = [{step: figures.cap for step, figures in run.history.steps.items() if figures.cap} for run in runs]
     sections = [
         _before_and_after(runs, validation),
         Section(
@@ -38,8 +39,13 @@ def plot_sections(runs: Sequence[Run]) -> list[Section]:
         ),
         Section(
             "Training accuracy",
-            "The share of right answers among each step's rollouts, before any filter.",
+            "The share of right answers among each step's rollouts, before any filter and before any growth.",
             _against_costs(runs, training, "accuracy"),
+        ),
+        Section(
+            "Growing groups",
+            "The size up to which a group with no right answer could grow. It rises as fewer prompts need the budget.",
+            [[("The cap", plots.cap_curves(caps))]] if any(caps) else [],
         ),
     ]
     return [section for section in sections if any(section.rows)]

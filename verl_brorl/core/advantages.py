@@ -7,6 +7,8 @@ rounding error for a normalisation to magnify.
 import torch
 from torch import Tensor
 
+from verl_brorl.core.coverage import pass_at_k
+
 EPSILON = 1e-6
 
 
@@ -41,3 +43,21 @@ def expert_share_weights(is_expert: Tensor, groups: Tensor, share: float) -> Ten
     experts = _group_sum(is_expert, groups)
     weights = torch.where(is_expert, share * size / experts, (1 - share) * size / (size - experts))
     return torch.where((experts > 0) & (experts < size), weights, 1.0)
+
+
+def maxrl_advantages(rewards: Tensor, groups: Tensor, weights: Tensor) -> Tensor:
+    """A_i = (R_i - mean) / (mean + epsilon), with the weighted mean over the group of i, for R >= 0."""
+    centered = centered_rewards(rewards, groups, weights)
+    return centered / (rewards.double() - centered + EPSILON)
+
+
+def pass_at_k_advantages(is_right: Tensor, groups: Tensor, k: int) -> Tensor:
+    """With c right of n, rho = pass@k and sigma = sqrt(rho (1 - rho)), a right row gets (1 - rho) / sigma.
+
+    A wrong one gets (1 - rho - C(n-c-1, k-1) / C(n-1, k-1)) / sigma, which is -c / (n - c) times that. All get 0 where
+    sigma is 0, as in a group of no more than k rows.
+    """
+    counts = zip(torch.bincount(groups).tolist(), torch.bincount(groups, is_right.double()).tolist(), strict=True)
+    rho = torch.tensor([pass_at_k(n, int(c), k) if n > k else 0.0 for n, c in counts], dtype=torch.float64)[groups]
+    of_right = torch.where(rho > 0, (1 - rho) / rho, 0.0).sqrt()
+    return torch.where(is_right, of_right, -of_right * _group_sum(is_right, groups) / _group_sum(~is_right, groups))

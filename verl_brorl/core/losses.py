@@ -68,6 +68,11 @@ def expert_token_loss(
     return ratio_loss(mis_ratio(log_prob, old_log_prob, teacher_log_prob), log_prob, advantages, gamma)
 
 
+def supervised_token_loss(log_prob: Tensor, advantages: Tensor) -> Tensor:
+    """-A log p, whose gradient does not vanish as p falls."""
+    return -advantages * _finite(log_prob)
+
+
 def scale_gradient(values: Tensor, weights: Tensor) -> Tensor:
     """x in the forward pass, and w times the gradient in the backward pass."""
     values = _finite(values)

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from verl_brorl import core
+from verl_brorl.errors import UsageError
 
 _WHITENING_EPSILON = 1e-8  # verl's, under the square root
+_DEFAULT_K = 4
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Scores:
     tokens: Tensor
     options: Mapping[str, Any]  # verl's `algorithm` node, and brorl.expert's divide_by_std if there is a recipe
     is_masked: Tensor | None = None  # under verl's own stages, the rows that it has emptied: padding and rejected ones
+    is_right: Tensor | None = None  # by the reward function's `acc`, which verl's own stages do not pass on
 
     def centered(self) -> Tensor:
         return core.centered_rewards(self.rewards, self.groups, self.weights)
@@ -38,6 +41,7 @@ class Estimator:
     reads_weights: bool = False
     reads_tokens: bool = False
     needs_two_rollouts: bool = False  # it gives a group of one nothing to learn
+    needs_plain_rewards: bool = False  # it cannot take the length term or a KL penalty
     explores: bool = False  # it turns on brorl.expert's gamma and divide_by_std
 
 
@@ -53,6 +57,39 @@ def _exploration(scores: Scores) -> Tensor:
     if scores.options.get("divide_by_std"):
         return centered / (core.group_std(centered, scores.groups, scores.weights) + core.advantages.EPSILON)
     return centered
+
+
+def _maxrl(scores: Scores) -> Tensor:
+    """Reward minus group mean, over that mean, so that a rare success counts as much as a common one."""
+    if (lowest := scores.rewards.min().item()) < 0:
+        raise UsageError(
+            f"algorithm.adv_estimator=maxrl divides by a group's mean reward, so it needs rewards of 0 or more, and "
+            f"one is {lowest:g}. Score a wrong answer 0 and add no penalty, or choose another estimator, such as grpo."
+        )
+    return core.maxrl_advantages(scores.rewards, scores.groups, scores.weights)
+
+
+def k_of_pass_at_k(algorithm: Mapping[str, Any], n: int) -> int:
+    k = algorithm.get("pass_at_k", _DEFAULT_K)
+    if not (type(k) is int and 1 <= k < n):
+        raise UsageError(
+            f"algorithm.adv_estimator=pass_at_k needs a whole k from 1 to below actor_rollout_ref.rollout.n={n}, and k "
+            f"is {k}. Raise n, or set +algorithm.pass_at_k."
+        )
+    return k
+
+
+def _pass_at_k(scores: Scores) -> Tensor:
+    """What a row adds to the chance that k rows of its group hold a right one."""
+    if scores.is_right is not None:  # the plugin's stages, whose launch has compared k with n
+        return core.pass_at_k_advantages(scores.is_right, scores.groups, scores.options.get("pass_at_k", _DEFAULT_K))
+    if len(partial := scores.rewards[(scores.rewards > 0) & (scores.rewards < 1)]):
+        raise UsageError(
+            f"algorithm.adv_estimator=pass_at_k cannot tell whether a reward of {partial[0]:g} is right. Score 0 or 1, "
+            "or add +recipe=plugin, under which it reads the reward function's acc."
+        )
+    k = k_of_pass_at_k(scores.options, int(torch.bincount(scores.groups).max()))
+    return core.pass_at_k_advantages(scores.rewards > 0, scores.groups, k)
 
 
 def _centered_as_in_verl(scores: Scores, weights: Tensor) -> Tensor:
@@ -76,6 +113,8 @@ def _reinforce_plus_plus_baseline(scores: Scores) -> Tensor:
 ESTIMATORS: dict[str, Estimator] = {
     "brorl": Estimator(_brorl, reads_weights=True, needs_two_rollouts=True),
     "exploration": Estimator(_exploration, reads_weights=True, needs_two_rollouts=True, explores=True),
+    "maxrl": Estimator(_maxrl, reads_weights=True, needs_two_rollouts=True, needs_plain_rewards=True),
+    "pass_at_k": Estimator(_pass_at_k, needs_two_rollouts=True, needs_plain_rewards=True),
     # verl's own functions for these two count tokens, which rows of one token would hide from them.
     "opo": Estimator(_opo, is_verls=True, reads_tokens=True),
     "reinforce_plus_plus_baseline": Estimator(_reinforce_plus_plus_baseline, is_verls=True, reads_tokens=True),

@@ -26,6 +26,7 @@ class ExpertLoss:
     loss: Callable[[ExpertTokens], Tensor]
     ratio: Callable[[ExpertTokens], Tensor]  # only for the metric brorl/expert/ratio
     reads_teacher: bool = False
+    reads_gamma: bool = True
 
 
 def _mis(t: ExpertTokens) -> Tensor:
@@ -45,4 +46,9 @@ EXPERT_LOSSES: dict[str, ExpertLoss] = {
     "teacher": _with_ratio(lambda t: importance_ratio(t.log_prob, t.teacher_log_prob), reads_teacher=True),
     "oracle": _with_ratio(lambda t: importance_ratio(t.log_prob, torch.zeros_like(t.old_log_prob))),
     "luffy": _with_ratio(lambda t: core.luffy_ratio(t.log_prob)),
+    "supervised": ExpertLoss(
+        lambda t: core.supervised_token_loss(t.log_prob, t.advantages),
+        lambda t: torch.ones_like(t.log_prob),
+        reads_gamma=False,
+    ),
 }

@@ -1,4 +1,4 @@
-"""How many rollouts and experts a training prompt gets, by the value of `brorl.plan`."""
+"""How many rollouts and experts a training prompt gets."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,10 @@ from verl_brorl.settings import Settings
 
 @dataclass(frozen=True)
 class Round:
-    """Rollouts that start together. Experts are offered the first places, and rollouts take those that none fills."""
+    """Rollouts that start together. Experts are offered the first places, and rollouts take those that none fills.
+
+    A later round of size 0 adds experts alone: a place that none fills stays empty.
+    """
 
     size: int
     experts: int = 0
@@ -19,18 +22,19 @@ class Round:
 class GroupPlan:
     """One round of `rollout.n`, experts included. A subclass may ask for more once it has seen the rewards."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, n: int) -> None:
+        self.settings, self.n = settings, n
 
     def next_round(self, group: Group) -> Round | None:
         """Asked at the group's start, and whenever a round has ended. None ends the group."""
         if group.rounds:
             return None
         expert = self.settings.expert
-        return Round(group.n, experts=min(expert.per_prompt, group.n - 1) if expert.key else 0)
+        return Round(group.n, min(expert.per_prompt, group.n - 1) if expert.key and expert.when == "always" else 0)
 
-    def observe(self, groups: Sequence[Group]) -> None:
-        """After each step, the groups that ended in it, whether or not the filter kept them."""
+    def observe(self, groups: Sequence[Group]) -> Mapping[str, float] | None:
+        """After each step, the groups that ended in it, whether or not the filter kept them. May return metrics."""
+        return None
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint should hold, as JSON."""
@@ -38,6 +42,3 @@ class GroupPlan:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         pass
-
-
-PLANS: dict[str, type[GroupPlan]] = {"one_round": GroupPlan}

@@ -99,6 +99,7 @@ class Generator(AgentLoopWorker):
                 fields["position_ids"] = self._compute_position_ids(ids[None], torch.ones_like(ids)[None], media)[0]
             trajectory.fields.append(fields)
             trajectory.rows.append(describe(job.uid, number, index, output, job.step, output is last))
+            trajectory.rows[-1].is_later = job.is_later
             prompt_ids, response_ids = fields["prompts"].numpy(), fields["responses"].numpy()
             trajectory.turns.append(Turn(prompt_ids, response_ids, output.num_turns, output.extra_fields))
         if last.reward_score is not None:

@@ -1,4 +1,7 @@
-"""The figures of a step's groups, before any filter, and the errors and warnings that follow from them."""
+"""The figures of a step's groups, before any filter, and the errors and warnings that follow from them.
+
+Accuracies come from first rounds alone, and costs from all rounds.
+"""
 
 import logging
 from collections import Counter, defaultdict
@@ -63,8 +66,8 @@ def count_distinct_prompts(kept: Sequence[Group], warn: bool) -> int:
 
 
 def _counts(groups: Iterable[Group]) -> list[tuple[int, int]]:
-    """The number of scored rollouts, and of right ones, in each group that has any."""
-    rollouts = (group.outcome.rollouts for group in groups)
+    """The number of scored rollouts, and of right ones, in each first round that has any."""
+    rollouts = (group.outcome.first_rollouts for group in groups)
     return [(len(rows), sum(row.correct for row in rows)) for rows in rollouts if rows]
 
 
@@ -80,7 +83,7 @@ def nothing_found(groups: Sequence[Group], kept: int, wanted: int, factor: int) 
 
 def report(groups: Sequence[Group], n: int, with_experts: bool, scored: bool) -> StepReport:
     counts, lost = _counts(groups), warn_of_lost_rows(groups)
-    rollouts = sum(size for size, _ in counts)
+    rollouts = sum(len(group.outcome.rollouts) for group in groups)
     tokens = sum(row.loss_tokens for group in groups for row in group.outcome.rows if not row.is_expert)
     metrics: dict[str, float] = {f"brorl/lost/{kind}": lost[kind] for kind in FAULTS}
     metrics |= {
@@ -90,7 +93,7 @@ def report(groups: Sequence[Group], n: int, with_experts: bool, scored: bool) ->
         "brorl/rollout/generated_tokens": tokens,
     }
     if counts and scored:
-        metrics["brorl/rollout/accuracy"] = sum(right for _, right in counts) / rollouts
+        metrics["brorl/rollout/accuracy"] = sum(right for _, right in counts) / sum(size for size, _ in counts)
         metrics |= _group_shares(counts, n) | _reward_means(groups)
     if with_experts and groups:
         metrics |= _expert_metrics(groups)
@@ -112,8 +115,8 @@ def _group_shares(counts: Sequence[tuple[int, int]], n: int) -> dict[str, float]
 def _reward_means(groups: Iterable[Group]) -> dict[str, float]:
     values = defaultdict(list)
     for group in groups:
-        for info in group.outcome.reward_info.values():
-            for name, value in info.items():
+        for row in group.outcome.first_rollouts:
+            for name, value in group.outcome.reward_info.get(row.key, {}).items():
                 values[name].append(value)
     finite = {name: [value for value in finite_or_none(name, values[name]) if value is not None] for name in values}
     return {f"brorl/reward/{name}": fmean(column) for name, column in finite.items() if column}
@@ -129,15 +132,16 @@ def _expert_metrics(groups: Sequence[Group]) -> dict[str, float]:
             if places[kind]
         ]
         logger.warning(
-            "Only %d of this step's %d experts are in use, and rollouts took the other places. %s.",
+            "Only %d of this step's %d experts are in use. %s.",
             places["used"],
             places.total(),
             "; ".join(reasons),
         )
     only_expert = [
-        group.outcome.experts["used"] > 0 and not any(row.correct for row in group.outcome.rollouts) for group in groups
+        group.outcome.experts["used"] > 0 and not any(row.correct for row in group.outcome.first_rollouts)
+        for group in groups
     ]
-    return {f"brorl/expert/{kind}": places[kind] for kind in ("used", *CURES)} | {
-        "brorl/expert/used_share": places["used"] / max(1, places.total()),
-        "brorl/groups/expert_only": fmean(only_expert),
-    }
+    metrics: dict[str, float] = {f"brorl/expert/{kind}": places[kind] for kind in ("used", *CURES)}
+    if places:
+        metrics["brorl/expert/used_share"] = places["used"] / places.total()
+    return metrics | {"brorl/groups/expert_only": fmean(only_expert)}

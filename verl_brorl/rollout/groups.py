@@ -30,7 +30,7 @@ class _OpenGroup:
 class GroupBook:
     def __init__(self, settings: Settings, n: int, validation_n: int, start_jobs: Callable[[list[Job]], None]) -> None:
         """`start_jobs` must not block. It is called under the lock, so that no cancellation can overtake a job."""
-        self.settings, self.plan = settings, PLANS[settings.plan](settings)
+        self.settings, self.plan = settings, PLANS[settings.plan](settings, n)
         self.groups: dict[str, Group] = {}  # in the order of their start, until a sampler takes them
         self.generated = 0
         self.progress = 0  # rises whenever a rollout or a job ends
@@ -108,6 +108,8 @@ class GroupBook:
 
     def _next_jobs(self, group: Group) -> list[Job]:
         state = self._open[group.uid]
+        # A round of experts alone adds only the places that it filled.
+        group.size = max([group.size, *(row.number + 1 for row in group.outcome.rows)])
         if state.cancelled or not (round_ := self._next_round(group)):
             return []
         jobs = list(split_into_jobs(group, round_, state.prompt, state.ordinal, self.settings.expert))
@@ -120,12 +122,16 @@ class GroupBook:
         round_ = self.plan.next_round(group)
         if round_ is None and group.rounds:
             return None
-        if not (round_ and round_.size >= 1 and 0 <= round_.experts <= round_.size * bool(self.settings.expert.key)):
+        if not (round_ and self._can_end(round_, is_first=not group.rounds)):
             raise UsageError(
                 f"brorl.plan={self.settings.plan} asked for {round_} as round {group.rounds + 1} of a group. Every "
                 "group needs a round, a round needs a place, and experts need places and brorl.expert.key."
             )
         return round_
+
+    def _can_end(self, round_: Round, is_first: bool) -> bool:
+        places = round_.size if is_first else round_.size or round_.experts
+        return places >= 1 and 0 <= round_.experts <= places * bool(self.settings.expert.key)
 
     def _note_rested(self, rested: dict[str, str]) -> None:
         for server in rested.keys() - self._rested:

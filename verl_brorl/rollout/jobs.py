@@ -30,7 +30,9 @@ class Job:
     prompt: dict[str, Any]  # the dataset's row, without the expert columns
     rollouts: range
     greedy: bool = False
+    is_later: bool = False  # of a round after its group's first
     expert_places: int = 0
+    experts_only: bool = False  # no rollout takes a place that no expert fills
     expert_cell: Any = None
     teacher_cell: Any = None
 
@@ -73,13 +75,12 @@ def split_into_jobs(
     # Dataset columns go into every reward call and agent loop, which have no use for a long trace.
     left_out = {expert.key, expert.log_probs_key, "validate", "__rollout_n__", "__do_sample__"}
     shared = {name: value for name, value in prompt.items() if name not in left_out}
-    size = max(math.ceil(round_.size / math.ceil(round_.size / ROWS_PER_JOB)), round_.experts + 1)
-    numbers = range(group.size, group.size + round_.size)
-    for first in range(0, round_.size, size):
-        job = Job(
-            group.uid, group.partition, int(prompt["global_steps"]), ordinal, shared, numbers[first:][:size], greedy
-        )
+    places, step = round_.size or round_.experts, int(prompt["global_steps"])
+    size = max(math.ceil(places / math.ceil(places / ROWS_PER_JOB)), round_.experts + 1)
+    numbers = range(group.size, group.size + places)
+    for first in range(0, places, size):
+        job = Job(group.uid, group.partition, step, ordinal, shared, numbers[first:][:size], greedy, group.rounds > 0)
         if first == 0 and round_.experts:
-            job.expert_places = round_.experts
+            job.expert_places, job.experts_only = round_.experts, not round_.size
             job.expert_cell, job.teacher_cell = cell(prompt, expert.key), cell(prompt, expert.log_probs_key)
         yield job

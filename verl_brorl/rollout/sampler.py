@@ -49,13 +49,14 @@ class BaseSampler:
 
     def report_step(self) -> StepReport:
         with self.book.lock:
-            self.book.plan.observe(self._judged)
+            of_plan = self.book.plan.observe(self._judged) or {}
         report = group_metrics.report(
             self._judged,
             n=self.config.actor_rollout_ref.rollout.n,
             with_experts=self.book.settings.expert.key is not None,
             scored=not scores_after_sampling(self.config),
         )
+        report.metrics |= of_plan
         report.metrics |= {f"brorl/sampling/{name}": count for name, count in self._counts.items()}
         report.metrics["brorl/rollout/rested_replicas"] = self.book.count_rested()
         kept = [group for group in self._judged if self._is_kept(group)]

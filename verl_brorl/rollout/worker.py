@@ -109,11 +109,17 @@ class RolloutWorker:
             experts = []
             if self._experts and job.expert_places:
                 if unanswered is None:
-                    # Only a user's own loop knows how it renders the prompt, so take it from a rollout.
+                    # Only a user's own loop knows how it renders the prompt, so take it from a rollout. A job that has
+                    # none runs one for this alone.
+                    if only_for_prompt := not tasks:
+                        await start(job.rollouts[:1])
                     siblings = [rollout for rollout in await asyncio.gather(*tasks) if rollout]
                     unanswered = siblings[0].unanswered if siblings else None
+                    if only_for_prompt:
+                        tasks.clear()
                 experts = await self._experts.fill_places(job, unanswered, outcome) if unanswered else []
-                await start(job.rollouts[len(experts) : job.expert_places])
+                if not job.experts_only:
+                    await start(job.rollouts[len(experts) : job.expert_places])
             rollouts = [rollout for rollout in await asyncio.gather(*tasks) if rollout]
         finally:
             for task in tasks:

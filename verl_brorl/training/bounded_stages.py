@@ -4,6 +4,7 @@ verl calls them in this order: balance, old log-probabilities, reference log-pro
 each what the one before returned, which from the first on is an `Update`.
 """
 
+import logging
 import math
 from typing import Any
 
@@ -19,9 +20,11 @@ from verl_brorl.training.model_worker import MINI_BATCH_ROWS
 from verl_brorl.training.step_metrics import data_metrics
 from verl_brorl.training.stock_stages import StockStages
 from verl_brorl.training.store import TrainRow
-from verl_brorl.training.transcripts import transcripts
+from verl_brorl.training.transcripts import Transcript, transcripts
 from verl_brorl.training.update import Update
 from verl_brorl.virtual_pipeline import micro_batch_group
+
+logger = logging.getLogger(__name__)
 
 _LOSS_INPUTS = (
     *("old_log_probs", "ref_log_prob", "advantages", "rollout_is_weights", "teacher_ids", "teacher_logprobs"),
@@ -32,12 +35,22 @@ _LOSS_INPUTS = (
 class BoundedStages(StockStages):
     settings: Settings
     _step_rows: list[TrainRow]  # separate_async makes several updates a step
+    _step_transcripts: list[Transcript]  # of those rows, if they are to be dumped
+
+    def step(self, metrics: dict[str, Any], timing_raw: dict[str, float]) -> KVBatchMeta:
+        self._step_rows, self._step_transcripts = [], []
+        batch = super().step(metrics, timing_raw)
+        if not len(batch):
+            logger.warning(
+                "Step %d changed no weights, because each of its groups was all right or all wrong. If this goes on, "
+                "use prompts nearer to the model's level, and check the reward with `verl-brorl check`.",
+                self.global_steps,
+            )
+        return batch
 
     def _step_once(self, metrics: dict[str, Any], timing_raw: dict[str, float], sample_batch_size: int) -> KVBatchMeta:
-        update: Update = super()._step_once(metrics, timing_raw, sample_batch_size)
-        self._step_rows = (self._step_rows if self.local_trigger_step else []) + update.sampled
-        # verl clears what this returns from TransferQueue, so the rows that were not trained on must be in it.
-        rows = update.sampled + [row for row in update.trained if row.is_padding]
+        """verl clears the rows that this returns from TransferQueue. The others have left it already."""
+        rows = super()._step_once(metrics, timing_raw, sample_batch_size).trained
         return KVBatchMeta([row.key for row in rows], [{"is_padding": row.is_padding} for row in rows], TRAIN)
 
     def _balance_batch(self, batch: KVBatchMeta, metrics: dict[str, Any], **kwargs: Any) -> Update:
@@ -50,6 +63,10 @@ class BoundedStages(StockStages):
         update = Update(rows, self.config, self.settings)
         update.cut(proportions, multiple, rng)
         metrics |= update.deal(ranks, multiple, lambda count: self._padding_rows(update.sampled[0], count))
+        self._step_rows += update.sampled
+        if self.config.trainer.rollout_data_dir:
+            self._step_transcripts += transcripts(update.sampled, TRAIN, self.tokenizer)
+        store.clear(update.untrained)
         return update
 
     def _padding_rows(self, template: TrainRow, count: int) -> list[TrainRow]:
@@ -83,6 +100,9 @@ class BoundedStages(StockStages):
         return {name: torch.tensor(values) for name, values in columns.items()}
 
     def _update_actor(self, update: Update, metrics: dict[str, Any]) -> Update:
+        if not update.trained:
+            self.actor_rollout_wg.advance_schedule()
+            return update
         teacher = ["rollout_log_probs"] if self.settings.expert.log_probs_key else []
         fields, size = [*inference.MODEL_INPUTS, *_LOSS_INPUTS, *teacher], len(update.mini_batches[0])
         super()._update_actor(store.meta(update.trained, fields, **{MINI_BATCH_ROWS: size}), metrics)
@@ -100,7 +120,7 @@ class BoundedStages(StockStages):
         columns = {"uid": [row.key for row in rows]} | {
             name: [getattr(row, name) for row in rows] for name in ("is_expert", "correct", "advantage", "weight")
         }
-        inputs, outputs, golds = zip(*transcripts(rows, TRAIN, self.tokenizer), strict=True)
+        inputs, outputs, golds = zip(*self._step_transcripts, strict=True)
         self._dump_generations(inputs, outputs, golds, [row.score for row in rows], columns, rollout_data_dir)
 
 

@@ -71,10 +71,12 @@ def keep_reference_log_probs(rows: Sequence[TrainRow]) -> None:
 
 def keep_old_log_probs(rows: Sequence[TrainRow], sampled: Sequence[TrainRow], actor: DictConfig) -> dict[str, float]:
     """Stores `old_log_probs`, and returns verl's metrics of this stage. Entropy is estimated for all sampled rows."""
+    if not rows:
+        return {}
     own = [row for row in sampled if row.policy_tokens]
     denominators = {
-        "batch_num_tokens": max(1, sum(row.policy_tokens for row in own)),
-        "global_batch_size": max(1, len(own)),
+        "batch_num_tokens": sum(row.group_weight * row.policy_tokens for row in own) or 1,
+        "global_batch_size": sum(row.group_weight for row in own) or 1,
         "loss_scale_factor": actor.loss_scale_factor or max(row.response_len for row in sampled),
     }
     entropy, agreement = 0.0, _Agreement()
@@ -82,7 +84,7 @@ def keep_old_log_probs(rows: Sequence[TrainRow], sampled: Sequence[TrainRow], ac
         data = store.read(chunk, "log_probs", "entropy", "response_mask", "rollout_log_probs")
         old_log_probs = _responses(data["log_probs"], chunk)
         store.write(chunk, old_log_probs=old_log_probs)
-        weights = torch.tensor([[row.sampling_weight] for row in chunk])
+        weights = torch.tensor([[row.group_weight * row.sampling_weight] for row in chunk])
         entropies = store.pad(_responses(data["entropy"], chunk)) * weights
         entropy += agg_loss(entropies, store.pad(data["response_mask"]), actor.loss_agg_mode, **denominators).item()
         if "rollout_log_probs" in data:

@@ -6,6 +6,7 @@ A step takes as many optimiser steps as its full batch would, however many rows 
 import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from verl.utils.seqlen_balancing import calculate_workload, get_seqlen_balanced_
 
 from verl_brorl import core
 from verl_brorl.training.store import TrainRow
+
+Item = TypeVar("Item")
 
 
 def round_up(count: float, multiple: int) -> int:
@@ -31,7 +34,7 @@ def prompts_per_mini_batch(prompts: int, size: int, rows: Sequence[TrainRow]) ->
     return [min(size, prompts - first) for first in range(0, prompts, size)]
 
 
-def cut(rows: Sequence[TrainRow], proportions: Sequence[int]) -> list[list[TrainRow]]:
+def cut(rows: Sequence[Item], proportions: Sequence[int]) -> list[list[Item]]:
     """Consecutive rows, as in verl. Missing rows shorten all mini-batches alike, not the last alone."""
     edges = [edge * len(rows) // sum(proportions) for edge in accumulate(proportions, initial=0)]
     return [list(rows[start:end]) for start, end in pairwise(edges) if start < end]

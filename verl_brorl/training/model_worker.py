@@ -39,6 +39,11 @@ class ModelWorker(ActorRolloutRefWorker):
         return super().update_actor(data)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def advance_schedule(self) -> None:
+        """In place of an update with no rows. The learning rate's schedule spans the run's steps, as on a resume."""
+        self.actor.engine.lr_scheduler_step()
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def load_checkpoint(
         self, local_path: str, hdfs_path: str | None = None, del_local_after_load: bool = False
     ) -> None:

@@ -31,7 +31,9 @@ def advantages_of(rows: Sequence[TrainRow], algorithm: DictConfig, expert: Exper
     weights = torch.tensor([row.share_weight for row in counted], dtype=torch.float64)
     tokens = torch.tensor([row.loss_tokens if row.is_expert else row.policy_tokens for row in counted]).double()
     options = {str(key): value for key, value in algorithm.items()} | {"divide_by_std": expert.divide_by_std}
-    advantages = estimator.function(Scores(_rewards(counted), _groups(counted), weights, tokens, options))
+    is_right = torch.tensor([row.correct for row in counted])
+    scores = Scores(_rewards(counted), _groups(counted), weights, tokens, options, is_right=is_right)
+    advantages = estimator.function(scores)
     if not estimator.is_verls and not (advantages.shape == weights.shape and advantages.isfinite().all()):
         raise ValueError(f"algorithm.adv_estimator={algorithm.adv_estimator} must give each reward one finite number.")
     return advantages.tolist() if estimator.is_verls else _for_all_outputs(advantages, counted, rows)

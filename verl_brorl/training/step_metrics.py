@@ -1,4 +1,7 @@
-"""verl's metrics of a step's data, from one number a row. They describe the policy's rollouts, trained on or not."""
+"""verl's metrics of a step's data, from one number a row. They describe the policy's rollouts, trained on or not.
+
+Those of rewards, advantages and lengths describe first rounds, since only hard prompts get later ones.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -42,16 +45,21 @@ def _as_batch(rows: Sequence[TrainRow]) -> DataProto:
 
 def data_metrics(rows: Sequence[TrainRow], timing: dict[str, float], gpus: int, step: int) -> dict[str, Any]:
     rollouts = [row for row in rows if row.is_rollout]
-    batch = _as_batch(rollouts)
+    first = [row for row in rollouts if not row.is_later] or rollouts
+    batch = _as_batch(first)
     metrics = compute_data_metrics(batch, use_critic=False)
-    if tokens := sum(row.policy_tokens for row in rollouts):
-        over_tokens = sum(row.advantage * row.policy_tokens for row in rollouts) / tokens
+    if tokens := sum(row.policy_tokens for row in first):
+        over_tokens = sum(row.advantage * row.policy_tokens for row in first) / tokens
         metrics["critic/advantages/mean"] = metrics["critic/returns/mean"] = over_tokens
-    with_experts = batch if len(rollouts) == len(rows) else _as_batch(rows)
-    metrics |= compute_timing_metrics(with_experts, timing) | compute_throughout_metrics(with_experts, timing, gpus)
+    all_rows = batch if len(first) == len(rows) else _as_batch(rows)
+    metrics |= compute_timing_metrics(all_rows, timing) | compute_throughout_metrics(all_rows, timing, gpus)
     if all(row.speculation for row in rollouts):
         drafted, accepted, steps = np.array([row.speculation for row in rollouts]).T.tolist()
         metrics |= compute_spec_decode_metrics(drafted, accepted, steps, np.ones(len(rollouts), dtype=bool))
+    trained = [row for row in rows if row.weight]
+    trained_tokens, all_tokens = (sum(row.loss_tokens for row in each) for each in (trained, rows))
+    metrics["brorl/trained/row_share"] = len(trained) / len(rows)
+    metrics["brorl/trained/token_share"] = trained_tokens / max(1, all_tokens)
     oldest, newest = np.array([(row.min_global_steps, row.max_global_steps) for row in rollouts]).T
     return (
         metrics

@@ -42,7 +42,8 @@ class StepRecords(Checkpoints):
 
     def _figures(self, seconds: float) -> dict[str, Any]:
         names = ("generated_tokens", "rollouts", "accuracy")
-        return {"seconds": seconds} | {name: getattr(self._report, name) for name in names}
+        cap = self._report.metrics.get("brorl/grow/cap")
+        return {"seconds": seconds, "cap": cap} | {name: getattr(self._report, name) for name in names}
 
     def _state_to_save(self) -> dict[str, Any]:
         every, step = self.config.trainer.test_freq, self.global_steps

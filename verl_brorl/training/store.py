@@ -28,12 +28,13 @@ class TrainRow(Row):
     advantage: float = 0.0
     policy_tokens: int = 0  # those in its response_mask, after rejection sampling
     share_weight: float = 1.0  # from brorl.expert.share
+    group_weight: float = 1.0  # its group's first round over the whole group, or 0 if that is not trained on
     sampling_weight: float = 1.0  # 1 / its chance of being trained on, or 0 if it was not drawn
     token_denominator: float = 0.0  # of its mini-batch's token-mean
 
     @property
     def weight(self) -> float:
-        return self.share_weight * self.sampling_weight
+        return self.share_weight * self.group_weight * self.sampling_weight
 
 
 def train_rows(batch: KVBatchMeta) -> list[TrainRow]:
@@ -89,3 +90,8 @@ def write(rows: Sequence[Row], **fields: list[Tensor] | Tensor) -> None:
     if fields:
         packed = {name: field if isinstance(field, torch.Tensor) else ragged(field) for name, field in fields.items()}
         tq.kv_batch_put([row.key for row in rows], TRAIN, TensorDict(packed, batch_size=len(rows)))
+
+
+def clear(rows: Sequence[Row]) -> None:
+    if rows:
+        tq.kv_clear([row.key for row in rows], TRAIN)

@@ -94,11 +94,10 @@ class PluginTrainer(Supervision, ReferenceResets, Resuming, StepRecords, Validat
         self._open_run_log()
 
     def _actor_loss(self) -> ActorLoss:
-        return ActorLoss(
-            omega_conf_to_dataclass(self.config.actor_rollout_ref.actor),
-            gamma=self.settings.expert.gamma if estimator_of(self.config).explores else 0.0,
-            expert_loss=EXPERT_LOSSES[expert_loss_name(self.config, self.settings)],
-        )
+        expert_loss = EXPERT_LOSSES[expert_loss_name(self.config, self.settings)]
+        explores = estimator_of(self.config).explores and expert_loss.reads_gamma
+        actor = omega_conf_to_dataclass(self.config.actor_rollout_ref.actor)
+        return ActorLoss(actor, self.settings.expert.gamma if explores else 0.0, expert_loss)
 
     def fit(self, agent_loop_manager: Any) -> None:
         self.replay_buffer = agent_loop_manager.sampler(self.replay_buffer, self._abort_requests)

@@ -7,7 +7,7 @@ from omegaconf import DictConfig
 from verl.utils.seqlen_balancing import log_seqlen_unbalance
 
 from verl_brorl.settings import Settings
-from verl_brorl.training import minibatches
+from verl_brorl.training import minibatches, whole_groups
 from verl_brorl.training.row_advantages import advantages_of, share_weights
 from verl_brorl.training.store import TrainRow
 
@@ -16,7 +16,7 @@ class Update:
     def __init__(self, rows: Sequence[TrainRow], config: DictConfig, settings: Settings) -> None:
         self._config, self._settings = config, settings
         self.sampled = minibatches.by_group(rows)  # every row of the kept groups
-        self.mini_batches: list[list[TrainRow]] = []  # the rows that reach the model, with weights and denominators
+        self.mini_batches: list[list[TrainRow]] = []  # the rows that reach the model, if any do, with their weights
         self.trained: list[TrainRow] = []  # the same rows, in the order in which verl hands them to the ranks
 
     def cut(self, proportions: Sequence[int], multiple: int, rng: np.random.Generator) -> None:
@@ -25,6 +25,9 @@ class Update:
         if (share := self._settings.expert.share) is not None:
             for row, weight in zip(self.sampled, share_weights(self.sampled, share), strict=True):
                 row.share_weight = weight
+        if self._settings.adapts:
+            self.mini_batches = whole_groups.cut(self.sampled, proportions, self._settings.grow.train_rows, rng)
+            return
         parts = minibatches.cut(self.sampled, proportions)
         if fraction < 1:  # settings under which the model's passes would change the advantages are then refused
             parts = minibatches.subsample(self.sampled, self._advantages(), fraction, len(parts), multiple, rng)
@@ -33,6 +36,8 @@ class Update:
 
     def deal(self, ranks: int, multiple: int, padding_rows: Callable[[int], list[TrainRow]]) -> dict[str, float]:
         """Pads the mini-batches to one size, as verl needs, and balances each over the ranks. Returns metrics."""
+        if not self.mini_batches:
+            return {}
         size = minibatches.round_up(max(map(len, self.mini_batches)), multiple)
         padding = padding_rows(sum(size - len(part) for part in self.mini_batches))
         for part in self.mini_batches:
@@ -40,12 +45,11 @@ class Update:
         rows = [row for part in self.mini_batches for row in part]
         partitions = minibatches.rank_partitions(self.mini_batches, ranks)
         self.trained = [rows[index] for partition in partitions for index in partition]
-        real = [row for row in rows if not row.is_padding]
-        tokens, all_tokens = (sum(row.loss_tokens for row in each) for each in (real, self.sampled))
-        return log_seqlen_unbalance([row.seq_len for row in rows], partitions, prefix="global_seqlen") | {
-            "brorl/trained/row_share": len(real) / len(self.sampled),
-            "brorl/trained/token_share": tokens / max(1, all_tokens),
-        }
+        return log_seqlen_unbalance([row.seq_len for row in rows], partitions, prefix="global_seqlen")
+
+    @property
+    def untrained(self) -> list[TrainRow]:
+        return [row for row in self.sampled if not row.weight]
 
     def assign_advantages(self) -> None:
         for row, advantage in zip(self.sampled, self._advantages(), strict=True):
