@@ -1,60 +1,53 @@
 """Trains each method and control from one tiny model. docs/results.md gives the method and the results."""
 
 import argparse
-import json
+import functools
+import multiprocessing
+import os
 import sys
-import tempfile
 from pathlib import Path
 
-import torch
-from transformers.utils import logging
-
-from benchmarks.study import arms, summary, task
-from verl_brorl.output_files import write_whole
-
-sys.path.append(str(summary.ROOT / "tests"))
-
-from support.launcher import forked_python
+from benchmarks.study import runs, summary, trainer_runs
+from benchmarks.study.arms import STUDIES
 
 
 def _arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.study", description=__doc__)
-    parser.add_argument("--rollouts", type=int, default=summary.BUDGET, help="a run's budget (default: %(default)s)")
-    parser.add_argument("--seeds", type=int, default=3, help="how many (default: %(default)s)")
-    parser.add_argument(
-        "--arms", nargs="+", choices=arms.ARMS, default=arms.DEFAULT_ARMS, help="default: the first six"
-    )
+    parts = [*STUDIES, "main_ppo"]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts, help="default: all")
+    parser.add_argument("--processes", type=int, default=os.cpu_count(), help="default: %(default)s")
     parser.add_argument(
         "--out",
         type=Path,
         default=summary.PUBLISHED,
-        help="the folder of the first model and the counts. Runs found there are skipped (default: the published one)",
+        help="the folder of the first models and the scores. Runs found there are skipped (default: the published one)",
     )
     return parser.parse_args()
 
 
-def _save(path, result):
-    write_whole(path, json.dumps(result).encode() + b"\n")
+def _train_missing(pool, out, wanted):
+    curves = runs.load(out)
+    missing = [run for run in wanted if run not in curves]
+    for run, curve in pool.imap_unordered(functools.partial(runs.train, out), missing):
+        print(*run, curve.points[-1], file=sys.stderr)
+        runs.save(out, curves := curves | {run: curve})
+    return curves
 
 
 def main():
     args = _arguments()
-    torch.set_num_threads(1)
-    logging.disable_progress_bar()
-    start = args.out.absolute() / "start"
-    if not (args.out / summary.START).exists():
-        print("Pre-training", file=sys.stderr)
-        task.save_model(task.pretrained(), start)
-        _save(args.out / summary.START, {"correct": task.count_correct(task.load_model(start))})
-    runs = [(name, seed) for seed in range(1, args.seeds + 1) for name in args.arms]
-    if missing := [run for run in runs if not summary.run_file(args.out, args.rollouts, *run).exists()]:
-        with tempfile.TemporaryDirectory(dir="/tmp") as scratch, forked_python(Path(scratch)) as python:
-            for name, seed in missing:
-                print(f"Training {name}, seed {seed}", file=sys.stderr)
-                with tempfile.TemporaryDirectory(dir=scratch) as folder:
-                    result = arms.run(arms.ARMS[name], seed, args.rollouts, start, Path(folder), python)
-                _save(summary.run_file(args.out, args.rollouts, name, seed), result)
-    print(summary.write(args.out, args.rollouts))
+    out = args.out.absolute()
+    runs.prepare_process()
+    for task in {study.task for study in STUDIES.values()}:
+        if not (out / task.name / "model.safetensors").exists():
+            task.pretrain(out / task.name)
+    if names := [name for name in args.parts if name in STUDIES]:
+        with multiprocessing.get_context("spawn").Pool(args.processes, runs.prepare_process) as pool:
+            curves = _train_missing(pool, out, [run for name in names for run in runs.tuning_runs(name)])
+            _train_missing(pool, out, [run for name in names for run in runs.reported_runs(curves, name)])
+    if "main_ppo" in args.parts:
+        trainer_runs.train_missing(out)
+    print(summary.write(out))
 
 
 if __name__ == "__main__":

@@ -1,144 +1,127 @@
-"""The study's task and model: a tiny Llama multiplies a number by one digit, a column at a time."""
+"""What the study's two tasks share: a tiny Llama that reads one character a token, and supervised training."""
 
 import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
 from typing import NamedTuple
 
-import numpy as np
 import pandas as pd
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from benchmarks.study.reward import compute_score
-from verl_brorl.cpu.decoding import Request, decode
 
-EOS = "<eos>"
+EOS, EOS_ID = "<eos>", 0
 TEMPLATE = "{% for m in messages %}{{ m['content'] }}{{ eos_token if m['role'] == 'assistant' else '=' }}{% endfor %}"
-PRETRAINING_LENGTHS = {3: 81, 4: 27, 5: 9, 6: 3, 7: 1}
-LENGTHS = (4, 5, 6, 7)
-PROMPT_LIMIT, RESPONSE_LIMIT = 10, 22
-HELD_OUT_PER_LENGTH, SAMPLES = 64, 64
-SUPERVISED_BATCH = 32
+POOL = 2048
+PRETRAINING_STEPS, PRETRAINING_RATE = 1200, 3e-3
 
 
 class Problem(NamedTuple):
-    number: int
-    digit: int
-
-    @property
-    def prompt(self):
-        return f"{self.number}*{self.digit}"
-
-    @property
-    def gold(self):
-        return str(self.number * self.digit)
-
-    @property
-    def trace(self):
-        """For each column from the right, its figure, carry and digit: 4821*7 gives 107 214 857 433, for 33747."""
-        columns, carry = [], 0
-        for figure in reversed(str(self.number)):
-            total = int(figure) * self.digit + carry
-            columns.append(f"{figure}{total:02}")
-            carry = total // 10
-        return "".join(columns)
+    prompt: str
+    gold: str
+    trace: str
 
 
-def _draw(rng, length):
-    return Problem(rng.randrange(10 ** (length - 1), 10**length), rng.randrange(2, 10))
+@dataclass(frozen=True, eq=False)
+class Task:
+    name: str
+    characters: str
+    prompt_limit: int
+    response_limit: int
+    held_out: list[Problem]
+    draw: Callable[[random.Random], Problem]
+    draw_for_pretraining: Callable[[random.Random], Problem]
+    pretraining_batch: int
+
+    def problems(self, seed, draw=None):
+        """An endless stream of new problems, none of them held out."""
+        rng, excluded = random.Random(seed), {problem.prompt for problem in self.held_out}
+        drawn = ((draw or self.draw)(rng) for _ in count())
+        return (problem for problem in drawn if problem.prompt not in excluded)
+
+    def passes(self, seed):
+        """Endless passes over the seed's pool of problems, each in a new order."""
+        stream, rng = self.problems(seed), random.Random(seed)
+        pool = [next(stream) for _ in range(POOL)]
+        while True:
+            yield from rng.sample(pool, POOL)
+
+    def prompt_ids(self, problem):
+        return self._ids(f"{problem.prompt}=")
+
+    def trace_ids(self, problem):
+        return (*self._ids(problem.trace), EOS_ID)
+
+    def _ids(self, text):
+        return tuple(self.characters.index(character) + 1 for character in text)
+
+    def is_right(self, problem, response):
+        text = "".join(self.characters[token - 1] for token in response if token != EOS_ID)
+        return compute_score(self.name, text, problem.gold)["acc"] == 1
+
+    @cached_property
+    def tokenizer(self):
+        vocabulary = {token: number for number, token in enumerate([EOS, *self.characters])}
+        backend = Tokenizer(models.WordLevel(vocabulary, self.characters[-1]))
+        backend.pre_tokenizer = pre_tokenizers.Split(Regex("[\\s\\S]"), "isolated")
+        backend.decoder = decoders.Fuse()
+        return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=EOS, pad_token=EOS, chat_template=TEMPLATE)
+
+    def train_supervised(self, model, problems, steps, batch_size, rate):
+        """On the next traces of the stream, with a rate that decays to 0."""
+        optimizer = torch.optim.AdamW(model.parameters(), rate, fused=True)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+        for _ in range(steps):
+            batch = [next(problems) for _ in range(batch_size)]
+            ids, is_trace = joined([(self.prompt_ids(problem), self.trace_ids(problem)) for problem in batch])
+            model(ids, labels=ids.masked_fill(~is_trace, -100), use_cache=False).loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+
+    def pretrain(self, folder):
+        torch.manual_seed(0)
+        config = LlamaConfig(
+            vocab_size=len(self.characters) + 1,
+            hidden_size=64,
+            intermediate_size=192,
+            num_hidden_layers=2,
+            num_attention_heads=4,
+            max_position_embeddings=64,
+            bos_token_id=None,
+            eos_token_id=EOS_ID,
+        )
+        model, problems = LlamaForCausalLM(config), self.problems("pre-training", self.draw_for_pretraining)
+        self.train_supervised(model, problems, PRETRAINING_STEPS, self.pretraining_batch, PRETRAINING_RATE)
+        self.tokenizer.save_pretrained(folder)
+        model.save_pretrained(folder)
+
+    def save_problems(self, path, problems):
+        records = [
+            {
+                "prompt": [{"role": "user", "content": problem.prompt}],
+                "data_source": self.name,
+                "reward_model": {"style": "rule", "ground_truth": problem.gold},
+                "extra_info": {"index": index},
+                "target": problem.trace,
+            }
+            for index, problem in enumerate(problems)
+        ]
+        pd.DataFrame(records).to_parquet(path)
 
 
-_held_out_rng = random.Random("held out")
-HELD_OUT = [_draw(_held_out_rng, length) for length in LENGTHS for _ in range(HELD_OUT_PER_LENGTH)]
-
-
-def problems(count, seed, weights=None):
-    """None of them is held out. A longer list starts with the shorter one."""
-    rng, excluded, drawn = random.Random(seed), set(HELD_OUT), []
-    weights = weights or dict.fromkeys(LENGTHS, 1)
-    while len(drawn) < count:
-        problem = _draw(rng, rng.choices(list(weights), list(weights.values()))[0])
-        if problem not in excluded:
-            drawn.append(problem)
-    return drawn
-
-
-def save_problems(path, rows):
-    records = [
-        {
-            "prompt": [{"role": "user", "content": problem.prompt}],
-            "data_source": "products",
-            "reward_model": {"style": "rule", "ground_truth": problem.gold},
-            "extra_info": {"index": index},
-            "target": problem.trace,
-        }
-        for index, problem in enumerate(rows)
-    ]
-    pd.DataFrame(records).to_parquet(path)
-
-
-def _tokenizer():
-    backend = Tokenizer(models.WordLevel({token: i for i, token in enumerate([EOS, *"0123456789*=_"])}, "_"))
-    backend.pre_tokenizer = pre_tokenizers.Split(Regex("[\\s\\S]"), "isolated")
-    backend.decoder = decoders.Fuse()
-    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=EOS, pad_token=EOS, chat_template=TEMPLATE)
-
-
-TOKENIZER = _tokenizer()
-
-
-def train_supervised(model, rows, rate):
-    """One pass over the traces, with a rate that decays to 0."""
-    optimizer = torch.optim.AdamW(model.parameters(), rate)
-    starts = range(0, len(rows), SUPERVISED_BATCH)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(starts))
-    for start in starts:
-        batch = rows[start : start + SUPERVISED_BATCH]
-        inputs = TOKENIZER([f"{row.prompt}={row.trace}{EOS}" for row in batch], padding=True, return_tensors="pt")
-        ids, prompt_lengths = inputs["input_ids"], torch.tensor([[len(row.prompt) + 1] for row in batch])
-        is_trace = inputs["attention_mask"].bool() & (torch.arange(ids.shape[1]) >= prompt_lengths)
-        model(ids, labels=ids.masked_fill(~is_trace, -100)).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
-    return model
-
-
-def pretrained(steps=1200):
-    torch.manual_seed(0)
-    config = LlamaConfig(
-        vocab_size=len(TOKENIZER),
-        hidden_size=64,
-        intermediate_size=192,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        max_position_embeddings=64,
-        bos_token_id=None,
-        eos_token_id=TOKENIZER.eos_token_id,
-    )
-    rows = problems(steps * SUPERVISED_BATCH, "pre-training", PRETRAINING_LENGTHS)
-    return train_supervised(LlamaForCausalLM(config), rows, 3e-3)
-
-
-def save_model(model, folder):
-    model.save_pretrained(folder)
-    TOKENIZER.save_pretrained(folder)
+def joined(pairs):
+    """Each prompt with its response, padded on the right, and the mask of the responses."""
+    starts, ends = torch.tensor([(len(prompt), len(prompt) + len(response)) for prompt, response in pairs]).T[..., None]
+    width = int(ends.max())
+    ids = torch.tensor([(*prompt, *response, *[EOS_ID] * width)[:width] for prompt, response in pairs])
+    return ids, (torch.arange(width) >= starts) & (torch.arange(width) < ends)
 
 
 def load_model(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-
-
-def count_correct(model):
-    """For each held-out problem, how many of its samples at temperature 1 earn the reward."""
-    rng, stop, counts = np.random.default_rng(0), frozenset([TOKENIZER.eos_token_id]), []
-    for first in range(0, len(HELD_OUT), 16):
-        batch = HELD_OUT[first : first + 16]
-        prompts = [tuple(TOKENIZER.encode(f"{problem.prompt}=")) for problem in batch]
-        groups = [[Request(prompt, RESPONSE_LIMIT, rng, stop) for _ in range(SAMPLES)] for prompt in prompts]
-        list(decode(model.eval(), [request for group in groups for request in group]))
-        for problem, group in zip(batch, groups, strict=True):
-            texts = TOKENIZER.batch_decode([request.tokens for request in group], skip_special_tokens=True)
-            counts.append(int(sum(compute_score("products", text, problem.gold)["acc"] for text in texts)))
-    return counts
