@@ -1,9 +1,10 @@
-"""brorl_plus through main_ppo, on Megatron with a virtual pipeline and on vLLM, both real."""
+"""The recipes through main_ppo, on Megatron with a virtual pipeline and on vLLM, both real."""
 
 import dataclasses
 
 import pytest
 
+from support import adaptive
 from support.engines import NO_CPU_PREFLIGHT, VLLM
 from support.megatron_runs import ADAM_AS_SGD, MEGATRON, A, parallel
 from support.oracle import Method
@@ -66,3 +67,23 @@ def test_separate_async_swaps_the_offloaded_weights_in_and_out(launch, tmp_path)
     )
     run = launch(tmp_path, "rl_plus,megatron", *flags, f"{A}.rollout.nnodes=1", f"{A}.rollout.n_gpus_per_node=1")
     assert [Method().error(run, step, mini_batches=2) for step in (1, 2)] == pytest.approx([0, 0], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_adaptive_from_a_first_step_with_no_update_across_a_resume(launch, tmp_path):
+    flags = (NO_CPU_PREFLIGHT, *VLLM, *MEGATRON, *ADAM_AS_SGD, *parallel(pipeline_model=2, virtual_pipeline_model=2))
+    flags += (*adaptive.FLAGS, f"{A}.actor.optim.lr={adaptive.METHOD.rate * 1e8}", f"{A}.actor.ppo_mini_batch_size=4")
+    flags += (
+        f"{A}.actor.megatron.param_offload=true",
+        f"{A}.actor.megatron.optimizer_offload=true",
+        "trainer.save_freq=1",
+    )
+    flags += (adaptive.save_steps(tmp_path / "train.parquet", adaptive.BARREN, adaptive.MIXED, adaptive.MIXED),)
+    run = launch(tmp_path, "adaptive,megatron", *flags, "trainer.total_training_steps=1")
+    assert "changed no weights" in run.log
+    run = launch(tmp_path, "adaptive,megatron", *flags, "trainer.total_training_steps=3")
+    for step in (2, 3):
+        adaptive.assert_mixed_step(run, step)
+        assert run.metrics[step]["training/rollout_probs_diff_max"] < 1e-4
+        print(f"step {step}: {(error := adaptive.METHOD.error(run, step, mini_batches=2, n=adaptive.N)):.1e}")
+        assert error < 1e-4

@@ -77,7 +77,7 @@ def make_trainer(config, workers):
 
 def train_step(trainer, rows, stages=("old_log_prob", "ref_log_prob", "advantage")):
     """One step on these rows, in verl's order. Returns what the stages passed along."""
-    trainer.global_steps += 1
+    trainer.global_steps, trainer._step_rows = trainer.global_steps + 1, []
     metrics = {}
     batch = trainer._balance_batch(KVBatchMeta([row.key for row in rows], [row.tag() for row in rows], TRAIN), metrics)
     for stage in stages:

@@ -123,6 +123,11 @@ class TwoTurnLoop(AgentLoopBase):
         )
 
 
+@register("own")
+class OwnLoop(SingleTurnAgentLoop):
+    """Any loop but verl's own hides from the worker how it renders a prompt."""
+
+
 @register("dies")
 class DyingLoop(AgentLoopBase):
     async def run(self, sampling_params, **kwargs):

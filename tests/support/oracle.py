@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -60,10 +61,15 @@ class Method:
     teacher: dict | None = None  # probabilities by the trace's text
     rate: float = LEARNING_RATE
     reshape: Callable = float  # of each centred reward
+    maxrl: bool = False
+    whole_groups: bool = False  # groups differ in size, and weigh as their first rounds
+    train_rows: int | None = None  # then the dump says which rows were drawn, but not what they weigh
+    deals_first: bool = False  # separate_async fills a mini-batch before it drops the groups of equal rewards
 
     def expert_ratio(self, row, p, p_old):
         p_ext = (self.teacher or {}).get(row["output"], (p_old + 1) / 2)
-        return {"mis": 2 * p / (p_old + p_ext), "luffy": p / (p + 0.1), "none": p / p_old}[self.ratio]
+        ratios = {"mis": 2 * p / (p_old + p_ext), "luffy": p / (p + 0.1), "none": p / p_old, "supervised": p.log()}
+        return ratios[self.ratio]
 
     def share_weights(self, group):
         experts = sum(row["is_expert"] for row in group)
@@ -72,13 +78,29 @@ class Method:
         each = {True: self.share / experts, False: (1 - self.share) / (len(group) - experts)}
         return [len(group) * each[row["is_expert"]] for row in group]
 
+    def trains_on(self, group):
+        return not self.train_rows or len({row["score"] for row in group}) > 1
+
+    def stands_for(self, row, group):
+        """How many rows of its kind a row stands for."""
+        if not self.train_rows:
+            return 1
+        kind = [other for other in group if (other["score"], other["is_expert"]) == (row["score"], row["is_expert"])]
+        drawn = sum(other["weight"] > 0 for other in kind)
+        assert drawn == min(len(kind), self.train_rows)
+        return (row["weight"] > 0) * len(kind) / drawn
+
     def loss(self, model, old_model, reference, groups, rows_a_group):
         total, tokens = 0.0, 0.0
         for group in groups:
             weights = self.share_weights(group)
             baseline = sum(weight * row["score"] for weight, row in zip(weights, group, strict=True)) / len(group)
             for weight, row in zip(weights, group, strict=True):
-                advantage = self.reshape(row["score"] - baseline)
+                advantage = self.reshape(row["score"] - baseline) / (baseline + 1e-6 if self.maxrl else 1)
+                if self.whole_groups:
+                    weight *= rows_a_group / len(group) * self.stands_for(row, group)
+                if not weight:
+                    continue
                 p, entropy = token_statistics(model, row)
                 p_old, p_ref = (token_statistics(frozen, row)[0].detach() for frozen in (old_model, reference))
                 if row["is_expert"]:
@@ -100,10 +122,12 @@ class Method:
     def updates(self, run, step, mini_batches=1, n=8, reference_step=0):
         """How the run changed the weights in this step, and how the oracle does."""
         old_model, reference, groups = model_after(run, step - 1), model_after(run, reference_step), run.groups(step)
-        model, size = copy.deepcopy(old_model), len(groups) // mini_batches
+        model = copy.deepcopy(old_model)
         optimizer = torch.optim.SGD(model.parameters(), lr=self.rate)
-        for first in range(0, len(groups), size):
+        groups = [group for group in groups if self.deals_first or self.trains_on(group)]
+        for first, end in pairwise(sorted({part * len(groups) // mini_batches for part in range(mini_batches + 1)})):
             optimizer.zero_grad()
-            self.loss(model, old_model, reference, groups[first : first + size], n).backward()
+            if trained := [group for group in groups[first:end] if self.trains_on(group)]:
+                self.loss(model, old_model, reference, trained, n).backward()
             optimizer.step()
         return flat(model_after(run, step)) - flat(old_model), flat(model) - flat(old_model)

@@ -3,9 +3,11 @@
 import os
 import re
 import threading
+from collections import Counter
 from pathlib import Path
 
 _lock = threading.Lock()
+_calls = Counter()
 
 
 def _is_victim(extra_info, response):
@@ -34,4 +36,8 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
             os._exit(1)
         raise KeyError("the test reward broke")
     correct = float(ground_truth in solution_str)
+    if ground_truth == "later":  # right once, after a first round of four. The run needs a single reward process
+        with _lock:
+            _calls[extra_info["index"]] += 1
+            correct = float(_calls[extra_info["index"]] == 6)
     return {"score": correct, "acc": correct}

@@ -31,6 +31,8 @@ def random_rows(rng, outputs):
 def test_advantages_equal_stock(estimator, seed):
     rows = random_rows(np.random.default_rng(seed), outputs=1 + seed % 2 * ESTIMATORS[estimator].is_verls)
     algorithm = OmegaConf.create({"adv_estimator": estimator, "norm_adv_by_std_in_grpo": seed < 2})
+    for row in rows if estimator == "pass_at_k" else ():
+        row.correct, row.reward = row.reward > 0.7, float(row.reward > 0.7)
     mask = torch.tensor([[position < row.policy_tokens for position in range(12)] for row in rows]).long()
     rewards = torch.tensor(
         [[row.reward * (position == row.response_len - 1) for position in range(12)] for row in rows]
