@@ -46,6 +46,7 @@ def chances(sizes, count):
         capped |= result > 1
 
 
+@pytest.mark.slow
 def test_train_fraction_gives_a_gradient_whose_mean_is_the_full_one(launch, tmp_path):
     """Each drawn row's full-batch term, KL and entropy included, is divided by its chance of being drawn."""
     run = launch(

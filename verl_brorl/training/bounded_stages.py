@@ -40,7 +40,7 @@ class BoundedStages(StockStages):
     def step(self, metrics: dict[str, Any], timing_raw: dict[str, float]) -> KVBatchMeta:
         self._step_rows, self._step_transcripts = [], []
         batch = super().step(metrics, timing_raw)
-        if not len(batch):
+        if not any(row.weight for row in self._step_rows):
             logger.warning(
                 "Step %d changed no weights, because each of its groups was all right or all wrong. If this goes on, "
                 "use prompts nearer to the model's level, and check the reward with `verl-brorl check`.",
@@ -50,7 +50,7 @@ class BoundedStages(StockStages):
 
     def _step_once(self, metrics: dict[str, Any], timing_raw: dict[str, float], sample_batch_size: int) -> KVBatchMeta:
         """verl clears the rows that this returns from TransferQueue. The others have left it already."""
-        rows = super()._step_once(metrics, timing_raw, sample_batch_size).trained
+        rows = super()._step_once(metrics, timing_raw, sample_batch_size).stored
         return KVBatchMeta([row.key for row in rows], [{"is_padding": row.is_padding} for row in rows], TRAIN)
 
     def _balance_batch(self, batch: KVBatchMeta, metrics: dict[str, Any], **kwargs: Any) -> Update:
@@ -66,7 +66,8 @@ class BoundedStages(StockStages):
         self._step_rows += update.sampled
         if self.config.trainer.rollout_data_dir:
             self._step_transcripts += transcripts(update.sampled, TRAIN, self.tokenizer)
-        store.clear(update.untrained)
+        stored = {row.key for row in update.stored}
+        store.clear([row for row in update.sampled if row.key not in stored])
         return update
 
     def _padding_rows(self, template: TrainRow, count: int) -> list[TrainRow]:

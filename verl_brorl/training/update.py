@@ -48,8 +48,9 @@ class Update:
         return log_seqlen_unbalance([row.seq_len for row in rows], partitions, prefix="global_seqlen")
 
     @property
-    def untrained(self) -> list[TrainRow]:
-        return [row for row in self.sampled if not row.weight]
+    def stored(self) -> list[TrainRow]:
+        """The rows that stay in TransferQueue until the step ends. verl fails if it finds none to clear."""
+        return self.trained or self.sampled[:1]
 
     def assign_advantages(self) -> None:
         for row, advantage in zip(self.sampled, self._advantages(), strict=True):
