@@ -15,7 +15,7 @@ from verl_brorl.training.trainer import SyncTrainer
 
 
 class MemoryQueue:
-    """The two calls of TransferQueue that the stages make."""
+    """The calls of TransferQueue that the stages make."""
 
     def __init__(self):
         self.rows = defaultdict(dict)
@@ -36,6 +36,10 @@ class MemoryQueue:
                     torch.nested.as_nested_tensor(values, layout=torch.jagged) if jagged else torch.stack(values)
                 )
         return tu.get_tensordict(columns, options)
+
+    def kv_clear(self, keys, partition_id):
+        for key in keys:
+            del self.rows[key]
 
     def add(self, key, prompt, response, score, is_expert=False):
         """Stores a row as a rollout worker does."""
@@ -63,7 +67,8 @@ class MemoryQueue:
 @contextmanager
 def memory_queue():
     queue = MemoryQueue()
-    with mock.patch.multiple(transfer_queue, kv_batch_get=queue.kv_batch_get, kv_batch_put=queue.kv_batch_put):
+    calls = {name: getattr(queue, name) for name in ("kv_batch_get", "kv_batch_put", "kv_clear")}
+    with mock.patch.multiple(transfer_queue, **calls):
         yield queue
 
 

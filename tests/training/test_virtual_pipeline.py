@@ -111,6 +111,25 @@ def test_any_step_runs_in_whole_groups(recipe_with, monkeypatch, seed):
     assert workers.seen["update"].keys() >= {row.key for row in update.sampled if row.weight}
 
 
+@pytest.mark.parametrize("micro_batch", [None, 2])
+def test_rows_that_are_not_drawn_have_left_the_store_before_the_first_pass(recipe_with, micro_batch):
+    sizes = dict.fromkeys(("old", "ref", "update"), micro_batch)
+    flags = (*layout_flags(3, 2, sizes), "data.train_batch_size=4", f"{A}.actor.ppo_mini_batch_size=2")
+    with memory_queue() as queue:
+        rows = []
+        for uid, size, right in (("easy", 8, 8), ("mixed", 8, 3), ("rescued", 64, 1), ("hopeless", 64, 0)):
+            for number in range(size):
+                rows.append(queue.add(f"{uid}_{number}_0", [1] * 64, [2] * 9, float(number >= size - right)))
+                rows[-1].correct, rows[-1].is_later = rows[-1].score > 0, number >= 8
+        workers, stored = Workers(queue, 3, 2, sizes), []
+        run = workers.run
+        workers.run = lambda *arguments: (stored.append(set(queue.rows)), run(*arguments))
+        train_step(make_trainer(recipe_with("[adaptive,megatron]", *flags), workers), rows)
+    assert stored[0] == workers.seen["old"].keys() == workers.seen["ref"].keys() == workers.seen["update"].keys()
+    assert Counter(key.split("_")[0] for key in stored[0] if not key.startswith("pad")) == {"mixed": 7, "rescued": 5}
+    assert workers.optimiser_steps == 2
+
+
 @pytest.mark.parametrize("ref_micro_batch", [None, 2])
 @pytest.mark.parametrize("rows_a_call", [4, 256])
 def test_the_stock_path_gets_log_probabilities_for_an_odd_count(recipe_with, monkeypatch, rows_a_call, ref_micro_batch):
