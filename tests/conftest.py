@@ -1,7 +1,17 @@
 import functools
+import logging
 import pickle
 
 import pytest
+
+
+@pytest.fixture
+def caplog(caplog, monkeypatch):
+    """Once the plugin has loaded, its lines do not reach the root logger."""
+    import verl  # noqa: F401
+
+    monkeypatch.setattr(logging.getLogger("verl_brorl"), "propagate", True)
+    return caplog
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,12 @@ import logging
 import os
 from importlib import import_module
 
-logging.getLogger("verl_brorl").setLevel(os.getenv("VERL_LOGGING_LEVEL", "INFO"))
+# A handler of our own, as verl has. Importing vLLM's server turns the root logger's handlers down to errors only.
+_logger, _handler = logging.getLogger("verl_brorl"), logging.StreamHandler()
+_handler.setFormatter(logging.Formatter("%(levelname)s:%(asctime)s:%(message)s"))
+_logger.addHandler(_handler)
+_logger.setLevel(os.getenv("VERL_LOGGING_LEVEL", "INFO"))
+_logger.propagate = False
 
 # Importing each registers its names. That holds even if it is the very module that is importing verl right now.
 _MODULES = ["verl_brorl.recipe_loader", "verl_brorl.training.registry"]

@@ -70,7 +70,7 @@ def test_separate_async_swaps_the_offloaded_weights_in_and_out(launch, tmp_path)
 
 
 @pytest.mark.slow
-def test_adaptive_from_a_first_step_with_no_update_across_a_resume(launch, tmp_path):
+def test_adaptive_with_skipped_updates_and_a_resume(launch, tmp_path):
     flags = (NO_CPU_PREFLIGHT, *VLLM, *MEGATRON, *ADAM_AS_SGD, *parallel(pipeline_model=2, virtual_pipeline_model=2))
     flags += (*adaptive.FLAGS, f"{A}.actor.optim.lr={adaptive.METHOD.rate * 1e8}", f"{A}.actor.ppo_mini_batch_size=4")
     flags += (
@@ -78,12 +78,16 @@ def test_adaptive_from_a_first_step_with_no_update_across_a_resume(launch, tmp_p
         f"{A}.actor.megatron.optimizer_offload=true",
         "trainer.save_freq=1",
     )
-    flags += (adaptive.save_steps(tmp_path / "train.parquet", adaptive.BARREN, adaptive.MIXED, adaptive.MIXED),)
-    run = launch(tmp_path, "adaptive,megatron", *flags, "trainer.total_training_steps=1")
-    assert "changed no weights" in run.log
+    flags += (adaptive.save_steps(tmp_path / "train.parquet", *[adaptive.BARREN, adaptive.MIXED] * 2),)
     run = launch(tmp_path, "adaptive,megatron", *flags, "trainer.total_training_steps=3")
-    for step in (2, 3):
-        adaptive.assert_mixed_step(run, step)
-        assert run.metrics[step]["training/rollout_probs_diff_max"] < 1e-4
+    assert "Step 1 is not saved" in run.log
+    assert sorted(folder.name for folder in tmp_path.glob("global_step_*")) == ["global_step_2", "global_step_3"]
+    adaptive.assert_mixed_step(run, 2)
+    (tmp_path / "global_step_1/actor/model").mkdir(parents=True)
+    (tmp_path / "global_step_1/actor/model/huggingface").symlink_to(run.model)  # for the oracle
+    run = launch(tmp_path, "adaptive,megatron", *flags, "trainer.total_training_steps=4")
+    adaptive.assert_mixed_step(run, 4)
+    assert run.metrics[4]["training/rollout_probs_diff_max"] < 1e-4
+    for step in (2, 4):
         print(f"step {step}: {(error := adaptive.METHOD.error(run, step, mini_batches=2, n=adaptive.N)):.1e}")
         assert error < 1e-4

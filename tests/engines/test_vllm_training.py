@@ -22,6 +22,7 @@ def train_and_resume(launch, folder, recipe, *flags):
     metrics = launch(folder, recipe, *flags, "trainer.total_training_steps=3").metrics
     run = launch(folder, recipe, *flags, "trainer.total_training_steps=4", "trainer.test_freq=4")
     assert (sorted(metrics), sorted(run.metrics)) == ([1, 2, 3], [4])
+    assert run.log.count("Resuming after step 3") == 1  # vLLM silences the root logger
     metrics |= run.metrics
     assert [metrics[step]["actor/kl_loss"] > 1e-9 for step in (1, 2, 3, 4)] == [False, True, False, True]
     assert all(values["training/rollout_probs_diff_max"] < 1e-4 for values in metrics.values())

@@ -34,6 +34,7 @@ _LOSS_INPUTS = (
 
 class BoundedStages(StockStages):
     settings: Settings
+    _skipped_every_update = True
     _step_rows: list[TrainRow]  # separate_async makes several updates a step
     _step_transcripts: list[Transcript]  # of those rows, if they are to be dumped
 
@@ -104,6 +105,7 @@ class BoundedStages(StockStages):
         if not update.trained:
             self.actor_rollout_wg.advance_schedule()
             return update
+        self._skipped_every_update = False
         teacher = ["rollout_log_probs"] if self.settings.expert.log_probs_key else []
         fields, size = [*inference.MODEL_INPUTS, *_LOSS_INPUTS, *teacher], len(update.mini_batches[0])
         super()._update_actor(store.meta(update.trained, fields, **{MINI_BATCH_ROWS: size}), metrics)

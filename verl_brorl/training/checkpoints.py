@@ -4,6 +4,7 @@ All of it is written before verl's own files, so verl's marker of the latest ste
 """
 
 import json
+import logging
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,12 +20,15 @@ from verl_brorl.settings import Settings
 from verl_brorl.training import checkpoint_folders as folders
 from verl_brorl.training.checkpoint_folders import STATE_FILE, mend_marker
 
+logger = logging.getLogger(__name__)
+
 STATE_VERSION = 1  # a new field does not raise it, since readers pass over those
 
 
 class Checkpoints(PPOTrainer):
     replay_buffer: Sampler
     settings: Settings
+    _skipped_every_update: bool
     _loaded_state: Mapping[str, Any] = MappingProxyType({})  # empty in a fresh run, and from a checkpoint of stock verl
     _resumed_in_place = False  # from a checkpoint in the run's own folder
     _saved_steps: tuple[int, ...] = ()
@@ -37,6 +41,10 @@ class Checkpoints(PPOTrainer):
         return {"sampler": self.replay_buffer.state_dict()}
 
     def _save_checkpoint(self) -> None:
+        # Megatron cannot load an optimiser that was saved before its first step.
+        if self._skipped_every_update and self.config.actor_rollout_ref.actor.strategy == "megatron":
+            logger.warning("Step %d is not saved, because no step has changed the weights yet.", self.global_steps)
+            return
         folder = folders.step_folder(self._run_folder, self.global_steps)
         self._remove_old_checkpoints(make_room=True)
         try:

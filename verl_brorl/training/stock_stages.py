@@ -11,6 +11,8 @@ from verl_brorl.virtual_pipeline import micro_batch_group
 
 
 class StockStages(PPOTrainer):
+    _skipped_every_update = False  # since the launch
+
     def _rows_of(self, batch: Any) -> tuple[Sequence[TrainRow], Sequence[TrainRow]]:
         """The rows that reach the model, and the rows that the metrics should describe."""
         rows = store.train_rows(batch)
