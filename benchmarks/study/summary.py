@@ -22,7 +22,7 @@ TABLE = re.compile(r"(?s)(<!-- the command writes the table of (\w+) -->\n\n)(.*
 
 
 def _spread(values):
-    return f"{np.mean(values):.1f} ± {np.std(values, ddof=1):.1f}"
+    return f"{np.mean(values):.1f}" + (f" ± {np.std(values, ddof=1):.1f}" if len(values) > 1 else "")
 
 
 def _markdown(header, lines):
