@@ -41,6 +41,8 @@ def main():
     for task in {study.task for study in STUDIES.values()}:
         if not (out / task.name / "model.safetensors").exists():
             task.pretrain(out / task.name)
+    if "stalled" in args.parts and not (out / runs.STALLED / "model.safetensors").exists():
+        runs.save_stalled_model(out, STUDIES["stalled"].task)
     if names := [name for name in args.parts if name in STUDIES]:
         with multiprocessing.get_context("spawn").Pool(args.processes, runs.prepare_process) as pool:
             curves = _train_missing(pool, out, [run for name in names for run in runs.tuning_runs(name)])

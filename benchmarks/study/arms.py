@@ -63,7 +63,7 @@ class Study:
     rates: tuple[float, ...]
     budget: int  # rollouts plus rows trained on
     scored_every: int
-    after: tuple[str, float, int] | None = None  # the arm, rate and budget of the run that all arms continue
+    from_stalled: bool = False  # the arms continue a run that has stopped improving
 
 
 STUDIES = {
@@ -75,6 +75,6 @@ STUDIES = {
         (3e-4, 1e-3, 3e-3),
         200_000,
         5_000,
-        after=("grpo", 3e-4, 250_000),
+        from_stalled=True,
     ),
 }

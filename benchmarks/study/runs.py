@@ -1,8 +1,8 @@
 """The Ray-free runs: which are wanted, how one is made, and the file that holds their curves."""
 
-import copy
-import functools
 import json
+import sys
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from benchmarks.study.sampling import count_correct, scores
 from benchmarks.study.task import load_model
 from verl_brorl.output_files import write_whole
 
-FILE = "runs.jsonl"
+FILE, STALLED = "runs.jsonl", "stalled"
 COLUMNS = ("steps", "rollouts", "rows", "pass@1", "pass@64")
 
 
@@ -80,20 +80,25 @@ def prepare_process():
     logging.disable_progress_bar()
 
 
-@functools.cache
-def _first_model(out, name, seed):
-    study = STUDIES[name]
-    model = load_model(out / study.task.name)
-    if study.after:
-        arm, rate, budget = study.after
-        loop = Loop(study.task, ARMS[arm], model, study.task.passes(seed), rate, [seed, 0])
-        while loop.cost < budget:
-            loop.step(budget)
-    return model
+def save_stalled_model(out, task):
+    """The first of the seeds from 200 on in which `grpo` gains under a point in the second half, short of the goal."""
+    for seed in count(200):
+        model, accuracies = load_model(out / task.name), []
+        loop = Loop(task, ARMS["grpo"], model, task.passes(seed), 3e-4, seed)
+        for budget in (200_000, 400_000):
+            while loop.cost < budget:
+                loop.step()
+            accuracies.append(scores(count_correct(model, task))["pass@1"])
+        print(f"Seed {seed}: pass@1 of {accuracies[0]}, then {accuracies[1]}", file=sys.stderr)
+        if abs(accuracies[1] - accuracies[0]) < 1 and accuracies[1] < GOAL:
+            task.tokenizer.save_pretrained(out / STALLED)
+            model.save_pretrained(out / STALLED)
+            return
 
 
 def train(out, run):
-    study, model = STUDIES[run.study], copy.deepcopy(_first_model(out, run.study, run.seed))
+    study = STUDIES[run.study]
+    model = load_model(out / (STALLED if study.from_stalled else study.task.name))
     points = [[0, 0, 0, *scores(count_correct(model, study.task)).values()]]
     loop = Loop(study.task, ARMS[run.arm], model, study.task.passes(run.seed), run.rate, run.seed)
     for mark in range(study.scored_every, study.budget + 1, study.scored_every):
