@@ -124,11 +124,18 @@ print(json.dumps([before, snapshot()]))
 
 
 @pytest.mark.costly
-def test_installing_the_package_adds_four_names_and_changes_nothing(tmp_path):
+def test_installing_the_package_adds_six_names_and_changes_nothing(tmp_path):
     env = os.environ | {"VERL_USE_EXTERNAL_PLUGINS": "none", "VERL_PLATFORM": ""}
     output = subprocess.run([sys.executable, "-c", SNAPSHOT], env=env, cwd=tmp_path, capture_output=True, check=True)
     (*before, names_before), (*after, names_after) = json.loads(output.stdout.splitlines()[-1])
     assert after == before
     assert after[2], "the platform must stay open to plugins that load later"
     assert names_before.items() <= names_after.items()
-    assert names_after.keys() - names_before.keys() == {"brorl", "exploration", "loss mis", "loss luffy"}
+    assert names_after.keys() - names_before.keys() == {
+        "brorl",
+        "exploration",
+        "maxrl",
+        "pass_at_k",
+        "loss mis",
+        "loss luffy",
+    }

@@ -37,7 +37,7 @@ class Check:
 
 
 CHECKS = [
-    Check(CIPHER, "adaptive", 1e-3, seeds=1, budget=60_000, counts_rows=True),
+    Check(CIPHER, "adaptive", 1e-3, seeds=2, budget=60_000, counts_rows=True),
     *(Check(MULTIPLICATION, arm, 1e-4, seeds=3, budget=24_000) for arm in ("grpo", "rl_plus", "prorl", "prorl_half")),
     Check(MULTIPLICATION, "brorl", 2e-4, seeds=3, budget=24_000),
 ]
