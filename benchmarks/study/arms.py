@@ -48,10 +48,10 @@ ARMS = {
     "brorl_plus": Arm("brorl_plus", prompts=8, n=128),
     "sft_grpo": Arm("grpo", supervised_passes=8),
     "adaptive_experts": Arm("adaptive", flags=("brorl.expert.key=target",)),
-    "prorl_half": Arm("prorl", flags=("brorl.train_fraction=0.5",)),
     "grpo_32x128": Arm("grpo", n=128),
     "grpo_512x8": Arm("grpo", prompts=512),
     "brorl_32x128": Arm("brorl", n=128),
+    "prorl_half": Arm("prorl", flags=("brorl.train_fraction=0.5",)),
 }
 _FROM_THE_START = tuple(ARMS)[:10]
 

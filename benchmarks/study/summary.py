@@ -12,6 +12,7 @@ from matplotlib.ticker import EngFormatter
 from benchmarks.study import runs
 from benchmarks.study.arms import ARMS, GOAL, SEEDS, STUDIES
 from benchmarks.study.sampling import scores
+from benchmarks.study.task import POOL
 from benchmarks.study.trainer_runs import CHECKS
 from verl_brorl.analysis.style import COLOURS, tidy
 from verl_brorl.output_files import write_whole
@@ -43,9 +44,10 @@ def _study_table(name, arms):
     for arm, (rate, curves) in arms.items():
         marks = [(budget / 4, "pass@1"), (budget, "pass@1"), (budget, "pass@64")]
         spent = [np.mean([curve.at(budget, column) for curve in curves]) for column in ("rollouts", "rows", "steps")]
-        goal = runs.cost_to_reach_goal(curves, budget)
+        unscored = ARMS[arm].supervised_passes * POOL  # a supervised start is scored only at its end
+        goal = max(runs.cost_to_reach_goal(curves, budget), unscored)
         lines.append([f"`{arm}`", f"{rate:.0e}".replace("e-0", "e-")])
-        lines[-1] += [_spread([curve.at(*mark) for curve in curves]) for mark in marks]
+        lines[-1] += [_spread([curve.at(*mark) for curve in curves]) if mark[0] >= unscored else "" for mark in marks]
         lines[-1] += [*(f"{value:,.0f}" for value in spent), f"{goal:,}" if goal < np.inf else "not reached"]
     header = ["arm", "rate", f"pass@1 at {budget // 4:,}", "pass@1", "pass@64", "rollouts", "rows trained on", "steps"]
     header.append(f"cost of {GOAL:g}%")
@@ -80,7 +82,8 @@ def tables(out):
 
 def _draw(axes, name, arms, measure, title):
     costs = np.linspace(0, STUDIES[name].budget, 201)
-    for (arm, (_, curves)), colour in zip(arms.items(), COLOURS, strict=False):
+    for arm, (_, curves) in arms.items():
+        colour = COLOURS[list(ARMS).index(arm)]
         values = np.array([curve.at(costs, measure) for curve in curves])
         style = "--" if ARMS[arm].reads_traces else "-"
         axes.plot(costs, values.mean(0), style, color=colour, label=arm, linewidth=2.2 if "adaptive" in arm else 1.2)
@@ -102,10 +105,10 @@ def _plot(out):
         if arms := reported(curves, name):
             _draw(axes, name, arms, measure, title)
             if axes in (cipher, stalled):
-                axes.legend(frameon=False, loc="lower right" if axes is cipher else "center right", ncols=2, fontsize=9)
+                axes.legend(frameon=False, loc="lower right" if axes is cipher else "lower left", ncols=2, fontsize=9)
     cipher.set_ylim(50, 101)
     figure.suptitle(
-        "Lines are means, and bands span the seeds. Dashed arms use traces. Multiplication has the first legend"
+        "Lines are means, and bands span the seeds. Dashed arms use traces. An arm has one colour throughout"
     )
     figure.savefig(image := io.BytesIO(), format="png", dpi=90, metadata={"Software": None})
     return image.getvalue()
