@@ -6,7 +6,7 @@ from verl.trainer.ppo.core_algos import get_adv_estimator_fn
 
 from verl_brorl.cpu import preflight
 from verl_brorl.errors import UsageError
-from verl_brorl.methods import ESTIMATORS
+from verl_brorl.methods import ESTIMATORS, PLANS, AdaptivePlan, GroupPlan
 from verl_brorl.refusals import Preflight, check_launch
 from verl_brorl.settings import ExpertSettings
 from verl_brorl.training.row_advantages import advantages_of
@@ -88,6 +88,15 @@ def test_refusal_names_the_key_and_the_cure(recipe_with, recipe, flags, words):
     with pytest.raises(UsageError) as refusal:
         check_launch(recipe_with(recipe, *flags.split()))
     assert [word for word in words.split() if word not in str(refusal.value)] == []
+
+
+def test_growth_needs_a_plan_that_knows_it(recipe_with, monkeypatch):
+    monkeypatch.setitem(PLANS, "derived", type("Derived", (AdaptivePlan,), {}))
+    monkeypatch.setitem(PLANS, "plain", GroupPlan)
+    check_launch(recipe_with("adaptive", "brorl.plan=derived"))
+    check_launch(recipe_with("adaptive", "brorl.plan=plain", "brorl.grow.max_n=null"))
+    with pytest.raises(UsageError, match=r"brorl\.plan=plain .* AdaptivePlan, or set brorl\.grow\.max_n=null"):
+        check_launch(recipe_with("adaptive", "brorl.plan=plain"))
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)

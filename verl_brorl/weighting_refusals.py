@@ -14,21 +14,21 @@ ROW_SEPARABLE_LOSSES = ("mis", "luffy", "vanilla", "gspo", "cispo", "sapo", "gpg
 
 def weighting_problems(config: DictConfig, settings: Settings) -> Iterator[str]:
     grow, expert = settings.grow, settings.expert
-    # Each is a key that is on, with the value that turns it off.
-    drawing = _on({("brorl.train_fraction", "1"): settings.train_fraction < 1})
-    drawing |= _on({("brorl.grow.train_rows", "null"): grow.train_rows})
-    resizing = _on({("brorl.grow.max_n", "null"): grow.max_n, ("brorl.expert.when", "always"): settings.experts_wait})
-    adapting = resizing | _on({("brorl.grow.train_rows", "null"): grow.train_rows})
-    weighing = drawing | resizing | _on({("brorl.expert.share", "null"): expert.key and expert.share})
+    # Each holds its key, with the value that turns it off, if it is on.
+    fraction = {"brorl.train_fraction": "1"} if settings.train_fraction < 1 else {}
+    train_rows = {"brorl.grow.train_rows": "null"} if grow.train_rows else {}
+    growth = {"brorl.grow.max_n": "null"} if grow.max_n else {}
+    unsolved = {"brorl.expert.when": "always"} if settings.experts_wait else {}
+    share = {"brorl.expert.share": "null"} if expert.key and expert.share else {}
     for keys, problems in (
-        (weighing, _row_weights(config)),
-        (drawing, _drawn_rows(config)),
-        (adapting, _whole_groups(config, settings)),
-        (resizing, _later_rounds(config, settings)),
+        (fraction | train_rows | growth | unsolved | share, _row_weights(config)),
+        (fraction | train_rows, _drawn_rows(config)),
+        (train_rows | growth | unsolved, _whole_groups(config, settings)),
+        (growth | unsolved, _later_rounds(settings)),
     ):
-        cure = " ".join(f"{key}={off}" for key, off in keys.items())
-        for problem in problems if keys else ():
-            yield f"Under {' and '.join(keys)}, {problem}, or set {cure}."
+        if keys:
+            cure = " ".join(f"{key}={off}" for key, off in keys.items())
+            yield from (f"Under {' and '.join(keys)}, {problem}, or set {cure}." for problem in problems)
     yield from _growth(config, settings)
     n, experts = config.actor_rollout_ref.rollout.n, expert.per_prompt
     if expert.key and settings.train_fraction < 1 and settings.train_fraction * n <= experts:
@@ -41,10 +41,6 @@ def weighting_problems(config: DictConfig, settings: Settings) -> Iterator[str]:
             "brorl.expert.share is for an expert in every group, and brorl.expert.when=unsolved adds one only to small "
             "groups that failed. Set the share to null, or brorl.expert.when=always."
         )
-
-
-def _on(candidates: dict[tuple[str, str], object]) -> dict[str, str]:
-    return {key: off for (key, off), is_on in candidates.items() if is_on}
 
 
 def _row_weights(config: DictConfig) -> Iterator[str]:
@@ -86,7 +82,7 @@ def _whole_groups(config: DictConfig, settings: Settings) -> Iterator[str]:
         yield "mini-batches hold whole groups, which brorl.train_fraction would break up. Set it to 1"
 
 
-def _later_rounds(config: DictConfig, settings: Settings) -> Iterator[str]:
+def _later_rounds(settings: Settings) -> Iterator[str]:
     if not issubclass(PLANS[settings.plan], AdaptivePlan):
         yield f"groups need later rounds that brorl.plan={settings.plan} does not know. Derive it from AdaptivePlan"
 

@@ -74,8 +74,8 @@ def test_with_the_filter_on_and_a_users_own_agent_loop(launch, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["colocate_async", "separate_async"])
 def test_async_modes_and_their_resume(launch, tmp_path, mode):
-    """The first updates have nothing to train on."""
-    flags = (*FLAGS, save_steps(tmp_path / "train.parquet", BARREN, *[MIXED] * 9), f"brorl.mode={mode}")
+    """verl starts two batches before the first step, so that step has nothing to train on."""
+    flags = (*FLAGS, save_steps(tmp_path / "train.parquet", BARREN, BARREN, *[MIXED] * 9), f"brorl.mode={mode}")
     flags += (f"{ACTOR}.ppo_mini_batch_size=8", "algorithm.rollout_correction.rollout_is=null")
     if mode == "separate_async":
         flags += ("actor_rollout_ref.rollout.nnodes=1", f"{ACTOR}.ppo_mini_batch_size=4")
@@ -84,6 +84,9 @@ def test_async_modes_and_their_resume(launch, tmp_path, mode):
     run = launch(tmp_path, "adaptive", *flags, "trainer.total_training_steps=5")
     metrics |= run.metrics
     assert metrics[4]["brorl/grow/cap"] == saved["sampler"]["plans"]["default"]["cap"] > 2 * N
+    assert metrics[1]["brorl/trained/row_share"] == 0 < metrics[5]["brorl/trained/row_share"]
+    # The servers get the weights of a step that had no update, too.
+    assert metrics[3]["training/off_policy/trajectory_staleness/min"] < 2
     groups = [group for step in metrics for group in run.groups(step)]
     assert len(groups) == 5 * 8
     assert {N, N + 1, 2 * N} < {len(group) for group in groups}

@@ -1,6 +1,7 @@
 """Which rows are trained on, in which mini-batch, and on which rank.
 
-A step takes as many optimiser steps as its full batch would, however many rows are lost or dropped.
+Except under `whole_groups`, a step takes as many optimiser steps as its full batch would, however many rows are lost
+or dropped.
 """
 
 import math
