@@ -1,0 +1,1 @@
+"""Runs a GPU command in miniature on the CPU."""
