@@ -6,6 +6,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerFast
 from support import tiny
 from verl_brorl.dataset_columns import cell
 from verl_brorl.errors import UsageError
+from verl_brorl.rollout.context import Context
 from verl_brorl.rollout.experts import Candidate, candidates
 from verl_brorl.rollout.traces import TraceEncoder, continuation, read_traces
 
@@ -87,7 +88,7 @@ def test_a_trace_gains_no_leading_space_under_sentencepiece():
     ],
 )
 def test_candidates(trace, teacher, kind):
-    (candidate,) = candidates(TraceEncoder(tiny.make_tokenizer()), [1], trace, teacher, limit=4)
+    (candidate,) = candidates(TraceEncoder(tiny.make_tokenizer()), [1], trace, teacher, 4, Context())
     assert isinstance(candidate, Candidate) if kind is None else candidate.kind == kind
 
 

@@ -3,7 +3,8 @@
 import argparse
 
 from verl_brorl.cli.model_flags import add_template_arguments, model_options
-from verl_brorl.cli.terminal import add_sandbox_argument, printable, whole_number
+from verl_brorl.cli.terminal import add_sandbox_argument, positive_number, printable, whole_number
+from verl_brorl.errors import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,12 +43,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model.add_argument(
         "--max-response-length", type=whole_number, metavar="N", help="your data.max_response_length (default: 8192)"
     )
+    model.add_argument(
+        "--max-model-len",
+        type=positive_number,
+        metavar="N",
+        help="your actor_rollout_ref.rollout.max_model_len (default: the model's own context)",
+    )
     add_template_arguments(model)
 
 
 def run(args: argparse.Namespace) -> int:
     from verl_brorl.data.check import CheckOptions, check
 
+    if args.max_model_len and args.model is None:
+        raise UsageError("--max-model-len needs a tokenizer. Add --model")
     options = CheckOptions(
         validation=tuple(args.val),
         prompt_key=args.prompt_key,
@@ -58,6 +67,7 @@ def run(args: argparse.Namespace) -> int:
         sample_size=args.sample,
         sandbox_url=args.sandbox_url,
         model=model_options(args),
+        max_model_len=args.max_model_len,
     )
     findings = check(args.file, options)
     if findings.example:

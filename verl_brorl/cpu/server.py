@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import peft
 import torch
-from transformers import AutoModelForCausalLM
 from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.model import get_hf_auto_model_class
 from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.rollout.replica import TokenOutput
 from verl.workers.rollout.utils import get_max_position_embeddings
@@ -29,13 +29,18 @@ class CpuServer(ServesBatches):
         self._context = config.max_model_len or positions
         if self._context > positions:
             raise ValueError(f"actor_rollout_ref.rollout.max_model_len is above the model's {positions}. Lower it.")
-        self.model = AutoModelForCausalLM.from_pretrained(
-            model_config.local_path,
-            config=model_config.hf_config,
-            dtype=PrecisionType.to_dtype(config.dtype),
-            attn_implementation="sdpa",
-            trust_remote_code=model_config.trust_remote_code,
-        ).eval()
+        # The actor's class, whose weights arrive by name: it includes the vision tower, if there is one.
+        self.model = (
+            get_hf_auto_model_class(model_config.hf_config)
+            .from_pretrained(
+                model_config.local_path,
+                config=model_config.hf_config,
+                dtype=PrecisionType.to_dtype(config.dtype),
+                attn_implementation=None,  # sdpa where the architecture has it
+                trust_remote_code=model_config.trust_remote_code,
+            )
+            .eval()
+        )
         if "dummy" in config.load_format:
             self._discard_weights()
         share_cores(self.model, config.n_gpus_per_node)

@@ -1,11 +1,13 @@
 """A model's tokenizer and chat template, applied by the code that training uses."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from verl_brorl.data.prompts import Message
 from verl_brorl.errors import UsageError
+from verl_brorl.rollout.context import model_positions
 from verl_brorl.rollout.traces import TraceEncoder, stop_token_ids
 
 
@@ -19,12 +21,23 @@ class ModelOptions:
     trust_remote_code: bool = False
 
 
+def read_configs(name: str) -> tuple[dict[str, Any], Any]:
+    """A model's config as a dict, and its generation config or None. It runs none of the model's own code."""
+    from transformers import GenerationConfig, PretrainedConfig
+
+    config: dict[str, Any] = {}
+    with suppress(OSError):  # a tokenizer may come alone
+        config = PretrainedConfig.get_config_dict(name)[0] if name else {}
+    with suppress(OSError):
+        return config, GenerationConfig.from_pretrained(name) if name else None
+    return config, GenerationConfig.from_model_config(dict(config)) if config else None
+
+
 class ChatTokens:
     def __init__(self, options: ModelOptions) -> None:
-        from transformers import PretrainedConfig
-        from verl.utils.model import get_generation_config
         from verl.utils.tokenizer import hf_tokenizer
-        from verl.utils.tokenizer.continuous_token_wiring import create_continuous_token_builder
+
+        from verl_brorl.rollout.prompt_builder import prompt_builder
 
         try:
             self.tokenizer = hf_tokenizer(options.name, trust_remote_code=options.trust_remote_code)
@@ -32,13 +45,9 @@ class ChatTokens:
                 self.tokenizer.chat_template = options.chat_template
             if not self.tokenizer.chat_template:
                 raise ValueError("it has no chat template. Give the one that you train with as --chat-template")
-            self.config, _ = PretrainedConfig.get_config_dict(options.name)
-            self._builder = create_continuous_token_builder(
-                self.tokenizer,
-                hf_model_type=self.config.get("model_type"),
-                chat_template_kwargs=dict(options.template_kwargs),
-            )
-            generation_config = get_generation_config(options.name, options.trust_remote_code) if self.config else None
+            config, generation_config = read_configs(options.name)
+            self.positions = model_positions(config)
+            self._builder = prompt_builder(self.tokenizer, config.get("model_type"), options.template_kwargs)
             self.encoder = TraceEncoder(self.tokenizer, generation_config)
             self.stop_ids = frozenset(stop_token_ids(self.tokenizer, generation_config))
         except Exception as error:  # the hub, tokenizers and Jinja raise their own kinds

@@ -26,6 +26,7 @@ class CheckOptions:
     sample_size: int = 2500  # 0: every row
     sandbox_url: str | None = None
     model: ModelOptions | None = None
+    max_model_len: int | None = None
 
 
 def check(path: str, options: CheckOptions) -> Findings:
@@ -113,7 +114,7 @@ def _check_experts(file: Scan, options: CheckOptions, findings: Findings) -> Non
         findings.warnings.append(
             f"no experts: the column {options.expert_key} {cause}. Only rl_plus, luffy and brorl_plus need them"
         )
-    tokens = options.model and TokenCheck(options.model, findings)
+    tokens = options.model and TokenCheck(options.model, findings, options.max_model_len)
     rejected = Tally()
     reward_options = {"require_think_end": options.require_think_end, "sandbox_url": options.sandbox_url}
     for example in tqdm(file.sample, desc="Trying traces", unit=" rows", delay=1, disable=None):

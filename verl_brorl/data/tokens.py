@@ -9,6 +9,7 @@ from verl_brorl.data.chat_tokens import ChatTokens, ModelOptions
 from verl_brorl.data.findings import Findings, counted
 from verl_brorl.data.scan import Example
 from verl_brorl.data.tally import Tally
+from verl_brorl.rollout.context import context_of
 from verl_brorl.rollout.traces import continuation, opens_thinking
 
 _CLOSED_THINKING = re.compile(r"</think>\s*\Z")
@@ -16,12 +17,15 @@ _SHOWN_TOKENS = 12
 
 
 class TokenCheck:
-    def __init__(self, options: ModelOptions, findings: Findings) -> None:
+    def __init__(self, options: ModelOptions, findings: Findings, max_model_len: int | None = None) -> None:
         self._options, self._findings = options, findings
         self._refused, self._prompt_faults, self._trace_faults = Tally(), Tally(), Tally()
         self._lengths: dict[str, list[int]] = {"prompts": [], "traces": []}
         self._chat = ChatTokens(options)
         self._tokenizer = self._chat.tokenizer
+        self._context = context_of({"max_model_len": max_model_len}, self._chat.positions)
+        if (max_model_len or 0) > self._context.tokens:
+            findings.errors.append(f"--max-model-len is above {self._context.setting}, which verl refuses")
 
     def as_scored(self, example: Example) -> Iterator[str]:
         """Each trace that fits, as the text that the reward function would get in training."""
@@ -32,8 +36,11 @@ class TokenCheck:
             self._refused.add(f"the chat template fails: {str(error)[:200]}", example.place)
             return
         self._lengths["prompts"].append(len(prompt_ids))
+        room = self._context.room(len(prompt_ids))
         if len(prompt_ids) > limits.max_prompt_length:
             self._prompt_faults.add(f"the prompt is over {limits.max_prompt_length:,} tokens", example.place)
+        elif room < 1:
+            self._prompt_faults.add(f"the prompt leaves no room within {self._context.setting}", example.place)
         prompt_text = self._tokenizer.decode(prompt_ids)
         for trace, log_probs in zip_longest(example.traces, example.log_probs):
             if not trace:
@@ -47,7 +54,10 @@ class TokenCheck:
             self._findings.example = self._findings.example or self._show(example, prompt_ids, ids)
             if disagreement := think_disagreement(prompt_text, trace):
                 self._trace_faults.add(disagreement, example.place)
-            if len(ids) > limits.max_response_length:
+            if len(ids) > room:
+                reason = f"with its prompt it is over {self._context.setting}, so training will skip it"
+                self._trace_faults.add(reason, example.place)
+            elif len(ids) > limits.max_response_length:
                 reason = f"over {limits.max_response_length:,} tokens, so training will skip it"
                 self._trace_faults.add(reason, example.place)
             else:
@@ -59,6 +69,9 @@ class TokenCheck:
         none_fits = self._prompt_faults.total == rows
         (findings.errors if none_fits else findings.warnings).extend(counted(self._prompt_faults, rows))
         findings.warnings += counted(self._trace_faults, len(self._lengths["traces"]), "traces")
+        room = self._context.room(max(self._lengths["prompts"], default=0))
+        if 0 < room < self._options.max_response_length:
+            findings.notes.append(f"{self._context.setting} ends a response to the longest prompt at {room:,} tokens")
         for name, sizes in self._lengths.items():
             if sizes:
                 findings.notes.append(f"{name} have a median of {median_low(sizes):,} tokens, at most {max(sizes):,}")

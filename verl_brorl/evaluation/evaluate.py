@@ -84,7 +84,7 @@ def _sampler(job: Evaluation, folder: Path | None, problems: Problems, concurren
         ) from error
     # No more than is needed, since vLLM refuses a context that its cache cannot hold.
     context = longest + job.sampling.max_tokens
-    context = min(context, chat.config.get("text_config", chat.config).get("max_position_embeddings") or context)
+    context = min(context, chat.positions or context)
     if job.engine == "vllm":
         return VllmSampler(model, job.dtype, job.engine_kwargs, chat, job.sampling, context)
     return CpuSampler(model, job.dtype, concurrency, chat, job.sampling, context)

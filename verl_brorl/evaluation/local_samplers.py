@@ -9,6 +9,7 @@ import numpy as np
 from verl_brorl.data.chat_tokens import ChatTokens, ModelOptions
 from verl_brorl.data.prompts import Message
 from verl_brorl.errors import UsageError
+from verl_brorl.evaluation.models import load
 from verl_brorl.evaluation.samples import Sample, SampleFailed, Sampling
 
 
@@ -30,15 +31,10 @@ class LocalSampler:
 
 class CpuSampler(LocalSampler):
     def __init__(self, model: ModelOptions, dtype: str | None, batch: int, *common: Any) -> None:
-        from transformers import AutoModelForCausalLM
-
         from verl_brorl.cpu.batching import BatchingEngine
 
         super().__init__(*common)
-        loaded = AutoModelForCausalLM.from_pretrained(
-            model.name, dtype=dtype or "float32", attn_implementation="sdpa", trust_remote_code=model.trust_remote_code
-        )
-        self._engine = BatchingEngine(loaded.eval(), batch)
+        self._engine = BatchingEngine(load(model.name, dtype or "float32", model.trust_remote_code), batch)
 
     async def _generate(self, prompt_ids: list[int], max_tokens: int, seed: int) -> tuple[list[int], list[float]]:
         from verl_brorl.cpu.decoding import Request

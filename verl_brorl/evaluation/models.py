@@ -57,12 +57,21 @@ def exported(folder: Path, out: Path, trust_remote_code: bool) -> Path:
     return target
 
 
+def load(name: str, dtype: str, trust_remote_code: bool) -> Any:
+    """In the class that verl trains, whose weights have other names if the model also has a vision tower."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+    from verl.utils.model import get_hf_auto_model_class
+
+    config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    auto_class = get_hf_auto_model_class(config) if config.get_text_config() is not config else AutoModelForCausalLM
+    return auto_class.from_pretrained(name, dtype=dtype, trust_remote_code=trust_remote_code).eval()
+
+
 def _merge_adapter(folder: Path, trust_remote_code: bool) -> None:
     """The merger saves the untrained base model, with the adapter beside it."""
     import peft
-    from transformers import AutoModelForCausalLM
 
-    base = AutoModelForCausalLM.from_pretrained(folder, dtype="float32", trust_remote_code=trust_remote_code)
+    base = load(str(folder), "float32", trust_remote_code)
     merged = peft.PeftModel.from_pretrained(base, folder / "lora_adapter").merge_and_unload()
     shutil.rmtree(folder / "lora_adapter")
     for file in folder.glob("model*.safetensors*"):

@@ -7,6 +7,7 @@ from typing import Any
 
 from verl.experimental.agent_loop import AgentLoopOutput
 
+from verl_brorl.rollout.context import Context
 from verl_brorl.rollout.generation import Generator
 from verl_brorl.rollout.jobs import Job
 from verl_brorl.rollout.results import Fault, Reward
@@ -23,14 +24,16 @@ class Candidate:
 
 
 def candidates(
-    encoder: TraceEncoder, prompt_ids: list[int], expert_cell: Any, teacher_cell: Any, limit: int
+    encoder: TraceEncoder, prompt_ids: list[int], expert_cell: Any, teacher_cell: Any, limit: int, context: Context
 ) -> Iterator[Candidate | Fault]:
     """One entry for each trace in the cell. A trace is never cut: it would lose its answer."""
     for trace, teacher in zip_longest(read_traces(expert_cell), read_log_probs(teacher_cell)):
         if not trace:
             continue
         ids = encoder.encode(prompt_ids, trace)
-        if len(ids) > limit:
+        if len(ids) > context.room(len(prompt_ids)):
+            yield Fault("beyond_context", f"{len(prompt_ids) + len(ids)} tokens with the prompt, and {context.setting}")
+        elif len(ids) > limit:
             yield Fault("too_long", f"{len(ids)} tokens against a limit of {limit}")
         elif teacher is not None and len(teacher) != len(ids):
             yield Fault("bad_log_probs", f"{len(teacher)} values for {len(ids)} tokens")
@@ -56,8 +59,8 @@ class ExpertRows:
         """The first traces that fit and earn a reward, up to the number of places."""
         experts: list[Trajectory] = []
         refused: list[Fault] = []
-        limit = self._config.response_length
-        for candidate in candidates(self._encoder, unanswered.prompt_ids, job.expert_cell, job.teacher_cell, limit):
+        limits = self._config.response_length, self._generator.context
+        for candidate in candidates(self._encoder, unanswered.prompt_ids, job.expert_cell, job.teacher_cell, *limits):
             if isinstance(candidate, Fault):
                 refused.append(candidate)
                 continue

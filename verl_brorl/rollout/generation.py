@@ -11,7 +11,9 @@ from verl.experimental.agent_loop.agent_loop import DictConfigWrap, _agent_loop_
 from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
 
 from verl_brorl.rollout.client import RequestFailed, RolloutState, current_rollout
+from verl_brorl.rollout.context import context_of, model_positions
 from verl_brorl.rollout.jobs import Job
+from verl_brorl.rollout.prompt_builder import builder_type
 from verl_brorl.rollout.results import checked_reward
 from verl_brorl.rollout.reward_input import Turn
 from verl_brorl.rollout.single_turn import SharedPromptLoop
@@ -26,6 +28,13 @@ RunLoop = Callable[[int], Awaitable[AgentLoopOutput | list[AgentLoopOutput] | No
 class Generator(AgentLoopWorker):
     generated = 0  # rollouts, since the worker last set it to 0
     _single_turn: SharedPromptLoop | None = None
+    hf_model_type: str | None  # verl hands it to every agent loop, which picks its builder of prompts by it
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.hf_model_type = builder_type(self.tokenizer, self.hf_model_type, self.processor)
+        positions = model_positions(self.model_config.hf_config.to_dict())
+        self.context = context_of(self.config.actor_rollout_ref.rollout, positions)
 
     async def prepare(self, job: Job) -> tuple[RunLoop, AgentLoopOutput | None]:
         """A function that runs one rollout, and the tokenised prompt if it is known beforehand."""

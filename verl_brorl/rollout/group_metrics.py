@@ -19,6 +19,7 @@ FAULTS = ("request", "agent_loop", "reward_timeout", "reward_error", "reward_not
 CURES = {
     "missing": "the column brorl.expert.key is empty there",
     "too_long": "raise data.max_response_length",
+    "beyond_context": "no rollout can be that long, so raise that context or use shorter traces",
     "unrewarded": "the reward function rejects them, and `verl-brorl check` shows which",
     "unscored": "the reward function failed on them",
     "bad_log_probs": "brorl.expert.log_probs_key must hold one log-probability for each token, the stop token included",

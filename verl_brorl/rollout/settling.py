@@ -1,7 +1,6 @@
 """From scored trajectories to the rows that are stored. A trajectory without a sound reward is lost, never scored 0."""
 
 import logging
-import math
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
@@ -19,11 +18,12 @@ from verl_brorl.config import (
 )
 from verl_brorl.errors import UsageError
 from verl_brorl.extras import without_reward
+from verl_brorl.rollout.context import Context, context_of
 from verl_brorl.rollout.jobs import Job
 from verl_brorl.rollout.length_term import length_term
 from verl_brorl.rollout.results import Fault, Reward, number_fault
 from verl_brorl.rollout.trajectory import Trajectory, stock_fields
-from verl_brorl.rows import TRAIN, Outcome
+from verl_brorl.rows import TRAIN, Outcome, Row
 from verl_brorl.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -37,14 +37,16 @@ _NO_ROUTES = (
 
 
 class Settler:
-    def __init__(self, config: DictConfig, settings: Settings, stop_ids: Collection[int] = ()) -> None:
+    def __init__(
+        self, config: DictConfig, settings: Settings, stop_ids: Collection[int] = (), context: Context | None = None
+    ) -> None:
         self._filter_metric = filter_metric(config)
         self._filter_key_seen = False
         self._prompts_without_filter_key: set[str] = set()
         self._length_term = settings.length_term
         rollout = config.actor_rollout_ref.rollout
         self._response_limit = rollout.response_length
-        self._context_limit = rollout.max_model_len or math.inf
+        self._context = context or context_of(rollout, None)
         self._cut_off_is_wrong, self._stop_ids = settings.cut_off_is_wrong, stop_ids
         self._log_probs_needed_by = need_for_rollout_log_probs(config)
         self._warns_of_log_probs = rollout.calculate_log_probs
@@ -112,15 +114,18 @@ class Settler:
                 wrong = {"score": score, "acc": 0.0}
                 reward = Reward(score, reward.info | {name: v for name, v in wrong.items() if name in reward.info})
             length = sum(row.response_len for row in trajectory.rows)
-            score += length_term(self._length_term, length, self._response_limit, job.step)
+            score += length_term(self._length_term, length, self._longest_response(trajectory.rows[0]), job.step)
         for row in trajectory.rows:
             row.score, row.correct, row.filter_value = score, reward.is_right, filter_value
         return reward
 
+    def _longest_response(self, row: Row) -> int:
+        return max(1, int(min(self._response_limit, self._context.room(row.prompt_len))))
+
     def _is_cut_off(self, trajectory: Trajectory) -> bool:
         """verl reports "completed" for these too. A response may also end by itself on the last token it has."""
         row = trajectory.rows[-1]
-        at_limit = row.response_len >= self._response_limit or row.seq_len >= self._context_limit
+        at_limit = row.response_len >= self._longest_response(row)
         return at_limit and int(trajectory.turns[-1].response_ids[-1]) not in self._stop_ids
 
     def _filter_value(self, job: Job, reward: Reward) -> float | Fault:

@@ -3,16 +3,20 @@
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
+from jinja2 import TemplateError
 
 from verl_brorl.errors import UsageError
 
 _ROUNDING = 1e-4
 _ENDS_IN_THINK = re.compile(r"<think>(\s*)\Z")
 _STARTS_WITH_THINK = re.compile(r"\s*<think>")
+_HARMONY_TURN = "<|start|>assistant"
+_DECODED_CHANNELS = re.compile(r"analysis(.*)assistantfinal(.*)", re.DOTALL)  # without their special tokens
 
 
 def read_traces(cell: Any) -> list[str]:
@@ -82,6 +86,19 @@ def continuation(prompt_text: str, trace: str) -> str:
     return rest.lstrip() if in_prompt[1] else rest
 
 
+def _in_channels(trace: str) -> str:
+    """gpt-oss writes nothing outside a channel of its format, harmony: one holds the thinking, and one the answer."""
+    if "<|channel|>" in trace:
+        return trace.removeprefix(_HARMONY_TURN)
+    thought, closing, answer = trace.rpartition("</think>")
+    if closing:
+        thought, answer = thought.strip().removeprefix("<think>").lstrip(), answer.lstrip()
+    elif decoded := _DECODED_CHANNELS.fullmatch(trace):
+        thought, answer = decoded.groups()
+    analysis = thought and f"<|channel|>analysis<|message|>{thought}<|end|>{_HARMONY_TURN}"
+    return f"{analysis}<|channel|>final<|message|>{answer}"
+
+
 def stop_token_ids(tokenizer: Any, generation_config: Any) -> set[int]:
     """The tokens at which a rollout server ends a response."""
     configured = getattr(generation_config, "eos_token_id", None)
@@ -100,7 +117,7 @@ class TraceEncoder:
     def encode(self, prompt_ids: list[int], trace: str) -> list[int]:
         """The response tokens that follow `prompt_ids`, with one stop token at their end."""
         prompt_text = self._tokenizer.decode(prompt_ids)
-        text = continuation(prompt_text, trace)
+        text = _in_channels(trace) if prompt_text.endswith(_HARMONY_TURN) else continuation(prompt_text, trace)
         # Encoded alone, the text would gain a leading space under SentencePiece.
         joined = self._encode(prompt_text + text)
         ids = joined[len(prompt_ids) :] if joined[: len(prompt_ids)] == prompt_ids else self._encode(text)
@@ -113,7 +130,10 @@ class TraceEncoder:
 
     def _end_of_turn_id(self) -> int:
         """The token that closes an assistant turn if servers stop at it, as with chat models; otherwise EOS."""
-        marker = "verl-brorl"
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": marker}]
+        marker, question = "verl-brorl", {"role": "user", "content": "?"}
+        turns = [question, {"role": "assistant", "content": marker}]
         closing = self._tokenizer.apply_chat_template(turns, tokenize=False).rpartition(marker)[2]
+        # GLM's turns have no closing token: the model stops by opening the user's next turn.
+        with suppress(TemplateError):  # a template may take a single question only
+            closing += self._tokenizer.apply_chat_template([*turns, question], tokenize=False).partition(marker)[2]
         return next((token for token in self._encode(closing) if token in self._stop_ids), self._tokenizer.eos_token_id)

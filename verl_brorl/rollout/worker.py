@@ -36,7 +36,7 @@ class RolloutWorker:
         self._rewards = RewardPool(reward_actors)
         self._experts = ExpertRows(self._generator, self._rewards) if settings.expert.key else None
         stop_ids = stop_token_ids(self._generator.tokenizer, self._generator.model_config.generation_config)
-        self._settler = Settler(config, settings, stop_ids)
+        self._settler = Settler(config, settings, stop_ids, self._generator.context)
         self._slots = asyncio.Semaphore(max_in_flight)
         self._starting = asyncio.Lock()  # first come, first served: groups start in the order of their submission
         self._generating: dict[str, set[asyncio.Task[Any]]] = {}
