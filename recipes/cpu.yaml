@@ -12,7 +12,7 @@ actor_rollout_ref:
     ppo_max_token_len_per_gpu: ${brorl.add:${data.max_prompt_length},${data.max_response_length},2048}
     fsdp_config:
       use_torch_compile: false
-      dtype: ${actor_rollout_ref.rollout.dtype}  # one flag sets the precision of all three models
+      dtype: ${actor_rollout_ref.rollout.dtype}  # one flag sets the precision of all models
   ref:
     fsdp_config:
       use_torch_compile: false
@@ -26,6 +26,17 @@ actor_rollout_ref:
     checkpoint_engine:                   # carries weights to the separate servers of separate_async
       backend: cpu
       custom_backend_module: verl_brorl.cpu.weight_transfer
+
+critic:                                  # only an estimator such as gae starts one
+  strategy: fsdp2
+  ppo_infer_max_token_len_per_gpu: ${actor_rollout_ref.actor.ppo_max_token_len_per_gpu}  # verl trains under it too
+  model:
+    _target_: verl_brorl.cpu.critic.CriticModelConfig  # registers the critic's engine in the training workers
+    use_remove_padding: false
+    enable_gradient_checkpointing: false
+  fsdp:
+    use_torch_compile: false
+    dtype: ${actor_rollout_ref.rollout.dtype}
 
 data:
   dataloader_num_workers: 0

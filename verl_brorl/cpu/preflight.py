@@ -8,6 +8,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 _ENGINE_MODULE = "verl_brorl.cpu.engine"
+_VERLS_PLACEHOLDER = "~/models/deepseek-llm-7b-chat"
 _REQUIRED_VALUES = {
     "trainer.nnodes": 1,
     "reward.reward_model.enable": False,
@@ -20,6 +21,11 @@ _REQUIRED_VALUES = {
     "actor_rollout_ref.rollout.enable_rollout_routing_replay": False,
     "actor_rollout_ref.rollout.logprobs_mode": "processed_logprobs",
 }
+_REQUIRED_OF_A_CRITIC = {
+    "critic.ulysses_sequence_parallel_size": 1,
+    "critic.fsdp.ulysses_sequence_parallel_size": 1,
+    "critic.model.use_fused_kernels": False,
+}
 
 
 def problems(config: DictConfig) -> list[str]:
@@ -27,19 +33,22 @@ def problems(config: DictConfig) -> list[str]:
         return ["+recipe=cpu needs the environment variable VERL_PLATFORM=cpu. Put it before the command."]
     if config.get("model_engine") == "megatron":
         return ["Megatron needs GPUs. Choose one of the overlays cpu and megatron."]
+    has_critic = config.algorithm.adv_estimator == "gae" if config.critic.enable is None else config.critic.enable
     found = [
         f"The CPU back end cannot run with {key}={OmegaConf.select(config, key)}. Set it to {value}."
-        for key, value in _REQUIRED_VALUES.items()
+        for key, value in (_REQUIRED_VALUES | (_REQUIRED_OF_A_CRITIC if has_critic else {})).items()
         if OmegaConf.select(config, key) != value
     ]
-    if config.actor_rollout_ref.actor.strategy not in ("fsdp", "fsdp2"):
-        found.append("The CPU back end trains with FSDP only. Set actor_rollout_ref.actor.strategy to fsdp or fsdp2.")
+    for role in ["actor_rollout_ref.actor", *["critic"] * has_critic]:
+        if OmegaConf.select(config, role).strategy not in ("fsdp", "fsdp2"):
+            found.append(f"The CPU back end trains with FSDP only. Set {role}.strategy to fsdp or fsdp2.")
     if config.actor_rollout_ref.rollout.name in ("vllm", "sglang", "trtllm"):
         found.append("actor_rollout_ref.rollout.name names a GPU server. Remove the flag, and put cpu last in +recipe.")
     if _ENGINE_MODULE not in (config.actor_rollout_ref.model.external_lib or ()):
         found.append(f"actor_rollout_ref.model.external_lib must hold {_ENGINE_MODULE}. Give a list of both.")
-    if config.critic.enable or (config.critic.enable is None and config.algorithm.adv_estimator == "gae"):
-        found.append("The CPU back end has no critic. Set algorithm.adv_estimator=grpo, or another that needs none.")
+    if has_critic and config.critic.model.path == _VERLS_PLACEHOLDER:
+        cause = "critic.enable=true" if config.critic.enable else "algorithm.adv_estimator=gae, verl's default,"
+        found.append(f"{cause} starts a critic. Name its model in critic.model.path, or choose a method without one.")
     return found
 
 
