@@ -1,5 +1,8 @@
 """The checks with a tokenizer, and loading through verl."""
 
+import json
+from pathlib import Path
+
 import pytest
 
 from verl_brorl.data.chat_tokens import ModelOptions
@@ -25,6 +28,27 @@ def test_limits_are_exact(save, tiny_model):
     ]
     assert findings.example["response, 10 tokens"] == "\\boxed{4}<|end|>"
     assert "3 of 3 rows" in check(file, CheckOptions(model=ModelOptions(tiny_model, 16))).errors[0]
+
+
+@pytest.mark.parametrize(
+    ("positions", "max_model_len", "setting"),
+    [(27, None, "the model's max_position_embeddings=27"), (99, 27, "actor_rollout_ref.rollout.max_model_len=27")],
+)
+def test_the_context_is_exact(save, tiny_model, positions, max_model_len, setting):
+    Path(tiny_model, "config.json").write_text(
+        json.dumps({"model_type": "llama", "max_position_embeddings": positions})
+    )
+    file = save([row("q", "\\boxed{4}"), row("qq", "\\boxed{4}"), row("q" * 11, None)])
+    findings = check(file, CheckOptions(model=ModelOptions(tiny_model), max_model_len=max_model_len))
+    assert findings.warnings == [
+        f"1 of 3 rows: the prompt leaves no room within {setting} (line 3)",
+        f"1 of 2 traces: with its prompt it is over {setting}, so training will skip it (line 2)",
+    ]
+    file = save([row("q", "\\boxed{4}")])
+    findings = check(file, CheckOptions(model=ModelOptions(tiny_model), max_model_len=max_model_len))
+    assert (findings.errors, findings.warnings) == ([], [])
+    assert f"{setting} ends a response to the longest prompt at 10 tokens" in findings.notes
+    assert "verl refuses" in check(file, CheckOptions(model=ModelOptions(tiny_model), max_model_len=100)).errors[0]
 
 
 def test_a_template_that_opens_the_thinking(save, tiny_model):

@@ -15,6 +15,7 @@ import torch
 from verl_brorl.config import load_settings
 from verl_brorl.errors import UsageError
 from verl_brorl.rollout import group_metrics
+from verl_brorl.rollout.context import context_of
 from verl_brorl.rollout.jobs import Job
 from verl_brorl.rollout.results import checked_reward
 from verl_brorl.rollout.reward_input import Turn
@@ -138,15 +139,17 @@ def test_validation_measures_and_dumps_any_extra(settler, recipe_with, tmp_path,
 
 
 @pytest.mark.parametrize(
-    ("flags", "partition", "wrong"),
+    ("flags", "positions", "partition", "wrong"),
     [
-        (["brorl.cut_off_is_wrong=true"], TRAIN, [2]),
-        (["brorl.cut_off_is_wrong=true", "actor_rollout_ref.rollout.max_model_len=4"], TRAIN, [0, 2]),
-        (["brorl.cut_off_is_wrong=true"], VALIDATION, []),
-        ([], TRAIN, []),
+        (["brorl.cut_off_is_wrong=true"], 6, TRAIN, [2]),
+        (["brorl.cut_off_is_wrong=true", "actor_rollout_ref.rollout.max_model_len=4"], 6, TRAIN, [0, 2]),
+        (["brorl.cut_off_is_wrong=true"], 4, TRAIN, [0, 2]),
+        (["brorl.cut_off_is_wrong=true", "actor_rollout_ref.rollout.name=sglang"], 6, TRAIN, [0, 2]),
+        (["brorl.cut_off_is_wrong=true"], 6, VALIDATION, []),
+        ([], 6, TRAIN, []),
     ],
 )
-def test_a_response_that_the_limit_ended_may_count_as_wrong(recipe_with, flags, partition, wrong):
+def test_a_response_that_the_limit_ended_may_count_as_wrong(recipe_with, flags, positions, partition, wrong):
     config, stop = recipe_with("brorl", "data.max_response_length=4", *flags), 9
     trajectories = [
         Trajectory(
@@ -159,8 +162,18 @@ def test_a_response_that_the_limit_ended_may_count_as_wrong(recipe_with, flags, 
     ]
     outcome = Group("uid", partition, 3, "sums", "uid").outcome
     job = Job("uid", partition, 1, 1, {}, range(3))
-    Settler(config, load_settings(config), {stop}).settle(job, trajectories, outcome)
+    context = context_of(config.actor_rollout_ref.rollout, positions)
+    Settler(config, load_settings(config), {stop}, context).settle(job, trajectories, outcome)
     assert len(outcome.rows) == 3
     for row in outcome.rows:
         figures = row.score, row.correct, row.filter_value, outcome.reward_info[row.key]["acc"]
         assert figures == (row.number not in wrong,) * 4
+
+
+@pytest.mark.parametrize(("positions", "term"), [(100, 0.5), (2, 0)])
+def test_the_length_term_is_least_for_the_longest_response_that_can_be_written(recipe_with, positions, term):
+    """The prompt and the response have one token each."""
+    config = recipe_with("brorl", "data.max_response_length=2", "brorl.length_term.weight=1")
+    settler = Settler(config, load_settings(config), context=context_of(config.actor_rollout_ref.rollout, positions))
+    (row,) = settled(settler, [(1, {"acc": 1})]).outcome.rows
+    assert row.score == pytest.approx(1 + term)

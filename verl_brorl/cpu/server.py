@@ -19,6 +19,17 @@ from verl_brorl.cpu.platform import share_cores
 
 _NO_PENALTY = ("repetition_penalty", 1.0)
 _LOWEST_TEMPERATURE = 0.01  # vLLM raises any other above 0 to this
+_EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+def _with_packed_experts(weights: dict[str, torch.Tensor], own: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """verl sends each expert of a mixture apart, as vLLM wants them. transformers keeps a layer's in one tensor."""
+    for name in own.keys() - weights.keys():
+        layer, _, kind = name.rpartition(".")
+        if layer.endswith(".experts") and (parts := _EXPERT_PARTS.get(kind)):
+            experts = [[weights.pop(f"{layer}.{n}.{part}.weight") for part in parts] for n in range(len(own[name]))]
+            weights[name] = torch.stack([torch.cat(expert) for expert in experts])
+    return weights
 
 
 class CpuServer(ServesBatches):
@@ -101,7 +112,8 @@ class CpuServer(ServesBatches):
         """With `adapter_config`, the weights are a LoRA adapter's."""
         await self.engine.drain()
         if adapter_config is None:
-            self.model.load_state_dict({name.replace(".base_layer", ""): value for name, value in weights.items()})
+            weights = {name.replace(".base_layer", ""): value for name, value in weights.items()}
+            self.model.load_state_dict(_with_packed_experts(weights, self.model.state_dict()))
         else:
             if not hasattr(self.model, "peft_config"):
                 peft.inject_adapter_in_model(peft.LoraConfig(**adapter_config), self.model).eval()

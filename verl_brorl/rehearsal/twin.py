@@ -45,8 +45,8 @@ def _build(config: PretrainedConfig, trust_remote_code: bool) -> Any:
 
 
 def _require_small(model: Any) -> None:
-    vocabulary = model.config.get_text_config().vocab_size
-    sizes = {name: weight.numel() for name, weight in model.named_parameters() if vocabulary not in weight.shape}
+    vocabularies = [size for key, size in model.config.get_text_config().to_dict().items() if "vocab_size" in key]
+    sizes = {name: p.numel() for name, p in model.named_parameters() if not any(n in vocabularies for n in p.shape)}
     if (total := sum(sizes.values())) > _MOST_PARAMETERS:
         raise ValueError(f"its layers still have {total:,} parameters, the most in {max(sizes, key=sizes.__getitem__)}")
 

@@ -14,7 +14,7 @@ _LAYER_RULES = re.compile(r"first_k_dense_replace|num_dense_layers|.*_layer_(off
 # The first pattern that matches a key gives its largest value.
 _LIMITS = {
     r"(out_|text_|vision_|audio_)?hidden_size|d_model|n_embd|embed_dim|projection_dim|output_dim": _HIDDEN,
-    r".*(intermediate|ffn_hidden)_size.*|.*ffn_dim|n_inner|d_ff|moe_latent_size": 2 * _HIDDEN,
+    r".*(intermediate|ffn_hidden)_size.*|.*ffn_dim|n_inner|d_ff|moe_latent_size|mamba_d_ssm": 2 * _HIDDEN,
     r"mamba_(num|n)_heads": 2 * _HEADS,  # times their width, this is the hidden size at Mamba's expansion of 2
     r"qk_(rope|nope)_head_dim": _HEAD_DIM // 2,
     r".*head_dim|mamba_d_head|kv_channels|query_pre_attn_scalar|(q|kv|o)_lora_rank": _HEAD_DIM,
@@ -22,7 +22,8 @@ _LIMITS = {
     r"(moe_)?num_(local_)?experts|n_routed_experts": 4,
     r"(num_)?experts_per_tok(en)?|moe_(top_?)?k|top_k_experts": 2,
     r"n_groups?|topk_group|mamba_n_groups": 1,
-    r"(ssm_)?state_size|mamba_d_state|(mamba_)?chunk_size|hidden_size_per_layer_input": 16,
+    r"(ssm_)?state_size|mamba_d_state|hidden_size_per_layer_input": 16,
+    r"(mamba_)?chunk_size": 128,  # no less: without its kernels, Nemotron-H is exact within the first chunk only
     r"num_kv_shared_layers": 0,
 }
 _DROPPED = ("quantization_config", "compression_config", "torch_dtype", "attn_implementation", "_name_or_path")
@@ -30,7 +31,7 @@ _DROPPED = ("quantization_config", "compression_config", "torch_dtype", "attn_im
 
 def shrunk(config: dict[str, Any]) -> dict[str, Any]:
     """`config` is what `to_dict` gives. The vocabulary and the context stay as they are."""
-    small = {
+    small: dict[str, Any] = {
         key: shrunk(value) if isinstance(value, dict) and key.endswith("config") else _limited(key, value)
         for key, value in (config | _first_layers(config)).items()
         if key not in _DROPPED

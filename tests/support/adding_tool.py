@@ -1,0 +1,23 @@
+"""A tool for verl's tool_agent, which `multi_turn.function_tool_path` names."""
+
+from verl.experimental.agent_loop.tool_parser import FunctionCall, ToolParser
+from verl.tools.function_tool import function_tool
+
+
+@function_tool
+def add(a: int, b: int) -> str:
+    """Adds two numbers.
+
+    Args:
+        a: The first.
+        b: The second.
+    """
+    return f"sum={a + b}"
+
+
+@ToolParser.register("always")
+class AlwaysCalls(ToolParser):
+    """A random model writes no call, so this `multi_turn.format` reads one into any text."""
+
+    async def extract_tool_calls(self, responses_ids, tools=None):
+        return "", [FunctionCall(name="add", arguments='{"a": 20, "b": 22}')]
