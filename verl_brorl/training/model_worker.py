@@ -19,6 +19,7 @@ from verl_brorl.training.model_inputs import UpdateWork, for_update
 from verl_brorl.training.optimizer_settings import apply_settings, group_settings, peak_rate
 from verl_brorl.training.reference_files import load_shards, save_shards
 from verl_brorl.training.shards import check_match, copy_shards, local_shards, verify_copy
+from verl_brorl.training.store import repack_positions
 from verl_brorl.training.work import by_rank
 from verl_brorl.weighting_refusals import loss_sums_over_rows
 
@@ -46,7 +47,7 @@ class ModelWorker(ActorRolloutRefWorker):
 
     @register(dispatch_mode=by_rank("actor"))
     def update_actor(self, work: UpdateWork | TensorDict) -> Any:
-        data = for_update(work) if isinstance(work, UpdateWork) else work
+        data = for_update(work) if isinstance(work, UpdateWork) else repack_positions(work)
         ignores_cut = loss_sums_over_rows(self.config) and not self.distillation_enabled
         tu.assign_non_tensor_data(data, LOSS_IGNORES_CUT, ignores_cut)
         return super().update_actor(data)

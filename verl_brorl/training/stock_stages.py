@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import ray
+from verl.trainer.ppo.utils import Role
 from verl.trainer.ppo.v1 import PPOTrainer
 
 from verl_brorl.training import store
+from verl_brorl.training.critic_worker import CriticWorker
 from verl_brorl.training.inference import Findings, OldPass, Pass, ReferencePass
 from verl_brorl.training.store import TrainRow
 from verl_brorl.virtual_pipeline import micro_batch_group
@@ -13,6 +16,11 @@ from verl_brorl.virtual_pipeline import micro_batch_group
 
 class StockStages(PPOTrainer):
     _skipped_every_update = False  # since the launch
+
+    def _init_resource_pool_mgr(self) -> None:
+        super()._init_resource_pool_mgr()
+        if Role.Critic in self.role_worker_mapping:
+            self.role_worker_mapping[Role.Critic] = ray.remote(CriticWorker)
 
     @property
     def _correction(self) -> Any:

@@ -9,6 +9,7 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transfer_queue import KVBatchMeta
+from verl.utils import tensordict_utils as tu
 
 from verl_brorl.rows import TRAIN, Row, ragged
 
@@ -58,7 +59,18 @@ def chunks(rows: Sequence[AnyRow]) -> Iterator[list[AnyRow]]:
 
 
 def fetch(rows: Sequence[Row], *fields: str, partition: str = TRAIN) -> TensorDict:
-    return tq.kv_batch_get([row.key for row in rows], partition, list(fields))
+    return repack_positions(tq.kv_batch_get([row.key for row in rows], partition, list(fields)))
+
+
+def repack_positions(data: TensorDict) -> TensorDict:
+    """Makes a multi-modal model's positions, of which each row has several lines, ragged in their tokens.
+
+    TransferQueue packs rows of one length as ragged in their first dimension, which suits every other field.
+    """
+    positions = data.get("position_ids", None)
+    if positions is not None and positions.dim() == 3 and positions._ragged_idx != 2:
+        data["position_ids"] = tu.nested_tensor_from_tensor_list(list(positions.unbind()), ragged_idx=2)
+    return data
 
 
 def unpack(field: Tensor) -> list[Tensor]:
