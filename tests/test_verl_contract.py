@@ -7,11 +7,15 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 from importlib import import_module
+from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 
 import pytest
 import verl
+from packaging.requirements import Requirement
 
 SOURCE, VERL = Path(__file__).parents[1] / "verl_brorl", Path(verl.__file__).parent
 
@@ -62,6 +66,12 @@ def test_private_name_exists(owner, entry):
         assert actual[: len(expected)] == expected
     else:
         assert hasattr(holder, name) or f"self.{name}" in inspect.getsource(holder)
+
+
+def test_the_package_requires_the_verl_that_is_tested():
+    project = tomllib.loads((SOURCE.parent / "pyproject.toml").read_text())["project"]
+    listed = map(Requirement, chain(project["dependencies"], *project["optional-dependencies"].values()))
+    assert {str(each.specifier) for each in listed if each.name == "verl"} == {f"=={version('verl')}"}
 
 
 def test_no_private_name_is_missing_from_the_list():
