@@ -94,6 +94,27 @@ def test_sglang_is_told_of_a_cancelled_request_until_it_returns(recipe_with):
     asyncio.run(asyncio.wait_for(scenario(), 30))
 
 
+def test_no_fixed_id_is_sent_twice_or_starts_another(recipe_with):
+    """SGLang refuses the first, and aborts by prefix."""
+
+    class Interrupted(Server):
+        async def generate(self, **request):
+            await super().generate(**request)
+            return TokenOutput(token_ids=[1], stop_reason="abort" if len(self.requests) == 1 else "stop")
+
+    async def ids_sent():
+        config = recipe_with("brorl", f"{ROLLOUT}.name=sglang", f"{ROLLOUT}.full_determinism=true")
+        (client,) = clients_of(config, {"only": Handle(server := Interrupted())}, stock=FullyAsyncLLMServerClient)
+        current_rollout.set(RolloutState("name"))
+        for _ in range(11):
+            await client.generate(uuid4().hex, prompt_ids=[1], sampling_params={})
+        return [request_id for request_id, _ in server.requests]
+
+    ids = asyncio.run(ids_sent())
+    assert [sum(other.startswith(one) for other in ids) for one in ids] == [1] * 12
+    assert asyncio.run(ids_sent()) == ids
+
+
 class Replica(ServesBatches):
     """A broken one fails at once, and so always has the fewest requests. All refuse an empty prompt."""
 

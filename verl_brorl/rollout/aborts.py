@@ -12,6 +12,14 @@ from ray.exceptions import RayActorError
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 2.0
 
 
+def _abort_in_sglang(manager: Any, request_id: str) -> None:
+    states = getattr(manager, "rid_to_state", {})
+    if request_id in states and states[request_id].finished:
+        del states[request_id]  # SGLang never forgets a request that was aborted in its queue, nor frees its prompt
+    else:
+        manager.abort_request(request_id)
+
+
 def _abort_in_server(server: Any, request_ids: list[str]) -> None:
     """Ray runs this in the server's process, but outside its event loop, which an engine has from its first request on.
 
@@ -20,7 +28,7 @@ def _abort_in_server(server: Any, request_ids: list[str]) -> None:
     sglang, engine = getattr(server, "tokenizer_manager", None), getattr(server, "engine", None)
     for request_id in request_ids:
         if loop := getattr(sglang, "event_loop", None):
-            loop.call_soon_threadsafe(server.tokenizer_manager.abort_request, request_id)
+            loop.call_soon_threadsafe(_abort_in_sglang, sglang, request_id)
         elif task := getattr(engine, "output_handler", None):  # vLLM and the CPU server
             asyncio.run_coroutine_threadsafe(server.engine.abort(request_id), task.get_loop())
 

@@ -46,6 +46,7 @@ class _Attempt:
     tried: frozenset[str]  # the servers on which earlier attempts failed
     server_id: str | None = None
     server_request_id: str | None = None
+    sends: int = 0  # a partial rollout is sent again after each update of the weights
     abandoned: bool = False
 
 
@@ -155,6 +156,10 @@ class _Reliable:
         attempt = _current_attempt.get()
         if attempt.abandoned:
             raise asyncio.CancelledError
+        attempt.sends += 1
+        # verl keeps this id under full_determinism. SGLang refuses one that it has seen aborted in its queue, and an
+        # abort there ends every request whose id starts with the given one, which the last character rules out.
+        request_id = f"{request_id}-{attempt.sends}."
         attempt.server_request_id = server_request_id = super()._vllm_request_id(request_id)  # type: ignore[misc]
         return server_request_id
 
