@@ -37,7 +37,7 @@ $(READY): pyproject.toml setup.py constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,gym]"
 	touch $@
 
-# vLLM and Megatron get an environment of their own, which sees the packages of the first.
+# vLLM, SGLang and Megatron get an environment of their own, which sees the packages of the first.
 $(ENGINES)/installed: $(READY) tests/engines/requirements.txt
 	$(BIN)/python -m venv --clear $(ENGINES)
 	$(ENGINES)/bin/pip install --quiet --no-deps --requirement tests/engines/requirements.txt
