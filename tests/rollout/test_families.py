@@ -28,9 +28,8 @@ TRACE = "<think>\nAdd.\n</think>\n\nIt is 42."
 AFTER_THINK = "Add.\n</think>\n\nIt is 42."
 IN_CHANNELS = "<|channel|>analysis<|message|>Add.<|end|><|start|>assistant<|channel|>final<|message|>It is 42."
 # What a model writes when it gives that trace, where it is not the trace itself.
-WRITTEN = dict.fromkeys(["qwen3_5", "r1_distill", "r1_distill_llama", "nemotron"], AFTER_THINK) | {
-    "gpt_oss": IN_CHANNELS
-}
+WRITTEN = dict.fromkeys(["qwen3_5", "r1_distill", "r1_distill_llama", "nemotron"], AFTER_THINK)
+WRITTEN |= {"gpt_oss": IN_CHANNELS, "glm": f"\n{TRACE}"}
 
 
 class OwnLoop(SingleTurnAgentLoop):

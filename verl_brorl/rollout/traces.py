@@ -15,6 +15,7 @@ from verl_brorl.errors import UsageError
 _ROUNDING = 1e-4
 _ENDS_IN_THINK = re.compile(r"<think>(\s*)\Z")
 _STARTS_WITH_THINK = re.compile(r"\s*<think>")
+_QUESTION, _ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": "verl-brorl"}
 _HARMONY_TURN = "<|start|>assistant"
 _DECODED_CHANNELS = re.compile(r"analysis(.*)assistantfinal(.*)", re.DOTALL)  # without their special tokens
 
@@ -112,12 +113,18 @@ class TraceEncoder:
     def __init__(self, tokenizer: Any, generation_config: Any = None) -> None:
         self._tokenizer = tokenizer
         self._stop_ids = stop_token_ids(tokenizer, generation_config)
-        self._end_id = self._end_of_turn_id()
+        exchange = self._render(_QUESTION, _ANSWER)
+        self._end_id = self._end_of_turn_id(exchange)
+        # GLM's prompt stops short of the newline that starts each of its turns, so the model writes that itself.
+        prompt = self._render(_QUESTION, add_generation_prompt=True)
+        self._writes_newline = exchange.startswith(f"{prompt}\n")
 
     def encode(self, prompt_ids: list[int], trace: str) -> list[int]:
         """The response tokens that follow `prompt_ids`, with one stop token at their end."""
         prompt_text = self._tokenizer.decode(prompt_ids)
         text = _in_channels(trace) if prompt_text.endswith(_HARMONY_TURN) else continuation(prompt_text, trace)
+        if self._writes_newline and not (prompt_text[-1:].isspace() or text[:1].isspace()):
+            text = f"\n{text}"
         # Encoded alone, the text would gain a leading space under SentencePiece.
         joined = self._encode(prompt_text + text)
         ids = joined[len(prompt_ids) :] if joined[: len(prompt_ids)] == prompt_ids else self._encode(text)
@@ -128,12 +135,13 @@ class TraceEncoder:
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def _end_of_turn_id(self) -> int:
+    def _render(self, *turns: dict[str, str], **options: bool) -> str:
+        return self._tokenizer.apply_chat_template(list(turns), tokenize=False, **options)
+
+    def _end_of_turn_id(self, exchange: str) -> int:
         """The token that closes an assistant turn if servers stop at it, as with chat models; otherwise EOS."""
-        marker, question = "verl-brorl", {"role": "user", "content": "?"}
-        turns = [question, {"role": "assistant", "content": marker}]
-        closing = self._tokenizer.apply_chat_template(turns, tokenize=False).rpartition(marker)[2]
+        closing = exchange.rpartition(_ANSWER["content"])[2]
         # GLM's turns have no closing token: the model stops by opening the user's next turn.
         with suppress(TemplateError):  # a template may take a single question only
-            closing += self._tokenizer.apply_chat_template([*turns, question], tokenize=False).partition(marker)[2]
+            closing += self._render(_QUESTION, _ANSWER, _QUESTION).partition(_ANSWER["content"])[2]
         return next((token for token in self._encode(closing) if token in self._stop_ids), self._tokenizer.eos_token_id)
