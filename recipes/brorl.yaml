@@ -4,7 +4,8 @@ defaults:
   - _self_
 
 brorl:
-  reference_reset_every: 200     # ProRL v2 blog: every 200 to 500 steps
+  # ProRL v2 blog: every 200 to 500 steps. Under LoRA, or with KL turned off, there is no reference to reset
+  reference_reset_every: ${brorl.with_own_reference:200}
 
 data:
   train_batch_size: 128          # paper: prompts a step, counted after filtering

@@ -31,7 +31,8 @@ actor_rollout_ref:
     loss_scale_factor: 128       # derived: 8 x 8,192 / 512 rows
     entropy_coeff: 2.5e-4        # derived from the code's 0.001 a micro-batch
     use_dynamic_bsz: true        # ours: micro-batches are capped by tokens, whatever N is
-    ppo_max_token_len_per_gpu: ${brorl.add:${data.max_prompt_length},${data.max_response_length},4096}  # ours
+    # ours: no more than the longest row needs, since the entropy bonus nearly doubles the memory of the logits
+    ppo_max_token_len_per_gpu: ${brorl.max:4096,${brorl.add:${data.max_prompt_length},${data.max_response_length}}}
   rollout:
     name: vllm                   # code
     n: 8                         # paper: 7 rollouts and 1 expert

@@ -14,6 +14,7 @@ from verl_brorl.training.store import TrainRow
 
 ACTOR, ROLLOUT, MODEL = (f"actor_rollout_ref.{part}" for part in ("actor", "rollout", "model"))
 STOCK_MANAGER = f"{ROLLOUT}.agent.agent_loop_manager_class=null"
+RESET = "brorl.reference_reset_every=200"
 HALF = "brorl.train_fraction=0.5"
 
 
@@ -43,8 +44,8 @@ HALF = "brorl.train_fraction=0.5"
         ("luffy", "brorl.expert.share=0.2", "brorl.expert.share exploration"),
         ("luffy", "brorl.expert.ratio=oracle", "brorl.expert.ratio"),
         ("grpo", "brorl.expert.log_probs_key=x", "brorl.expert.key"),
-        ("brorl", f"{MODEL}.lora_rank=8", "lora_rank brorl.reference_reset_every=null"),
-        ("[brorl,megatron]", f"{MODEL}.lora.rank=8", "LoRA"),
+        ("brorl", f"{MODEL}.lora_rank=8 {RESET}", "lora_rank brorl.reference_reset_every=null"),
+        ("[brorl,megatron]", f"{MODEL}.lora.rank=8 {RESET}", "LoRA"),
         ("[brorl,megatron]", "actor_rollout_ref.ref.megatron.tensor_model_parallel_size=2", "tensor_model_parallel"),
         ("brorl", f"{ACTOR}.fsdp_config.fsdp_size=4", "ref.fsdp_config.fsdp_size"),
         ("brorl", f"{HALF} {ACTOR}.policy_loss.loss_mode=clip_cov", "clip_cov brorl.train_fraction=1"),
@@ -88,6 +89,12 @@ def test_refusal_names_the_key_and_the_cure(recipe_with, recipe, flags, words):
     with pytest.raises(UsageError) as refusal:
         check_launch(recipe_with(recipe, *flags.split()))
     assert [word for word in words.split() if word not in str(refusal.value)] == []
+
+
+@pytest.mark.parametrize("flag", [f"{MODEL}.lora_rank=8", f"{MODEL}.lora_adapter_path=a", f"{ACTOR}.use_kl_loss=false"])
+def test_a_recipe_resets_the_reference_only_where_there_is_one(recipe_with, flag):
+    check_launch(config := recipe_with("adaptive", flag))
+    assert (config.brorl.reference_reset_every, recipe_with("adaptive").brorl.reference_reset_every) == (None, 200)
 
 
 def test_growth_needs_a_plan_that_knows_it(recipe_with, monkeypatch):

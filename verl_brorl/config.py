@@ -1,6 +1,5 @@
 """Reads and checks the `brorl:` node, and works out what follows from verl's own keys."""
 
-import difflib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
@@ -10,7 +9,7 @@ from typing import Any, cast
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from verl_brorl.errors import UsageError
+from verl_brorl.errors import UsageError, nearest
 from verl_brorl.methods import ESTIMATORS, EXPERT_LOSSES, PLANS, Estimator
 from verl_brorl.settings import Settings
 
@@ -50,8 +49,7 @@ def _refuse_unknown_keys(given: Mapping[str, Any]) -> None:
     known = list(dotted_keys(asdict(Settings())))
     for key in dotted_keys(given):
         if key not in known:
-            nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
-            raise UsageError(f"{key} is not a setting. Did you mean {nearest}?")
+            raise UsageError(f"{key} is not a setting. Did you mean {nearest(key, known)}?")
 
 
 def _refuse_out_of_range(settings: Settings) -> None:
@@ -95,6 +93,16 @@ def estimator_of(config: DictConfig) -> Estimator:
 
 def expert_loss_name(config: DictConfig, settings: Settings) -> str:
     return "luffy" if config.actor_rollout_ref.actor.policy_loss.loss_mode == "luffy" else settings.expert.ratio
+
+
+def uses_lora(config: DictConfig) -> bool:
+    model = config.actor_rollout_ref.model
+    return model.lora_rank > 0 or model.lora.rank > 0 or bool(model.lora_adapter_path)
+
+
+def has_own_reference(config: DictConfig) -> bool:
+    """Under LoRA, the reference is the actor without its adapter."""
+    return (config.algorithm.use_kl_in_reward or config.actor_rollout_ref.actor.use_kl_loss) and not uses_lora(config)
 
 
 def filter_metric(config: DictConfig) -> str | None:

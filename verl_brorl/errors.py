@@ -1,5 +1,16 @@
 """The one kind of error that a user, rather than a maintainer, has to act on."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class UsageError(ValueError):
     """A setting or an input that cannot work. The message names the cause and the cure."""
+
+
+def nearest(name: str, names: Iterable[str]) -> str:
+    """The one that was most likely meant, for a message."""
+    names, parts = sorted(names), name.lower().split(".")
+    # A right name under the wrong node, as in actor.lr, is likelier than a wrong name under the right one.
+    namesakes = [other for other in names if other.split(".")[-1] == parts[-1] and set(parts) <= set(other.split("."))]
+    return max(namesakes or names, key=lambda other: difflib.SequenceMatcher(None, other.lower(), name.lower()).ratio())

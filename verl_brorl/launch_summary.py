@@ -1,16 +1,41 @@
 """The few lines in which a launch says what the plugin will do. verl dumps a config that is too long to check."""
 
-from collections.abc import Iterator
+import copy
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+import hydra
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import DictConfig, OmegaConf
 
 from verl_brorl.config import expert_loss_name, filter_metric, load_settings
+from verl_brorl.recipe_loader import OVERLAYS, flattened, recipe_values, recipes_in
 from verl_brorl.settings import Settings
 
+_RESET = "brorl.reference_reset_every"
+_WIDTH, _LABEL_WIDTH = 120, 17
 
-def launch_summary(config: DictConfig, recipe: str) -> str:
+
+def launch_summary(config: DictConfig) -> str:
+    """In a Hydra callback, which can compose the command's config again without the recipe."""
+    if not HydraConfig.initialized():
+        return summary_of(config, [], config)
+    job = HydraConfig.get()
+    engine = [f"model_engine={job.runtime.choices['model_engine']}"] if "model_engine" in job.runtime.choices else []
+    return summary_of(config, list(job.overrides.task), hydra.compose(job.job.config_name, engine))
+
+
+def summary_of(config: DictConfig, flags: Sequence[str], without_recipe: DictConfig) -> str:
     settings, actor = load_settings(config), config.actor_rollout_ref.actor
+    overrides = OverridesParser.create().parse_overrides(list(flags))
+    names = [name for flag in overrides if flag.key_or_group == "recipe" for name in recipes_in(flag)]
+    given = set(flattened({flag.key_or_group: flag.value() for flag in overrides}))
+    of_plugin, recipe = recipe_values(["plugin"]), ", ".join(names) or "from your config"
+    values = recipe_values(name for name in names if name not in OVERLAYS)
+    values = {key: value for key, value in values.items() if key not in of_plugin or value != of_plugin[key]}
     lines = {
         "recipe": f"{recipe}, in {settings.mode} mode, with the estimator {config.algorithm.adv_estimator}",
         "rollouts": "; ".join(_rollouts(config, settings)),
@@ -18,14 +43,51 @@ def launch_summary(config: DictConfig, recipe: str) -> str:
         "experts": _experts(config, settings),
         "rewards": "; ".join(_rewards(config, settings)),
     }
-    return "\n".join(["verl-brorl will run with", *(f"  {name + ':':15}{text}" for name, text in lines.items())])
+    if values.get(_RESET) and not settings.reference_reset_every and _RESET not in given:
+        lines["reference"] = "never reset, since there is none to reset under LoRA or without KL"
+    lines["you replaced"] = "\n".join(_replaced(config, {key: values[key] for key in values if key in given}))
+    lines["recipe added"] = "\n".join(_added(config, [key for key in values if key not in given], without_recipe))
+    return "\n".join(["verl-brorl will run with", *(labelled(name, text) for name, text in lines.items() if text)])
 
 
-def chosen_recipe() -> str:
-    """As the command line gave it. Hydra records no choice for a list of recipes."""
-    flags = HydraConfig.get().overrides.task if HydraConfig.initialized() else []
-    names = [flag.removeprefix("+recipe=") for flag in flags if flag.startswith("+recipe=")]
-    return ", ".join(names) or "from your config"
+def labelled(label: str, text: str) -> str:
+    return f"  {label + ':':{_LABEL_WIDTH - 2}}" + text.replace("\n", "\n" + " " * _LABEL_WIDTH)
+
+
+def wrapped(text: str, indent: str = "") -> str:
+    """To the width that a label leaves. Keys and paths stay whole."""
+    options: dict[str, Any] = {"subsequent_indent": indent, "break_long_words": False, "break_on_hyphens": False}
+    return textwrap.fill(text, _WIDTH - _LABEL_WIDTH, **options)
+
+
+def _replaced(config: DictConfig, values: dict[str, Any]) -> Iterator[str]:
+    """A value that the recipe derives is shown as it would follow from the user's other flags."""
+    trial = copy.deepcopy(config)
+    for key, value in values.items():
+        users = OmegaConf.select(config, key)
+        OmegaConf.update(trial, key, value, force_add=True)
+        if (recipes := OmegaConf.select(trial, key)) != users:
+            yield f"{key}={shown(users)} (the recipe has {shown(recipes)})"
+        OmegaConf.update(trial, key, users, force_add=True)
+
+
+def _added(config: DictConfig, keys: list[str], without_recipe: DictConfig) -> Iterator[str]:
+    by_node = defaultdict(list)
+    for key in keys:
+        is_unused = key.startswith("trainer.v1.") and config.brorl.mode == "sync"
+        is_unused |= key.startswith("brorl.expert.") and not config.brorl.expert.key
+        if not is_unused and (value := OmegaConf.select(config, key)) != OmegaConf.select(without_recipe, key):
+            *node, name = key.split(".", 2 if key.startswith("actor_rollout_ref.") else 1)
+            by_node[".".join(node)].append(f"{name}={shown(value)}")
+    for prefix, values in by_node.items():
+        yield wrapped(f"{prefix}: {' '.join(values)}", "  ")
+
+
+def shown(value: Any) -> str:
+    """As a flag would give it."""
+    if value is None or isinstance(value, bool):
+        return "null" if value is None else str(value).lower()
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
 def _rollouts(config: DictConfig, settings: Settings) -> Iterator[str]:

@@ -1,13 +1,17 @@
 """Refuses combinations of settings that cannot work, before Ray starts. Each message names the keys and the cure."""
 
+import io
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
+from hydra.core.utils import JobReturn, JobStatus
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
+from ray.exceptions import RayTaskError
 from verl.trainer.ppo import core_algos
 from verl.trainer.ppo.utils import need_reference_policy
 from verl.utils import device
@@ -22,10 +26,11 @@ from verl_brorl.config import (
     need_for_rollout_log_probs,
     scores_after_sampling,
     stock_path_cause,
+    uses_lora,
 )
-from verl_brorl.errors import UsageError
+from verl_brorl.errors import UsageError, nearest
 from verl_brorl.input_paths import path_problems, record_launch_folder
-from verl_brorl.launch_summary import chosen_recipe, launch_summary
+from verl_brorl.launch_summary import launch_summary
 from verl_brorl.methods import ESTIMATORS, EXPERT_LOSSES
 from verl_brorl.methods.estimators import k_of_pass_at_k
 from verl_brorl.settings import Settings
@@ -36,8 +41,9 @@ MANAGER = "verl_brorl.rollout.LargeNRolloutManager"
 _LOSS_KEY = "actor_rollout_ref.actor.policy_loss.loss_mode"
 _MANAGER_KEY = "actor_rollout_ref.rollout.agent.agent_loop_manager_class"
 _NO_GPU = (
-    "verl-brorl: This machine has no GPU, so the run will hang or fail unless Ray joins a cluster. To train on the "
-    "CPU, put VERL_PLATFORM=cpu before the command and add the overlay, as in +recipe=[adaptive,cpu]."
+    "verl-brorl: This machine has no GPU, so the run will hang or fail unless Ray joins a cluster. To try the command "
+    "in miniature, add brorl.rehearse=true. To train on the CPU, put VERL_PLATFORM=cpu before the command and add the "
+    "overlay, as in +recipe=[adaptive,cpu]."
 )
 _SHARDING_KEYS = {
     "fsdp_config": ("fsdp_size", "wrap_policy", "use_orig_params"),
@@ -59,7 +65,8 @@ class Preflight(Callback):
 
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
         try:
-            _check_platform(config)
+            if not (rehearses := load_settings(config).rehearse):
+                _check_platform(config)
             check_launch(config)
             if problems := list(path_problems(config)):
                 raise UsageError("\n".join(problems))
@@ -67,10 +74,29 @@ class Preflight(Callback):
             # Hydra turns a callback's exception into a warning, but lets it exit.
             sys.exit(f"verl-brorl: {error}")
         if _uses_our_manager(config):
-            print(launch_summary(config, chosen_recipe()), flush=True)
+            print(launch_summary(config), flush=True)
         # Not a refusal, because the head node of a cluster need not have a GPU.
-        if not (os.getenv("VERL_PLATFORM") or device.is_cuda_available or device.is_npu_available):
+        if not (rehearses or os.getenv("VERL_PLATFORM") or device.is_cuda_available or device.is_npu_available):
             print(_NO_GPU, flush=True)
+
+    def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
+        """A refusal that came after Ray had started needs no traceback either."""
+        if job_return.status != JobStatus.FAILED or os.getenv("HYDRA_FULL_ERROR"):
+            return
+        if isinstance(error := error_of(job_return), UsageError):
+            sys.exit(f"verl-brorl: {error}")
+
+
+def error_of(failed: JobReturn) -> BaseException:
+    """As it was first raised. Ray wraps an error once for each process that it passes."""
+    try:
+        with redirect_stderr(io.StringIO()):
+            return failed.return_value  # which prints all flags, and raises
+    except Exception as wrapped:
+        error: BaseException = wrapped
+    while isinstance(error, RayTaskError):
+        error = error.cause
+    return error
 
 
 def _check_platform(config: DictConfig) -> None:
@@ -125,7 +151,9 @@ def _general(config: DictConfig, settings: Settings) -> Iterator[str]:
     ):
         # A user's external_lib may register more names later.
         if OmegaConf.select(config, key) not in registry and not _has_own_library(config):
-            yield f"{key}={OmegaConf.select(config, key)} is not registered. Choose one of {', '.join(registry)}."
+            name = str(OmegaConf.select(config, key))
+            choices = f"Did you mean {nearest(name, registry)}? Choose one of {', '.join(registry)}."
+            yield f"{key}={name} is not registered. {choices}"
     reward_file = (config.reward.custom_reward_function.path or "").removeprefix("file://")
     if reward_file.startswith("/") and not Path(reward_file).exists():  # Ray's working_dir may hold a relative one
         yield f"reward.custom_reward_function.path={reward_file} does not exist. Correct it."
@@ -208,16 +236,11 @@ def _separate_async(config: DictConfig) -> Iterator[str]:
             "brorl.mode=separate_async sends weights between nodes. "
             "Set actor_rollout_ref.rollout.checkpoint_engine.backend=nccl."
         )
-    if _uses_lora(config) and not config.actor_rollout_ref.model.lora.merge:
+    if uses_lora(config) and not config.actor_rollout_ref.model.lora.merge:
         yield (
             "brorl.mode=separate_async sends its servers no LoRA adapter, so they would never follow the training. "
             "Set actor_rollout_ref.model.lora.merge=true."
         )
-
-
-def _uses_lora(config: DictConfig) -> bool:
-    model = config.actor_rollout_ref.model
-    return model.lora_rank > 0 or model.lora.rank > 0 or bool(model.lora_adapter_path)
 
 
 def _experts(config: DictConfig, settings: Settings) -> Iterator[str]:
@@ -271,7 +294,7 @@ def _reference_reset(config: DictConfig) -> Iterator[str]:
     node, cure = config.actor_rollout_ref, "or set brorl.reference_reset_every=null."
     if not need_reference_policy(config):
         yield f"There is no reference to reset. Set actor_rollout_ref.actor.use_kl_loss=true, {cure}"
-    if _uses_lora(config):
+    if uses_lora(config):
         yield (
             "Under LoRA (actor_rollout_ref.model.lora_rank, lora.rank or lora_adapter_path) the reference is the "
             f"frozen base model, which cannot be reset. Train all weights, {cure}"

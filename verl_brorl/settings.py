@@ -45,6 +45,7 @@ class LengthTermSettings:
 @dataclass
 class Settings:
     mode: str = "sync"
+    rehearse: bool = False
     modules: list[str] = field(default_factory=list)
     plan: str = "default"
     train_fraction: float = 1.0

@@ -120,7 +120,7 @@ def test_too_many_lost_rows_stop_the_run_with_the_first_cause(launch, tmp_path, 
 @pytest.mark.slow
 def test_a_dead_worker_is_an_error(launch, tmp_path):
     run = launch(tmp_path, "grpo", "actor_rollout_ref.rollout.agent.default_agent_loop=dies", fails=True)
-    assert "no checkpoint of its own to resume from" in run.log.rpartition("A rollout worker died")[2]
+    assert "To resume" not in run.log
     assert "A rollout worker died" in run.log
 
 

@@ -174,7 +174,9 @@ def test_without_the_plugin_recipe_it_trains_on_policy_and_warns_once(launch, tm
 
 
 @pytest.mark.slow
-def test_a_missing_column_is_refused_before_the_model_loads(launch, tmp_path):
-    run = launch(tmp_path, "rl_plus", "brorl.expert.key=solution", fails=True)
-    assert "brorl.expert.key=solution names no column" in run.log
+def test_a_missing_column_of_a_dataset_class_is_refused_before_the_model_loads(launch, tmp_path):
+    own_class = ("data.custom_cls.path=pkg://verl.utils.dataset.rl_dataset", "data.custom_cls.name=RLHFDataset")
+    run = launch(tmp_path, "rl_plus", "brorl.expert.key=solution", *own_class, fails=True)
+    assert "\nverl-brorl: brorl.expert.key=solution names no column" in run.log
+    assert "Traceback" not in run.log
     assert "Loading weights" not in run.log

@@ -12,7 +12,6 @@ def stopped_by(launch, folder, signal, *flags):
     seconds = time.time() - (folder / "signalled").stat().st_mtime
     error = run.log.rpartition("RuntimeError: ")[2]
     marker = folder / "latest_checkpointed_iteration.txt"
-    assert (
-        f"To resume from {folder}/global_step_{marker.read_text()}" if marker.exists() else "no checkpoint"
-    ) in error
+    assert run.log.count("To resume") == marker.exists()
+    assert not marker.exists() or f"To resume from {folder}/global_step_{marker.read_text()}" in error
     return error, seconds

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from verl_brorl.cli.terminal import printable
 from verl_brorl.errors import UsageError
+from verl_brorl.printing import printable
 
 __all__ = ["main"]
 

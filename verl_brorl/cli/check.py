@@ -3,8 +3,9 @@
 import argparse
 
 from verl_brorl.cli.model_flags import add_template_arguments, model_options
-from verl_brorl.cli.terminal import add_sandbox_argument, positive_number, printable, whole_number
+from verl_brorl.cli.terminal import add_sandbox_argument, positive_number, whole_number
 from verl_brorl.errors import UsageError
+from verl_brorl.printing import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from verl_brorl.cli.terminal import printable
+from verl_brorl.printing import printable
 
 if TYPE_CHECKING:
     from verl_brorl.analysis.table import Table

@@ -6,8 +6,9 @@ from typing import Any
 
 from verl_brorl.cli.columns import print_tables
 from verl_brorl.cli.model_flags import add_template_arguments, model_options
-from verl_brorl.cli.terminal import add_sandbox_argument, json_object, positive_number, printable, share, whole_number
+from verl_brorl.cli.terminal import add_sandbox_argument, json_object, positive_number, share, whole_number
 from verl_brorl.errors import UsageError
+from verl_brorl.printing import printable
 
 _APPLIES_TO = {"dtype": ("cpu", "vllm"), "engine_kwargs": ("vllm",), "retries": ("server",)}
 

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from verl_brorl.cli.model_flags import add_template_arguments, model_options
-from verl_brorl.cli.terminal import add_sandbox_argument, json_object, printable, share, whole_number
+from verl_brorl.cli.terminal import add_sandbox_argument, json_object, share, whole_number
 from verl_brorl.errors import UsageError
+from verl_brorl.printing import printable
 
 if TYPE_CHECKING:
     from verl_brorl.data.refine import Refinements

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from verl_brorl.cli.columns import print_tables
-from verl_brorl.cli.terminal import printable
+from verl_brorl.printing import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from verl_brorl.cli.columns import print_columns
-from verl_brorl.cli.terminal import printable
+from verl_brorl.printing import printable
 
 _COLUMNS = {
     "rollouts": ("N", ","),

@@ -49,12 +49,6 @@ def mend_marker(run_folder: Path) -> None:
             marker.unlink()
 
 
-def how_to_resume(run_folder: Path) -> str:
-    if step := latest_step(run_folder):
-        return f"To resume from {step_folder(run_folder, step)}, run the same command with trainer.resume_mode=auto."
-    return "The run has no checkpoint of its own to resume from. trainer.save_freq sets how often one is saved."
-
-
 def remove_old(run_folder: Path, role: str, keep: int, steps: Container[int]) -> None:
     """Of the checkpoints of these `steps`, leaves the role's weights in the last `keep` whole ones."""
     present = [step for step in _steps_with(run_folder, role) if step in steps]

@@ -37,6 +37,14 @@ class Checkpoints(PPOTrainer):
     def _run_folder(self) -> Path:
         return Path(self.config.trainer.default_local_dir)
 
+    def _how_to_resume(self) -> str:
+        """Nothing if the folder's latest checkpoint is an earlier run's, or is the one that has just failed to load."""
+        step = folders.latest_step(self._run_folder)
+        if not (step and (self._resumed_in_place or step in self._saved_steps)):
+            return ""
+        flag = "" if self.config.trainer.resume_mode == "auto" else " with trainer.resume_mode=auto"
+        return f"To resume from {folders.step_folder(self._run_folder, step)}, run the same command{flag}."
+
     def _state_to_save(self) -> dict[str, Any]:
         return {"sampler": self.replay_buffer.state_dict()}
 
@@ -57,7 +65,7 @@ class Checkpoints(PPOTrainer):
             raise RuntimeError(
                 f"{folder} could not be written, because the disk or the quota is full. Without it, "
                 f"{shutil.disk_usage(self._run_folder).free / 1e9:.1f} GB are free. Make room, or lower "
-                f"trainer.max_actor_ckpt_to_keep. {folders.how_to_resume(self._run_folder)}"
+                "trainer.max_actor_ckpt_to_keep."
             ) from error
         self._saved_steps += (self.global_steps,)
         self._remove_old_checkpoints()

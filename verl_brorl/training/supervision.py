@@ -2,29 +2,25 @@
 
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import ray
 from ray.exceptions import RayError
 from transfer_queue import KVBatchMeta
-from verl.trainer.ppo.v1 import PPOTrainer
 
-from verl_brorl.settings import Settings
-from verl_brorl.training.checkpoint_folders import how_to_resume
+from verl_brorl.training.checkpoints import Checkpoints
 from verl_brorl.training.watchdog import Watchdog
 
 # A pass of the model gives no sign of life. It gets extra time, at a rate far below that of any GPU.
 _SLOWEST_TOKENS_A_SECOND = 100
 
 
-class Supervision(PPOTrainer):
-    settings: Settings
+class Supervision(Checkpoints):
     _model_pass_s = 0.0
     _last_movement: tuple[Any, float] = None, 0.0
 
     def init(self) -> None:
-        self._watchdog = Watchdog(lambda: how_to_resume(Path(self.config.trainer.default_local_dir)))
+        self._watchdog = Watchdog(self._how_to_resume)
         for actor in ray.util.list_named_actors(all_namespaces=True):
             in_this_run = actor["namespace"] in ("transfer_queue", ray.get_runtime_context().namespace)
             if in_this_run and actor["name"].startswith(("TransferQueueController", "TransferQueueStorageUnit")):

@@ -18,7 +18,7 @@ from verl_brorl.config import (
     scores_after_sampling,
     stock_path_cause,
 )
-from verl_brorl.dataset_columns import has_column
+from verl_brorl.dataset_columns import column_names, has_column, missing_column
 from verl_brorl.errors import UsageError
 from verl_brorl.methods import EXPERT_LOSSES
 from verl_brorl.refusals import check_settings
@@ -37,6 +37,8 @@ from verl_brorl.training.validation import Validation
 
 logger = logging.getLogger(__name__)
 
+TRAINER_PREFIX = "brorl_"
+
 
 class PluginTrainer(Supervision, ReferenceResets, Resuming, StepRecords, Validation):
     worker_class: type = ModelWorker
@@ -49,6 +51,8 @@ class PluginTrainer(Supervision, ReferenceResets, Resuming, StepRecords, Validat
 
     def __init__(self, config: DictConfig) -> None:
         self.settings = check_settings(config)
+        if self.settings.rehearse:
+            raise UsageError("brorl.rehearse needs the recipe's Hydra callbacks, which this launch has left out.")
         register_estimators()
         hand_over_sandbox(config)
         # verl reads the mode from the trainer's name.
@@ -75,10 +79,7 @@ class PluginTrainer(Supervision, ReferenceResets, Resuming, StepRecords, Validat
         for setting in ("key", "log_probs_key"):
             column = getattr(self.settings.expert, setting)
             if column and not has_column(example, column):
-                raise UsageError(
-                    f"brorl.expert.{setting}={column} names no column of data.train_files, which has "
-                    f"{', '.join(example)}. Name one of those, or add traces with `verl-brorl prepare`."
-                )
+                raise UsageError(missing_column(setting, column, column_names(example)))
 
     def _init_resource_pool_mgr(self) -> None:
         super()._init_resource_pool_mgr()
@@ -121,19 +122,19 @@ class PluginTrainer(Supervision, ReferenceResets, Resuming, StepRecords, Validat
         self.checkpoint_manager.resume_generation_replicas()
 
 
-@register_trainer("brorl_sync")
+@register_trainer(f"{TRAINER_PREFIX}sync")
 class SyncTrainer(PluginTrainer, PPOTrainerSync):
     def prepare_step(self) -> dict[str, Any]:
         """The sampler starts the groups, since it knows how many will be needed."""
         return {}
 
 
-@register_trainer("brorl_colocate_async")
+@register_trainer(f"{TRAINER_PREFIX}colocate_async")
 class ColocateAsyncTrainer(PluginTrainer, PPOTrainerColocateAsync):
     pass
 
 
-@register_trainer("brorl_separate_async")
+@register_trainer(f"{TRAINER_PREFIX}separate_async")
 class SeparateAsyncTrainer(PluginTrainer, PPOTrainerSeparateAsync):
     worker_class = DetachedModelWorker
 

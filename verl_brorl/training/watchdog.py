@@ -16,6 +16,8 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, RayError
 
+from verl_brorl.errors import UsageError
+
 logger = logging.getLogger(__name__)
 
 _INTERVAL_S = 2.0
@@ -40,6 +42,7 @@ class _Watched:
 
 class Watchdog:
     def __init__(self, how_to_resume: Callable[[], str]) -> None:
+        """`how_to_resume` gives a sentence, or nothing if the run has no checkpoint."""
         self._how_to_resume = how_to_resume
         self._watched: dict[str, _Watched] = {}
         self._polling = threading.Lock()
@@ -67,13 +70,15 @@ class Watchdog:
                     return
             if left.is_set():
                 return
-            causes.append(message := f"{cause} {self._how_to_resume()}")
-            logger.error("%s", message)
+            causes.append(cause)
+            logger.error("%s", cause)
             deadline = time.monotonic() + _GRACE_S
             while time.monotonic() < deadline:
                 if not left.is_set():
                     signal.pthread_kill(main_thread, _INTERRUPT)
                 time.sleep(_INTERVAL_S)
+            if not left.is_set():
+                logger.error("The driver does not stop, so it is ended. %s", self._how_to_resume())
             os._exit(1)
 
         def interrupt(number: int, frame: object) -> None:
@@ -89,11 +94,15 @@ class Watchdog:
             left.set()
             # A death often shows first as some other error, which does not name it.
             if not causes and (death := self._find_death() or self._find_death()):
-                causes.append(f"{death} {self._how_to_resume()}")
+                causes.append(death)
+            advice = self._how_to_resume()
+            # The same command would meet a UsageError again. Ray prints an error's notes twice, and its message once.
+            if not causes and advice and isinstance(error, Exception) and not isinstance(error, UsageError):
+                causes.append(
+                    f"{error}\n" if type(error) is RuntimeError else "The run has stopped on the error above."
+                )
             if causes:
-                raise RuntimeError(causes[0]) from error
-            if (advice := self._how_to_resume()) not in str(error):
-                error.add_note(advice)
+                raise RuntimeError(f"{causes[0]} {advice}".rstrip()) from error
             raise
         finally:
             left.set()
