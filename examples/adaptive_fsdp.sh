@@ -5,11 +5,15 @@
 #   verl-brorl prepare agentica-org/DeepScaleR-Preview-Dataset --out "$BRORL_ROOT/data/deepscaler.parquet"
 #   verl-brorl prepare HuggingFaceH4/MATH-500 --split test --out "$BRORL_ROOT/data/math500.parquet"
 #
+# For the control, set RECIPE=prorl: it gives every prompt 16 rollouts, which is what adaptive spends on average.
 # Further flags are passed on. If your data has traces, add brorl.expert.key=target. On more nodes, add
 # brorl.mode=colocate_async, so that no GPU waits for a late round: see docs/recipes.md.
 . "$(dirname "$0")/common.sh"
+RECIPE=${RECIPE:-adaptive}
+NAME=adaptive_fsdp
+[ "$RECIPE" = adaptive ] || NAME=${NAME}_$RECIPE
 
-train +recipe=adaptive \
+train "+recipe=$RECIPE" \
     actor_rollout_ref.model.path=nvidia/Nemotron-Research-Reasoning-Qwen-1.5B \
     "data.train_files='$ROOT/data/deepscaler.parquet'" \
     "data.val_files='$ROOT/data/math500.parquet'" \
@@ -17,7 +21,7 @@ train +recipe=adaptive \
     actor_rollout_ref.rollout.tensor_model_parallel_size=1 \
     actor_rollout_ref.rollout.gpu_memory_utilization=0.7 \
     trainer.n_gpus_per_node=8 \
-    trainer.experiment_name=adaptive_fsdp \
+    trainer.experiment_name="$NAME" \
     trainer.total_training_steps=100 \
     trainer.save_freq=5 \
     trainer.test_freq=5 \

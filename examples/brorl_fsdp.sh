@@ -5,8 +5,8 @@
 #   export BRORL_ROOT=/mnt/shared/brorl
 #   examples/pipelines/brorl.sh data
 #
-# The model brings its own chat template. For the control, set RECIPE=prorl. Further flags are passed on.
-# docs/examples.md has the memory arithmetic.
+# The model brings its own chat template. For the control, set RECIPE=prorl. Further flags are passed on,
+# such as brorl.rehearse=true.
 . "$(dirname "$0")/common.sh"
 RECIPE=${RECIPE:-brorl}
 

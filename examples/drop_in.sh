@@ -1,6 +1,7 @@
 #!/bin/sh
 # An existing GRPO command, with RL-PLUS added by its last four flags. `+recipe=plugin` alone keeps it GRPO, and adds
-# the large-N manager, the fault handling and the metrics. `train` runs verl.trainer.main_ppo.
+# the large-N manager, the fault handling and the metrics. `train` runs verl.trainer.main_ppo. Keep your own reward
+# if you have one: verl's default knows only a few values of data_source, and seldom those that `prepare` writes.
 #
 #   export BRORL_ROOT=/mnt/shared/brorl
 #   verl-brorl prepare YOUR_DATA --out "$BRORL_ROOT/data/train.parquet" \
@@ -11,6 +12,7 @@ train \
     algorithm.adv_estimator=grpo \
     "data.train_files='$ROOT/data/train.parquet'" \
     "data.val_files='$ROOT/data/val.parquet'" \
+    reward.custom_reward_function.path=pkg://verl_brorl.rewards \
     data.train_batch_size=256 \
     data.max_response_length=2048 \
     actor_rollout_ref.model.path=Qwen/Qwen2.5-7B-Instruct \

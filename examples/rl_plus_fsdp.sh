@@ -12,8 +12,7 @@
 #   sed -i -E 's/("rope_theta": )[0-9.]+/\140000/; s/("max_position_embeddings": )[0-9]+/\116384/' \
 #       "$BRORL_ROOT/models/Qwen2.5-Math-7B-16k/config.json"
 #
-# For the controls, set RECIPE=grpo or RECIPE=luffy. Further flags are passed on.
-# docs/examples.md has the memory arithmetic.
+# For the controls, set RECIPE=grpo or RECIPE=luffy. Further flags are passed on, such as brorl.rehearse=true.
 . "$(dirname "$0")/common.sh"
 RECIPE=${RECIPE:-rl_plus}
 
@@ -27,10 +26,6 @@ if uses_megatron; then
         actor_rollout_ref.actor.megatron.tensor_model_parallel_size=2 \
         actor_rollout_ref.actor.megatron.pipeline_model_parallel_size=2 \
         "$@"
-else
-    # The entropy bonus makes the logits large, so a micro-batch holds only as many tokens as the longest row.
-    LONGEST_ROW='${brorl.add:${data.max_prompt_length},${data.max_response_length}}'
-    set -- "actor_rollout_ref.actor.ppo_max_token_len_per_gpu='$LONGEST_ROW'" "$@"
 fi
 
 train "+recipe=[$RECIPE${OVERLAY:+,$OVERLAY}]" \

@@ -1,6 +1,7 @@
 # The trainer, the rollout manager and the brorl: defaults. It changes no hyper-parameter. See docs/settings.md.
 brorl:
   mode: sync                   # or colocate_async, separate_async
+  rehearse: false              # run this command in miniature on the CPU, print what the real one needs, and exit
   modules: []                  # Python modules that add methods of your own; see docs/contributing.md
   plan: default                # how many rollouts and experts a prompt gets
   train_fraction: 1.0          # share of the sampled rows that is trained on
@@ -53,3 +54,5 @@ hydra:
   callbacks:
     brorl_preflight:           # refuses what cannot work, before Ray starts
       _target_: verl_brorl.refusals.Preflight
+    brorl_rehearsal:           # does nothing without brorl.rehearse
+      _target_: verl_brorl.rehearsal.Rehearsal

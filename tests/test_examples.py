@@ -7,7 +7,6 @@ import re
 import shlex
 import subprocess
 from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 from omegaconf import OmegaConf
@@ -16,6 +15,8 @@ from verl.utils.config import omega_conf_to_dataclass, validate_config
 
 from support.manual import ROOT
 from verl_brorl.refusals import check_launch
+from verl_brorl.rehearsal.estimate import CARD, GIB, estimate
+from verl_brorl.rehearsal.real_model import ModelSizes
 
 EXAMPLES = ROOT / "examples"
 SCRIPTS = sorted(file.name for file in EXAMPLES.glob("*.sh") if file.name != "common.sh")
@@ -24,7 +25,7 @@ CONTROLS = [
     (f"{method}_{engine}.sh", recipe)
     for method, recipe in (("brorl", "prorl"), ("rl_plus", "grpo"), ("rl_plus", "luffy"))
     for engine in ("fsdp", "megatron")
-]
+] + [("adaptive_fsdp.sh", "prorl")]
 
 
 @pytest.fixture(scope="module")
@@ -213,63 +214,23 @@ def test_larger_n_refuses_a_bad_start(launch, variables, message):
     assert message in result.stderr
 
 
-class Model(NamedTuple):
-    parameters: float
-    layers: int
-    hidden: int
-    intermediate: int
-
-
 MODELS = {
-    "0.5B": Model(0.494e9, 24, 896, 4864),
-    "1.5B": Model(1.777e9, 28, 1536, 8960),
-    "7B": Model(7.616e9, 28, 3584, 18944),
+    "0.5B": ModelSizes(494_032_768, 0, 24, 896, 4864, 151_936, 24 * 2 * 128),
+    "1.5B": ModelSizes(1_777_088_000, 0, 28, 1536, 8960, 151_936, 28 * 2 * 256),
+    "7B": ModelSizes(7_615_616_512, 0, 28, 3584, 18944, 152_064, 28 * 2 * 512),
 }
-VOCABULARY, GPU_GIB, ALLOWANCE_GIB = 152_064, 79, 6
-
-
-def memory(config):
-    """The arithmetic of docs/examples.md: the token cap, and then its table's columns in GiB."""
-    node = config.actor_rollout_ref
-    actor, gpus = node.actor, config.trainer.nnodes * config.trainer.n_gpus_per_node
-    parameters, layers, hidden, intermediate = MODELS[re.search(r"-([\d.]+B)", Path(node.model.path).name)[1]]
-    tokens = max(
-        actor.ppo_max_token_len_per_gpu,
-        node.rollout.log_prob_max_token_len_per_gpu,
-        node.ref.log_prob_max_token_len_per_gpu,
-    )
-    if actor.strategy == "megatron":
-        engine, logit_bytes = actor.megatron, 16
-        split = engine.tensor_model_parallel_size
-        weights = 6 * parameters / (split * engine.pipeline_model_parallel_size)
-        optimiser = 12 * parameters / gpus
-        reference = need_reference_policy(config) * (not node.ref.megatron.param_offload) * weights / 3
-        state = weights + optimiser + reference
-        resident = weights * (not engine.param_offload) + optimiser * (not engine.optimizer_offload) + reference
-        recompute = engine.override_transformer_config
-        recomputes = (recompute.recompute_granularity, recompute.recompute_method) == ("full", "uniform")
-        live_layers = recompute.recompute_num_layers * 2 if recomputes else layers
-    else:
-        assert not actor.fsdp_config.use_no_sync_for_gradient_accumulation  # it would keep whole gradients
-        split, logit_bytes = 1, 26 if actor.entropy_coeff or actor.calculate_entropy else 14
-        resident = 16 * parameters / gpus
-        state = resident + 8 * VOCABULARY * hidden
-        live_layers = 2 if node.model.enable_gradient_checkpointing else layers
-    activations = 2 * tokens * (layers * hidden + live_layers * (8 * hidden + 3 * intermediate)) / split
-    parts = [size / 2**30 for size in (state, activations, logit_bytes * tokens * VOCABULARY / split)]
-    generating = node.rollout.gpu_memory_utilization * GPU_GIB + resident / 2**30
-    return tokens, [*parts, sum(parts) + ALLOWANCE_GIB, generating + ALLOWANCE_GIB]
 
 
 @pytest.mark.costly
 @pytest.mark.parametrize("script", [script for script in SCRIPTS if script != LARGER_N])
-def test_memory_fits_by_the_stated_arithmetic(example, script):
+def test_each_example_fits_by_the_estimate_that_the_manual_gives(example, script):
     config = example(script)
     assert config.actor_rollout_ref.actor.use_dynamic_bsz
     assert config.actor_rollout_ref.rollout.free_cache_engine
-    tokens, columns = memory(config)
-    assert max(columns) <= 0.9 * GPU_GIB
-    row = " | ".join([f"`{script}`", f"{tokens:,}", *(f"{size:.1f}" for size in columns)])
+    needs = estimate(config, MODELS[re.search(r"-([\d.]+B)", Path(config.actor_rollout_ref.model.path).name)[1]])
+    assert max(needs.training, needs.generation) <= 0.9 * CARD
+    columns = (needs.training, needs.generation, needs.host, needs.checkpoint)
+    row = " | ".join([f"`{script}`", *(f"{size / GIB:.0f}" for size in columns)])
     assert f"| {row} |" in (ROOT / "docs/examples.md").read_text().splitlines()
 
 

@@ -6,6 +6,7 @@ import site
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -54,20 +55,21 @@ def kill_session(leader: int) -> None:
 
 @contextmanager
 def private_ray(
-    command: Sequence[str], log: Path, env: Mapping[str, str] | None = None
+    command: Sequence[str], log: Path, env: Mapping[str, str] | None = None, cwd: Path | None = None
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """Starts `command` on the CPU platform, in the folder of `log`. Leaving the block ends all that it started."""
+    """Starts `command` on the CPU platform, in `cwd` or the folder of `log`. The block ends all that it started."""
     # In /tmp, because Ray's socket paths must stay under 108 bytes.
     with tempfile.TemporaryDirectory(prefix="brorl-", dir="/tmp") as home, log.open("wb") as output:
-        environment = {**os.environ, **_private_environment(Path(home)), **(env or {})}
-        environment.pop("CUDA_VISIBLE_DEVICES", None)  # Ray refuses more GPUs than this variable lists
+        # Ray refuses more GPUs than this variable lists.
+        inherited = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+        environment = {**inherited, **_private_environment(Path(home)), **(env or {})}
         handlers = {number: signal.signal(number, _exit) for number in (signal.SIGTERM, signal.SIGHUP)}
         process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
-            cwd=log.parent,
+            cwd=cwd or log.parent,
             env=environment,
             start_new_session=True,
         )
@@ -79,6 +81,22 @@ def private_ray(
             process.wait()
             for number, handler in handlers.items():
                 signal.signal(number, handler)
+
+
+@contextmanager
+def forked_python(
+    folder: Path, preloaded: Sequence[str] = (), env: Mapping[str, str] | None = None
+) -> Iterator[list[str]]:
+    """A command that stands in for `python`, and starts at once. `preloaded` names further modules to import."""
+    socket, log, script = folder / "socket", folder / "fork_server.log", str(Path(__file__).with_name("fork_server.py"))
+    # Libraries read these as they load.
+    env = {"OMP_NUM_THREADS": "1", "TQ_NUM_THREADS": "1", **(env or {})}
+    with private_ray([sys.executable, "-P", script, "serve", str(socket), *preloaded], log, env) as server:
+        while not socket.exists():
+            if server.poll() is not None:
+                raise RuntimeError(f"verl could not be imported:\n{log.read_text(errors='replace')[-2000:]}")
+            time.sleep(0.05)
+        yield [sys.executable, "-S", script, str(socket)]
 
 
 def _exit(number: int, frame: object) -> None:

@@ -1,14 +1,12 @@
 """Runs the real main_ppo on the tiny model, and reads back what the run wrote."""
 
 import json
-import sys
 import time
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from support.manual import undocumented_metrics
-from verl_brorl.local_ray import MAIN_PPO, private_ray
+from verl_brorl.local_ray import MAIN_PPO, forked_python, private_ray  # noqa: F401
 
 SUPPORT = Path(__file__).parent
 RESPONSE_LENGTH = 8
@@ -20,19 +18,6 @@ def wait_until(condition, process, log):
     while not condition() and process.poll() is None:
         assert time.monotonic() < deadline, f"The run hung:\n{log.read_text()[-6000:]}"
         time.sleep(0.05)
-
-
-@contextmanager
-def forked_python(folder, preloaded=(), env=None):
-    """A command that stands in for `python`, and starts at once. `preloaded` names further modules to import."""
-    socket, log = folder / "socket", folder / "fork_server.log"
-    script = str(SUPPORT / "fork_server.py")
-    # Libraries read these as they load.
-    env = {"OMP_NUM_THREADS": "1", "TQ_NUM_THREADS": "1"} | (env or {})
-    with private_ray([sys.executable, script, "serve", str(socket), *preloaded], log, env) as server:
-        wait_until(socket.exists, server, log)
-        assert socket.exists(), log.read_text()
-        yield [sys.executable, "-S", script, str(socket)]
 
 
 def read_lines(path):

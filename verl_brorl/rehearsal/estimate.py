@@ -1,0 +1,182 @@
+"""What the real command needs, by arithmetic that no GPU has checked. docs/rehearsal.md gives each term."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from omegaconf import DictConfig
+
+from verl_brorl.config import filter_metric, has_own_reference, load_settings, uses_lora
+from verl_brorl.rehearsal.real_model import ModelSizes
+
+GIB = 2**30
+CARD = 79 * GIB  # what an 80 GB card offers
+_ALLOWANCE = 6 * GIB  # a guess at CUDA contexts, communication buffers and fragmentation
+_STORED_TOKEN, _PROCESS, _PROCESS_WITH_GPU = 32, GIB // 2, 4 * GIB
+_FUSED_CHUNK = 512  # the tokens whose logits verl's fused kernels hold at once
+
+
+@dataclass(frozen=True)
+class _State:
+    """A trained model's weights, gradients and optimiser, in bytes."""
+
+    in_training: float  # on one GPU
+    in_generation: float  # on one GPU
+    offloaded: float  # from one GPU
+    on_disk: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Sizes are in bytes, for the fullest GPU or node."""
+
+    tokens: int  # in a micro-batch
+    state: float
+    activations: float
+    logits: float
+    generation: float
+    cached_rollouts: float  # of the greatest length, that a rollout server's cache holds at once
+    host: float
+    stored_tokens: float  # the part of `host` that follows from the step's size
+    checkpoint: float
+    rollouts: int  # of a step, before any growth or filter
+    usual_rollouts: int
+    most_rollouts: int
+
+    @property
+    def training(self) -> float:
+        return self.state + self.activations + self.logits + _ALLOWANCE
+
+
+def estimate(config: DictConfig, model: ModelSizes, critic: ModelSizes | None = None) -> Estimate:
+    node, trainer, settings = config.actor_rollout_ref, config.trainer, load_settings(config)
+    actor, rollout, gpus = node.actor, node.rollout, trainer.nnodes * trainer.n_gpus_per_node
+    is_megatron, row = actor.strategy == "megatron", config.data.max_prompt_length + config.data.max_response_length
+    states = [_state(actor, model, gpus, frozen=uses_lora(config))]
+    if critic:
+        states.append(_state(config.critic, critic, gpus, frozen=False))
+    if has_own_reference(config):
+        states.append(_reference(config, model, gpus))
+    tokens, split = _micro_batch_tokens(config, row), actor.megatron.tensor_model_parallel_size if is_megatron else 1
+
+    rollouts = usual = most = config.data.train_batch_size * rollout.n
+    if settings.grow.max_n:
+        most = config.data.train_batch_size * settings.grow.max_n
+        usual = min(round(rollouts * (1 + settings.grow.budget)), most)
+    if filter_metric(config):
+        most *= settings.rollout.max_prompts_factor
+    stored = _STORED_TOKEN * usual * row * (1 if settings.mode == "sync" else 2) / trainer.nnodes
+    helpers = rollout.agent.num_workers + max(rollout.agent.num_workers, config.reward.num_workers)
+    helpers += config.transfer_queue.backend.SimpleStorage.num_data_storage_units
+    per_gpu = 2 * _PROCESS_WITH_GPU + sum(state.offloaded for state in states)
+    loading = 0 if is_megatron else 4 * model.parameters  # FSDP's first rank reads the whole model
+
+    share = rollout.gpu_memory_utilization * CARD
+    server_gpus = rollout.tensor_model_parallel_size * rollout.pipeline_model_parallel_size
+    cache = (share * server_gpus - 2 * model.parameters) / max(1, 2 * model.cache_width * row)
+    shares_gpus = settings.mode != "separate_async" or node.hybrid_engine
+    return Estimate(
+        tokens=tokens,
+        state=sum(state.in_training for state in states) + share * (shares_gpus and not rollout.free_cache_engine),
+        activations=_activations(config, model, tokens) / split,
+        logits=_logit_bytes(config)
+        * model.vocabulary
+        * (_FUSED_CHUNK if node.model.use_fused_kernels else tokens)
+        / split,
+        generation=share + _ALLOWANCE + shares_gpus * sum(state.in_generation for state in states),
+        cached_rollouts=cache,
+        host=stored + per_gpu * trainer.n_gpus_per_node + loading + _PROCESS * (2 + helpers / trainer.nnodes),
+        stored_tokens=stored,
+        checkpoint=sum(state.on_disk for state in states),
+        rollouts=rollouts,
+        usual_rollouts=usual,
+        most_rollouts=most,
+    )
+
+
+def _state(role: DictConfig, model: ModelSizes, gpus: int, frozen: bool) -> _State:
+    """`role` is the actor's or the critic's node. The adapter of a `frozen` model is too small to count."""
+    engine, size, saved = _engine(role), model.parameters, role.checkpoint.save_contents
+    if role.strategy == "megatron":
+        weight, gradient, moments, gathered = 2, 4, 12, 0
+        held, of_optimizer = _on_a_megatron_rank(engine, model), size / gpus
+        of_optimizer = of_optimizer if engine.use_distributed_optimizer else held
+    else:
+        weight = gradient = _weight_bytes(engine)
+        moments, gathered = 2 * weight, 8 * model.vocabulary * model.hidden
+        held = of_optimizer = size / (engine.fsdp_size if 0 < engine.get("fsdp_size", 0) < gpus else gpus)
+    gradient, moments = (0, 0) if frozen else (gradient, moments)
+    parts = {"param_offload": (weight + gradient) * held, "optimizer_offload": moments * of_optimizer}
+    on_host = role.strategy == "fsdp2" and engine.offload_policy
+    offloaded = sum(part for key, part in parts.items() if on_host or engine.get(key))
+    copies = len({"model", "hf_model"} & set(saved))
+    return _State(
+        in_training=gathered + (0 if on_host else sum(parts.values())),
+        in_generation=sum(parts.values()) - offloaded,
+        offloaded=offloaded,
+        on_disk=size * (weight * copies + moments * ("optimizer" in saved)),
+    )
+
+
+def _reference(config: DictConfig, model: ModelSizes, gpus: int) -> _State:
+    """FSDP always keeps it in host memory. A checkpoint holds it once it has been reset."""
+    role = config.actor_rollout_ref.ref
+    engine, is_saved = _engine(role), bool(config.brorl.reference_reset_every)
+    if role.strategy != "megatron":
+        whole = _weight_bytes(engine) * model.parameters
+        return _State(0, 0, whole / gpus, whole * is_saved)
+    held = 2 * _on_a_megatron_rank(engine, model)
+    on_gpu = 0 if engine.param_offload else held
+    return _State(on_gpu, on_gpu, held - on_gpu, 2 * model.parameters * is_saved)
+
+
+def _engine(role: DictConfig) -> Any:
+    """Other engines than Megatron shard as FSDP does."""
+    return next(role[key] for key in (role.strategy, "fsdp_config", "fsdp") if key in role)
+
+
+def _weight_bytes(engine: Any) -> int:
+    return 4 if engine.get("model_dtype", "fp32") in ("fp32", "float32") else 2
+
+
+def _on_a_megatron_rank(engine: Any, model: ModelSizes) -> float:
+    tensor = engine.tensor_model_parallel_size
+    of_experts = engine.expert_model_parallel_size * (engine.expert_tensor_parallel_size or tensor)
+    of_stages = (model.parameters - model.in_experts) / tensor + model.in_experts / of_experts
+    return of_stages / engine.pipeline_model_parallel_size
+
+
+def _micro_batch_tokens(config: DictConfig, row: int) -> int:
+    """The most of any pass. A cap on tokens is for one GPU, and a count of rows for all the GPUs that share them."""
+    node, engine = config.actor_rollout_ref, _engine(config.actor_rollout_ref.actor)
+    sharing = engine.get("context_parallel_size") or max(
+        engine.get("ulysses_sequence_parallel_size", 1), node.actor.get("ulysses_sequence_parallel_size", 1)
+    )
+    passes = [(node.actor, "ppo", node.actor.use_dynamic_bsz)]
+    for role in (node.rollout, node.ref)[: 1 + has_own_reference(config)]:
+        passes.append((role, "log_prob", role.log_prob_use_dynamic_bsz))
+    return max(
+        role[f"{name}_max_token_len_per_gpu"]
+        if is_dynamic
+        else (role[f"{name}_micro_batch_size_per_gpu"] or 1) * row // sharing
+        for role, name, is_dynamic in passes
+    )
+
+
+def _activations(config: DictConfig, model: ModelSizes, tokens: int) -> float:
+    """Each layer's input, and the layers that are alive: under recomputation, one with its gradients."""
+    node = config.actor_rollout_ref
+    if node.actor.strategy == "megatron":
+        recompute = node.actor.megatron.override_transformer_config
+        is_full = (recompute.get("recompute_granularity"), recompute.get("recompute_method")) == ("full", "uniform")
+        alive = 2 * (recompute.get("recompute_num_layers") or 1) if is_full else model.layers
+    else:
+        alive = 2 if node.model.enable_gradient_checkpointing else model.layers
+    return 2 * tokens * (model.layers * model.hidden + alive * (8 * model.hidden + 3 * model.feed_forward))
+
+
+def _logit_bytes(config: DictConfig) -> int:
+    """The pass for the old log-probabilities always computes entropy. A bonus keeps its terms for the backward pass."""
+    actor = config.actor_rollout_ref.actor
+    if actor.strategy == "megatron":
+        return 16
+    return 26 if actor.entropy_coeff or actor.calculate_entropy else 14

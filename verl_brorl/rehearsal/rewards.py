@@ -1,0 +1,81 @@
+"""Whether the user's reward pays a right answer, which the twin will never write."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from verl_brorl.errors import UsageError
+from verl_brorl.rehearsal.observations import RewardTrial
+from verl_brorl.rewards.domains import spec_of
+from verl_brorl.rewards.golds import read_golds
+
+TRACES = "brorl_rehearsal_traces"  # a column that asks a rollout worker to try the reward on its row
+_FORMS = ("The answer is \\boxed{{{}}}", "#### {}", "Answer: {}", "<answer>{}</answer>", "{}")
+_THOUGHT = "<think>\nLet me see.\n</think>\n\n"
+_LONGEST_GOLD = 500
+
+
+def _in_each_form(answer: str) -> list[str]:
+    return [thought + form.format(answer) for form in _FORMS for thought in (_THOUGHT, "")]
+
+
+WRONG_ANSWERS = _in_each_form("-987654321")
+
+
+def right_answers(source: str, gold: Any) -> list[str]:
+    """None for a gold that is no answer, such as a program's tests."""
+    golds = read_golds(gold)
+    is_answer = golds and 0 < len(golds[0]) <= _LONGEST_GOLD and not golds[0].startswith('{"')
+    return _in_each_form(golds[0]) if is_answer and spec_of(source, gold).name == "math" else []
+
+
+def nothing(**arguments: Any) -> dict[str, float]:
+    """In place of a reward model, and of a function that would call one."""
+    return {"score": 0.0, "acc": 0.0}
+
+
+def verdicts(trials: Sequence[RewardTrial]) -> list[str]:
+    """Sentences for the screen. Raises if the reward pays no right answer of some source."""
+    by_source = defaultdict(list)
+    for trial in trials:
+        by_source[trial.source].append(trial)
+    paid = {
+        source: trial
+        for trial in trials
+        if _pays(trial, trial.trace) or _pays(trial, trial.gold)
+        for source in [trial.source]
+    }
+    # If traces earn the reward and no usual form does, it wants a form of its own, in which we cannot write a gold.
+    has_own_form = bool(paid) and not any(_pays(trial, trial.gold) for trial in trials)
+    tried = [trial for trial in trials if trial.trace is not None or (trial.gold is not None and not has_own_form)]
+    if unpaid := {trial.source: trial for trial in tried if trial.source not in paid}:
+        example = next(iter(unpaid.values()))
+        raise UsageError(
+            f"The reward pays no right answer of {_some(unpaid)}: the best got {_best(example):g}, and a wrong one "
+            f"{example.wrong:g}.\nWe tried the row's traces, and its gold as \\boxed{{...}}, after #### or Answer:, in "
+            "<answer> tags and alone.\nIf the reward wants another form, put a right response in the column target."
+        )
+    sentences = []
+    if paid:
+        example = next(iter(paid.values()))
+        scores = f"{_best(example):g}, against {example.wrong:g} for a wrong one"
+        sentences.append(f"It pays a right answer of {_some(paid)} ({scores}).")
+    if lenient := {trial.source: trial for trial in trials if trial.wrong_counts_as_right}:
+        sentences.append(f"WARNING: a wrong answer of {_some(lenient)} counts as right. Return acc beside the score.")
+    if by_loop := {trial.source: trial for trial in trials if trial.wrong is None}:
+        sentences.append(f"Not shown for {_some(by_loop)}, whose agent loop scores its own rollouts.")
+    if unknown := {source: 0 for source in by_source if source not in paid and source not in by_loop}:
+        sentences.append(f"It scores {_some(unknown)} without an error, but we had no right answer to try there.")
+    return sentences
+
+
+def _pays(trial: RewardTrial, score: float | None) -> bool:
+    return score is not None and trial.wrong is not None and score > trial.wrong
+
+
+def _best(trial: RewardTrial) -> float:
+    return max(score for score in (trial.trace, trial.gold) if score is not None)
+
+
+def _some(sources: dict[str, Any]) -> str:
+    return ", ".join(list(sources)[:3]) + (f" and {len(sources) - 3} more sources" if len(sources) > 3 else "")

@@ -1,0 +1,150 @@
+"""The miniature's rollouts: short ones, through the user's agent loop and reward, with verdicts that make an update.
+
+A random model solves nothing. So in training, once the reward has scored a job, some rollouts are declared right.
+"""
+
+import dataclasses
+import os
+from typing import Any
+
+from verl.experimental.agent_loop import AgentLoopOutput
+from verl.utils.import_utils import load_class_from_fqn
+from verl.workers.rollout.replica import TokenOutput
+
+from verl_brorl.config import filter_metric
+from verl_brorl.cpu.replica import CpuReplica, register_rollout
+from verl_brorl.cpu.server import CpuServer
+from verl_brorl.errors import UsageError
+from verl_brorl.rehearsal import observations, rewards
+from verl_brorl.rehearsal.miniature import MANAGER_VARIABLE, PROMPTS, TOKENS
+from verl_brorl.rollout.experts import Candidate, ExpertRows
+from verl_brorl.rollout.jobs import Job
+from verl_brorl.rollout.manager import LargeNRolloutManager
+from verl_brorl.rollout.results import Fault, Reward
+from verl_brorl.rollout.reward_client import RewardPool
+from verl_brorl.rollout.traces import TraceEncoder
+from verl_brorl.rollout.trajectory import Trajectory
+from verl_brorl.rollout.worker import RolloutWorker
+from verl_brorl.rows import TRAIN, Outcome
+
+_OF_THE_CPU_SERVER = ("temperature", "top_p", "top_k", "logprobs", "seed", "stop_token_ids")
+
+
+class BriefServer(CpuServer):
+    """It ends each turn early, so that the command's own limits on length can stay. It sees no image."""
+
+    async def generate(
+        self, prompt_ids: list[int], sampling_params: dict[str, Any], request_id: str, **media: Any
+    ) -> TokenOutput:
+        params = {name: value for name, value in sampling_params.items() if name in _OF_THE_CPU_SERVER}
+        limit = min(TOKENS, sampling_params.get("max_tokens") or TOKENS)
+        return await super().generate(prompt_ids, params | {"max_tokens": limit}, request_id)
+
+
+class BriefReplica(CpuReplica):
+    server_class = BriefServer
+
+
+register_rollout("rehearsal", BriefReplica)
+
+
+class BriefExperts(ExpertRows):
+    """A trace is measured and scored whole, and only its start is trained on."""
+
+    def _expert(self, job: Job, number: int, unanswered: AgentLoopOutput, candidate: Candidate) -> Trajectory:
+        log_probs = candidate.teacher_log_probs and candidate.teacher_log_probs[:TOKENS]
+        start = dataclasses.replace(candidate, token_ids=candidate.token_ids[:TOKENS], teacher_log_probs=log_probs)
+        expert = super()._expert(job, number, unanswered, start)
+        expert.turns = super()._expert(job, number, unanswered, candidate).turns
+        return expert
+
+
+class WatchedRewards(RewardPool):
+    """Knows which rollouts have needed the reward function. An agent loop may score its own."""
+
+    def __init__(self, pool: RewardPool) -> None:
+        self._pool = pool
+        self.asked: set[str] = set()
+
+    async def score(self, job: Job, trajectories: list[Trajectory]) -> None:
+        self.asked |= {each.rows[0].key for each in trajectories if each.reward is None}
+        await self._pool.score(job, trajectories)
+
+
+class Worker(RolloutWorker):
+    _rewards: WatchedRewards
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        generator, self._rewards = self._generator, WatchedRewards(self._rewards)
+        self._experts = self._experts and BriefExperts(generator, self._rewards)
+        self._encoder = TraceEncoder(generator.tokenizer, generator.model_config.generation_config)
+        self._overwritten = {"score", "acc", filter_metric(generator.config) or "acc"}
+
+    async def _generate(self, job: Job, outcome: Outcome) -> list[Trajectory]:
+        """Of each four groups, two are mixed, and two fail at first. The last gets no waiting expert, so it grows."""
+        if job.experts_only and job.ordinal % PROMPTS == 0:
+            return []
+        traces = job.prompt.get(rewards.TRACES)
+        job.prompt = {name: value for name, value in job.prompt.items() if name != rewards.TRACES}
+        trajectories = await super()._generate(job, outcome)
+        if outcome.first_fault:
+            raise UsageError(f"On a row of {job.prompt.get('data_source')}, {outcome.first_fault}")
+        rollouts = [each for each in trajectories if not each.rows[0].is_expert]
+        for rollout in rollouts:
+            reward = _sound(job, rollout.reward)
+            if job.partition == TRAIN:
+                is_right = rollout is rollouts[-1] and (job.is_later or job.ordinal % 2 == 1)
+                rollout.reward = self._declared(reward, is_right)
+        if traces is not None:
+            await self._try_reward(job, rollouts[0], traces)
+        return trajectories
+
+    def _declared(self, reward: Reward, is_right: bool) -> Reward:
+        """A wrong rollout keeps the reward's own score, so that the estimator meets a negative one here too."""
+        if not (is_right or reward.is_right):
+            return reward
+        return Reward(float(is_right), reward.info | dict.fromkeys(self._overwritten & reward.info.keys(), is_right))
+
+    async def _try_reward(self, job: Job, rollout: Trajectory, traces: list[str]) -> None:
+        source, turn = str(job.prompt.get("data_source")), rollout.turns[-1]
+        if rollout.rows[0].key not in self._rewards.asked:
+            observations.record(observations.RewardTrial(source, wrong=None))
+            return
+
+        async def best(texts: list[str]) -> Reward | None:
+            prompt_ids, answers = turn.prompt_ids.tolist(), []
+            for number, text in enumerate(texts):
+                ids = self._encoder.encode(prompt_ids, text)
+                output = AgentLoopOutput(
+                    prompt_ids=prompt_ids,
+                    response_ids=ids,
+                    response_mask=[1] * len(ids),
+                    num_turns=turn.num_turns,
+                    metrics={},
+                    extra_fields=dict(turn.extra_fields),
+                )
+                answers.append(self._generator.trajectory(job, number, [output]))
+            await self._rewards.score(job, answers)
+            return max((_sound(job, each.reward) for each in answers), key=lambda reward: reward.score, default=None)
+
+        wrong, trace = await best(rewards.WRONG_ANSWERS), await best(traces)
+        gold = await best(rewards.right_answers(source, (job.prompt.get("reward_model") or {}).get("ground_truth")))
+        assert wrong
+        scores = [reward and reward.score for reward in (trace, gold)]
+        observations.record(observations.RewardTrial(source, wrong.score, wrong.is_right, *scores))  # type: ignore[arg-type]
+
+
+def _sound(job: Job, reward: Reward | Fault | None) -> Reward:
+    if isinstance(reward, Reward):
+        return reward
+    raise UsageError(f"On a row of {job.prompt.get('data_source')}, {reward.cause if reward else 'no reward came'}")
+
+
+class Manager(LargeNRolloutManager):
+    @classmethod
+    def create(cls, **arguments: Any) -> LargeNRolloutManager:
+        """The command's own manager, which may be a subclass of the user's, with our worker before its own."""
+        users = load_class_from_fqn(os.environ[MANAGER_VARIABLE])
+        worker = type("Worker", (Worker, users.worker_class), {})
+        return type(users.__name__, (users,), {"worker_class": worker}).create(**arguments)  # type: ignore[attr-defined]

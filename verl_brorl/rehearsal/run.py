@@ -1,0 +1,162 @@
+"""One rehearsal: the twin, two launches of the real `main_ppo` in a private Ray, and what they have shown."""
+
+import json
+import math
+import shlex
+import shutil
+import subprocess
+import tempfile
+import time
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from omegaconf import DictConfig, OmegaConf
+from transformers.utils import logging as transformers_logging
+from verl.trainer.ppo.utils import need_critic, need_reference_policy
+from verl.utils.config import omega_conf_to_dataclass, validate_config
+
+from verl_brorl.errors import UsageError
+from verl_brorl.local_ray import MAIN_PPO, forked_python, private_ray
+from verl_brorl.printing import printable
+from verl_brorl.rehearsal import observations, rewards
+from verl_brorl.rehearsal.estimate import estimate
+from verl_brorl.rehearsal.failures import shortened
+from verl_brorl.rehearsal.miniature import Miniature
+from verl_brorl.rehearsal.observations import DataSet, Failure, RewardTrial
+from verl_brorl.rehearsal.real_model import ModelSizes, local_or_hub, read_config
+from verl_brorl.rehearsal.screen import Result, screen
+from verl_brorl.rehearsal.twin import save_twin
+from verl_brorl.rollout.context import context_of, model_positions
+from verl_brorl.rollout.group_metrics import CURES
+
+_LAUNCH_LIMIT_S = 1800
+# No CUDA device has these numbers, so a machine's GPUs stay untouched. Ray needs one entry for each that it pretends.
+_NO_GPUS = {"CUDA_VISIBLE_DEVICES": "-1,-2"}
+
+
+def rehearse(real: DictConfig) -> str:
+    """Returns the screen. The scratch folder goes, except for the log of a failure."""
+    started = time.monotonic()
+    transformers_logging.disable_progress_bar()
+    has_critic = _check_as_verl_would(real)
+    nodes = {"model": real.actor_rollout_ref.model} | ({"critic": real.critic.model} if has_critic else {})
+    configs = {name: read_config(node) for name, node in nodes.items()}
+    positions = model_positions(configs["model"].to_dict())
+    context = context_of(real.actor_rollout_ref.rollout, positions).tokens
+    # In /tmp, because a socket's path must stay under 108 bytes.
+    with tempfile.TemporaryDirectory(prefix="brorl-rehearsal-", dir="/tmp") as name:
+        folder, twins = Path(name), []
+        for part, node in nodes.items():
+            tokenizer = local_or_hub(node.tokenizer_path or node.path)
+            twins.append(save_twin(configs[part], tokenizer, folder / part, node.trust_remote_code))
+        sizes = [ModelSizes.of(configs[part], node.trust_remote_code) for part, node in nodes.items()]
+        miniature = Miniature(real, folder)
+        steps, verdicts = _train(real, miniature, folder)
+        training, validation = observations.read(folder, DataSet)[:2]
+    result = Result(
+        time.monotonic() - started,
+        (sizes[0].parameters, twins[0]),
+        int(context) if context < math.inf else None,
+        steps,
+        training,
+        validation,
+        verdicts,
+    )
+    return screen(real, miniature, result, estimate(real, *sizes))
+
+
+def _check_as_verl_would(real: DictConfig) -> bool:
+    """What the real launch would refuse, and the miniature hides. Returns whether the run has a critic."""
+    node, row = real.actor_rollout_ref, real.data.max_prompt_length + real.data.max_response_length
+    if OmegaConf.is_missing(node.rollout, "name"):
+        raise UsageError("The command names no rollout server. Add actor_rollout_ref.rollout.name=vllm.")
+    with warnings.catch_warnings(action="ignore"):
+        has_critic = need_critic(real)
+    try:
+        omega_conf_to_dataclass(node.rollout)
+        with suppress(ImportError):  # its last check, of LoRA's rank, imports vLLM
+            validate_config(real, need_reference_policy(real), has_critic)
+    except Exception as error:  # verl asserts, and Hydra wraps that
+        raise UsageError(f"verl refuses the command: {error.__cause__ or error}") from error
+    sharing = max(
+        OmegaConf.select(node.actor, key) or 1
+        for key in (
+            "ulysses_sequence_parallel_size",
+            "fsdp_config.ulysses_sequence_parallel_size",
+            "megatron.context_parallel_size",
+        )
+    )
+    if node.actor.use_dynamic_bsz and node.actor.ppo_max_token_len_per_gpu * sharing < row:
+        raise UsageError(
+            f"actor_rollout_ref.actor.ppo_max_token_len_per_gpu={node.actor.ppo_max_token_len_per_gpu} is below a row "
+            f"of the greatest length, so the first long response would stop the run. Raise it to {-(-row // sharing)}."
+        )
+    if real.trainer.resume_mode == "resume_path" and not Path(str(real.trainer.resume_from_path), "actor").is_dir():
+        raise UsageError(f"trainer.resume_from_path={real.trainer.resume_from_path} holds no actor. Name a checkpoint.")
+    return has_critic
+
+
+def _train(real: DictConfig, miniature: Miniature, folder: Path) -> tuple[list[Mapping[str, float]], list[str]]:
+    """Each step's metrics, and what was seen of the reward."""
+    env = miniature.environment | _NO_GPUS | {observations.FOLDER_VARIABLE: str(folder)}
+    print("Rehearsing: a validation, a step and a save ...", flush=True)
+    with forked_python(folder, env=env) as python:
+        miniature.config.ray_kwargs.ray_init.runtime_env.py_executable = shlex.join(python)
+        OmegaConf.save(miniature.config, folder / "miniature.yaml")
+        first = _launch(python, folder, env, step=1)
+        training = observations.read(folder, DataSet)[0]
+        if training.rows < real.data.train_batch_size:
+            raise UsageError(
+                f"data.train_batch_size={real.data.train_batch_size} is more than the {training.rows} prompts in "
+                "data.train_files. Lower it."
+            )
+        if real.data.filter_overlong_prompts and training.too_long == training.sampled:
+            raise UsageError("Every prompt tried is over data.max_prompt_length, so none would be left. Raise it.")
+        verdicts = ["Not shown, since a reward model needs a GPU."]
+        if not real.reward.reward_model.enable:
+            verdicts = rewards.verdicts(observations.read(folder, RewardTrial))
+        if real.trainer.val_only:
+            return [], verdicts
+        _require_update(real, first)
+        print("Rehearsing: a resume and a second step ...", flush=True)
+        second = _launch(python, folder, env, step=2)
+        _require_update(real, second)
+    if real.brorl.expert.key and not any(step["brorl/expert/used"] for step in (first, second)):
+        reasons = [
+            f"{first[name]:.0f} {kind}: {cure}" for kind, cure in CURES.items() if first[name := f"brorl/expert/{kind}"]
+        ]
+        raise UsageError(f"No trace of the column {real.brorl.expert.key} could be used. {'; '.join(reasons)}.")
+    return [first, second], verdicts
+
+
+def _launch(python: list[str], folder: Path, env: dict[str, str], step: int) -> Mapping[str, float]:
+    """Trains up to `step`, and returns its metrics. The first launch validates, and the second resumes."""
+    log, metrics = folder / "verl.log", folder / f"metrics_{step}.jsonl"
+    command = [*python, *MAIN_PPO[1:], "--config-path", str(folder), "--config-name", "miniature"]
+    command += [f"trainer.total_training_steps={step}", f"trainer.val_before_train={step == 1}"]
+    with private_ray(command, log, env | {"VERL_FILE_LOGGER_PATH": str(metrics)}, Path.cwd()) as process:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_LAUNCH_LIMIT_S)
+        status = process.returncode
+    if status != 0:
+        causes = [failure.cause for failure in observations.read(folder, Failure)]
+        causes += [f"Nothing had ended after {_LAUNCH_LIMIT_S} s."] * (status is None)
+        cause = shortened(causes[0] if causes else log.read_text(errors="replace")[-2000:])
+        with tempfile.NamedTemporaryFile(prefix="brorl-rehearsal-", suffix=".log", delete=False) as kept:
+            shutil.copyfile(log, kept.name)
+        raise UsageError("\n".join([*map(printable, cause.splitlines()), f"verl's whole output is in {kept.name}"]))
+    by_step = {record["step"]: record["data"] for record in map(json.loads, metrics.read_text().splitlines())}
+    if step - 1 in by_step and step > 1:
+        raise UsageError("The second launch started again, and did not resume from the checkpoint.")
+    return by_step.get(step, {})
+
+
+def _require_update(real: DictConfig, metrics: Mapping[str, float]) -> None:
+    norm = metrics.get("actor/grad_norm")
+    if not (norm and math.isfinite(norm)):
+        raise UsageError(
+            f"A step with right and wrong rollouts gave a gradient of norm {norm}. Check "
+            f"algorithm.adv_estimator={real.algorithm.adv_estimator} and the loss."
+        )

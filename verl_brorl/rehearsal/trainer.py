@@ -1,0 +1,149 @@
+"""The plugin's trainer, on a few of the user's rows. Importing this module registers it for each mode."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Subset
+from torchdata.stateful_dataloader import StatefulDataLoader
+from verl.experimental.agent_loop.utils import resolve_config_path
+from verl.tools.tool_registry import load_all_tools
+from verl.trainer.ppo.v1 import register_trainer
+from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.dataset.rl_dataset import collate_fn
+
+from verl_brorl.dataset_columns import cell
+from verl_brorl.errors import UsageError
+from verl_brorl.rehearsal import observations
+from verl_brorl.rehearsal.rewards import TRACES
+from verl_brorl.rollout.context import context_of, model_positions
+from verl_brorl.rollout.traces import read_traces
+from verl_brorl.training.trainer import ColocateAsyncTrainer, PluginTrainer, SeparateAsyncTrainer, SyncTrainer
+
+TRAINER_PREFIX = "brorl_rehearsal_"
+_RENDERED_ROWS, _MOST_SOURCES, _TRIED_ROWS, _TRAINED_ROWS = 200, 300, 12, 16
+_TOOL_KEYS = ("tool_config_path", "function_tool_path")
+
+
+@dataclass
+class _Row:
+    place: int
+    columns: dict[str, Any]
+    tokens: int  # of the prompt
+    traces: list[str]
+    trace_fits: bool
+
+
+class FewRows(PluginTrainer):
+    """It validates rows of every source, those of training too, and trains on the shortest prompts."""
+
+    train_dataset: Any
+    train_dataloader: Any
+
+    def _how_to_resume(self) -> str:
+        return ""
+
+    def _init_dataloader(self) -> None:
+        self._tool_schemas = self._load_tools()
+        super()._init_dataloader()
+        model = omega_conf_to_dataclass(self.config.actor_rollout_ref.model)
+        self._context = context_of(self.config.actor_rollout_ref.rollout, model_positions(model.hf_config.to_dict()))
+        training = self._sample(self.train_dataset, "data.train_files")
+        validation = self._sample(self.val_dataset, "data.val_files")
+        self._require_tools_in_use(training + validation)
+        self.val_dataloader = [collate_fn(_of_each_source(rows)) for rows in (validation, training)]
+        training.sort(key=lambda row: (bool(self.settings.expert.key) and not row.trace_fits, row.tokens))
+        places = np.resize([row.place for row in training[:_TRAINED_ROWS]], _TRAINED_ROWS).tolist()
+        self.train_dataset = Subset(self.train_dataset, places)
+        size = self.train_dataloader.batch_size
+        self.train_dataloader = StatefulDataLoader(self.train_dataset, size, drop_last=True, collate_fn=collate_fn)
+
+    def _load_tools(self) -> list[dict[str, Any]] | None:
+        """verl's dataset only warns of tools that do not load."""
+        paths = {key: self.config.actor_rollout_ref.rollout.multi_turn[key] for key in _TOOL_KEYS}
+        try:
+            tools = load_all_tools(**{key: path and resolve_config_path(path) for key, path in paths.items()})
+        except Exception as error:  # a tool's own code runs
+            keys = " and ".join(
+                f"actor_rollout_ref.rollout.multi_turn.{key}={paths[key]}" for key in paths if paths[key]
+            )
+            raise UsageError(f"The tools of {keys} do not load: {type(error).__name__}: {error}") from error
+        return [tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True) for tool in tools] or None
+
+    def _agent(self, columns: dict[str, Any]) -> str:
+        return columns.get("agent_name") or self.config.actor_rollout_ref.rollout.agent.default_agent_loop
+
+    def _require_tools_in_use(self, rows: Sequence[_Row]) -> None:
+        if self._tool_schemas and {self._agent(row.columns) for row in rows} == {"single_turn_agent"}:
+            raise UsageError(
+                "The command has tools, but its rows go to single_turn_agent, which offers the model none. "
+                "Set actor_rollout_ref.rollout.agent.default_agent_loop=tool_agent, or the column agent_name."
+            )
+
+    def _sample(self, dataset: Any, key: str) -> list[_Row]:
+        """Rows from all over the data, and the first of each source, however rare."""
+        places = set(np.linspace(0, len(dataset) - 1, _RENDERED_ROWS).astype(int).tolist())
+        table = getattr(dataset, "dataframe", None)  # a dataset class of the user's may have none
+        firsts: dict[Any, int] = {}
+        if "data_source" in getattr(table, "column_names", ()) and len(table) == len(dataset):  # type: ignore[arg-type]
+            for place, source in enumerate(table.with_format("arrow")["data_source"][:].to_pylist()):  # type: ignore[union-attr]
+                firsts.setdefault(source, place)
+        rows = [self._row(dataset, place, key) for place in sorted(places.union(list(firsts.values())[:_MOST_SOURCES]))]
+        observations.record(
+            observations.DataSet(
+                key,
+                rows=len(dataset),
+                sources=len(firsts.keys() | {row.columns.get("data_source") for row in rows}),
+                sampled=len(rows),
+                too_long=sum(row.tokens > self.config.data.max_prompt_length for row in rows),
+                with_trace=sum(bool(row.traces) for row in rows),
+                fitting_traces=sum(row.trace_fits for row in rows),
+            )
+        )
+        return rows
+
+    def _row(self, dataset: Any, place: int, key: str) -> _Row:
+        columns = dataset[place]
+        tokens = self._prompt_tokens(columns, f"row {place} of {key}")
+        expert_key, traces = self.settings.expert.key, []
+        # Without experts, the column that `prepare` writes may still show a right answer, or may hold anything.
+        with suppress(*[UsageError] * (expert_key is None)):
+            traces = list(filter(None, read_traces(cell(columns, expert_key or "target"))))
+        room = min(self.config.data.max_response_length, self._context.room(tokens))
+        fits = any(len(self.tokenizer.encode(trace, add_special_tokens=False)) < room for trace in traces)
+        return _Row(place, columns, tokens, traces, fits)
+
+    def _prompt_tokens(self, columns: dict[str, Any], where: str) -> int:
+        """verl's filter of long prompts would drop a row on which the template fails."""
+        agent = self._agent(columns)
+        options = {**self.config.data.apply_chat_template_kwargs, "add_generation_prompt": True, "tokenize": False}
+        options |= {"tools": self._tool_schemas} if self._tool_schemas and agent != "single_turn_agent" else {}
+        try:
+            text = (self.processor or self.tokenizer).apply_chat_template(list(columns["raw_prompt"]), **options)
+        except Exception as error:  # a template may raise anything
+            if agent not in ("single_turn_agent", "tool_agent"):  # a loop of the user's need not use the template
+                return 0
+            raise UsageError(
+                f"The chat template fails on {where}: {type(error).__name__}: {error}\n"
+                "Correct the row, or set actor_rollout_ref.model.custom_chat_template."
+            ) from error
+        return len(self.tokenizer.encode(text, add_special_tokens=False))
+
+
+def _of_each_source(rows: Sequence[_Row]) -> list[dict[str, Any]]:
+    kinds = defaultdict(list)
+    for row in sorted(rows, key=lambda row: not row.traces):
+        kinds[row.columns.get("data_source"), row.columns.get("agent_name")].append(row)
+    each = min(max(_TRIED_ROWS // len(kinds), 2), 4)
+    return [row.columns | {TRACES: row.traces[:2]} for kind in kinds.values() for row in kind[:each]]
+
+
+for _mode, _trainer in {
+    "sync": SyncTrainer,
+    "colocate_async": ColocateAsyncTrainer,
+    "separate_async": SeparateAsyncTrainer,
+}.items():
+    register_trainer(TRAINER_PREFIX + _mode)(type(_trainer.__name__, (FewRows, _trainer), {}))
