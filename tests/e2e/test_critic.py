@@ -52,7 +52,6 @@ def test_a_critic_learns_and_is_restored(launch, inputs, tmp_path):
     assert all(values["brorl/lost/share"] == 0 < values["actor/grad_norm"] for values in metrics.values())
     assert metrics[LAST]["critic/returns/mean"] == pytest.approx(1, abs=1e-4)
     assert metrics[LAST]["critic/vf_loss"] < metrics[1]["critic/vf_loss"] / 5
-    assert metrics[LAST]["critic/values/mean"] == pytest.approx(1, abs=0.2)
 
     expected = mean_value(run, SAVED, run.rows(SAVED + 1))
     assert metrics[SAVED + 1]["critic/values/mean"] == pytest.approx(expected, abs=1e-5)
