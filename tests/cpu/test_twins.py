@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pyarrow.parquet as pq
 import pytest
@@ -50,6 +51,16 @@ def test_the_server_takes_verls_weights_and_samples_from_them(twin, recipe_with)
         log_probs = model(torch.tensor([prompt + output.token_ids])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
         expected = log_probs[range(len(log_probs)), output.token_ids]
         assert output.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_the_server_samples_no_placeholder_of_an_image_or_a_video(recipe_with, tmp_path):
+    flags = (f"path={tiny.save_model(tmp_path)}", "external_lib=null")
+    node = recipe_with("cpu", *(f"actor_rollout_ref.model.{flag}" for flag in flags)).actor_rollout_ref
+    model_config = omega_conf_to_dataclass(node.model)
+    model_config.processor = SimpleNamespace(image_token_id=3, video_token_id=4)
+    server = CpuServer(omega_conf_to_dataclass(node.rollout), model_config, replica_rank=0)  # with weights of 0
+    output = asyncio.run(server.generate([1], {"max_tokens": 200, "ignore_eos": True, "seed": 0}, "id"))
+    assert set(range(len(tiny.CHARACTERS) + 1)) - set(output.token_ids) == {3, 4}
 
 
 def test_check_and_evaluate_take_it(twin, tmp_path, capsys):

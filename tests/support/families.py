@@ -201,9 +201,9 @@ def template_of(name):
     return family.own_template or pytest.skip(f"{path.name} is not in {path.parent}")
 
 
-def _tokenizer(family):
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({byte: number for number, byte in enumerate(alphabet)}, []))
+def _tokenizer(family, fillers):
+    ordinary = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"w{number}" for number in range(fillers))]
+    tokenizer = Tokenizer(models.BPE({token: number for number, token in enumerate(ordinary)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     special = dict.fromkeys([*family.named.values(), *family.stops, *family.special.split()])
     tokenizer.add_special_tokens([AddedToken(token, special=True, normalized=False) for token in special])
@@ -216,9 +216,10 @@ def _tokenizer(family):
     return tokenizer
 
 
-def save_family(name: str, folder: Path, chat_template: str | None = None) -> Path:
+def save_family(name: str, folder: Path, chat_template: str | None = None, fillers: int = 0) -> Path:
+    """`fillers` further tokens, which no text encodes to, can give the tokenizer its real size."""
     family, template = FAMILIES[name], chat_template or template_of(name)
-    tokenizer = _tokenizer(family)
+    tokenizer = _tokenizer(family, fillers)
     roles = ("bos_token", "eos_token", "pad_token")
     ids = {f"{role}_id": tokenizer.token_to_id(family.named.get(role, "")) for role in roles}
     config = family.config | ids
@@ -239,13 +240,13 @@ def save_family(name: str, folder: Path, chat_template: str | None = None) -> Pa
     return folder
 
 
-def save_family_twin(name: str, folder: Path, chat_template: str | None = None, **changes) -> Path:
+def save_family_twin(name: str, folder: Path, chat_template: str | None = None, fillers: int = 0, **changes) -> Path:
     """The family's twin, with weights. `changes` replace keys of the text model's config."""
     from transformers import AutoConfig
 
     from verl_brorl.rehearsal.twin import save_twin
 
-    source = save_family(name, folder.with_name(f"{folder.name}_source"), chat_template)
+    source = save_family(name, folder.with_name(f"{folder.name}_source"), chat_template, fillers)
     config = AutoConfig.from_pretrained(source)
     config.get_text_config().update(changes)
     save_twin(config, str(source), folder)

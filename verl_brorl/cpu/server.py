@@ -10,7 +10,7 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.model import get_hf_auto_model_class
 from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.rollout.replica import TokenOutput
-from verl.workers.rollout.utils import get_max_position_embeddings
+from verl.workers.rollout.utils import get_max_position_embeddings, get_vision_placeholder_token_ids
 
 from verl_brorl.batch_serving import ServesBatches
 from verl_brorl.cpu.batching import BatchingEngine
@@ -30,6 +30,13 @@ def _with_packed_experts(weights: dict[str, torch.Tensor], own: dict[str, torch.
             experts = [[weights.pop(f"{layer}.{n}.{part}.weight") for part in parts] for n in range(len(own[name]))]
             weights[name] = torch.stack([torch.cat(expert) for expert in experts])
     return weights
+
+
+def _never_sample(model: torch.nn.Module, token_ids: list[int]) -> None:
+    def mask(module: torch.nn.Module, inputs: Any, output: Any) -> None:
+        output.logits[..., token_ids] = -torch.inf
+
+    model.register_forward_hook(mask)
 
 
 class CpuServer(ServesBatches):
@@ -52,6 +59,8 @@ class CpuServer(ServesBatches):
             )
             .eval()
         )
+        if placeholders := get_vision_placeholder_token_ids(model_config.processor):
+            _never_sample(self.model, placeholders)  # one without an image behind it would cost the rollout
         if "dummy" in config.load_format:
             self._discard_weights()
         share_cores(self.model, config.n_gpus_per_node)
