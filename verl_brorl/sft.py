@@ -52,9 +52,9 @@ class TraceDataset(MultiTurnSFTDataset):
             super()._read_files_and_process()
 
     def _thinks(self, item: int) -> bool | None:
-        value = None if self.enable_thinking is None else self.enable_thinking[item]
-        value = value if isinstance(value, int) else self.enable_thinking_default  # an empty cell is pandas' NA
-        return None if value is None else bool(value)
+        """None if it is not set: an empty cell is pandas' NA, and verl's default is the text "none"."""
+        values = self.enable_thinking[item] if self.enable_thinking else None, self.enable_thinking_default
+        return next((bool(value) for value in values if isinstance(value, int)), None)
 
     def __getitem__(self, item: int) -> dict[str, torch.Tensor]:
         *prompt, last = self.messages[item]

@@ -173,7 +173,7 @@ def test_a_supervised_prompt_has_its_rows_tools_and_thinking_switch(tmp_path):
     for start, config, columns in [
         ("add False ", {"enable_thinking_default": True}, {"tools": [{"name": "add"}], "enable_thinking": False}),
         (" True ", {"enable_thinking_default": True}, {"tools": None, "enable_thinking": None}),
-        (" False ", {"apply_chat_template_kwargs": {"enable_thinking": False}}, {}),
+        (" False ", {"apply_chat_template_kwargs": {"enable_thinking": False}, "enable_thinking_default": "none"}, {}),
     ]:
         row = supervised(model, tmp_path, {"content": "42"}, config, **columns)
         assert tokenizer.decode(row["input_ids"]).startswith(start)
