@@ -69,8 +69,49 @@ def test_a_resume_supersedes_later_steps_and_destroys_nothing(tmp_path):
 
 def test_a_fresh_start_supersedes_the_first_validation_too(tmp_path):
     train(tmp_path, 0, 2, mark=1)
-    RunLog(tmp_path, 0)
-    assert step_marks(tmp_path) == validation_marks(tmp_path) == {}
+    RunLog(tmp_path, 0).record_step(1, seconds=1.0, generated_tokens=2, rollouts=4, accuracy=0.5)
+    assert (step_marks(tmp_path), validation_marks(tmp_path)) == ({1: 2}, {})
+
+
+@pytest.mark.parametrize("resumed_step", [0, 2, 4])
+def test_a_launch_that_trains_nothing_supersedes_nothing(tmp_path, resumed_step):
+    """As earlier releases logged `val_only`. It may still add what no validation of that step has."""
+    train(tmp_path, 0, 4, mark=1)
+    RunLog(tmp_path, resumed_step).record_validation(resumed_step, [ProblemCount(s, "p", 9, 7) for s in ("s", "new")])
+    history = read_history(tmp_path)
+    assert (list(history.steps), history.resumed_at) == ([1, 2, 3, 4], [])
+    assert {count.source: count.correct for count in history.validations[resumed_step]} == {"s": 1, "new": 7}
+    train(tmp_path, 4, 5, mark=3)
+    assert step_marks(tmp_path) == {1: 1, 2: 1, 3: 1, 4: 1, 5: 3}
+
+
+@pytest.mark.parametrize(("checkpoint", "is_marked"), [(4, True), (2, True), (2, False)])
+def test_val_only_beside_a_running_trainer(tmp_path, checkpoint, is_marked):
+    trainer = RunLog(tmp_path, 0)
+    for step in range(1, 7):
+        if step == 5:
+            beside = RunLog(tmp_path, checkpoint, val_only=is_marked)
+        trainer.record_validation(step, [ProblemCount("s", "p", 9, 1)])
+        trainer.record_step(step, seconds=1.0, generated_tokens=1, rollouts=4, accuracy=0.5)
+    beside.record_validation(checkpoint, [ProblemCount("s", "p", 9, 7)])
+    assert step_marks(tmp_path) == validation_marks(tmp_path) == dict.fromkeys(range(1, 7), 1)
+
+
+def test_a_resumed_run_validates_its_first_step_before_it_logs_it(tmp_path):
+    train(tmp_path, 0, 2, mark=1)
+    log = RunLog(tmp_path, 2)
+    log.record_validation(3, [ProblemCount("s", "p", 9, 2)])
+    log.record_step(3, seconds=1.0, generated_tokens=2, rollouts=4, accuracy=0.5)
+    assert validation_marks(tmp_path) == {0: 1, 1: 1, 2: 1, 3: 2}
+
+
+def test_a_folder_of_validations_alone_shows_them_all_and_a_runs_log_none_of_another_runs(tmp_path):
+    for step in (4, 2):
+        RunLog(tmp_path, step, parent=tmp_path / "run").record_validation(step, [ProblemCount("s", "p", 9, step)])
+    assert validation_marks(tmp_path) == {2: 2, 4: 4}
+    train(tmp_path, 0, 2, mark=1)
+    RunLog(tmp_path, 2, parent=tmp_path / "run").record_validation(2, [ProblemCount("new", "p", 9, 7)])
+    assert len(read_history(tmp_path).validations[2]) == 1
 
 
 def test_a_false_start_does_not_hide_the_run_that_is_resumed_after_it(tmp_path):

@@ -90,7 +90,9 @@ class RunLog:
         *,
         parent: Path | None = None,
         evaluated: str | None = None,
+        val_only: bool = False,
     ) -> None:
+        self._mark = {"val_only": True} if val_only else {}
         self.path = Path(folder).absolute() / FILE_NAME
         self.path.parent.mkdir(parents=True, exist_ok=True)
         origin = {name: str(value) for name, value in (("parent", parent), ("evaluated", evaluated)) if value}
@@ -123,6 +125,7 @@ class RunLog:
 
     def _append(self, kind: str, **fields: Any) -> None:
         record = {"version": VERSION, "kind": kind, "time": datetime.now(UTC).isoformat(timespec="seconds"), **fields}
+        record |= self._mark
         line = json.dumps(record, separators=(",", ":"), allow_nan=False).encode() + b"\n"
         with self.path.open("a+b") as file:
             file.seek(max(file.tell() - 1, 0))
@@ -137,9 +140,11 @@ class _RunAttempt:
     resumed_step: int = 0
     parent: "_RunAttempt | None" = None
     reached: int = 0
+    val_only: bool = False
     steps: dict[int, Step] = field(default_factory=dict)
     validations: list[tuple[int, list[ProblemCount]]] = field(default_factory=list)
     origin: dict[str, str] = field(default_factory=dict)
+    fillers: list[tuple[int, list[ProblemCount]]] = field(default_factory=list)  # of launches that trained nothing
 
 
 def read_history(run: str | os.PathLike[str]) -> History:
@@ -162,7 +167,7 @@ def read_history(run: str | os.PathLike[str]) -> History:
                 raise UsageError(f"{path}, line {number}: {cause}") from error
     if not attempts:
         raise UsageError(f"{path} is not a run log: give a run's folder, or the {FILE_NAME} in it")
-    history = _history(attempts[-1], records)
+    history = _history(_latest_to_train(attempts), records)
     history.torn_lines = torn_lines
     return history
 
@@ -184,13 +189,15 @@ def _apply(record: dict[str, Any], attempts: list[_RunAttempt]) -> bool:
         raise UsageError(f"format version {record['version']} is newer than {VERSION}: upgrade verl-brorl to read it")
     kind = record["kind"]
     if kind == "start":
-        _begin(attempts, _count("resumed_step", record["resumed_step"]))
+        resumed_step = _count("resumed_step", record["resumed_step"])
+        attempts.append(_RunAttempt(resumed_step, reached=resumed_step, val_only=bool(record.get("val_only"))))
         attempts[-1].origin = {name: str(record[name]) for name in ("parent", "evaluated") if record.get(name)}
     if kind not in ("step", "validation"):
         return False
     if not attempts:
         attempts.append(_RunAttempt())
-    attempt, step = attempts[-1], _count("step", record["step"])
+    step = _count("step", record["step"])
+    attempt = _writer_of(attempts, step, bool(record.get("val_only")))
     if kind == "step":
         seconds = _within("seconds", record["seconds"], _MAX_SECONDS)
         tokens, rollouts = (_count(name, record[name]) for name in ("generated_tokens", "rollouts"))
@@ -210,6 +217,17 @@ def _apply(record: dict[str, Any], attempts: list[_RunAttempt]) -> bool:
     return True
 
 
+def _writer_of(attempts: list[_RunAttempt], step: int, val_only: bool) -> _RunAttempt:
+    """The latest attempt of the record's kind, since a `val_only` launch may start beside a trainer."""
+    latest = next((each for each in reversed(attempts) if each.val_only == val_only), attempts[-1])
+    # Earlier releases did not mark such a launch, but a step that cannot be its first gives it away.
+    if not (val_only or latest.steps or step - latest.resumed_step in (0, 1)):
+        trainer = next((each for each in reversed(attempts) if each.steps), None)
+        if trainer and step - trainer.reached in (0, 1):
+            return trainer
+    return latest
+
+
 def _within(name: str, value: Any, limit: int) -> float:
     if not (isinstance(value, int | float) and 0 <= value <= limit):
         raise UsageError(f"{name} must lie between 0 and {limit:,}, not {value!r:.40}. Correct or remove the line")
@@ -222,15 +240,24 @@ def _count(name: str, value: Any) -> int:
     return int(value)
 
 
-def _begin(attempts: list[_RunAttempt], resumed_step: int) -> None:
-    """Adds an attempt that starts from the checkpoint of `resumed_step`."""
-    latest = attempts[-1] if attempts else None
-    # The checkpoint is that of the latest attempt to get so far. It is saved just before its step is logged.
-    # Attempts that stopped before that step are dropped: the new one is both later and further on.
-    while attempts and attempts[-1].reached < resumed_step - 1:
-        attempts.pop()
-    parent = attempts[-1] if attempts else latest
-    attempts.append(_RunAttempt(resumed_step, parent if resumed_step else None, reached=resumed_step))
+def _latest_to_train(attempts: list[_RunAttempt]) -> _RunAttempt:
+    """Links each attempt to the one whose checkpoint it resumed. One that trained nothing supersedes nothing."""
+    trained: list[_RunAttempt] = []
+    early = _RunAttempt(attempts[0].resumed_step, origin=attempts[0].origin)  # all before the first that trained
+    for attempt in attempts:
+        # The checkpoint is that of the latest attempt to get so far. It is saved just before its step is logged.
+        candidates = (
+            number for number in reversed(range(len(trained))) if trained[number].reached >= attempt.resumed_step - 1
+        )
+        number = next(candidates, len(trained) - 1)
+        parent = trained[number] if trained else early
+        if attempt.steps:
+            attempt.parent = parent if attempt.resumed_step else None
+            # Attempts that stopped before that step are dropped: the new one is both later and further on.
+            trained[number + 1 :] = [attempt]
+        elif not (trained and attempt.origin):  # or else it has validated another run's checkpoint
+            parent.fillers += attempt.validations
+    return trained[-1] if trained else early
 
 
 def _history(latest: _RunAttempt, records: int) -> History:
@@ -239,18 +266,21 @@ def _history(latest: _RunAttempt, records: int) -> History:
     while parent := lineage[-1][0].parent:
         child, last_step = lineage[-1]
         lineage.append((parent, min(last_step, child.resumed_step)))
-    history, first = History(), lineage[-1][0]
-    history.parent, history.evaluated = first.origin.get("parent"), first.origin.get("evaluated")
-    # Validations at one step add up. Of a problem that several have, the latest counts.
+    first = next((attempt for attempt, _ in reversed(lineage) if attempt.steps), latest)
+    origin = first.origin or lineage[-1][0].origin
+    history = History(parent=origin.get("parent"), evaluated=origin.get("evaluated"))
+    # Validations at one step add up. Of a problem that several have, the latest of a launch that trained counts.
     found: dict[int, dict[tuple[str, str], tuple[ProblemCount, int]]] = {}
+    for part in ("fillers", "validations"):
+        for attempt, last_step in reversed(lineage):
+            for step, counts in getattr(attempt, part):
+                if step <= last_step:
+                    found.setdefault(step, {}).update({(one.source, one.problem): (one, id(counts)) for one in counts})
     for attempt, last_step in reversed(lineage):
         history.steps |= {step: figures for step, figures in attempt.steps.items() if step <= last_step}
-        for step, counts in attempt.validations:
-            if step <= last_step:
-                found.setdefault(step, {}).update({(each.source, each.problem): (each, id(counts)) for each in counts})
         if 0 < attempt.resumed_step < last_step:
             history.resumed_at.append(attempt.resumed_step)
-    history.validations = {step: [count for count, _ in problems.values()] for step, problems in found.items()}
+    history.validations = {step: [count for count, _ in problems.values()] for step, problems in sorted(found.items())}
     in_use = sum(len({record for _, record in problems.values()}) or 1 for problems in found.values())
     history.superseded_records = records - len(history.steps) - in_use
     return history

@@ -22,7 +22,8 @@ class StepRecords(Checkpoints):
 
     def _open_run_log(self) -> None:
         """Makes up for the step's line and the validation that a kill just after the checkpoint has cost."""
-        self.run_log = RunLog(self._run_folder, self.global_steps, parent=self._parent_run())
+        val_only = self.config.trainer.val_only
+        self.run_log = RunLog(self._run_folder, self.global_steps, parent=self._parent_run(), val_only=val_only)
         if not (self._resumed_in_place and "step_figures" in self._loaded_state):
             return
         try:
