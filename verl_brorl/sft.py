@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 from jinja2 import TemplateError
+from verl.tools.tool_registry import load_all_tools
 from verl.utils.dataset.multiturn_sft_dataset import MultiTurnSFTDataset
 
 from verl_brorl.data.chat_tokens import read_configs
 from verl_brorl.errors import UsageError
 from verl_brorl.rollout.context import context_of, model_positions
 from verl_brorl.rollout.prompt_builder import prompt_builder
+from verl_brorl.rollout.replay import Replay, Unreplayable
 from verl_brorl.rollout.traces import TraceEncoder, read_traces
+from verl_brorl.rollout.turns import Turns, after_last_question, json_or_text, read_calls, role_of, without_nulls
 
 __all__ = ["TraceDataset"]
 
@@ -20,13 +23,18 @@ logger = logging.getLogger(__name__)
 
 
 class TraceDataset(MultiTurnSFTDataset):
-    """Trains on the last message, in the tokens that a rollout would have written.
+    """Trains on the last answer and the tool calls that led to it, in the tokens that a rollout would have written.
 
     verl's own class sends that message through the chat template, and the templates of R1's kind remove its thinking.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, parquet_files: Any, tokenizer: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(parquet_files, tokenizer, config, *args, **kwargs)
+        settings = config or {}
+        tools = load_all_tools(**{key: settings.get(key) for key in ("tool_config_path", "function_tool_path")})
+        self._schemas = [tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True) for tool in tools]
+        self._cut = settings.get("max_tool_response_length"), settings.get("tool_response_truncate_side", "middle")
+        self._lacks_tools = False
         if self.pad_mode != "no_padding" or self.truncation == "left":
             raise UsageError("TraceDataset needs data.pad_mode=no_padding, and data.truncation=error or right")
         for key in {self.image_key, self.video_key} & set(self.dataframe.columns):
@@ -56,11 +64,44 @@ class TraceDataset(MultiTurnSFTDataset):
         values = self.enable_thinking[item] if self.enable_thinking else None, self.enable_thinking_default
         return next((bool(value) for value in values if isinstance(value, int)), None)
 
+    def _split(self, item: int) -> tuple[list[dict[str, Any]], Turns]:
+        """The row's prompt and its trace."""
+        messages = without_nulls(self.messages[item])
+        messages = [{"content": ""} | message for message in messages]
+        start = after_last_question(messages)
+        if not any(role_of(message) == "tool" for message in messages[start:]):
+            start = len(messages) - 1
+        traces = read_traces(messages[start:]) or read_traces(messages[-1])
+        trace = Turns((), traces[-1]) if isinstance(traces[-1], str) else traces[-1]
+        if flaw := trace.flaw or (len(traces) > 1 and "two assistant messages follow each other"):
+            raise UsageError(f"no rollout could be the trace of row {item}: {flaw}. Correct the row, or remove it")
+        for message in messages[:start]:
+            if calls := read_calls(message):
+                message["tool_calls"] = [call.as_message_part(parsed=True) for call in calls]
+        return messages[:start], trace
+
+    def _tools(self, item: int, trace: Turns) -> list[Any] | None:
+        own = json_or_text(self.tools[item]) if self.tools else None
+        tools = without_nulls(own) if isinstance(own, list) and own else self._schemas
+        if trace.steps and not (tools or self._lacks_tools):
+            self._lacks_tools = True
+            logger.warning(
+                "Row %d calls tools, but its prompt describes none, as a rollout's would. "
+                "Set +data.tool_config_path or +data.function_tool_path, or add the column tools.",
+                item,
+            )
+        return tools or None
+
     def __getitem__(self, item: int) -> dict[str, torch.Tensor]:
-        *prompt, last = self.messages[item]
-        tools = self.tools[item] if self.tools and isinstance(self.tools[item], list) else None
-        prompt_ids = self._builders[self._thinks(item)].build_initial_tokens(prompt, tools=tools or None)
-        ids = [*prompt_ids, *self._encoder.encode(prompt_ids, read_traces(last)[0])]
+        prompt, trace = self._split(item)
+        builder, tools = self._builders[self._thinks(item)], self._tools(item, trace)
+        prompt_ids = builder.build_initial_tokens(prompt, tools=tools)
+        replay = Replay(self._encoder, builder, prompt, prompt_ids, tools)
+        try:
+            replay.whole(trace, *self._cut)
+        except Unreplayable as error:
+            raise UsageError(f"row {item} calls tools, but {error}") from error
+        ids = replay.ids
         if len(ids) > self.max_length and self.truncation == "error":
             raise UsageError(f"row {item} has {len(ids):,} tokens. Raise data.max_length, or set data.truncation=right")
         ids = ids[: self.max_length]
@@ -71,5 +112,5 @@ class TraceDataset(MultiTurnSFTDataset):
                 *(item, len(ids), self._context.setting),
             )
         positions = torch.arange(len(ids))
-        mask = (positions >= len(prompt_ids)).long()
+        mask = torch.tensor([0] * len(prompt_ids) + replay.mask)[: len(ids)]
         return {"input_ids": torch.tensor(ids), "position_ids": positions, "loss_mask": mask}

@@ -54,7 +54,9 @@ def test_the_context_is_exact(save, tiny_model, positions, max_model_len, settin
 def test_a_template_that_opens_the_thinking(save, tiny_model):
     file = save([row("q", "<think>\nhm</think>\\boxed{4}"), row("r", "\\boxed{4}")])
     findings = check(file, CheckOptions(model=ModelOptions(tiny_model, template_kwargs={"opening": "<think>\n"})))
-    assert findings.warnings == ["1 of 2 traces: the template opens <think>, but the trace never closes it (line 2)"]
+    assert findings.warnings == [
+        "1 of 2 traces: the template opens <think>, but the trace never closes it, so training will skip it (line 2)"
+    ]
     assert findings.example["response, 20 tokens"] == "hm</think>\\boxed{4}<|end|>"
 
 

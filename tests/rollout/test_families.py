@@ -52,7 +52,7 @@ def roll_out(generator, **columns):
 
 def experts(generator, trace, outcome):
     async def pay(job, trajectories):
-        trajectories[0].reward = Reward(1.0, {})
+        trajectories[0].reward = Reward(1.0, {}, True)
 
     async def run():
         job = job_for(QUESTION, trace)

@@ -7,7 +7,7 @@ from support import tiny
 from verl_brorl.dataset_columns import cell
 from verl_brorl.errors import UsageError
 from verl_brorl.rollout.context import Context
-from verl_brorl.rollout.experts import Candidate, candidates
+from verl_brorl.rollout.experts import Candidate, fitted
 from verl_brorl.rollout.traces import TraceEncoder, continuation, read_traces
 
 
@@ -34,6 +34,12 @@ def said(role, text, **more):
 )
 def test_read_traces(value, traces):
     assert read_traces(value) == traces
+
+
+@pytest.mark.parametrize("ending", [[], [said("assistant", "call"), said("tool", "output")]])
+def test_turns_that_repeat_the_prompt_are_no_part_of_the_trace(ending):
+    prompt = [said("user", "q"), said("assistant", "old"), said("user", "again"), *ending]
+    assert read_traces([*prompt, said("assistant", "a")], prompt) == ["a"]
 
 
 @pytest.mark.parametrize("value", [7, b"a", [{"text": "a"}], [said("assistant", 7)]])
@@ -88,7 +94,8 @@ def test_a_trace_gains_no_leading_space_under_sentencepiece():
     ],
 )
 def test_candidates(trace, teacher, kind):
-    (candidate,) = candidates(TraceEncoder(tiny.make_tokenizer()), [1], trace, teacher, 4, Context())
+    ids = TraceEncoder(tiny.make_tokenizer()).encode([1], trace)
+    candidate = fitted(Candidate(ids, [1] * len(ids)), teacher, 1, 4, Context())
     assert isinstance(candidate, Candidate) if kind is None else candidate.kind == kind
 
 

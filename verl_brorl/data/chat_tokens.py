@@ -8,6 +8,7 @@ from typing import Any
 from verl_brorl.data.prompts import Message
 from verl_brorl.errors import UsageError
 from verl_brorl.rollout.context import model_positions
+from verl_brorl.rollout.replay import Replay
 from verl_brorl.rollout.traces import TraceEncoder, stop_token_ids
 
 
@@ -55,6 +56,9 @@ class ChatTokens:
 
     def prompt_ids(self, messages: list[Message]) -> list[int]:
         return self._builder.build_initial_tokens(messages)
+
+    def replay(self, messages: list[Message], prompt_ids: list[int]) -> Replay:
+        return Replay(self.encoder, self._builder, messages, prompt_ids)
 
     def as_scored(self, response_ids: list[int]) -> str:
         """The text that verl gives the reward function."""

@@ -13,6 +13,7 @@ from verl_brorl.data.tally import Tally
 from verl_brorl.data.teacher import LOG_PROBS_COLUMN
 from verl_brorl.data.tokens import TokenCheck
 from verl_brorl.rewards.domains import spec_of
+from verl_brorl.rollout.turns import is_sound, text_of
 
 
 @dataclass(frozen=True)
@@ -114,12 +115,13 @@ def _check_experts(file: Scan, options: CheckOptions, findings: Findings) -> Non
         findings.warnings.append(
             f"no experts: the column {options.expert_key} {cause}. Only rl_plus, luffy and brorl_plus need them"
         )
+    file.tool_use.sum_up(findings)
     tokens = options.model and TokenCheck(options.model, findings, options.max_model_len)
     rejected = Tally()
     reward_options = {"require_think_end": options.require_think_end, "sandbox_url": options.sandbox_url}
     for example in tqdm(file.sample, desc="Trying traces", unit=" rows", delay=1, disable=None):
         spec, verify = spec_of(example.data_source, example.gold), options.verify and not file.unscorable.total
-        for trace in tokens.as_scored(example) if tokens else filter(None, example.traces):
+        for trace in tokens.as_scored(example) if tokens else map(text_of, filter(is_sound, example.traces)):
             if verify and not spec.accepts(trace, example.gold, **reward_options):
                 rejected.add("the reward rejects it, so training will skip it", example.place)
     if tokens:

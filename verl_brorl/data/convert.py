@@ -5,7 +5,6 @@ from typing import Any
 from verl_brorl.data import answers, prompts
 from verl_brorl.data.choices import Choices
 from verl_brorl.data.code_rows import Unusable, read_task
-from verl_brorl.data.generations import read_texts
 from verl_brorl.data.layout import KNOWN_COLUMNS, VERL_GOLD, Layout, column_key, flatten, is_blank
 from verl_brorl.data.left_out import LeftOut
 from verl_brorl.data.options import ConvertOptions
@@ -16,6 +15,7 @@ from verl_brorl.data.tally import Tallies
 from verl_brorl.data.teacher import LOG_PROBS_COLUMN
 from verl_brorl.rewards.domains import require_fit, spec_of
 from verl_brorl.rewards.spec import RewardSpec
+from verl_brorl.rollout.turns import Trace, answer_of, as_messages
 
 
 class Converter:
@@ -59,6 +59,8 @@ class Converter:
             self._tallies.dropped.add("a spreadsheet's total, not a problem", place)
             return None
         messages = cell.get("prompt", [])
+        if columns.get("prompt") == columns.get("trace"):
+            messages = prompts.without_trace(messages)
         if context or not keeps_prompt:
             messages = read_question(messages, context, cell.get("system"))
         if not prompts.problem_text(messages):
@@ -72,7 +74,7 @@ class Converter:
         is_verl_gold = columns.get("gold") == VERL_GOLD
         if options and is_blank(cell.get("gold")) and "gold" not in self._layout.chosen:
             cell["gold"] = cells.get("label")  # AGIEval has both columns, and fills this one for choices
-        golds, generations = self._solutions.read(cell, spec, is_verl_gold, bool(self._layout.used["gold"]))
+        golds, generations = self._solutions.read(cell, messages, spec, is_verl_gold, bool(self._layout.used["gold"]))
         if options and golds:
             lines, golds = self.choices.read(options, golds, prompts.problem_text(messages))
             if not golds:
@@ -87,9 +89,7 @@ class Converter:
             self._review(cells, columns, messages, gold, bool(options))
 
         if keeps_traces := in_verl_format and columns.get("trace") == "target" and self._options.experts is None:
-            # Chosen already, and a column of teacher log-probabilities may be aligned with it.
-            traces = read_texts(cell["trace"], strip=False)
-            traces = traces if any(traces) else []
+            traces = self._solutions.kept_traces(place, cell, messages)
         else:
             traces = self._solutions.traces(place, generations, spec, gold)
 
@@ -107,7 +107,7 @@ class Converter:
             "prompt": self._prompt(messages, traces, keeps_prompt, spec, bool(options)),
             "reward_model": {"style": "rule"} | _fields(converted.get("reward_model")) | {"ground_truth": gold},
             "extra_info": extra_info,
-            "target": [{"role": "assistant", "content": trace} for trace in traces] or None,
+            "target": [message for trace in traces for message in as_messages(trace)] or None,
         }
 
     def _with_code_task(self, cells: Record) -> Record:
@@ -152,14 +152,14 @@ class Converter:
         self._left_out.observe(self._layout.left_out(cells), prompt, first_gold, gold_column, "trace" in columns)
 
     def _prompt(
-        self, messages: list[prompts.Message], traces: list[str], leave_alone: bool, spec: RewardSpec, is_choice: bool
+        self, messages: list[prompts.Message], traces: list[Trace], leave_alone: bool, spec: RewardSpec, is_choice: bool
     ) -> list[prompts.Message]:
         if self._options.system is not None:
             messages = prompts.with_system(messages, self._options.system)
         instruction = self._options.instruction
         if instruction is None:
             text = "\n".join(map(prompts.message_text, messages))
-            instruction = "" if leave_alone else spec.instruction(text, traces[0] if traces else "")
+            instruction = "" if leave_alone else spec.instruction(text, answer_of(traces[0]) if traces else "")
             instruction = prompts.ASK_FOR_LETTER if instruction and is_choice else instruction
         if instruction:
             self._tallies.changed.add(f"prompts now end in: {instruction}")

@@ -1,6 +1,7 @@
 """Prompts as chat messages that ask for an answer in a form that the reward reads."""
 
 import hashlib
+import json
 from typing import Any, TypeGuard
 
 from verl_brorl.data.cells import decoded
@@ -9,11 +10,13 @@ from verl_brorl.errors import UsageError
 from verl_brorl.rewards.code.reward import ASK_FOR_CODE
 from verl_brorl.rewards.gym.reward import ASK_FOR_TAGS
 from verl_brorl.rewards.math.reward import ASK_FOR_BOX, ASK_FOR_HASHES
+from verl_brorl.rollout.turns import TOOL_ROLES, after_last_question, json_or_text, role_of
 
 Message = dict[str, Any]
 
 ASK_FOR_LETTER = "Please reason step by step, and put the letter of the right option within \\boxed{}."
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"}
+_SHAREGPT_ROLES |= dict.fromkeys(TOOL_ROLES, "tool")
 
 # Ours, then those of verl's GSM8K and MATH scripts and of DAPO. Two files that differ only in these share a problem.
 _COMMON_INSTRUCTIONS = (
@@ -31,32 +34,68 @@ _COMMON_INSTRUCTIONS = (
 
 
 def read_prompt(cell: Any) -> list[Message]:
-    """Text becomes a user message. A conversation loses the assistant's closing turns, which are its answer."""
+    """Text becomes a user message. A conversation loses its closing turns: its answer and its use of tools."""
     cell = as_chat(decoded(cell))
     if is_blank(cell):
         return []
     if not isinstance(cell, list | dict | bytes):
         return [{"role": "user", "content": str(cell).strip()}]
+    if _is_messages(cell) and role_of(cell[-1]) == "assistant":
+        cell = without_trace(cell)
+    if _is_messages(cell) and any(message.get("tool_calls") for message in cell):
+        raise UsageError("the prompt's own turns call tools, which only a source in verl's format can keep")
     if not is_chat(cell):
         raise UsageError("the prompt is neither text nor a list of messages with a role and a content")
-    messages = [{"role": message["role"].lower(), "content": message_text(message)} for message in cell]
-    while messages and messages[-1]["role"] == "assistant":
-        messages.pop()
-    return messages
+    return [{"role": message["role"].lower(), "content": message_text(message)} for message in cell]
+
+
+def without_trace(cell: Any) -> Any:
+    """A conversation up to its last user turn. Other cells stay."""
+    cell = as_chat(decoded(cell))
+    return cell[: after_last_question(cell)] if _is_messages(cell) else cell
+
+
+def _is_messages(cell: Any) -> TypeGuard[list[Message]]:
+    return isinstance(cell, list) and all(isinstance(each, dict) and isinstance(each.get("role"), str) for each in cell)
 
 
 def as_chat(cell: Any) -> Any:
     """A list of messages with `role` and `content`, also from ShareGPT's `from` and `value`. Other cells stay."""
     if not (isinstance(cell, list) and all(isinstance(item, dict) for item in cell)):
         return cell
-    messages = [{str(name).lower(): value for name, value in item.items()} for item in cell]
-    for message in messages:
+    messages: list[Message] = []
+    for item in cell:
+        message = {str(name).lower(): value for name, value in item.items()}
         if {"from", "value"} <= message.keys():
-            role = _SHAREGPT_ROLES.get(speaker := str(message["from"]).lower(), speaker)
-            if role not in ("system", "user", "assistant"):
-                raise UsageError(f"a conversation has a turn from {speaker!r}. Only system, human and gpt are read")
-            message |= {"role": role, "content": message["value"]}
+            _add_sharegpt_turn(messages, message)
+        else:
+            messages.append(message)
     return messages
+
+
+def _add_sharegpt_turn(messages: list[Message], turn: Message) -> None:
+    role, value = _SHAREGPT_ROLES.get(speaker := str(turn["from"]).lower(), speaker), turn["value"]
+    if role not in ("system", "user", "assistant", "tool"):
+        raise UsageError(
+            f"a conversation has a turn from {speaker!r}. "
+            "Only system, human, gpt, function_call and observation are read"
+        )
+    earlier_calls = (messages[-1].get("tool_calls") or []) if messages else []
+    if speaker == "function_call":
+        thought, closing, text = value.rpartition("</think>") if isinstance(value, str) else ("", "", value)
+        if not isinstance(calls := json_or_text(text), dict | list):  # written as the model would
+            calls, thought, closing = [], value, ""
+        if not (messages and messages[-1].get("role") == "assistant"):  # otherwise these end that turn
+            messages.append({"role": role, "content": ""})
+        messages[-1]["content"] = (messages[-1]["content"] or "") + (thought or "") + (closing and f"{closing}\n\n")
+        messages[-1]["tool_calls"] = [*earlier_calls, *(calls if isinstance(calls, list) else [calls])]
+    elif role == "tool":
+        several = json_or_text(value)  # one observation answers parallel calls with a list
+        outputs = several if isinstance(several, list) and len(several) == len(earlier_calls) > 1 else [value]
+        texts = (output if isinstance(output, str) else json.dumps(output, ensure_ascii=False) for output in outputs)
+        messages += [{"role": role, "content": text} for text in texts]
+    else:
+        messages.append(turn | {"role": role, "content": value})
 
 
 def is_chat(cell: Any) -> TypeGuard[list[Message]]:

@@ -6,12 +6,18 @@ from pathlib import Path
 import pyarrow as pa
 
 from verl_brorl.data.chat_tokens import ModelOptions
-from verl_brorl.data.prompts import message_text, problem_key
+from verl_brorl.data.prompts import Message, message_text, problem_key
 from verl_brorl.data.records import Record
 from verl_brorl.data.spool import MESSAGES
 from verl_brorl.data.tally import Tallies
 from verl_brorl.data.teacher import LOG_PROBS_COLUMN, Teacher
 from verl_brorl.evaluation.results import read_pass_rates
+from verl_brorl.rollout.turns import as_messages, read_calls, read_messages
+
+_CHATS = ("prompt", "target")
+_FUNCTION = pa.struct([("name", pa.string()), ("arguments", pa.string())])
+_CALLS = pa.list_(pa.struct([("type", pa.string()), ("function", _FUNCTION)]))
+_WITH_CALLS = pa.list_(pa.struct([*MESSAGES.value_type, ("tool_calls", _CALLS)]))
 
 
 @dataclass(frozen=True)
@@ -69,13 +75,22 @@ class Refiner:
 
 def as_conversations(table: pa.Table) -> pa.Table:
     """A row for each trace, as verl's supervised trainer reads it."""
+    tools = ["tools"] * ("tools" in table.column_names)
     rows = [
-        {
-            "data_source": row["data_source"],
-            "messages": [{"role": each["role"], "content": message_text(each)} for each in [*row["prompt"], trace]],
-        }
-        for row in table.select(["data_source", "prompt", "target"]).to_pylist()
-        for trace in row["target"]
-        if trace["content"]
+        row | {"messages": [*map(_as_text, row["prompt"]), *as_messages(trace)]}
+        for row in table.select(["data_source", "prompt", "target", *tools]).to_pylist()
+        for trace in read_messages(row["target"])
+        if trace
     ]
-    return pa.Table.from_pylist(rows, pa.schema([("data_source", pa.string()), ("messages", MESSAGES)]))
+    calls = any(table.schema.field(name).type.value_type.get_field_index("tool_calls") >= 0 for name in _CHATS)
+    fields = [
+        ("data_source", pa.string()),
+        ("messages", _WITH_CALLS if calls else MESSAGES),
+        *table.select(tools).schema,
+    ]
+    return pa.Table.from_pylist(rows, pa.schema(fields))
+
+
+def _as_text(message: Message) -> Message:
+    calls = [call.as_message_part() for call in read_calls(message)]
+    return {"role": message["role"], "content": message_text(message), "tool_calls": calls or None}

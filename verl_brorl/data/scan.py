@@ -14,11 +14,13 @@ from verl_brorl.data.prompts import Message, fingerprint, is_chat, message_text,
 from verl_brorl.data.read import ReadOptions, open_records, with_progress
 from verl_brorl.data.records import Record
 from verl_brorl.data.tally import Tally
+from verl_brorl.data.tool_use import ToolUse
 from verl_brorl.dataset_columns import cell, has_column
 from verl_brorl.errors import UsageError
 from verl_brorl.rewards.domains import spec_of
 from verl_brorl.rewards.scoring import require_scorable
 from verl_brorl.rollout.traces import are_log_probs, read_log_probs, read_traces
+from verl_brorl.rollout.turns import Trace
 
 VERL_SUFFIXES = (".parquet", ".json", ".jsonl")
 
@@ -30,7 +32,7 @@ class Example:
     data_source: str
     messages: list[Message]
     gold: Any
-    traces: list[str]
+    traces: list[Trace]
     log_probs: list[Any]  # for each trace, a teacher's or None
 
 
@@ -40,6 +42,7 @@ class Scan:
     rows_with_expert: int = 0
     traces_with_log_probs: int = 0
     bad_log_probs: Tally = field(default_factory=Tally)
+    tool_use: ToolUse = field(default_factory=ToolUse)
     columns: dict[str, None] = field(default_factory=dict)
     broken: Tally = field(default_factory=Tally)  # rows on which training would crash
     unscorable: Tally = field(default_factory=Tally)  # rows for which the launch would refuse
@@ -76,6 +79,7 @@ def scan(
             result.broken.add(str(error), place)
             continue
         result.rows_with_expert += any(example.traces)
+        result.tool_use.add(place, row, example.traces)
         for values in (values for values in example.log_probs if values is not None):
             result.traces_with_log_probs += 1
             if not are_log_probs(values):
@@ -130,7 +134,7 @@ def _example(
         raise UsageError("reward_model does not hold a ground_truth")
     if not isinstance(row.get("extra_info"), dict | None):
         raise UsageError("extra_info is not a set of named fields")
-    gold, traces = reward_model.get("ground_truth"), read_traces(cell(row, expert_key))
+    gold, traces = reward_model.get("ground_truth"), read_traces(cell(row, expert_key), messages)
     try:
         log_probs = read_log_probs(cell(row, log_probs_key)) if log_probs_key else []
         arrays = [None if values is None else array("d", values) for values in log_probs]

@@ -3,13 +3,15 @@
 import json
 
 from verl_brorl.data import answers
-from verl_brorl.data.generations import Generation, pick, read_generations, read_texts
+from verl_brorl.data.generations import Generation, pick, read_cell, read_generations
 from verl_brorl.data.layout import is_blank
 from verl_brorl.data.options import ConvertOptions
+from verl_brorl.data.prompts import Message
 from verl_brorl.data.records import Record
 from verl_brorl.data.tally import Tallies
 from verl_brorl.errors import UsageError
 from verl_brorl.rewards.spec import RewardOptions, RewardSpec
+from verl_brorl.rollout.turns import Trace, Turns, answer_of
 
 
 class Solutions:
@@ -18,21 +20,21 @@ class Solutions:
         self._missing_tools: dict[str, str] = {}
 
     def read(
-        self, cell: Record, spec: RewardSpec, is_verl_gold: bool, has_gold_column: bool
+        self, cell: Record, prompt: list[Message], spec: RewardSpec, is_verl_gold: bool, has_gold_column: bool
     ) -> tuple[list[str], list[Generation]]:
         """Either may come from the other's column: GSM8K's `answer` is a solution, and MATH has only solutions."""
         gold = cell.get("gold")
-        texts = read_texts(cell.get("trace"))
+        texts = read_cell(cell.get("trace"), prompt)
         if spec.claims(gold):  # tests or a puzzle: one gold, which holds no worked solution
             golds = [gold if isinstance(gold, str) else json.dumps(gold)]
             return golds, read_generations(texts, cell.get("thinking"), cell.get("correct"), cell.get("complete"))
         golds = answers.typed_answers([gold] if is_verl_gold and isinstance(gold, str) else gold)
         # Where other rows have a gold, a row that lacks one must not take it from a model's response.
-        solutions = golds if has_gold_column else texts
+        solutions = golds if has_gold_column else list(map(answer_of, texts))
         if len(solutions) == 1 and not is_verl_gold and (final := answers.marked_answer(solutions[0])):
             if answers.shows_work(solutions[0], final):
                 self._tallies.changed.add("golds taken from the end of a worked solution")
-                texts = texts if any(texts) else solutions
+                texts = texts if any(texts) else [*solutions]
             golds = [final]
         if golds and "trace" not in cell and not texts and not is_blank(cell.get("thinking")):
             self._tallies.changed.add("traces made of the thinking and the boxed gold")
@@ -81,7 +83,7 @@ class Solutions:
             )
         return gold
 
-    def traces(self, place: str, generations: list[Generation], spec: RewardSpec, gold: answers.Gold) -> list[str]:
+    def traces(self, place: str, generations: list[Generation], spec: RewardSpec, gold: answers.Gold) -> list[Trace]:
         def rewarded(trace: str) -> bool:
             if self._options.verify and self._can_score(spec, gold):
                 return spec.accepts(trace, gold, sandbox_url=self._options.sandbox_url)
@@ -91,3 +93,12 @@ class Solutions:
         if flaw:
             self._tallies.without_expert.add(flaw, place)
         return traces
+
+    def kept_traces(self, place: str, cell: Record, prompt: list[Message]) -> list[Trace]:
+        """Chosen already. A teacher's log-probabilities may be aligned with them, so each keeps its place."""
+        traces = read_cell(cell["trace"], prompt, strip=False)
+        for number, trace in enumerate(traces):
+            if isinstance(trace, Turns) and trace.flaw:
+                self._tallies.warnings.add(f"traces were left out: {trace.flaw}", place)
+                traces[number] = ""
+        return traces if any(traces) else []

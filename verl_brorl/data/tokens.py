@@ -9,8 +9,11 @@ from verl_brorl.data.chat_tokens import ChatTokens, ModelOptions
 from verl_brorl.data.findings import Findings, counted
 from verl_brorl.data.scan import Example
 from verl_brorl.data.tally import Tally
+from verl_brorl.rewards.thinking import ends_thinking, opens_thinking
 from verl_brorl.rollout.context import context_of
-from verl_brorl.rollout.traces import continuation, opens_thinking
+from verl_brorl.rollout.replay import Unreplayable, spread
+from verl_brorl.rollout.traces import continuation
+from verl_brorl.rollout.turns import Turns, is_sound
 
 _CLOSED_THINKING = re.compile(r"</think>\s*\Z")
 _SHOWN_TOKENS = 12
@@ -21,6 +24,7 @@ class TokenCheck:
         self._options, self._findings = options, findings
         self._refused, self._prompt_faults, self._trace_faults = Tally(), Tally(), Tally()
         self._lengths: dict[str, list[int]] = {"prompts": [], "traces": []}
+        self._unreplayable = 0
         self._chat = ChatTokens(options)
         self._tokenizer = self._chat.tokenizer
         self._context = context_of({"max_model_len": max_model_len}, self._chat.positions)
@@ -41,25 +45,33 @@ class TokenCheck:
             self._prompt_faults.add(f"the prompt is over {limits.max_prompt_length:,} tokens", example.place)
         elif room < 1:
             self._prompt_faults.add(f"the prompt leaves no room within {self._context.setting}", example.place)
-        prompt_text = self._tokenizer.decode(prompt_ids)
         for trace, log_probs in zip_longest(example.traces, example.log_probs):
-            if not trace:
+            if not is_sound(trace):
                 continue
-            ids = self._chat.encoder.encode(prompt_ids, trace)
-            if log_probs is not None and len(log_probs) != len(ids):
+            turns = Turns((), trace) if isinstance(trace, str) else trace
+            replay = self._chat.replay(example.messages, prompt_ids)
+            try:
+                replay.whole(turns)
+            except Unreplayable as error:
+                self._unreplayable += 1
+                self._trace_faults.add(f"{error}, so training will skip it", example.place)
+                continue
+            ids = replay.response_ids
+            if log_probs is not None and spread(log_probs, replay.mask) is None:
                 self._trace_faults.add(
                     "it has more or fewer tokens than log-probabilities, so training will skip it", example.place
                 )
             self._lengths["traces"].append(len(ids))
             self._findings.example = self._findings.example or self._show(example, prompt_ids, ids)
-            if disagreement := think_disagreement(prompt_text, trace):
+            texts = [*(step.text for step in turns.steps), turns.answer]
+            contexts = (self._tokenizer.decode(context) for context, _ in replay.turns)
+            if disagreement := next(filter(None, map(think_disagreement, contexts, texts)), None):
                 self._trace_faults.add(disagreement, example.place)
+            skipped = "so training will skip it" + " unless it cuts the tools' output enough" * bool(turns.steps)
             if len(ids) > room:
-                reason = f"with its prompt it is over {self._context.setting}, so training will skip it"
-                self._trace_faults.add(reason, example.place)
+                self._trace_faults.add(f"with its prompt it is over {self._context.setting}, {skipped}", example.place)
             elif len(ids) > limits.max_response_length:
-                reason = f"over {limits.max_response_length:,} tokens, so training will skip it"
-                self._trace_faults.add(reason, example.place)
+                self._trace_faults.add(f"over {limits.max_response_length:,} tokens, {skipped}", example.place)
             else:
                 yield self._chat.as_scored(ids)
 
@@ -68,7 +80,7 @@ class TokenCheck:
         findings.errors += counted(self._refused, rows)
         none_fits = self._prompt_faults.total == rows
         (findings.errors if none_fits else findings.warnings).extend(counted(self._prompt_faults, rows))
-        findings.warnings += counted(self._trace_faults, len(self._lengths["traces"]), "traces")
+        findings.warnings += counted(self._trace_faults, len(self._lengths["traces"]) + self._unreplayable, "traces")
         room = self._context.room(max(self._lengths["prompts"], default=0))
         if 0 < room < self._options.max_response_length:
             findings.notes.append(f"{self._context.setting} ends a response to the longest prompt at {room:,} tokens")
@@ -94,8 +106,8 @@ def think_disagreement(prompt_text: str, trace: str) -> str | None:
     """Why prompt and trace together are not what the model itself would write, or None."""
     response = continuation(prompt_text, trace)
     if opens_thinking(prompt_text):
-        if "</think>" not in response:
-            return "the template opens <think>, but the trace never closes it"
+        if not ends_thinking(response):
+            return "the template opens <think>, but the trace never closes it, so training will skip it"
         if "<think>" in response:
             return "the template opens <think>, and the trace opens it again after other text"
     elif _CLOSED_THINKING.search(prompt_text) and "</think>" in response:

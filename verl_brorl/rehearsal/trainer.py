@@ -21,6 +21,7 @@ from verl_brorl.rehearsal import observations
 from verl_brorl.rehearsal.rewards import TRACES
 from verl_brorl.rollout.context import context_of, model_positions
 from verl_brorl.rollout.traces import read_traces
+from verl_brorl.rollout.turns import text_of
 from verl_brorl.training.trainer import ColocateAsyncTrainer, PluginTrainer, SeparateAsyncTrainer, SyncTrainer
 
 TRAINER_PREFIX = "brorl_rehearsal_"
@@ -111,7 +112,7 @@ class FewRows(PluginTrainer):
         expert_key, traces = self.settings.expert.key, []
         # Without experts, the column that `prepare` writes may still show a right answer, or may hold anything.
         with suppress(*[UsageError] * (expert_key is None)):
-            traces = list(filter(None, read_traces(cell(columns, expert_key or "target"))))
+            traces = [text_of(trace) for trace in read_traces(cell(columns, expert_key or "target")) if trace]
         room = min(self.config.data.max_response_length, self._context.room(tokens))
         fits = any(len(self.tokenizer.encode(trace, add_special_tokens=False)) < room for trace in traces)
         return _Row(place, columns, tokens, traces, fits)

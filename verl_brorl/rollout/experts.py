@@ -1,7 +1,7 @@
 """Fills a job's places for experts with the prompt's traces, and records why any could not be used."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
@@ -10,42 +10,45 @@ from verl.experimental.agent_loop import AgentLoopOutput
 from verl_brorl.rollout.context import Context
 from verl_brorl.rollout.generation import Generator
 from verl_brorl.rollout.jobs import Job
+from verl_brorl.rollout.replay import spread
 from verl_brorl.rollout.results import Fault, Reward
 from verl_brorl.rollout.reward_client import RewardPool
+from verl_brorl.rollout.tool_experts import ToolExperts
 from verl_brorl.rollout.traces import TraceEncoder, are_log_probs, read_log_probs, read_traces
 from verl_brorl.rollout.trajectory import Trajectory
+from verl_brorl.rollout.turns import Trace, Turns
 from verl_brorl.rows import Outcome
 
 
 @dataclass
 class Candidate:
     token_ids: list[int]
-    teacher_log_probs: list[float] | None
+    mask: list[int]  # 0 on a tool's output
+    num_turns: int = 2  # as verl counts them, the prompt included
+    teacher_log_probs: list[float] | None = None
 
 
-def candidates(
-    encoder: TraceEncoder, prompt_ids: list[int], expert_cell: Any, teacher_cell: Any, limit: int, context: Context
-) -> Iterator[Candidate | Fault]:
-    """One entry for each trace in the cell. A trace is never cut: it would lose its answer."""
-    for trace, teacher in zip_longest(read_traces(expert_cell), read_log_probs(teacher_cell)):
-        if not trace:
-            continue
-        ids = encoder.encode(prompt_ids, trace)
-        if len(ids) > context.room(len(prompt_ids)):
-            yield Fault("beyond_context", f"{len(prompt_ids) + len(ids)} tokens with the prompt, and {context.setting}")
-        elif len(ids) > limit:
-            yield Fault("too_long", f"{len(ids)} tokens against a limit of {limit}")
-        elif teacher is not None and len(teacher) != len(ids):
-            yield Fault("bad_log_probs", f"{len(teacher)} values for {len(ids)} tokens")
-        elif teacher is not None and not are_log_probs(teacher):
-            yield Fault("bad_log_probs", "a value above 0, or not a number")
-        else:
-            yield Candidate(ids, None if teacher is None else list(teacher))
+def fitted(candidate: Candidate, teacher: Any, prompt_len: int, limit: int, context: Context) -> Candidate | Fault:
+    """The candidate with its teacher's log-probabilities. A trace is never cut: it would lose its answer."""
+    length = len(candidate.token_ids)
+    if length > context.room(prompt_len):
+        return Fault("beyond_context", f"{prompt_len + length} tokens with the prompt, and {context.setting}")
+    if length > limit:
+        return Fault("too_long", f"{length} tokens against a limit of {limit}")
+    if teacher is None:
+        return candidate
+    if (log_probs := spread(teacher, candidate.mask)) is None:
+        return Fault("bad_log_probs", f"{len(teacher)} values for {sum(candidate.mask)} tokens")
+    if not are_log_probs(log_probs):
+        return Fault("bad_log_probs", "a value above 0, or not a number")
+    return replace(candidate, teacher_log_probs=log_probs)
 
 
-def _refusal(reward: Reward | Fault | None) -> Fault | None:
+def _refusal(expert: Trajectory) -> Fault | None:
     """Why a scored trace may not be used, if there is a reason."""
-    if not isinstance(reward, Reward):
+    if expert.is_unfinished:
+        return Fault("unfinished", "a solution with no thinking")
+    if not isinstance(reward := expert.reward, Reward):
         return Fault("unscored", reward.cause if reward else "")
     return None if reward.is_right else Fault("unrewarded", f"a score of {reward.score:g}")
 
@@ -54,22 +57,22 @@ class ExpertRows:
     def __init__(self, generator: Generator, rewards: RewardPool) -> None:
         self._generator, self._rewards, self._config = generator, rewards, generator.rollout_config
         self._encoder = TraceEncoder(generator.tokenizer, generator.model_config.generation_config)
+        self._tools = ToolExperts(generator, self._encoder)
 
     async def fill_places(self, job: Job, unanswered: AgentLoopOutput, outcome: Outcome) -> list[Trajectory]:
         """The first traces that fit and earn a reward, up to the number of places."""
         experts: list[Trajectory] = []
         refused: list[Fault] = []
-        limits = self._config.response_length, self._generator.context
-        for candidate in candidates(self._encoder, unanswered.prompt_ids, job.expert_cell, job.teacher_cell, *limits):
+        async for candidate in self._candidates(job, unanswered.prompt_ids):
             if isinstance(candidate, Fault):
                 refused.append(candidate)
                 continue
             expert = self._expert(job, job.rollouts[len(experts)], unanswered, candidate)
             await self._rewards.score(job, [expert])
-            if fault := _refusal(expert.reward):
+            if fault := _refusal(expert):
                 refused.append(fault)
                 continue
-            experts.append(expert)
+            experts.append(self._for_training(job, unanswered, candidate, expert))
             if len(experts) == job.expert_places:
                 break
         unfilled = job.expert_places - len(experts)
@@ -79,12 +82,41 @@ class ExpertRows:
         outcome.expert_notes = {fault.kind: fault.cause for fault in refused}
         return experts
 
+    async def _candidates(self, job: Job, prompt_ids: list[int]) -> AsyncIterator[Candidate | Fault]:
+        """One entry for each trace in the cell."""
+        limits = len(prompt_ids), self._config.response_length, self._generator.context
+        traces = read_traces(job.expert_cell, job.prompt.get("raw_prompt"))
+        for trace, teacher in zip_longest(traces, read_log_probs(job.teacher_cell)):
+            if trace:
+                candidate = await self._encoded(job, prompt_ids, trace)
+                yield candidate if isinstance(candidate, Fault) else fitted(candidate, teacher, *limits)
+
+    async def _encoded(self, job: Job, prompt_ids: list[int], trace: Trace) -> Candidate | Fault:
+        if isinstance(trace, str):
+            if not self._tools.schemas(job.prompt):
+                ids = self._encoder.encode(prompt_ids, trace)
+                return Candidate(ids, [1] * len(ids))
+            trace = Turns((), trace)  # the agent would run any call in it
+        if trace.flaw:
+            return Fault("bad_turns", trace.flaw)
+        replay = await self._tools.replay(job.prompt, prompt_ids, trace)
+        if isinstance(replay, Fault):
+            return replay
+        return Candidate(replay.response_ids, replay.mask, 2 * len(trace.steps) + 2)
+
+    def _for_training(
+        self, job: Job, unanswered: AgentLoopOutput, candidate: Candidate, scored: Trajectory
+    ) -> Trajectory:
+        """A rehearsal trains on less than it has scored."""
+        return scored
+
     def _expert(self, job: Job, number: int, unanswered: AgentLoopOutput, candidate: Candidate) -> Trajectory:
         length = len(candidate.token_ids)
         log_probs = candidate.teacher_log_probs or [0.0] * length
         answer: dict[str, Any] = {
             "response_ids": candidate.token_ids,
-            "response_mask": [1] * length,
+            "response_mask": candidate.mask,
+            "num_turns": candidate.num_turns,
             "response_logprobs": log_probs if self._config.calculate_log_probs else None,
             "reward_score": None,
             "extra_fields": {"turn_scores": [], "tool_rewards": []},

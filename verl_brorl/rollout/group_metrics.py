@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from verl_brorl.core import mixed_share, powers_of_two
+from verl_brorl.errors import UsageError
 from verl_brorl.extras import finite_or_none
 from verl_brorl.rows import Group, Row, StepReport
 
@@ -21,7 +22,12 @@ CURES = {
     "too_long": "raise data.max_response_length",
     "beyond_context": "no rollout can be that long, so raise that context or use shorter traces",
     "unrewarded": "the reward function rejects them, and `verl-brorl check` shows which",
+    "unfinished": "the chat template opens the thinking, and they never close it with </think>",
     "unscored": "the reward function failed on them",
+    "no_tools": "they call tools, so give their rows the agent loop tool_agent, and those tools",
+    "tool_limits": "no rollout may make those calls, so raise that limit in actor_rollout_ref.rollout.multi_turn",
+    "bad_turns": "each call needs one tool message, no user may speak in between, and "
+    "actor_rollout_ref.rollout.multi_turn.format must be the model's",
     "bad_log_probs": "brorl.expert.log_probs_key must hold one log-probability for each token, the stop token included",
 }
 
@@ -39,7 +45,8 @@ def check_lost_rows(groups: Sequence[Group], planned: int, max_lost_share: float
     lost = sum((outcome.lost for outcome in faulty), Counter())
     rows = max(planned, sum(len(group.outcome.rows) for group in groups) + lost.total())
     if lost.total() > max_lost_share * rows:
-        raise RuntimeError(
+        # Only a server may recover by itself, so that a resume helps.
+        raise (RuntimeError if lost["request"] > lost.total() / 2 else UsageError)(
             f"{lost.total()} of {rows} rollouts were lost ({dict(lost)}), more than "
             f"brorl.rollout.max_lost_share={max_lost_share} allows. The first cause: {faulty[0].first_fault}"
         )
@@ -72,9 +79,9 @@ def _counts(groups: Iterable[Group]) -> list[tuple[int, int]]:
     return [(len(rows), sum(row.correct for row in rows)) for rows in rollouts if rows]
 
 
-def nothing_found(groups: Sequence[Group], kept: int, wanted: int, factor: int) -> RuntimeError:
+def nothing_found(groups: Sequence[Group], kept: int, wanted: int, factor: int) -> UsageError:
     counts = _counts(groups)
-    return RuntimeError(
+    return UsageError(
         f"Dynamic sampling kept {kept} of the {wanted} groups that it needs, from {len(groups)} prompts: "
         f"{sum(right == n for n, right in counts)} groups were all right and "
         f"{sum(right == 0 for _, right in counts)} all wrong. Use prompts nearer to the model's level, check the "
@@ -91,6 +98,7 @@ def report(groups: Sequence[Group], n: int, with_experts: bool, scored: bool) ->
         "brorl/lost/share": lost.total() / max(1, rollouts + lost.total()),
         "brorl/rollout/retries": sum(group.outcome.retries for group in groups),
         "brorl/rollout/count": rollouts,
+        "brorl/rollout/unfinished_share": sum(group.outcome.unfinished for group in groups) / max(1, rollouts),
         "brorl/rollout/generated_tokens": tokens,
     }
     if counts and scored:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 from jinja2 import TemplateError
 
 from verl_brorl.errors import UsageError
+from verl_brorl.rollout.turns import Call, Message, Step, Trace, read_messages, read_text
 
 _ROUNDING = 1e-4
 _ENDS_IN_THINK = re.compile(r"<think>(\s*)\Z")
@@ -20,46 +21,23 @@ _HARMONY_TURN = "<|start|>assistant"
 _DECODED_CHANNELS = re.compile(r"analysis(.*)assistantfinal(.*)", re.DOTALL)  # without their special tokens
 
 
-def read_traces(cell: Any) -> list[str]:
+def read_traces(cell: Any, prompt: Sequence[Message] | None = None) -> list[Trace]:
     """The traces in one cell of the expert column, in order. A trace that is null or blank reads as ''.
 
-    A cell is null, a text, a list of messages, or a list of texts or of such lists. Among messages, each assistant
-    message after the last message of another role is one trace.
+    A cell is null, a text, a list of messages, or a list of texts or of such lists.
     """
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return []
     if isinstance(cell, str):
-        return [cell if cell.strip() else ""]
+        return [read_text(cell)]
     if isinstance(cell, Mapping):
-        return read_traces(_message_text(cell))
+        return read_messages([{**cell, "role": "assistant"}])
     if isinstance(cell, bytes) or not hasattr(cell, "__iter__"):
         raise UsageError(f"an expert trace must be text, a list of messages or null, not {type(cell).__name__}")
     items = list(cell)
     if all(isinstance(item, Mapping) for item in items):
-        items = list(takewhile(_is_assistant, reversed(items)))[::-1]
-    return [trace for item in items for trace in read_traces(item) or [""]]
-
-
-def _is_assistant(message: Mapping[str, Any]) -> bool:
-    return str(message.get("role") or "assistant").lower() == "assistant"
-
-
-def _message_text(message: Mapping[str, Any]) -> str:
-    if "content" not in message:
-        raise UsageError(f"an expert message needs a 'content' field, but has only {sorted(message)}")
-    content = "" if message["content"] is None else message["content"]
-    if not isinstance(content, str):
-        if not (hasattr(content, "__iter__") and all(isinstance(part, Mapping) for part in content)):
-            raise UsageError(f"an expert message's content must be text or a list of parts, not {content!r:.40}")
-        content = "".join(_text(part, "text") for part in content)
-    reasoning = _text(message, "reasoning_content")
-    return f"<think>\n{reasoning.strip()}\n</think>\n\n{content}" if reasoning else content
-
-
-def _text(fields: Mapping[str, Any], name: str) -> str:
-    if not isinstance(text := fields.get(name), str | None):
-        raise UsageError(f"an expert message's {name} must be text, not {type(text).__name__}")
-    return text or ""
+        return read_messages(items, prompt)
+    return [trace for item in items for trace in read_traces(item, prompt) or [""]]
 
 
 def read_log_probs(cell: Any) -> list[Any]:
@@ -71,11 +49,6 @@ def read_log_probs(cell: Any) -> list[Any]:
 
 def are_log_probs(values: Any) -> bool:
     return bool((np.asarray(values, dtype=float) <= _ROUNDING).all())
-
-
-def opens_thinking(prompt_text: str) -> bool:
-    """Whether the chat template has already written the response's `<think>`."""
-    return _ENDS_IN_THINK.search(prompt_text) is not None
 
 
 def continuation(prompt_text: str, trace: str) -> str:
@@ -98,6 +71,18 @@ def _in_channels(trace: str) -> str:
         thought, answer = decoded.groups()
     analysis = thought and f"<|channel|>analysis<|message|>{thought}<|end|>{_HARMONY_TURN}"
     return f"{analysis}<|channel|>final<|message|>{answer}"
+
+
+def _calls_in_channels(step: Step) -> str:
+    """As gpt-oss writes a call. verl's parser cannot read its template's form, and needs a thought first."""
+    text = step.text.removeprefix(_HARMONY_TURN)
+    if "<|channel|>" not in text:
+        thought = text.replace("<think>", "").replace("</think>", "").strip()
+        text = f"<|channel|>analysis<|message|>{thought}<|end|>"
+    for call in step.calls:
+        text += f"{_HARMONY_TURN}<|channel|>commentary to=functions.{call.name} <|constrain|>json"
+        text += f"<|message|>{call.arguments}"
+    return f"{text}<|call|>"
 
 
 def stop_token_ids(tokenizer: Any, generation_config: Any) -> set[int]:
@@ -123,19 +108,46 @@ class TraceEncoder:
         """The response tokens that follow `prompt_ids`, with one stop token at their end."""
         prompt_text = self._tokenizer.decode(prompt_ids)
         text = _in_channels(trace) if prompt_text.endswith(_HARMONY_TURN) else continuation(prompt_text, trace)
+        # No rollout goes on past a stop token, so a trace saved with its own ends there.
+        ids = takewhile(lambda token: token not in self._stop_ids, self._following(prompt_ids, prompt_text, text))
+        return [*ids, self._end_id]
+
+    def encode_step(self, prompt_ids: list[int], step: Step, stop_ids: Collection[int] = ()) -> list[int]:
+        """A turn that calls tools. It may end in a stop token of its own, or in one of the agent's `stop_ids`."""
+        prompt_text = self._tokenizer.decode(prompt_ids)
+        if prompt_text.endswith(_HARMONY_TURN):
+            text = _calls_in_channels(step)
+        else:
+            calls = self._written(step.calls) if step.calls else ""
+            text = step.text + (calls if step.text[-1:].strip() else calls.lstrip())
+            text = continuation(prompt_text, text)
+        ids, stops = self._following(prompt_ids, prompt_text, text), {*self._stop_ids, *stop_ids}
+        end = next((place for place, token in enumerate(ids, 1) if token in stops), None)
+        return ids[:end] if end else [*ids, self._end_id]
+
+    def _written(self, calls: Sequence[Call]) -> str:
+        """The calls as the chat template writes them after a text. If it writes none, in verl's default format."""
+        prompt = self._render(_QUESTION, add_generation_prompt=True)
+        for parsed in True, False:
+            with suppress(TemplateError, TypeError):
+                turn = _ANSWER | {"tool_calls": [call.as_message_part(parsed) for call in calls]}
+                before, marker, after = self._render(_QUESTION, turn).partition(_ANSWER["content"])
+                written = after if marker else f"\n{before.removeprefix(prompt)}"  # Llama's leaves the text out
+                if all(call.name in written for call in calls) and (marker or before.startswith(prompt)):
+                    return written
+        return "".join(f"\n{call.as_hermes()}" for call in calls)
+
+    def _following(self, prompt_ids: list[int], prompt_text: str, text: str) -> list[int]:
         if self._writes_newline and not (prompt_text[-1:].isspace() or text[:1].isspace()):
             text = f"\n{text}"
         # Encoded alone, the text would gain a leading space under SentencePiece.
         joined = self._encode(prompt_text + text)
-        ids = joined[len(prompt_ids) :] if joined[: len(prompt_ids)] == prompt_ids else self._encode(text)
-        # No rollout goes on past a stop token, so a trace saved with its own ends there.
-        ids = list(takewhile(lambda token: token not in self._stop_ids, ids))
-        return [*ids, self._end_id]
+        return joined[len(prompt_ids) :] if joined[: len(prompt_ids)] == prompt_ids else self._encode(text)
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def _render(self, *turns: dict[str, str], **options: bool) -> str:
+    def _render(self, *turns: Message, **options: bool) -> str:
         return self._tokenizer.apply_chat_template(list(turns), tokenize=False, **options)
 
     def _end_of_turn_id(self, exchange: str) -> int:
