@@ -41,9 +41,9 @@ class Run:
         self.book.open(prompt | {"uid": str(uid), "policy": policy} for uid, policy in enumerate(policies))
         return self
 
-    def finish(self):
+    def finish(self, rng=None):
         while self.jobs:
-            job, outcome = self.jobs.pop(), Outcome()
+            job, outcome = self.jobs.pop(rng.integers(len(self.jobs)) if rng else -1), Outcome()
             experts = job.expert_places * bool(job.expert_cell)
             outcome.experts.update(used=experts)
             outcome.rows = [
@@ -74,19 +74,19 @@ def numbers(group):
     ("cap", "sizes"), [(None, [8, 16, 16, 16]), (100.9, [8, 64, 100, 100]), (1e6, [8, 64, 512, 512])]
 )
 def test_a_group_grows_by_the_factor_until_it_is_solved_or_meets_the_cap(cap, sizes):
-    groups = Run(cap=cap, max_n=512).open(*map(right_at, (7, 8, 64)), NEVER).finish()
+    groups = Run(cap=cap, max_n=512, budget=99).open(*map(right_at, (7, 8, 64)), NEVER).finish()
     assert [numbers(group) for group in groups] == [list(range(size)) for size in sizes]
 
 
 def test_a_group_keeps_the_cap_of_its_start_however_late_it_ends():
-    run = Run(cap=32, max_n=512).open(NEVER)
+    run = Run(cap=32, max_n=512, budget=99).open(NEVER)
     run.plan.load_state_dict({"cap": 512})
     assert run.finish()[0].size == 32
 
 
 def test_a_group_that_loses_most_of_its_rollouts_does_not_grow():
     groups = (
-        Run(cap=512, max_n=512)
+        Run(cap=512, max_n=512, budget=99)
         .open(lambda n: None, lambda n: False if n < 8 else None, lambda n: None if n < 3 else False)
         .finish()
     )
@@ -98,7 +98,7 @@ def test_a_group_that_loses_most_of_its_rollouts_does_not_grow():
     [(64, "t", 9, [8]), (None, "t", 9, [8]), (64, None, 64, []), (None, None, 8, [])],
 )
 def test_an_expert_joins_only_an_unsolved_group_which_grows_only_without_one(max_n, trace, size, experts):
-    solved, failed = Run(cap=64, expert=UNSOLVED, max_n=max_n).open(right_at(7), NEVER, trace=trace).finish()
+    solved, failed = Run(cap=64, expert=UNSOLVED, max_n=max_n, budget=9).open(right_at(7), NEVER, trace=trace).finish()
     assert (numbers(solved), numbers(failed), failed.size) == (list(range(8)), list(range(size)), size)
     assert [row.number for row in solved.outcome.rows + failed.outcome.rows if row.is_expert] == experts
 
@@ -109,7 +109,7 @@ def test_an_expert_in_every_group_does_not_stop_growth():
 
 
 def test_metrics_of_accuracy_come_from_first_rounds_and_those_of_cost_from_all():
-    run = Run(cap=64, max_n=512)
+    run = Run(cap=64, max_n=512, budget=9)
     groups = run.open(lambda n: n < 2, lambda n: n >= 8, NEVER, lambda n: True).finish()
     metrics = group_metrics.report(groups, 8, with_experts=False, scored=True).metrics
     assert metrics["brorl/rollout/accuracy"] == metrics["brorl/reward/acc"] == 10 / 32
@@ -123,7 +123,8 @@ def test_metrics_of_accuracy_come_from_first_rounds_and_those_of_cost_from_all()
     [
         (32, 1, NEVER, 32 * math.sqrt(2 / 4)),
         (32, 1, right_at(0), 32 * math.sqrt(2)),
-        (400, 1, NEVER, 200),
+        (400, 20, NEVER, 400 * math.sqrt(21 / 50)),
+        (400, 1, NEVER, 32),  # what the step could afford
         (32, 99, right_at(0), 64),
         (16, 0.1, NEVER, 16),
         (400, 1, right_at(0), 512),
@@ -150,6 +151,37 @@ def test_at_512_prompts_the_extra_rollouts_average_the_budget(shape, budget):
         extras += [metrics["brorl/grow/extra_share"]] * (16 < metrics["brorl/grow/cap"] < 512)
     assert len(extras) > 25
     assert np.mean(extras) == pytest.approx(budget, rel=0.1)
+
+
+def test_a_hard_step_after_easy_ones_spends_at_most_three_budgets():
+    run = Run(max_n=512)
+    for _ in range(12):
+        run.plan.observe(run.open(*[right_at(0)] * 32).finish())
+    metrics = run.plan.observe(run.open(*[NEVER] * 32).finish())
+    assert (metrics["brorl/grow/cap"], metrics["brorl/grow/extra_share"], run.plan.cap) == (512, 3, 32)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_sizes_follow_from_rewards_alone_in_whatever_order_the_jobs_end(seed):
+    rng = np.random.default_rng(seed)
+    firsts, budget = rng.choice([0, 0, 0, 5, 9, 20, 70, -1], size=12), rng.choice([0.25, 1, 3])
+    sizes = set()
+    for _ in range(6):
+        run = Run(cap=256, max_n=256, factor=2 + seed % 3, budget=budget).open(*map(right_at, firsts))
+        run.book.cancel(list(run.book.groups.values())[rng.integers(12) :])
+        groups = run.finish(rng)
+        assert all(group.done for group in groups)
+        sizes.add(tuple(len(group.outcome.rows) for group in groups))
+    (sizes,) = sizes
+    assert sum(sizes) - 12 * 8 <= 3 * budget * 12 * 8
+    assert len({size for size, first in zip(sizes, firsts, strict=True) if not 0 <= first < size}) <= 1
+
+
+def test_a_group_grows_at_once_if_the_others_cannot_take_its_share():
+    run = Run(max_n=512).open(NEVER, NEVER)
+    slow = run.jobs.pop()
+    assert [group.size for group in run.finish()] == [16, 8]
+    assert not slow.is_later
 
 
 # A toy policy: a softmax over four responses, of which the first two are right.
@@ -218,3 +250,48 @@ def test_a_prompts_expected_gradient_is_a_positive_multiple_of_grad_p(estimator)
 
 def test_the_enumeration_notices_a_plan_that_reads_more_than_rewards():
     assert cosine_with_grad_p("maxrl", PeekingPlan) < 0.999
+
+
+# Six responses with graded scores, of which the first three are right.
+GRADED = np.array([0.02, 0.05, 0.08, 0.4, 0.3, 0.15]), np.array([1.4, 1.0, 1.1, 0.5, -1.0, 0.1])
+
+
+def graded_gradient(plan, train_rows, rows=(), rounds=0):
+    """A prompt's expected gradient, over every group and every draw of its rows."""
+    (probabilities, scores), group = GRADED, Group("a", TRAIN, 2, "", "", Outcome(list(rows)), rounds, len(rows), cap=4)
+    if round_ := plan.next_round(group):
+        total = np.zeros(6)
+        for responses in itertools.product(range(6), repeat=round_.size):
+            new = [row("a", len(rows) + n, each < 3, is_later=rounds > 0) for n, each in enumerate(responses)]
+            for each, response in zip(new, responses, strict=True):
+                each.response_len, each.score, each.reward = response, scores[response], scores[response]
+            total += probabilities[list(responses)].prod() * graded_gradient(
+                plan, train_rows, (*rows, *new), rounds + 1
+            )
+        return total
+    shifts, weights = math.lcm(*Counter(row.correct for row in rows).values()), np.zeros(len(rows))
+    for shift in range(shifts):
+        whole_groups.cut(rows, [1], train_rows, Rotation(shift))
+        weights += [row.weight / shifts for row in rows]
+    advantages = advantages_of(rows, OmegaConf.create({"adv_estimator": "maxrl"}), ExpertSettings())
+    return (weights * advantages) @ (np.eye(6) - probabilities)[[row.response_len for row in rows]]
+
+
+def test_with_graded_scores_growth_and_the_draw_do_not_turn_the_gradient():
+    """It is a positive sum of those of the pass rate, the right answers' mean score and the wrong answers'."""
+    (probabilities, scores), is_right = GRADED, np.arange(6) < 3
+    objectives = [is_right] + [
+        kind * (scores - np.average(scores, weights=probabilities * kind)) for kind in (is_right, ~is_right)
+    ]
+    gradients = np.array([(probabilities * values) @ (np.eye(6) - probabilities) for values in objectives]).T
+
+    def parts(plan_class, train_rows):
+        gradient = graded_gradient(plan_class(Settings(grow=GrowSettings(max_n=4, factor=2)), 2), train_rows)
+        sizes = np.linalg.lstsq(gradients, gradient)[0]
+        return sizes, np.linalg.norm(gradients @ sizes - gradient) / np.linalg.norm(gradient)
+
+    (drawn, left_over), (whole, _) = parts(AdaptivePlan, 1), parts(AdaptivePlan, None)
+    assert left_over < 1e-6
+    assert min(drawn) > 0
+    assert drawn == pytest.approx(whole, rel=1e-9)
+    assert parts(PeekingPlan, 1)[1] > 1e-3

@@ -45,7 +45,9 @@ class AdaptivePlan(GroupPlan):
             extra = sum(len(group.outcome.rollouts) for group in groups) / first - 1
             metrics |= {"brorl/grow/extra_share": extra, "brorl/grow/rescued": fmean(map(_was_rescued, groups))}
             ratio = math.sqrt((1 + self.settings.grow.budget) / (1 + extra))
-            self.cap = self._within_limits(self.cap * min(max(ratio, 0.5), 2))
+            # The ration hides how far a step would have overspent, but shows the size that it could afford.
+            afforded = [group.size for group in groups if group.is_rationed]
+            self.cap = self._within_limits(min([self.cap * min(max(ratio, 0.5), 2), *afforded]))
         return metrics
 
     def state_dict(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from verl_brorl.errors import UsageError
 from verl_brorl.methods import PLANS, Round
+from verl_brorl.methods.ration import MOST_BUDGETS, Ration
 from verl_brorl.rollout.jobs import Job, News, split_into_jobs
 from verl_brorl.rows import TRAIN, VALIDATION, Group
 from verl_brorl.run_log import problem_id
@@ -26,6 +27,8 @@ class _OpenGroup:
     ordinal: int
     jobs: int = 0
     cancelled: bool = False
+    ration: Ration | None = None  # of the groups that started with it, if they may grow
+    asked: Round | None = None  # while it waits for the ration
 
 
 class GroupBook:
@@ -46,6 +49,7 @@ class GroupBook:
     def open(self, prompts: Iterable[dict[str, Any]]) -> None:
         jobs: list[Job] = []
         with self.lock:
+            opened = []
             for prompt in prompts:
                 uid, partition = prompt["uid"], VALIDATION if prompt.get("validate") else TRAIN
                 n, source = int(prompt.get("__rollout_n__") or self._n[partition]), prompt.get("data_source", "unknown")
@@ -57,24 +61,36 @@ class GroupBook:
                 self._ordinals[step] += 1
                 self._open[uid] = _OpenGroup(prompt, self._ordinals[step])
                 jobs += self._next_jobs(self.groups[uid])
+                opened += [self.groups[uid]] * (partition == TRAIN)
+            if self.settings.grow.max_n:
+                allowed = MOST_BUDGETS * self.settings.grow.budget * sum(group.size for group in opened)
+                ration = Ration((group.uid for group in opened), int(allowed))
+                for group in opened:
+                    self._open[group.uid].ration = ration
             self._start_jobs(jobs)
 
     def record(self, news: News, publish: Callable[[list[Group]], None]) -> None:
         """A group counts as done only after `publish` has told verl of it, since a sampler may then clear its key."""
         jobs: list[Job] = []
-        ended = []
+        ended: list[Group] = []
+        rations: dict[Ration, None] = {}
         with self.lock:
             self.generated += news.generated
             self.progress += news.generated + len(news.outcomes)
             self._note_rested(news.rested)
             for uid, outcome in news.outcomes:
                 self.groups[uid].outcome.add(outcome)
-                self._open[uid].jobs -= 1
-                if not self._open[uid].jobs:
+                state = self._open[uid]
+                state.jobs -= 1
+                if not state.jobs:
+                    rations |= {state.ration: None} if state.ration else {}
                     jobs += self._next_jobs(self.groups[uid])
-                if not self._open[uid].jobs:
-                    del self._open[uid]
-                    ended.append(self.groups[uid])
+                    ended += self._close_if_idle(uid)
+            for ration in rations:
+                while grants := list(ration.grants()):
+                    for uid, size, is_short in grants:
+                        jobs += self._granted_jobs(self.groups[uid], size, is_short)
+                        ended += self._close_if_idle(uid)
             self._start_jobs(jobs)
         publish(ended)
         with self.lock:
@@ -84,9 +100,12 @@ class GroupBook:
             self.lock.notify_all()
 
     def cancel(self, groups: Iterable[Group]) -> list[str]:
-        """They get no further round. Returns the uids of those that still have jobs."""
+        """They get no further round. Returns the uids of those that still have jobs.
+
+        A group that shares a ration runs on. When it is cancelled follows from lengths, and so would the others' sizes.
+        """
         with self.lock:
-            uids = [group.uid for group in groups if group.uid in self._open]
+            uids = [group.uid for group in groups if group.uid in self._open and not self._open[group.uid].ration]
             for uid in uids:
                 self._open[uid].cancelled = True
         return uids
@@ -114,8 +133,31 @@ class GroupBook:
         state = self._open[group.uid]
         # A round of experts alone adds only the places that it filled.
         group.size = max([group.size, *(row.number + 1 for row in group.outcome.rows)])
-        if state.cancelled or not (round_ := self._next_round(group)):
+        if state.cancelled or group.is_rationed or not (round_ := self._next_round(group)):
             return []
+        if state.ration and round_.size:
+            state.asked = round_
+            state.ration.ask(group.uid, round_.size)
+            return []
+        return self._jobs_of(group, round_)
+
+    def _granted_jobs(self, group: Group, size: int, is_short: bool) -> list[Job]:
+        state = self._open[group.uid]
+        assert state.asked
+        round_, state.asked, group.is_rationed = Round(size, min(state.asked.experts, size)), None, is_short
+        return self._jobs_of(group, round_) if size else []
+
+    def _close_if_idle(self, uid: str) -> list[Group]:
+        state = self._open[uid]
+        if state.jobs or state.asked:
+            return []
+        if state.ration:
+            state.ration.end(uid)
+        del self._open[uid]
+        return [self.groups[uid]]
+
+    def _jobs_of(self, group: Group, round_: Round) -> list[Job]:
+        state = self._open[group.uid]
         jobs = list(split_into_jobs(group, round_, state.prompt, state.ordinal, self.settings.expert))
         group.rounds, group.size, state.jobs = group.rounds + 1, group.size + round_.size, len(jobs)
         return jobs
