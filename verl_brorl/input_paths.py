@@ -12,17 +12,21 @@ from pyarrow import parquet
 
 from verl_brorl.dataset_columns import column_names, missing_column
 from verl_brorl.model_names import folder_problem, hub_problem, is_path
+from verl_brorl.recipe_loader import OVERLAYS, chosen_recipes
 
 _MODEL_KEY = "actor_rollout_ref.model.path"
 _MODELSCOPE = "VERL_USE_MODELSCOPE"
 _ENDINGS = (".parquet", ".json", ".jsonl")
+_VARIABLES = "ray_kwargs.ray_init.runtime_env.env_vars"
 LAUNCH_FOLDER_VARIABLE = "BRORL_LAUNCH_FOLDER"
+RECIPE_KEY = f"{_VARIABLES}.BRORL_RECIPE"
 
 
-def record_launch_folder(config: DictConfig) -> None:
-    """For the trainer, which on a cluster runs in another folder."""
-    key = f"ray_kwargs.ray_init.runtime_env.env_vars.{LAUNCH_FOLDER_VARIABLE}"
-    OmegaConf.update(config, key, os.getcwd(), force_add=True)
+def record_launch(config: DictConfig) -> None:
+    """For the trainer, which sees no flags, and on a cluster runs in another folder."""
+    OmegaConf.update(config, f"{_VARIABLES}.{LAUNCH_FOLDER_VARIABLE}", os.getcwd(), force_add=True)
+    names = [name for name in chosen_recipes(config.hydra.overrides.task) if name not in OVERLAYS]
+    OmegaConf.update(config, RECIPE_KEY, ",".join(names), force_add=True)
 
 
 def path_problems(config: DictConfig) -> Iterator[str]:

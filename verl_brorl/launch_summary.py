@@ -12,7 +12,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
 from verl_brorl.config import expert_loss_name, filter_metric, load_settings
-from verl_brorl.recipe_loader import OVERLAYS, flattened, recipe_values, recipes_in
+from verl_brorl.recipe_loader import OVERLAYS, chosen_recipes, flattened, recipe_values
 from verl_brorl.settings import Settings
 
 _RESET = "brorl.reference_reset_every"
@@ -31,7 +31,7 @@ def launch_summary(config: DictConfig) -> str:
 def summary_of(config: DictConfig, flags: Sequence[str], without_recipe: DictConfig) -> str:
     settings, actor = load_settings(config), config.actor_rollout_ref.actor
     overrides = OverridesParser.create().parse_overrides(list(flags))
-    names = [name for flag in overrides if flag.key_or_group == "recipe" for name in recipes_in(flag)]
+    names = chosen_recipes(flags)
     given = set(flattened({flag.key_or_group: flag.value() for flag in overrides}))
     of_plugin, recipe = recipe_values(["plugin"]), ", ".join(names) or "from your config"
     values = recipe_values(name for name in names if name not in OVERLAYS)

@@ -6,6 +6,7 @@ from importlib import import_module, resources
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
@@ -24,6 +25,12 @@ RECIPES: dict[str, DictConfig] = {
 def recipes_in(flag: Override) -> list[str]:
     value = flag.value()
     return [str(name) for name in (value if isinstance(value, list) else [value]) if name is not None]
+
+
+def chosen_recipes(flags: Iterable[str]) -> list[str]:
+    """Hydra records no choice for a list of recipes."""
+    overrides = OverridesParser.create().parse_overrides(list(flags))
+    return [name for flag in overrides if flag.key_or_group == "recipe" for name in recipes_in(flag)]
 
 
 def recipe_values(names: Iterable[str]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Resumes through main_ppo: with other settings and data, after a kill or a full disk, and from the first release."""
+"""Resumes through main_ppo: with other settings and data, after a kill or a full disk, and from each release."""
 
 import math
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support import tiny
+from support import adaptive, tiny
 from support.oracle import PLAIN_SGD, Method
 from verl_brorl.cli import main
 from verl_brorl.run_log import read_history
@@ -79,6 +79,22 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_alone(launch, tmp_p
     assert f"To resume from {tmp_path}/global_step_1" in error
     assert checkpoints(tmp_path) == ["global_step_1"]
     assert sorted(launch(tmp_path, "grpo", *flags).metrics) == [2]
+
+
+@pytest.mark.slow
+def test_an_adaptive_run_of_the_second_release_resumes_and_reports_whole(launch, tmp_path):
+    """Its log ends with a `val_only` launch on the first checkpoint. released/README.md says how it was made."""
+    shutil.copytree(RELEASED / "adaptive", tmp_path, dirs_exist_ok=True)
+    history = read_history(tmp_path)
+    assert (list(history.steps), {count.samples for count in history.validations[1]}) == ([1, 2], {2, 4})
+    method, actor = adaptive.METHOD, "actor_rollout_ref.actor"
+    flags = (*PLAIN_SGD, *adaptive.FLAGS, f"{actor}.optim.lr={method.rate}", f"{actor}.ppo_mini_batch_size=4")
+    data = adaptive.save_steps(tmp_path / "train.parquet", *[adaptive.MIXED] * 3)
+    run = launch(tmp_path, "adaptive", *flags, data, "trainer.total_training_steps=3")
+    assert (list(run.metrics), run.metrics[3]["brorl/grow/cap"]) == ([3], 32)
+    assert method.error(run, 3, mini_batches=2, n=adaptive.N) < 1e-4
+    assert list(read_history(tmp_path).steps) == [1, 2, 3]
+    assert main(["report", str(tmp_path), "--out", str(tmp_path / "report.html")]) == 0
 
 
 def test_a_run_of_the_first_release_resumes_and_reports(launch, tmp_path, capsys):

@@ -18,6 +18,7 @@ from verl_brorl.errors import UsageError
 from verl_brorl.rows import TRAIN, Sampler, parse_key
 from verl_brorl.settings import Settings
 from verl_brorl.training import checkpoint_folders as folders
+from verl_brorl.training import ownership
 from verl_brorl.training.checkpoint_folders import STATE_FILE, mend_marker
 
 logger = logging.getLogger(__name__)
@@ -46,7 +47,21 @@ class Checkpoints(PPOTrainer):
         return f"To resume from {folders.step_folder(self._run_folder, step)}, run the same command{flag}."
 
     def _state_to_save(self) -> dict[str, Any]:
-        return {"sampler": self.replay_buffer.state_dict()}
+        return {"sampler": self.replay_buffer.state_dict(), "identity": ownership.identity(self.config)}
+
+    def _setup(self) -> None:
+        if not self.config.trainer.val_only:  # which saves nothing, and may run beside the trainer
+            self._lock = ownership.lock(self._run_folder)
+        ownership.require_same_run(self.config)
+        super()._setup()
+
+    def _init_dataloader(self) -> None:
+        """verl saves and validates after its last step, if it knows which that is and has any `save_freq`."""
+        super()._init_dataloader()
+        trainer = self.config.trainer
+        self.total_training_steps: int = min(self.total_training_steps, trainer.total_epochs * self.steps_per_epoch)
+        if trainer.save_freq <= 0:
+            trainer.save_freq = self.total_training_steps
 
     def _save_checkpoint(self) -> None:
         # Megatron cannot load an optimiser that was saved before its first step.

@@ -38,7 +38,7 @@ def agree_on_paths(config: DictConfig) -> None:
         base = os.getenv(LAUNCH_FOLDER_VARIABLE, os.getcwd())
         if changed := anchor_paths(config, base):
             logger.info("The nodes' working folders differ, so these start from %s: %s", base, ", ".join(changed))
-    if config.trainer.save_freq > 0:
+    if not config.trainer.val_only:
         _warn_unless_shared(nodes, Path(config.trainer.default_local_dir).absolute())
 
 

@@ -16,7 +16,7 @@ from verl.workers.engine_workers import ActorRolloutRefWorker
 from verl_brorl.training.inference import Findings, Pass
 from verl_brorl.training.micro_batches import LOSS_IGNORES_CUT, PackingWorker
 from verl_brorl.training.model_inputs import UpdateWork, for_update
-from verl_brorl.training.optimizer_settings import apply_settings, group_settings, peak_rate
+from verl_brorl.training.optimizer_settings import group_settings, restore_settings
 from verl_brorl.training.reference_files import load_shards, save_shards
 from verl_brorl.training.shards import check_match, copy_shards, local_shards, verify_copy
 from verl_brorl.training.store import repack_positions
@@ -66,11 +66,8 @@ class ModelWorker(ActorRolloutRefWorker):
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def restore_configured_optimizer(self, updates: int) -> tuple[float | None, float | None]:
-        """After `load_checkpoint`. Returns the peak learning rate that was loaded, and the one that now applies."""
-        engine = self.actor.engine
-        loaded = peak_rate(engine.optimizer)
-        apply_settings(engine.optimizer, engine.lr_scheduler, self._configured_optimizer, updates)
-        return loaded, peak_rate(engine.optimizer)
+        """After `load_checkpoint`."""
+        return restore_settings(self.actor.engine, self._configured_optimizer, updates)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def check_reference_matches(self) -> None:

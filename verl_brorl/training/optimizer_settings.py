@@ -21,6 +21,13 @@ def peak_rate(optimizer: Any) -> float | None:
     return next((group[name] for group in group_settings(optimizer) for name in _PEAK_RATES if name in group), None)
 
 
+def restore_settings(engine: Any, configured: GroupSettings, updates: int) -> tuple[float | None, float | None]:
+    """Returns the peak learning rate that was loaded, and the one that now applies."""
+    loaded = peak_rate(engine.optimizer)
+    apply_settings(engine.optimizer, engine.lr_scheduler, configured, updates)
+    return loaded, peak_rate(engine.optimizer)
+
+
 def apply_settings(optimizer: Any, scheduler: Any, configured: GroupSettings, updates: int) -> None:
     """Puts the schedule where it is after `updates` steps. An unknown scheduler keeps the loaded settings."""
     is_megatrons = getattr(scheduler, "override_opt_param_scheduler", False)
