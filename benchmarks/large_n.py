@@ -16,8 +16,8 @@ HERE = Path(__file__).absolute().parent
 sys.path.append(str(HERE.parent / "tests"))
 
 from support import engines, tiny  # noqa: E402
-from support.launcher import SUPPORT, Launcher, forked_python  # noqa: E402
-from verl_brorl.local_ray import private_ray  # noqa: E402
+from support.launcher import SUPPORT, Launcher  # noqa: E402
+from verl_brorl.local_ray import forked_python, private_ray  # noqa: E402
 
 N = 512
 PLUGIN, STOCK = "[plugin,cpu]", "cpu"

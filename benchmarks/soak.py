@@ -19,6 +19,7 @@ import psutil
 sys.path.append(str(Path(__file__).absolute().parents[1] / "tests"))
 
 from support import launcher, tiny
+from verl_brorl.local_ray import forked_python
 from verl_brorl.run_log import read_history
 
 VALIDATE_EVERY, SAVE_EVERY = 10, 5
@@ -90,7 +91,7 @@ def main():
     options = parser.parse_args()
     print("Each figure is followed by its change in the first and in the second half of the remaining steps.")
     launcher.TIME_LIMIT_S += 10 * options.steps
-    with tempfile.TemporaryDirectory(dir="/tmp") as name, launcher.forked_python(folder := Path(name)) as python:
+    with tempfile.TemporaryDirectory(dir="/tmp") as name, forked_python(folder := Path(name)) as python:
         launch, run = launcher.Launcher(python, tiny.save_inputs(folder)), folder / "run"
         soak(launch, run, options.steps, options.kills, random.Random(options.seed), options.flags)
         history, checkpoints = read_history(run), [path.name for path in run.glob("global_step_*")]

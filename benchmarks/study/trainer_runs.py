@@ -20,7 +20,8 @@ from verl_brorl.output_files import write_whole
 
 sys.path.append(str(Path(__file__).absolute().parents[2] / "tests"))
 
-from support.launcher import forked_python, read_lines
+from support.launcher import read_lines
+from verl_brorl.local_ray import forked_python
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from support import tiny
-from support.launcher import Launcher, forked_python
+from support.launcher import Launcher
+from verl_brorl.local_ray import forked_python
 
 
 @pytest.fixture(scope="session")

@@ -102,10 +102,8 @@ def run_pipeline(launch, tmp_path, bubblewrap):
 
 def table(path):
     """The benchmarks of each model."""
-    benchmarks = {}
-    for row in csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines()):
-        benchmarks.setdefault(row["model"], set()).add(row["benchmark"].rpartition("/")[2])
-    return benchmarks
+    rows = csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines())
+    return {row["model"]: {name for name, score in row.items() if score} for row in rows}
 
 
 def trained(tmp_path, name):
@@ -117,7 +115,7 @@ def test_brorl(run_pipeline, tmp_path):
     models = table(tmp_path / "brorl.csv")
     assert trained(tmp_path, "brorl_fsdp")
     assert list(models) == ["prorl_v2", "brorl_fsdp"]
-    assert models["prorl_v2"] == models["brorl_fsdp"] > MATH | {"taco"}
+    assert models["prorl_v2"] == models["brorl_fsdp"] > MATH | {"taco", "reasoning_gym"}
 
 
 def test_rl_plus(run_pipeline, tmp_path):

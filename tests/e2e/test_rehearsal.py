@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from support import tiny
-from support.families import save_family
+from support.families import save_family, template_of
 from support.launcher import SUPPORT, TIME_LIMIT_S
 from support.manual import ROOT
 from verl_brorl.cli import main
@@ -97,7 +97,7 @@ def test_every_example_passes(rehearse, script):
     assert ("megatron and vllm by the CPU back end" in screen) == ("megatron" in script)
     assert "WARNING" not in screen
     if script == "adaptive_fsdp.sh":
-        assert "about 8,192 a step with growth, from 4,096 to 262,144; 320 a validation (16 for each prompt)" in screen
+        assert "about 8,192 a step with growth, from 4,096 to 16,384; 320 a validation (16 for each prompt)" in screen
 
 
 @slow
@@ -119,6 +119,12 @@ def test_the_users_own_parts_in_an_async_mode_with_lora_and_a_real_vocabulary(re
     assert "It pays a right answer of renamed (0.9, against 0.1 for a wrong one)." in screen
     assert re.search(r"in colocate_async mode with maxrl and the loss vanilla, with \d experts", screen)
     assert "WARNING: 200 of 200 prompts tried of data.train_files are over data.max_prompt_length=64" in screen
+
+
+@slow
+def test_a_mixture_of_experts_without_sdpa(rehearse, shared):
+    save_family("gpt_oss", shared / "gpt_oss", template_of("qwen2_5"))
+    assert "a resume and a second step" in rehearse("grpo", SMALL_VOCABULARY, family="gpt_oss")
 
 
 @slow

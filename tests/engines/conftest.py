@@ -7,7 +7,8 @@ import pytest
 
 from support import tiny
 from support.engines import ENVIRONMENT
-from support.launcher import Launcher, forked_python
+from support.launcher import Launcher
+from verl_brorl.local_ray import forked_python
 
 # For the tests that run an engine in this process. verl and vLLM choose their platforms as they load.
 os.environ |= ENVIRONMENT | {"VERL_PLATFORM": "cpu", "GLOO_SOCKET_IFNAME": "lo"}

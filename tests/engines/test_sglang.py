@@ -8,9 +8,9 @@ import pytest
 
 from support import adaptive
 from support.engines import ENVIRONMENT, FSDP1_ON_TWO_RANKS, NO_CPU_PREFLIGHT, SGLANG
-from support.launcher import Launcher, forked_python, wait_until
+from support.launcher import Launcher, wait_until
 from support.oracle import PLAIN_SGD
-from verl_brorl.local_ray import private_ray
+from verl_brorl.local_ray import forked_python, private_ray
 from verl_brorl.rollout.context import context_of
 
 pytestmark = pytest.mark.e2e

@@ -31,7 +31,7 @@ class CpuCritic(CpuEngine, FSDPEngineWithValueHead):
             model.local_path,
             config=model.hf_config,
             dtype=PrecisionType.to_dtype(self.engine_config.model_dtype or "fp32"),
-            attn_implementation=model.override_config.get("attn_implementation", "sdpa"),
+            attn_implementation=model.override_config.get("attn_implementation"),
             trust_remote_code=model.trust_remote_code,
         )
         apply_monkey_patch(module, use_remove_padding=model.use_remove_padding)

@@ -21,7 +21,7 @@ from verl_brorl.cpu.platform import share_cores
 class CpuEngine(FSDPEngineWithLMHead):
     def _build_module(self) -> torch.nn.Module:
         if "attn_implementation" not in self.model_config.override_config:
-            self.model_config.hf_config._attn_implementation = "sdpa"  # verl's default is flash-attn
+            self.model_config.hf_config._attn_implementation = None  # sdpa where there is one, not verl's flash-attn
         module = super()._build_module()
         share_cores(module, dist.get_world_size())
         return module

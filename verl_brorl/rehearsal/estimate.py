@@ -6,6 +6,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from verl_brorl.config import filter_metric, has_own_reference, load_settings, uses_lora
+from verl_brorl.methods.ration import MOST_BUDGETS
 from verl_brorl.rehearsal.real_model import ModelSizes
 
 GIB = 2**30
@@ -61,6 +62,7 @@ def estimate(config: DictConfig, model: ModelSizes, critic: ModelSizes | None = 
     rollouts = usual = most = config.data.train_batch_size * rollout.n
     if settings.grow.max_n:
         most = config.data.train_batch_size * settings.grow.max_n
+        most = min(int(rollouts * (1 + MOST_BUDGETS * settings.grow.budget)), most)
         usual = min(round(rollouts * (1 + settings.grow.budget)), most)
     if filter_metric(config):
         most *= settings.rollout.max_prompts_factor

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 FOLDER_VARIABLE = "BRORL_REHEARSAL_FOLDER"
-Observation = TypeVar("Observation", "DataSet", "RewardTrial", "Failure")
+Observation = TypeVar("Observation", "DataSet", "RewardTrial", "ExpertPlaces", "Failure")
 
 
 @dataclass
@@ -33,11 +33,18 @@ class RewardTrial:
 
 
 @dataclass
+class ExpertPlaces:
+    """Of one job. In the async modes, its group may end after the last step."""
+
+    counts: dict[str, int]  # by what became of them
+
+
+@dataclass
 class Failure:
     cause: str
 
 
-def record(observation: DataSet | RewardTrial | Failure) -> None:
+def record(observation: DataSet | RewardTrial | ExpertPlaces | Failure) -> None:
     with _file(Path(os.environ[FOLDER_VARIABLE]), type(observation)).open("a") as file:
         file.write(json.dumps(asdict(observation)) + "\n")
 

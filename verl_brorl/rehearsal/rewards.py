@@ -61,7 +61,9 @@ def verdicts(trials: Sequence[RewardTrial]) -> list[str]:
         scores = f"{_best(example):g}, against {example.wrong:g} for a wrong one"
         sentences.append(f"It pays a right answer of {_some(paid)} ({scores}).")
     if lenient := {trial.source: trial for trial in trials if trial.wrong_counts_as_right}:
-        sentences.append(f"WARNING: a wrong answer of {_some(lenient)} counts as right. Return acc beside the score.")
+        sentences.append(
+            f"WARNING: a wrong answer of {_some(lenient)} counts as right. Raise brorl.right_at, or return acc."
+        )
     if by_loop := {trial.source: trial for trial in trials if trial.wrong is None}:
         sentences.append(f"Not shown for {_some(by_loop)}, whose agent loop scores its own rollouts.")
     if unknown := {source: 0 for source in by_source if source not in paid and source not in by_loop}:

@@ -51,12 +51,13 @@ register_rollout("rehearsal", BriefReplica)
 class BriefExperts(ExpertRows):
     """A trace is measured and scored whole, and only its start is trained on."""
 
-    def _expert(self, job: Job, number: int, unanswered: AgentLoopOutput, candidate: Candidate) -> Trajectory:
+    def _for_training(
+        self, job: Job, unanswered: AgentLoopOutput, candidate: Candidate, scored: Trajectory
+    ) -> Trajectory:
         log_probs = candidate.teacher_log_probs and candidate.teacher_log_probs[:TOKENS]
-        start = dataclasses.replace(candidate, token_ids=candidate.token_ids[:TOKENS], teacher_log_probs=log_probs)
-        expert = super()._expert(job, number, unanswered, start)
-        expert.turns = super()._expert(job, number, unanswered, candidate).turns
-        return expert
+        start = Candidate(candidate.token_ids[:TOKENS], candidate.mask[:TOKENS], candidate.num_turns, log_probs)
+        brief = self._expert(job, scored.rows[0].number, unanswered, start)
+        return dataclasses.replace(scored, rows=brief.rows, fields=brief.fields)
 
 
 class WatchedRewards(RewardPool):
@@ -79,6 +80,7 @@ class Worker(RolloutWorker):
         generator, self._rewards = self._generator, WatchedRewards(self._rewards)
         self._experts = self._experts and BriefExperts(generator, self._rewards)
         self._encoder = TraceEncoder(generator.tokenizer, generator.model_config.generation_config)
+        self._right_at = generator.config.brorl.right_at
         self._overwritten = {"score", "acc", filter_metric(generator.config) or "acc"}
 
     async def _generate(self, job: Job, outcome: Outcome) -> list[Trajectory]:
@@ -90,6 +92,8 @@ class Worker(RolloutWorker):
         trajectories = await super()._generate(job, outcome)
         if outcome.first_fault:
             raise UsageError(f"On a row of {job.prompt.get('data_source')}, {outcome.first_fault}")
+        if outcome.experts:
+            observations.record(observations.ExpertPlaces(dict(outcome.experts)))
         rollouts = [each for each in trajectories if not each.rows[0].is_expert]
         for rollout in rollouts:
             reward = _sound(job, rollout.reward)
@@ -104,7 +108,8 @@ class Worker(RolloutWorker):
         """A wrong rollout keeps the reward's own score, so that the estimator meets a negative one here too."""
         if not (is_right or reward.is_right):
             return reward
-        return Reward(float(is_right), reward.info | dict.fromkeys(self._overwritten & reward.info.keys(), is_right))
+        score = max(reward.score + 1, self._right_at) if is_right else reward.score - 1
+        return Reward(score, reward.info | dict.fromkeys(self._overwritten & reward.info.keys(), score), is_right)
 
     async def _try_reward(self, job: Job, rollout: Trajectory, traces: list[str]) -> None:
         source, turn = str(job.prompt.get("data_source")), rollout.turns[-1]

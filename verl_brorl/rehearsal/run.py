@@ -1,5 +1,7 @@
 """One rehearsal: the twin, two launches of the real `main_ppo` in a private Ray, and what they have shown."""
 
+import copy
+import io
 import json
 import math
 import shlex
@@ -8,8 +10,10 @@ import subprocess
 import tempfile
 import time
 import warnings
+from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
@@ -24,7 +28,7 @@ from verl_brorl.rehearsal import observations, rewards
 from verl_brorl.rehearsal.estimate import estimate
 from verl_brorl.rehearsal.failures import shortened
 from verl_brorl.rehearsal.miniature import Miniature
-from verl_brorl.rehearsal.observations import DataSet, Failure, RewardTrial
+from verl_brorl.rehearsal.observations import DataSet, ExpertPlaces, Failure, RewardTrial
 from verl_brorl.rehearsal.real_model import ModelSizes, local_or_hub, read_config
 from verl_brorl.rehearsal.screen import Result, screen
 from verl_brorl.rehearsal.twin import save_twin
@@ -54,12 +58,14 @@ def rehearse(real: DictConfig) -> str:
         sizes = [ModelSizes.of(configs[part], node.trust_remote_code) for part, node in nodes.items()]
         miniature = Miniature(real, folder)
         steps, verdicts = _train(real, miniature, folder)
+        experts = _experts_used(real, folder)
         training, validation = observations.read(folder, DataSet)[:2]
     result = Result(
         time.monotonic() - started,
         (sizes[0].parameters, twins[0]),
         int(context) if context < math.inf else None,
         steps,
+        experts,
         training,
         validation,
         verdicts,
@@ -70,14 +76,18 @@ def rehearse(real: DictConfig) -> str:
 def _check_as_verl_would(real: DictConfig) -> bool:
     """What the real launch would refuse, and the miniature hides. Returns whether the run has a critic."""
     node, row = real.actor_rollout_ref, real.data.max_prompt_length + real.data.max_response_length
+    row = min(row, node.rollout.max_model_len or row)
     if OmegaConf.is_missing(node.rollout, "name"):
         raise UsageError("The command names no rollout server. Add actor_rollout_ref.rollout.name=vllm.")
     with warnings.catch_warnings(action="ignore"):
         has_critic = need_critic(real)
     try:
         omega_conf_to_dataclass(node.rollout)
-        with suppress(ImportError):  # its last check, of LoRA's rank, imports vLLM
-            validate_config(real, need_reference_policy(real), has_critic)
+        # Its check of LoRA's rank imports vLLM, which this machine need not have.
+        checked = copy.deepcopy(real)
+        checked.actor_rollout_ref.rollout.name = node.rollout.name if find_spec("vllm") else "cpu"
+        with redirect_stdout(io.StringIO()):
+            validate_config(checked, need_reference_policy(real), has_critic)
     except Exception as error:  # verl asserts, and Hydra wraps that
         raise UsageError(f"verl refuses the command: {error.__cause__ or error}") from error
     sharing = max(
@@ -119,16 +129,18 @@ def _train(real: DictConfig, miniature: Miniature, folder: Path) -> tuple[list[M
             verdicts = rewards.verdicts(observations.read(folder, RewardTrial))
         if real.trainer.val_only:
             return [], verdicts
-        _require_update(real, first)
         print("Rehearsing: a resume and a second step ...", flush=True)
         second = _launch(python, folder, env, step=2)
-        _require_update(real, second)
-    if real.brorl.expert.key and not any(step["brorl/expert/used"] for step in (first, second)):
-        reasons = [
-            f"{first[name]:.0f} {kind}: {cure}" for kind, cure in CURES.items() if first[name := f"brorl/expert/{kind}"]
-        ]
-        raise UsageError(f"No trace of the column {real.brorl.expert.key} could be used. {'; '.join(reasons)}.")
+    _require_update(real, [first, second])
     return [first, second], verdicts
+
+
+def _experts_used(real: DictConfig, folder: Path) -> int:
+    places = sum((Counter(each.counts) for each in observations.read(folder, ExpertPlaces)), Counter())
+    if places and not places["used"]:
+        reasons = [f"{places[kind]} {kind}: {cure}" for kind, cure in CURES.items() if places[kind]]
+        raise UsageError(f"No trace of the column {real.brorl.expert.key} could be used. {'; '.join(reasons)}.")
+    return places["used"]
 
 
 def _launch(python: list[str], folder: Path, env: dict[str, str], step: int) -> Mapping[str, float]:
@@ -153,10 +165,11 @@ def _launch(python: list[str], folder: Path, env: dict[str, str], step: int) -> 
     return by_step.get(step, {})
 
 
-def _require_update(real: DictConfig, metrics: Mapping[str, float]) -> None:
-    norm = metrics.get("actor/grad_norm")
-    if not (norm and math.isfinite(norm)):
+def _require_update(real: DictConfig, steps: list[Mapping[str, float]]) -> None:
+    """In the async modes, one step may get only the groups that fail."""
+    norms = [step.get("actor/grad_norm", 0) for step in steps]
+    if not (any(norms) and all(map(math.isfinite, norms))):
         raise UsageError(
-            f"A step with right and wrong rollouts gave a gradient of norm {norm}. Check "
+            f"Steps with right and wrong rollouts gave gradients of the norms {norms}. Check "
             f"algorithm.adv_estimator={real.algorithm.adv_estimator} and the loss."
         )

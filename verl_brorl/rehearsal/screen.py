@@ -21,6 +21,7 @@ class Result:
     parameters: tuple[int, int]  # of the real model and of the twin
     context: int | None  # the real model's
     steps: list[Mapping[str, float]]  # each one's metrics
+    experts: int  # that were used
     training: DataSet
     validation: DataSet
     reward: list[str]
@@ -68,12 +69,12 @@ def _ran(real: DictConfig, result: Result) -> str:
     validated = "a validation on rows of each source"
     if not result.steps:
         return f"{validated}, and no training, as trainer.val_only asks"
-    norms = " and ".join(f"{step['actor/grad_norm']:.2g}" for step in result.steps)
-    experts = sum(step.get("brorl/expert/used", 0) for step in result.steps)
+    experts = f", with {result.experts} experts" if result.experts else ""
+    norms = " and ".join(f"{step.get('actor/grad_norm', 0):.2g}" for step in result.steps)
     return (
         f"{validated}, a step, a save, a resume and a second step, in {real.brorl.mode} mode with "
         f"{real.algorithm.adv_estimator} and the loss {real.actor_rollout_ref.actor.policy_loss.loss_mode}"
-        f"{f', with {experts:.0f} experts' * bool(experts)}. No rollout was lost, and the gradient's norm was {norms}"
+        f"{experts}. No rollout was lost, and the gradient's norm was {norms}"
     )
 
 
@@ -110,7 +111,7 @@ def _needs(real: DictConfig, needs: Estimate, validation_rows: int) -> dict[str,
         "host memory": f"{_gib(needs.host)} GiB a node, of which {_gib(needs.stored_tokens)} are a step's tokens at "
         "their longest. If short, lower data.train_batch_size",
         "disk": f"{_gib(needs.checkpoint)} GiB a checkpoint. "
-        + (saved if trainer.save_freq > 0 else "WARNING: none is saved until you set trainer.save_freq"),
+        + (saved if trainer.save_freq > 0 else "One is saved, at the end. Set trainer.save_freq to survive a crash"),
         "rollouts": f"{_rollouts(real, needs)}; {validation_rows * samples:,} a validation ({samples} for each prompt)",
     }
 
