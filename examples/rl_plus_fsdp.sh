@@ -17,8 +17,8 @@
 RECIPE=${RECIPE:-rl_plus}
 
 # The training rows bring the authors' system message, and MATH-500 has none. The template writes ours in place of
-# any, so training and validation see the same one. Like the paper's template, it ends in "<think>\n", and so the
-# reward requires </think>.
+# any, so training and validation see the same one. Like the paper's template, it ends in "<think>\n", and so a
+# response without </think> earns nothing.
 TEMPLATE=$(cat "$(dirname "$0")/rl_plus.jinja")
 
 if uses_megatron; then
@@ -31,7 +31,6 @@ fi
 train "+recipe=[$RECIPE${OVERLAY:+,$OVERLAY}]" \
     "actor_rollout_ref.model.path='$ROOT/models/Qwen2.5-Math-7B-16k'" \
     "actor_rollout_ref.model.custom_chat_template='$TEMPLATE'" \
-    +reward.custom_reward_function.reward_kwargs.require_think_end=true \
     "data.train_files='$ROOT/data/openr1.parquet'" \
     "data.val_files='$ROOT/data/math500_bare.parquet'" \
     data.filter_overlong_prompts=true \

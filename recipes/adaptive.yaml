@@ -18,6 +18,9 @@ algorithm:
     enable: false                # a group of equal rewards is neither trained on nor replaced
 
 actor_rollout_ref:
+  actor:
+    optim:
+      lr: 1.0e-6                 # verl's default, whatever the batch
   rollout:
     n: 8                         # a group's first round
 

@@ -4,6 +4,7 @@ defaults:
   - _self_
 
 brorl:
+  cut_off_is_wrong: true         # as in NeMo-RL's ProRL v2
   # ProRL v2 blog: every 200 to 500 steps. Under LoRA, or with KL turned off, there is no reference to reset
   reference_reset_every: ${brorl.with_own_reference:200}
 

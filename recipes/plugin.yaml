@@ -5,7 +5,10 @@ brorl:
   modules: []                  # Python modules that add methods of your own; see docs/contributing.md
   plan: default                # how many rollouts and experts a prompt gets
   train_fraction: 1.0          # share of the sampled rows that is trained on
+  right_at: 1.0                # a response is right if its acc, or else its score, is at least this
   cut_off_is_wrong: false      # in training, a response that the length limit ends earns nothing
+  unconfined_code: false       # let verl's own scorers run a model's text outside a sandbox
+  max_idle_steps: 20           # the run stops after this many steps in a row with nothing to learn from
   reference_reset_every: null  # steps
   rollout:
     max_in_flight: null        # null: from max_num_seqs and the number of replicas

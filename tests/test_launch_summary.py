@@ -14,9 +14,9 @@ def test_the_summary_of_adaptive_with_experts(recipe_with):
         "  recipe:        adaptive, in sync mode, with the estimator maxrl",
         "  rollouts:      N = 8 for each of 512 prompts a step; a group with no right answer and no expert grows, to "
         "at most 512; up to 4 right and as many wrong ones are trained on",
-        "  learning rate: 7.07e-07",
+        "  learning rate: 1e-06",
         "  experts:       1 from the column target, added to a group with no right answer, with the loss supervised",
-        "  rewards:       the plugin's, for math, choices, code and puzzles",
+        "  rewards:       the plugin's, for math, choices, code and puzzles; a response that is cut off is wrong",
     ]
 
 

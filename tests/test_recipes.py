@@ -81,6 +81,7 @@ def test_plugin_changes_no_hyper_parameter_and_states_the_defaults(compose):
         ("brorl", "data.train_batch_size=1 actor_rollout_ref.rollout.n=2", 1e-6 / 64, 1),
         ("brorl", "actor_rollout_ref.actor.optim.lr=5e-7 actor_rollout_ref.actor.ppo_mini_batch_size=2", 5e-7, 2),
         ("rl_plus", "", 1e-6, 64),
+        ("adaptive", "data.train_batch_size=32", 1e-6, 4),
     ],
 )
 def test_rate_and_mini_batches_follow_the_users_batch(recipe_with, recipe, flags, rate, mini_batch):

@@ -43,6 +43,7 @@ PRIVATE_NAMES = {
     "verl.workers.rollout.llm_server:LLMServerClient": """
         _acquire_server(request_id) _release_server(server_id,request_id) _vllm_request_id(request_id)
         _load_balancer""",
+    "verl.utils.dataset.multiturn_sft_dataset:MultiTurnSFTDataset": "_read_files_and_process()",
     "verl.workers.rollout.router:GlobalRequestLoadBalancer": "_servers _inflight_requests",
     "verl.workers.rollout.base": "_ROLLOUT_REGISTRY",
     "verl.workers.rollout.replica:RolloutReplica": "_server_handle _server_address",

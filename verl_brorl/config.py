@@ -15,6 +15,7 @@ from verl_brorl.settings import Settings
 
 MODES = ("sync", "colocate_async", "separate_async")
 MAX_GROUP = 65_536
+_OUR_REWARD = ("pkg://verl_brorl.rewards", "pkg://verl_brorl/rewards", "pkg://verl_brorl.rewards.scoring")
 _TOKEN_LEVEL = Estimator(None, is_verls=True)
 
 
@@ -59,6 +60,8 @@ def _refuse_out_of_range(settings: Settings) -> None:
         "mode": (settings.mode in MODES, f"one of {', '.join(MODES)}"),
         "plan": (settings.plan in PLANS, f"one of {', '.join(PLANS)} (brorl.modules may add others)"),
         "train_fraction": (0 < settings.train_fraction <= 1, "above 0 and at most 1"),
+        "right_at": (math.isfinite(settings.right_at), "a finite number"),
+        "max_idle_steps": (settings.max_idle_steps >= 1, "at least 1"),
         "reference_reset_every": (reset_every is None or reset_every >= 1, "null or at least 1"),
         "rollout.max_in_flight": (rollout.max_in_flight is None or rollout.max_in_flight >= 1, "null or at least 1"),
         "rollout.retries": (rollout.retries >= 0, "0 or more"),
@@ -103,6 +106,20 @@ def uses_lora(config: DictConfig) -> bool:
 def has_own_reference(config: DictConfig) -> bool:
     """Under LoRA, the reference is the actor without its adapter."""
     return (config.algorithm.use_kl_in_reward or config.actor_rollout_ref.actor.use_kl_loss) and not uses_lora(config)
+
+
+def uses_our_reward(config: DictConfig) -> bool:
+    function = config.reward.custom_reward_function
+    return function.path in _OUR_REWARD and function.name == "compute_score"
+
+
+def verls_scorer_service(config: DictConfig) -> bool | None:
+    """Whether verl's own reward function gets the sandbox service. None if the run does not use that function."""
+    reward, function = config.reward, config.reward.custom_reward_function
+    if function.path:
+        is_verls = function.path.replace("/", ".") == "pkg:..verl.utils.reward_score"
+        return bool((function.get("reward_kwargs") or {}).get("sandbox_fusion_url")) if is_verls else None
+    return None if reward.reward_model.enable else bool(reward.sandbox_fusion.url)
 
 
 def filter_metric(config: DictConfig) -> str | None:

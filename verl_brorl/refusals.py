@@ -29,7 +29,7 @@ from verl_brorl.config import (
     uses_lora,
 )
 from verl_brorl.errors import UsageError, nearest
-from verl_brorl.input_paths import path_problems, record_launch_folder
+from verl_brorl.input_paths import path_problems, record_launch
 from verl_brorl.launch_summary import launch_summary
 from verl_brorl.methods import ESTIMATORS, EXPERT_LOSSES
 from verl_brorl.methods.estimators import k_of_pass_at_k
@@ -61,7 +61,7 @@ class Preflight(Callback):
     """Hydra calls this before `main_ppo` does anything."""
 
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
-        record_launch_folder(config)
+        record_launch(config)
 
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
         try:
@@ -204,7 +204,9 @@ def _estimator(config: DictConfig, settings: Settings) -> Iterator[str]:
         "algorithm.use_kl_in_reward": algorithm.use_kl_in_reward,
     }
     for key, is_on in additions.items():
-        if is_on and estimator_of(config).needs_plain_rewards:
+        # verl's own stages hand an estimator no verdict, so there maxrl reads it from the reward.
+        reads_verdict = algorithm.adv_estimator == "maxrl" and stock_path_cause(config)
+        if is_on and (estimator_of(config).needs_plain_rewards or reads_verdict):
             yield (
                 f"{key} adds a term to the rewards, which algorithm.adv_estimator={algorithm.adv_estimator} cannot "
                 "take. Turn it off, or choose another estimator, such as brorl."

@@ -92,6 +92,8 @@ class Outcome:
     lost: Counter[str] = field(default_factory=Counter)  # by kind of fault
     first_fault: str | None = None
     retries: int = 0
+    grades: set[float] = field(default_factory=set)  # the values that were compared with brorl.right_at
+    unfinished: int = 0  # rollouts that earned nothing for that reason
     experts: Counter[str] = field(default_factory=Counter)  # places, by what became of them
     expert_notes: dict[str, str] = field(default_factory=dict)  # one example of each refusal
 
@@ -105,6 +107,8 @@ class Outcome:
         self.lost = self.lost + other.lost  # not in place: another thread may be reading it
         self.first_fault = self.first_fault or other.first_fault
         self.retries += other.retries
+        self.grades |= other.grades
+        self.unfinished += other.unfinished
         self.experts += other.experts
         self.expert_notes |= other.expert_notes
 
@@ -132,6 +136,7 @@ class Group:
     rounds: int = 0  # started so far
     size: int = 0  # the rollouts and experts of those rounds, lost ones included
     cap: int = 0  # the size up to which the plan lets it grow
+    is_rationed: bool = False  # its step could not afford the size that its plan asked for
     done: bool = False
     domain: str = "other"  # the prompt's ability
 

@@ -49,7 +49,10 @@ class Settings:
     modules: list[str] = field(default_factory=list)
     plan: str = "default"
     train_fraction: float = 1.0
+    right_at: float = 1.0
     cut_off_is_wrong: bool = False
+    unconfined_code: bool = False
+    max_idle_steps: int = 20
     reference_reset_every: int | None = None
     rollout: RolloutSettings = field(default_factory=RolloutSettings)
     grow: GrowSettings = field(default_factory=GrowSettings)

@@ -30,7 +30,7 @@ score() {
     for table in math_benchmarks_bare other_benchmarks; do
         verl-brorl evaluate "$1" $table.parquet --out "$ROOT/eval/$table/$2" \
             --samples 5 --temperature 0.6 --max-tokens 8192 --chat-template "$EXAMPLES/rl_plus.jinja" \
-            --require-think-end --engine-kwargs '{"data_parallel_size": 8}'
+            --engine-kwargs '{"data_parallel_size": 8}'
     done
 }
 

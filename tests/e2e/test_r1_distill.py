@@ -12,18 +12,20 @@ from support.launcher import SUPPORT
 pytestmark = [pytest.mark.e2e, pytest.mark.slow]
 
 MULTI_TURN = "actor_rollout_ref.rollout.multi_turn"
-CONTEXT, TEMPLATE_TOKENS = 200, 5
+CONTEXT, TEMPLATE_TOKENS = 200, 3
+# The prompts that fill the context get no <think>, so that being cut off is all that can be wrong there.
+TEMPLATE = R1_STYLE.replace("<think>\n", "{% if 'xxx' not in messages[0].content %}<think>\n{% endif %}")
 
 
 def save_inputs(folder):
-    model = save_family_twin("r1_distill", folder / "model", R1_STYLE, vocab_size=400, max_position_embeddings=CONTEXT)
+    model = save_family_twin("r1_distill", folder / "model", TEMPLATE, vocab_size=400, max_position_embeddings=CONTEXT)
     # The ids beyond the tokenizer's stop a response too, so turns are short. They decode to nothing.
     stops = json.loads((model / "generation_config.json").read_text())["eos_token_id"]
     (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [*stops, *range(270, 400)]}))
-    rows = [tiny.problem(number, agent_name="tool_agent") for number in range(2)]
-    # These leave room for one token. Every response holds their gold, so only being cut off can make it wrong.
+    gold = {"ground_truth": "", "style": "rule"}  # every response holds it
+    rows = [tiny.problem(n, agent_name="tool_agent", reward_model=gold, target="</think>1") for n in range(2)]
+    # These leave room for one token.
     prompt = [{"role": "user", "content": "x" * (CONTEXT - TEMPLATE_TOKENS - 1)}]
-    gold = {"ground_truth": "", "style": "rule"}
     rows += [
         tiny.problem(number, agent_name="single_turn_agent", prompt=prompt, reward_model=gold) for number in (2, 3)
     ]
@@ -47,6 +49,7 @@ def test_rl_plus_with_a_tool_and_a_short_context(launch, tmp_path):
     with_tool = [row for row in rollouts if "+1" in row["input"]]
     assert {row["input"] for row in with_tool} == {f"{R1_USER}{n}+1{R1_ASSISTANT}<think>\n" for n in range(2)}
     assert [f"{R1_OUTPUT}sum=42{R1_OUTPUT_END}" in row["output"] for row in with_tool] == [True] * 30
+    assert [row["correct"] for row in with_tool] == ["</think>" in row["output"] for row in with_tool] != [True] * 30
     at_the_end = [row for row in rollouts if "xxx" in row["input"]]
     assert {row["correct"] for row in at_the_end if row["output"]} == {False}
     assert any(row["correct"] for row in at_the_end)

@@ -56,6 +56,36 @@ def test_a_student_with_other_tokens_gets_the_traces_alone_and_check_sees_a_misf
     assert "more or fewer tokens than log-probabilities" in capsys.readouterr().out
 
 
+def test_a_response_that_never_closes_the_thinking_of_its_prompt_earns_nothing(rows):
+    tiny.save_model(Path("model"))
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens(["<think>"])
+    tokenizer.save_pretrained("model")
+    model = tiny.make_model()
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model.save_pretrained("model")
+    Path("thinks.jinja").write_text(R1_TEMPLATE)
+    command = [
+        "evaluate",
+        "model",
+        "data.parquet",
+        "--samples",
+        "16",
+        "--temperature",
+        "1",
+        "--max-tokens",
+        "8",
+        *REWARD,
+    ]
+    assert (
+        main([*command, "--out", "plain"]) == main([*command, "--out", "open", "--chat-template", "thinks.jinja"]) == 0
+    )
+    golds = [row["reward_model"]["ground_truth"] for row in rows("data.parquet")]
+    assert any(row["correct"] for row in rows("plain/responses.parquet"))
+    answering = [row for row in rows("open/responses.parquet") if golds[row["row"]] in row["response"]]
+    assert {(row["correct"], row["score"]) for row in answering} == {(False, 0)}
+
+
 def test_new_weights_in_the_same_folder_are_another_model(teacher, capsys):
     os.utime("model/model.safetensors", (0, 0))
     assert main(["evaluate", "model", "data.parquet", "--out", "teacher"]) == 2

@@ -15,9 +15,9 @@ from verl_brorl.training.row_advantages import advantages_of
 from verl_brorl.training.store import TrainRow
 
 
-def in_the_plugin(name, groups, right_above=0, **options):
+def in_the_plugin(name, groups, right_at=1, **options):
     rows = [
-        TrainRow(str(uid), number, 0, 1, 1, 1, 2, 1, 0, 0, reward=reward, correct=reward > right_above)
+        TrainRow(str(uid), number, 0, 1, 1, 1, 2, 1, 0, 0, reward=reward, correct=reward >= right_at)
         for uid, rewards in enumerate(groups)
         for number, reward in enumerate(rewards)
     ]
@@ -38,11 +38,17 @@ def as_a_drop_in(name, groups, **options):
 
 @pytest.mark.parametrize("advantages", [in_the_plugin, as_a_drop_in])
 def test_maxrl(advantages):
-    groups = [[1] + [0] * 511, [0, 0, 0], [1, 1], [0.5, 2, 0.25, 0]]
+    groups = [[1] + [0] * 511, [0, 0, 0], [1, 1], [0, 1, 1, 0, 0]]
     expected = [(reward - fmean(group)) / (fmean(group) + 1e-6) for group in groups for reward in group]
-    assert advantages("maxrl", groups) == pytest.approx(expected, rel=1e-6)
-    with pytest.raises(UsageError, match=r"maxrl.* needs rewards of 0 or more, and one is -1\b"):
-        advantages("maxrl", [[1, 0], [-1, -1]])
+    for wrong, right in (0, 1), (0.05, 1), (-1, 1), (0.3, 7):
+        rewards = [[right if reward else wrong for reward in group] for group in groups]
+        assert advantages("maxrl", rewards) == pytest.approx(expected, rel=1e-6, abs=1e-12)
+
+
+@pytest.mark.parametrize("advantages", [in_the_plugin, as_a_drop_in])
+def test_maxrl_also_ranks_the_rows_of_each_kind(advantages):
+    groups = [[1.5, 1, 0.25, -0.75], [0.5, -2, 0]]
+    assert advantages("maxrl", groups) == pytest.approx([1.25, 0.75, -0.5, -1.5, 1, -1.5, 0.5], abs=1e-5)
 
 
 def over_all_subsets(rewards, k):
@@ -63,12 +69,12 @@ def test_pass_at_k(advantages, k):
     assert advantages("pass_at_k", groups, **{"pass_at_k": k} if k else {}) == pytest.approx(expected, abs=1e-6)
 
 
-def test_pass_at_k_reads_acc_where_it_can_and_otherwise_refuses_partial_credit():
-    assert in_the_plugin("pass_at_k", [[1, 0.1, 0]], right_above=0.5, pass_at_k=2) == pytest.approx(
-        over_all_subsets([1, 0, 0], 2)
-    )
-    with pytest.raises(UsageError, match=r"reward of 0\.1 .* \+recipe=plugin"):
-        as_a_drop_in("pass_at_k", [[1, 0.1, 0]], pass_at_k=2)
+def test_without_a_verdict_a_reward_is_right_from_right_at_on():
+    expected = pytest.approx(over_all_subsets([1, 0, 0], 2))
+    assert as_a_drop_in("pass_at_k", [[1, 0.1, 0]], pass_at_k=2) == expected
+    assert as_a_drop_in("pass_at_k", [[0.9, 0.8, 0]], pass_at_k=2, right_at=0.9) == expected
+    with pytest.raises(UsageError, match="use_kl_in_reward hides"):
+        as_a_drop_in("maxrl", [[0.999, 0]], use_kl_in_reward=True)
 
 
 @pytest.mark.parametrize("k", [0, 4, 1.5, "2", True])

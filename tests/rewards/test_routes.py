@@ -2,12 +2,13 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from support.fusion import fusion_service
 from verl_brorl.errors import UsageError
-from verl_brorl.rewards import compute_score, scorers
+from verl_brorl.rewards import compute_score
 
 TESTS = json.dumps({"inputs": ["1\n", "2\n", "3\n", "4\n"], "outputs": ["1\n", "4\n", "9\n", "16\n"]})
 SQUARE, ECHO = "```python\nprint(int(input()) ** 2)\n```", "```python\nprint(input())\n```"
@@ -85,9 +86,67 @@ def test_verls_scorer_uses_the_service_that_verls_key_names(service, recipe_with
     assert (outcome["score"], outcome["acc"], len(service.requests)) == (0.25, 0, 4)
 
 
-def test_verls_scorer_without_a_service_is_warned_of(recipe_with, caplog):
-    from verl_brorl.rewards.scoring import require_scorable
+def launch_with(config, source):
+    import datasets
 
-    scorers._warn_of_unconfined_code.cache_clear()
-    require_scorable("taco", TESTS, scorers={"taco": "verl"})
-    assert "unconfined" in caplog.text
+    from verl_brorl.config import load_settings
+    from verl_brorl.training.scorable_rows import hand_over_settings, require_scorable_rows
+
+    table = datasets.Dataset.from_list([{"data_source": source, "reward_model": {"ground_truth": TESTS}}])
+    hand_over_settings(config, load_settings(config))
+    require_scorable_rows(config, [SimpleNamespace(dataframe=table)])
+
+
+FUNCTION, URL = "reward.custom_reward_function", "reward.sandbox_fusion.url=http://127.0.0.1:9"
+
+
+@pytest.mark.parametrize(
+    ("flags", "source"),
+    [
+        ("plugin", "taco"),
+        ("plugin reward.reward_manager.name=rate_limited", "apps"),
+        (f"plugin {URL}", "numina_olympiads"),
+        (f"plugin {URL} {FUNCTION}.path=pkg://verl.utils.reward_score {FUNCTION}.name=default_compute_score", "taco"),
+        (f"brorl {FUNCTION}.reward_kwargs.scorers.taco=verl", "taco"),
+        (f"brorl {URL} {FUNCTION}.reward_kwargs.scorers.numina_cn_k12=verl", "numina_cn_k12"),
+    ],
+)
+def test_a_launch_that_would_run_the_models_text_unconfined_is_refused(recipe_with, flags, source):
+    with pytest.raises(UsageError, match=rf"verl's scorer of {source} .* brorl\.unconfined_code=true"):
+        launch_with(recipe_with(*flags.split()), source)
+    launch_with(recipe_with(*flags.split(), "brorl.unconfined_code=true"), source)
+
+
+def test_a_service_confines_verls_scorer_of_code(recipe_with):
+    launch_with(recipe_with("plugin", URL), "taco")
+    with pytest.raises(UsageError, match="does not know the data_source sums"):
+        launch_with(recipe_with("plugin", URL), "sums")
+
+
+def test_the_reward_itself_runs_nothing_unconfined(tmp_path):
+    program = f"```python\nopen({str(tmp_path / 'ran')!r}, 'w')\n```"
+    with pytest.raises(UsageError, match="--unconfined-code"):
+        compute_score("taco", program, TESTS, scorers={"taco": "verl"})
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "megabytes"),
+    [
+        ("", 1024),
+        ("reward.sandbox_fusion.memory_limit_mb=3000", 3000),
+        (f"{FUNCTION}.reward_kwargs.memory_mb=700", 700),
+    ],
+)
+def test_the_services_memory_limit_is_honoured(service, recipe_with, flags, megabytes):
+    launch_with(recipe_with("brorl", f"reward.sandbox_fusion.url={service.url}", *flags.split()), "taco")
+    assert json.loads(service.requests[-1]["stdin"])["memory_mb"] == megabytes
+
+
+def test_a_run_hands_right_at_to_its_scorers(recipe_with):
+    from verl_brorl.config import load_settings
+    from verl_brorl.training.scorable_rows import hand_over_settings
+
+    hand_over_settings(config := recipe_with("brorl", "brorl.right_at=5"), load_settings(config))
+    options = config.reward.custom_reward_function.reward_kwargs
+    assert [compute_score("x", "", "", scorers={"x": lambda s=s, **_: s}, **options)["acc"] for s in (4, 5)] == [0, 1]

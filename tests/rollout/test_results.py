@@ -16,9 +16,11 @@ from verl_brorl.config import load_settings
 from verl_brorl.errors import UsageError
 from verl_brorl.rollout import group_metrics
 from verl_brorl.rollout.context import context_of
+from verl_brorl.rollout.groups import GroupBook
 from verl_brorl.rollout.jobs import Job
 from verl_brorl.rollout.results import checked_reward
 from verl_brorl.rollout.reward_input import Turn
+from verl_brorl.rollout.sampler import BaseSampler
 from verl_brorl.rollout.settling import Settler
 from verl_brorl.rollout.trajectory import Trajectory
 from verl_brorl.rows import TRAIN, VALIDATION, Group, Row
@@ -91,7 +93,7 @@ def test_results_without_the_filters_key_cost_their_rows_even_if_they_come_first
 def test_a_filter_key_that_no_result_has_stops_the_run(settler):
     settler, message = settler("grade"), r"metric=grade is not among the reward function's results \['acc'\]"
     groups = [settled(settler, [(1, {"acc": 1})], uid=str(number)) for number in range(15)]
-    with pytest.raises(RuntimeError, match=message):
+    with pytest.raises(UsageError, match=message):
         group_metrics.check_lost_rows(groups[:2], planned=4, max_lost_share=0.25)
     with pytest.raises(UsageError, match=message):
         settled(settler, [(1, {"acc": 1})])
@@ -139,35 +141,32 @@ def test_validation_measures_and_dumps_any_extra(settler, recipe_with, tmp_path,
 
 
 @pytest.mark.parametrize(
-    ("flags", "positions", "partition", "wrong"),
+    ("score", "info", "right_at", "is_right"),
     [
-        (["brorl.cut_off_is_wrong=true"], 6, TRAIN, [2]),
-        (["brorl.cut_off_is_wrong=true", "actor_rollout_ref.rollout.max_model_len=4"], 6, TRAIN, [0, 2]),
-        (["brorl.cut_off_is_wrong=true"], 4, TRAIN, [0, 2]),
-        (["brorl.cut_off_is_wrong=true", "actor_rollout_ref.rollout.name=sglang"], 6, TRAIN, [0, 2]),
-        (["brorl.cut_off_is_wrong=true"], 6, VALIDATION, []),
-        ([], 6, TRAIN, []),
+        (0.1, {"acc": 0.1}, 1, False),  # verl copies a plain number
+        (-1, {"acc": -1}, 1, False),
+        (0.7 + 0.2 + 0.1, {"acc": 0.7 + 0.2 + 0.1}, 1, True),
+        (0.2, {"acc": True}, 1, True),
+        (1.1, {"acc": 0.5}, 1, False),
+        (np.float32(0.9), {}, 0.9, True),
+        (1, {}, 2, False),
     ],
 )
-def test_a_response_that_the_limit_ended_may_count_as_wrong(recipe_with, flags, positions, partition, wrong):
-    config, stop = recipe_with("brorl", "data.max_response_length=4", *flags), 9
-    trajectories = [
-        Trajectory(
-            [Row("uid", number, 0, 1, len(ids), len(ids), 1, 1, 0, 0)],
-            [{"rollout_log_probs": torch.zeros(len(ids))}],
-            [Turn(np.ones(1), np.array(ids), 1, {})],
-            checked_reward(1, {"acc": 1}),
-        )
-        for number, ids in enumerate([[1, 1, 1], [1, 1, 1, stop], [1, 1, 1, 1]])
-    ]
-    outcome = Group("uid", partition, 3, "sums", "uid").outcome
-    job = Job("uid", partition, 1, 1, {}, range(3))
-    context = context_of(config.actor_rollout_ref.rollout, positions)
-    Settler(config, load_settings(config), {stop}, context).settle(job, trajectories, outcome)
-    assert len(outcome.rows) == 3
-    for row in outcome.rows:
-        figures = row.score, row.correct, row.filter_value, outcome.reward_info[row.key]["acc"]
-        assert figures == (row.number not in wrong,) * 4
+def test_right_means_that_acc_or_else_the_score_reaches_right_at(settler, score, info, right_at, is_right):
+    group = settled(settler("reward"), [(score, info, right_at)])
+    metrics = group_metrics.report([group], n=1, with_experts=False, scored=True).metrics
+    assert metrics["brorl/rollout/accuracy"] == metrics.get("brorl/reward/acc", is_right) == is_right
+
+
+@pytest.mark.parametrize(("scores", "warnings"), [((0.2, 0.9), 1), ((0.2, 1), 0), ((0, 0), 0)])
+def test_scores_that_vary_and_never_reach_right_at_are_named(settler, recipe_with, caplog, scores, warnings):
+    config = recipe_with("grpo")
+    sampler = BaseSampler(config, GroupBook(load_settings(config), 2, 1, print))
+    for _ in range(5):
+        sampler._judged = [settled(settler(), [(score, {"acc": score}) for score in scores])]
+        sampler.report_step()
+    assert caplog.text.count("from 0.2 to 0.9, but none has reached brorl.right_at=1") == warnings
+    assert caplog.text.count("right_at") == warnings
 
 
 @pytest.mark.parametrize(("positions", "term"), [(100, 0.5), (2, 0)])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from support.manual import undocumented_metrics
-from verl_brorl.local_ray import MAIN_PPO, forked_python, private_ray  # noqa: F401
+from verl_brorl.local_ray import MAIN_PPO, private_ray
 
 SUPPORT = Path(__file__).parent
 RESPONSE_LENGTH = 8
@@ -82,6 +82,7 @@ class Launcher:
             "trainer.logger=[file]",
             f"trainer.default_local_dir={folder}",
             f"trainer.rollout_data_dir={folder}/train",
+            *["brorl.cut_off_is_wrong=false"] * bool(recipe),  # the random model seldom stops by itself
             *overrides,
         ]
         env = {

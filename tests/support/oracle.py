@@ -64,6 +64,7 @@ class Method:
     maxrl: bool = False
     whole_groups: bool = False  # groups differ in size, and weigh as their first rounds
     train_rows: int | None = None  # then the dump says which rows were drawn, but not what they weigh
+    statistics: Callable = token_statistics
     deals_first: bool = False  # separate_async fills a mini-batch before it drops the groups of equal rewards
 
     def expert_ratio(self, row, p, p_old):
@@ -79,13 +80,20 @@ class Method:
         return [len(group) * each[row["is_expert"]] for row in group]
 
     def trains_on(self, group):
-        return not self.train_rows or len({row["score"] for row in group}) > 1
+        return not self.train_rows or len({(row["score"], row["correct"]) for row in group}) > 1
+
+    def advantage(self, row, group, baseline):
+        if not self.maxrl:
+            return self.reshape(row["score"] - baseline)
+        rate = sum(other["correct"] for other in group) / len(group)
+        alike = [other["score"] for other in group if other["correct"] == row["correct"]]
+        return (row["correct"] - rate) / (rate + 1e-6) + row["score"] - sum(alike) / len(alike)
 
     def stands_for(self, row, group):
         """How many rows of its kind a row stands for."""
         if not self.train_rows:
             return 1
-        kind = [other for other in group if (other["score"], other["is_expert"]) == (row["score"], row["is_expert"])]
+        kind = [other for other in group if all(other[key] == row[key] for key in ("correct", "is_expert"))]
         drawn = sum(other["weight"] > 0 for other in kind)
         assert drawn == min(len(kind), self.train_rows)
         return (row["weight"] > 0) * len(kind) / drawn
@@ -96,13 +104,13 @@ class Method:
             weights = self.share_weights(group)
             baseline = sum(weight * row["score"] for weight, row in zip(weights, group, strict=True)) / len(group)
             for weight, row in zip(weights, group, strict=True):
-                advantage = self.reshape(row["score"] - baseline) / (baseline + 1e-6 if self.maxrl else 1)
+                advantage = self.advantage(row, group, baseline)
                 if self.whole_groups:
                     weight *= rows_a_group / len(group) * self.stands_for(row, group)
                 if not weight:
                     continue
-                p, entropy = token_statistics(model, row)
-                p_old, p_ref = (token_statistics(frozen, row)[0].detach() for frozen in (old_model, reference))
+                p, entropy = self.statistics(model, row)
+                p_old, p_ref = (self.statistics(frozen, row)[0].detach() for frozen in (old_model, reference))
                 if row["is_expert"]:
                     losses = -advantage * (1 - p.detach()) ** self.gamma * self.expert_ratio(row, p, p_old)
                 else:

@@ -52,7 +52,14 @@ def test_a_drawn_row_stands_for_its_kind_and_a_group_weighs_as_its_first_round(r
     assert {row.token_denominator for row in part} == {sum(row.weight * row.loss_tokens for row in part)}
 
 
-def test_groups_that_are_all_right_or_all_wrong_are_not_trained_on():
+@pytest.mark.parametrize(("right", "wrong"), [(8, 0), (0, 8)])
+def test_a_group_of_one_kind_is_trained_on_if_its_scores_differ(right, wrong):
+    rows = group("a", right, wrong)
+    rows[0].score = 0.5
+    assert [[row.weight for row in part] for part in cut(rows)] == [[2] * 4]
+
+
+def test_groups_with_no_gradient_are_not_trained_on():
     rows = group("a", 8, 0) + group("b", 0, 512) + group("c", 7, 0, experts=1)
     assert cut(rows) == []
     assert not any(row.weight for row in rows)

@@ -57,6 +57,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--reward-kwargs", type=json_object, metavar="JSON", help="the reward's options, as in training"
     )
     add_sandbox_argument(reward)
+    reward.add_argument(
+        "--unconfined-code",
+        action="store_true",
+        help="let verl's scorers, if --reward-kwargs names them, run the model's text outside a sandbox",
+    )
 
     engine = parser.add_argument_group("engine")
     where = engine.add_mutually_exclusive_group()
@@ -120,6 +125,7 @@ def _reward_kwargs(args: argparse.Namespace) -> dict[str, Any]:
     options = dict(args.reward_kwargs or {})
     options |= {"require_think_end": True} if args.require_think_end else {}
     options |= {"sandbox_fusion": {"url": args.sandbox_url}} if args.sandbox_url else {}
+    options |= {"unconfined_code": True} if args.unconfined_code else {}
     trial: dict[str, Any] = options | {"require_think_end": True}
     compute_score("", "", "0", **trial)  # refuses a bad option, and scores nothing
     return options

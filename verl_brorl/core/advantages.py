@@ -51,6 +51,15 @@ def maxrl_advantages(rewards: Tensor, groups: Tensor, weights: Tensor) -> Tensor
     return centered / (rewards.double() - centered + EPSILON)
 
 
+def graded_maxrl_advantages(is_right: Tensor, rewards: Tensor, groups: Tensor, weights: Tensor) -> Tensor:
+    """MaxRL's advantage on 1 for a right row and 0 for a wrong one, plus R_i less its mean over the rows of its kind.
+
+    The second term is 0 wherever right rows earn one reward and wrong rows another.
+    """
+    kinds = 2 * groups + is_right.long()
+    return maxrl_advantages(is_right.double(), groups, weights) + centered_rewards(rewards, kinds, weights)
+
+
 def pass_at_k_advantages(is_right: Tensor, groups: Tensor, k: int) -> Tensor:
     """With c right of n, rho = pass@k and sigma = sqrt(rho (1 - rho)), a right row gets (1 - rho) / sigma.
 

@@ -63,7 +63,7 @@ class Drawing:
         seed = int.from_bytes(hashlib.sha256(f"{self._seed} {problem.number} {number}".encode()).digest()[:4]) >> 1
         try:
             sample = await sampler.sample(problem.messages, seed)
-            reward = await asyncio.to_thread(self._score, problem, sample.response)
+            reward = await asyncio.to_thread(self._score, problem, "" if sample.still_thinking else sample.response)
         except SampleFailed as error:
             reason = str(error) if len(self.failures.counts) < 10 else "other errors"
             self.failures.add(reason, f"{problem.data_source} {problem.row_index}")
@@ -81,7 +81,10 @@ class Drawing:
             "row": problem.number,
             "sample": number,
         }
-        verdict = {"score": reward["score"], "correct": is_right(reward["score"], reward["acc"])}
+        verdict = {
+            "score": reward["score"],
+            "correct": is_right(reward["score"], reward["acc"]) and not sample.still_thinking,
+        }
         self._journal.add(entry | sample._asdict() | verdict)
 
     def _score(self, problem: Problem, response: str) -> dict[str, float]:

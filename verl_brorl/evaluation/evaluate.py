@@ -18,6 +18,7 @@ from verl_brorl.evaluation.samples import Sampler, Sampling
 from verl_brorl.evaluation.writing import Totals, write_results
 
 MAX_SAMPLES, MAX_SAMPLES_IN_ALL, MAX_CONCURRENCY = 65_536, 10**9, 8192
+_WHERE_CODE_RUNS = ("sandbox_fusion", "unconfined_code")
 _CONCURRENCY = {"cpu": 32, "vllm": 512, "server": 64}
 # vLLM's options that only spread the work, so that a run which was out of memory can resume with others.
 _SPREADING = re.compile(r"\w+_parallel_size|gpu_memory_utilization|max_num_seqs|max_num_batched_tokens|enforce_eager")
@@ -54,7 +55,9 @@ def evaluate(job: Evaluation) -> tuple[Totals, Tally]:
     settings |= {"data": problems.digest, "samples": job.samples, **asdict(job.sampling)}
     tokenizer = replace(job.model, name=str(models.tokenizer_folder(folder))) if folder else job.model
     settings |= {"engine": job.engine, "dtype": job.dtype, "tokenizer": asdict(tokenizer)}
-    settings["reward_kwargs"] = {name: value for name, value in job.reward_kwargs.items() if name != "sandbox_fusion"}
+    settings["reward_kwargs"] = {
+        name: value for name, value in job.reward_kwargs.items() if name not in _WHERE_CODE_RUNS
+    }
     settings["engine_kwargs"] = {
         key: value for key, value in job.engine_kwargs.items() if not _SPREADING.fullmatch(key)
     }

@@ -11,6 +11,7 @@ from verl_brorl.data.prompts import Message
 from verl_brorl.errors import UsageError
 from verl_brorl.evaluation.models import load
 from verl_brorl.evaluation.samples import Sample, SampleFailed, Sampling
+from verl_brorl.rewards.thinking import is_still_thinking
 
 
 class LocalSampler:
@@ -23,6 +24,7 @@ class LocalSampler:
             raise SampleFailed(f"the prompt fills the model's context of {self._context:,} tokens")
         ids, log_probs = await self._generate(prompt_ids, min(room, self._sampling.max_tokens), seed)
         sample = Sample(self._chat.as_scored(ids), "stop" if ids[-1] in self._chat.stop_ids else "length", len(ids))
+        sample = sample._replace(still_thinking=is_still_thinking(self._chat.tokenizer, prompt_ids, ids))
         return sample._replace(token_ids=ids, log_probs=log_probs) if self._sampling.log_probs else sample
 
     async def _generate(self, prompt_ids: list[int], max_tokens: int, seed: int) -> tuple[list[int], list[float]]:

@@ -22,6 +22,7 @@ class Sample(NamedTuple):
     tokens: int | None
     token_ids: list[int] | None = None
     log_probs: list[float] | None = None
+    still_thinking: bool = False  # the prompt has opened the thinking, and the response never closes it
 
 
 class SampleFailed(Exception):

@@ -10,6 +10,7 @@ from verl_brorl.data.chat_tokens import ChatTokens
 from verl_brorl.data.prompts import Message
 from verl_brorl.errors import UsageError
 from verl_brorl.evaluation.samples import Sample, SampleFailed, Sampling
+from verl_brorl.rewards.thinking import ends_thinking, opens_thinking
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 _TIMEOUT_S = 3600  # a long response on a busy server
@@ -58,15 +59,19 @@ class ServerSampler:
         if thinking := getattr(choice.message, "reasoning_content", None) or getattr(choice.message, "reasoning", None):
             text = f"<think>\n{thinking.strip()}\n</think>\n\n{text.lstrip()}" if text else f"<think>\n{thinking}"
         log_probs = [token.logprob for token in choice.logprobs.content or ()] if choice.logprobs else None
-        return self._sample(reply, text, log_probs)
+        sample = self._sample(reply, text, log_probs)
+        return sample._replace(still_thinking=bool(thinking and not choice.message.content))
 
     async def _complete(self, chat: ChatTokens, messages: list[Message], seed: int) -> Sample:
         wanted = {"logprobs": 0} if self._sampling.log_probs else {}
-        reply = await self._client.completions.create(
-            prompt=chat.prompt_ids(messages), seed=seed, **self._request, **wanted
-        )
+        prompt_ids = chat.prompt_ids(messages)
+        reply = await self._client.completions.create(prompt=prompt_ids, seed=seed, **self._request, **wanted)
         choice = reply.choices[0]
-        return self._sample(reply, choice.text, choice.logprobs and choice.logprobs.token_logprobs)
+        sample = self._sample(reply, choice.text, choice.logprobs and choice.logprobs.token_logprobs)
+        # The server leaves special tokens out of its text, so only a plain closing tag can be missed.
+        can_tell = "</think>" in chat.as_scored(chat.tokenizer.encode("</think>", add_special_tokens=False))
+        is_open = can_tell and opens_thinking(chat.tokenizer.decode(prompt_ids))
+        return sample._replace(still_thinking=is_open and not ends_thinking(choice.text))
 
     def _sample(self, reply: Any, text: str, log_probs: list[float] | None) -> Sample:
         choice = reply.choices[0]

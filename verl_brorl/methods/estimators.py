@@ -12,6 +12,7 @@ from torch import Tensor
 
 from verl_brorl import core
 from verl_brorl.errors import UsageError
+from verl_brorl.rewards.spec import is_right
 
 _WHITENING_EPSILON = 1e-8  # verl's, under the square root
 _DEFAULT_K = 4
@@ -60,13 +61,20 @@ def _exploration(scores: Scores) -> Tensor:
 
 
 def _maxrl(scores: Scores) -> Tensor:
-    """Reward minus group mean, over that mean, so that a rare success counts as much as a common one."""
-    if (lowest := scores.rewards.min().item()) < 0:
+    """A rare success counts as much as a common one. Rewards also rank the right rows, and the wrong ones."""
+    return core.graded_maxrl_advantages(_right_rows(scores), scores.rewards, scores.groups, scores.weights)
+
+
+def _right_rows(scores: Scores) -> Tensor:
+    if scores.is_right is not None:
+        return scores.is_right
+    if scores.options.get("use_kl_in_reward"):
         raise UsageError(
-            f"algorithm.adv_estimator=maxrl divides by a group's mean reward, so it needs rewards of 0 or more, and "
-            f"one is {lowest:g}. Score a wrong answer 0 and add no penalty, or choose another estimator, such as grpo."
+            "algorithm.use_kl_in_reward hides which rewards are right from this estimator. Turn it off, or use KL as "
+            "a loss with actor_rollout_ref.actor.use_kl_loss=true."
         )
-    return core.maxrl_advantages(scores.rewards, scores.groups, scores.weights)
+    right_at = scores.options.get("right_at", 1.0)
+    return scores.rewards.new_tensor([is_right(reward, None, right_at) for reward in scores.rewards.tolist()]).bool()
 
 
 def k_of_pass_at_k(algorithm: Mapping[str, Any], n: int) -> int:
@@ -83,13 +91,8 @@ def _pass_at_k(scores: Scores) -> Tensor:
     """What a row adds to the chance that k rows of its group hold a right one."""
     if scores.is_right is not None:  # the plugin's stages, whose launch has compared k with n
         return core.pass_at_k_advantages(scores.is_right, scores.groups, scores.options.get("pass_at_k", _DEFAULT_K))
-    if len(partial := scores.rewards[(scores.rewards > 0) & (scores.rewards < 1)]):
-        raise UsageError(
-            f"algorithm.adv_estimator=pass_at_k cannot tell whether a reward of {partial[0]:g} is right. Score 0 or 1, "
-            "or add +recipe=plugin, under which it reads the reward function's acc."
-        )
     k = k_of_pass_at_k(scores.options, int(torch.bincount(scores.groups).max()))
-    return core.pass_at_k_advantages(scores.rewards > 0, scores.groups, k)
+    return core.pass_at_k_advantages(_right_rows(scores), scores.groups, k)
 
 
 def _centered_as_in_verl(scores: Scores, weights: Tensor) -> Tensor:
@@ -113,7 +116,7 @@ def _reinforce_plus_plus_baseline(scores: Scores) -> Tensor:
 ESTIMATORS: dict[str, Estimator] = {
     "brorl": Estimator(_brorl, reads_weights=True, needs_two_rollouts=True),
     "exploration": Estimator(_exploration, reads_weights=True, needs_two_rollouts=True, explores=True),
-    "maxrl": Estimator(_maxrl, reads_weights=True, needs_two_rollouts=True, needs_plain_rewards=True),
+    "maxrl": Estimator(_maxrl, reads_weights=True, needs_two_rollouts=True),
     "pass_at_k": Estimator(_pass_at_k, needs_two_rollouts=True, needs_plain_rewards=True),
     # verl's own functions for these two count tokens, which rows of one token would hide from them.
     "opo": Estimator(_opo, is_verls=True, reads_tokens=True),

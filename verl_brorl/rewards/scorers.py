@@ -2,21 +2,19 @@
 
 import asyncio
 import inspect
-import logging
 import math
 import threading
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
-from functools import cache
 from typing import Any
 
 from cachetools import cached
 
 from verl_brorl.errors import UsageError
 from verl_brorl.rewards.domains import DOMAINS
+from verl_brorl.rewards.spec import is_right
 
-logger = logging.getLogger(__name__)
-
+VERLS_MEMORY_MB = 1024  # its default for reward.sandbox_fusion.memory_limit_mb
 _VERLS_CODE_SOURCES = ("apps", "codecontests", "codeforces", "taco")
 _FORMS = "'math', 'code', 'verl', 'path/to/file.py:function' or 'pkg://module:function'"
 
@@ -58,34 +56,51 @@ def service_beside(scorers: Any) -> Mapping[str, Any]:
     return OmegaConf.select(scorers, "....sandbox_fusion", throw_on_resolution_failure=False) or {}
 
 
-def sandbox_arguments(scorer: Callable[..., Any], data_source: Any, service: Mapping[str, Any]) -> dict[str, Any]:
+def require_confined(data_source: Any, has_service: bool) -> None:
+    """Refuses a source whose responses verl's own scorer would run on this machine."""
+    if data_source in _VERLS_CODE_SOURCES and not has_service:
+        cause, cure = "runs the model's programs", "Set reward.sandbox_fusion.url (--sandbox-url in the tools), or use"
+    elif str(data_source).startswith("numina_"):
+        cause, cure = "passes the model's answers to Python's eval", "No sandbox covers that, so use"
+    else:
+        return
+    raise UsageError(
+        f"verl's scorer of {data_source} {cause} on this machine, with your files and keys in reach. {cure} this "
+        "package's reward, which confines or only parses them. To accept the risk, set brorl.unconfined_code=true "
+        "(--unconfined-code in the tools)."
+    )
+
+
+def sandbox_arguments(
+    scorer: Callable[..., Any], data_source: Any, service: Mapping[str, Any], unconfined_code: bool
+) -> dict[str, Any]:
     """What verl's own scorer needs to use the service."""
-    if getattr(scorer, "__module__", None) != "verl.utils.reward_score" or data_source not in _VERLS_CODE_SOURCES:
+    if getattr(scorer, "__module__", None) != "verl.utils.reward_score":
         return {}
-    if not (url := service.get("url")):
-        _warn_of_unconfined_code()
+    url = service.get("url")
+    if not unconfined_code:
+        require_confined(data_source, bool(url))
+    if not (url and data_source in _VERLS_CODE_SOURCES):
         return {}
     from verl_brorl.rewards.sandbox import fusion
 
     return {
         "sandbox_fusion_url": fusion.run_code_url(url),
         "concurrent_semaphore": fusion.places(url, service.get("max_concurrent", 64)),
-        "memory_limit_mb": service.get("memory_limit_mb", 1024),
+        "memory_limit_mb": service.get("memory_limit_mb", VERLS_MEMORY_MB),
     }
 
 
-@cache
-def _warn_of_unconfined_code() -> None:
-    logger.warning(
-        "reward_kwargs.scorers sends code to verl's scorer, which runs the programs unconfined on this machine. "
-        "Set reward.sandbox_fusion.url, or remove that route: this package's reward scores those rows in a sandbox."
-    )
-
-
 def call_scorer(
-    scorer: Callable[..., Any], data_source: Any, solution_str: str, ground_truth: Any, extra_info: Any, **kwargs: Any
+    scorer: Callable[..., Any],
+    right_at: float,
+    data_source: Any,
+    solution_str: str,
+    ground_truth: Any,
+    extra_info: Any,
+    **kwargs: Any,
 ) -> tuple[float, float]:
-    """The score and the accuracy. Other keys are dropped: verl needs the same ones from every row of a batch."""
+    """The score, and 1 if it is right. Other keys are dropped: verl needs the same ones from every row of a batch."""
     result = scorer(
         data_source=data_source, solution_str=solution_str, ground_truth=ground_truth, extra_info=extra_info, **kwargs
     )
@@ -94,7 +109,7 @@ def call_scorer(
     fields: Any = result if isinstance(result, Mapping) else {"score": result}
     try:
         score, acc = float(fields["score"]), fields.get("acc")
-        acc = float(score >= 1 if acc is None else acc)  # a share of the tests is no right answer
+        acc = score if acc is None else float(acc)
     except (KeyError, TypeError, ValueError):
         score = acc = math.nan
     if not (math.isfinite(score) and math.isfinite(acc)):
@@ -102,4 +117,4 @@ def call_scorer(
             f"the scorer of {data_source!r} returned {result!r}; it must return a finite number, "
             "or a dict with one under 'score'"
         )
-    return score, acc
+    return score, float(is_right(score, acc, right_at))

@@ -6,12 +6,14 @@ from typing import Any
 
 from verl_brorl.errors import UsageError
 from verl_brorl.rewards.domains import require_fit, spec_of
-from verl_brorl.rewards.scorers import call_scorer, find_scorer, sandbox_arguments, service_beside
+from verl_brorl.rewards.scorers import VERLS_MEMORY_MB, call_scorer, find_scorer, sandbox_arguments, service_beside
 from verl_brorl.rewards.spec import RewardOptions, RewardSpec, result
 from verl_brorl.rewards.thinking import ends_thinking
 
 _DEFAULT = RewardOptions()
-_OPTIONS = "require_think_end, scorers, timeout_s, memory_mb, partial_credit and sandbox_fusion"
+_OPTIONS = (
+    "require_think_end, scorers, timeout_s, memory_mb, partial_credit, right_at, unconfined_code and sandbox_fusion"
+)
 _PASSED_BY_VERL = {"reward_router_address", "reward_model_tokenizer"}
 
 
@@ -26,6 +28,8 @@ def compute_score(
     timeout_s: float = _DEFAULT.timeout_s,
     memory_mb: int = _DEFAULT.memory_mb,
     partial_credit: bool = False,
+    right_at: float = 1.0,
+    unconfined_code: bool = False,
     sandbox_fusion: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> dict[str, float]:
@@ -39,6 +43,8 @@ def compute_score(
         scorers: patterns of data sources that go to `verl`, to `path.py:function` or to `pkg://module:function`.
         timeout_s, memory_mb: what one symbolic comparison, or one test of a program, may use.
         partial_credit: a program's score is the share of the tests that it passes.
+        right_at: the `acc`, or else the score, from which a scorer's result is right. A run passes `brorl.right_at`.
+        unconfined_code: lets verl's scorers run a model's text outside a sandbox. A run passes its setting.
         sandbox_fusion: verl's `reward.sandbox_fusion`. Without a `url` there, programs run under bubblewrap.
     """
     if unknown := sorted(kwargs.keys() - _PASSED_BY_VERL):
@@ -51,8 +57,8 @@ def compute_score(
     if isinstance(scorer, RewardSpec):
         require_fit(scorer, data_source, ground_truth)
         return scorer.score(solution_str, ground_truth, extra_info, options)
-    kwargs |= sandbox_arguments(scorer, data_source, service)
-    return result(*call_scorer(scorer, data_source, solution_str, ground_truth, extra_info, **kwargs))
+    kwargs |= sandbox_arguments(scorer, data_source, service, unconfined_code is True)
+    return result(*call_scorer(scorer, right_at, data_source, solution_str, ground_truth, extra_info, **kwargs))
 
 
 def require_scorable(data_source: Any, ground_truth: Any, **reward_kwargs: Any) -> None:
@@ -65,7 +71,7 @@ def require_scorable(data_source: Any, ground_truth: Any, **reward_kwargs: Any) 
         limits = {name: reward_kwargs[name] for name in ("timeout_s", "memory_mb") if name in reward_kwargs}
         scorer.require_tools(ground_truth, _checked(RewardOptions(**limits), service))
     else:
-        sandbox_arguments(scorer, data_source, service)
+        sandbox_arguments(scorer, data_source, service, reward_kwargs.get("unconfined_code") is True)
 
 
 def _checked(options: RewardOptions, service: Mapping[str, Any]) -> RewardOptions:
@@ -76,6 +82,12 @@ def _checked(options: RewardOptions, service: Mapping[str, Any]) -> RewardOption
         value = getattr(options, name)
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
             raise UsageError(f"reward_kwargs.{name} must be a positive number, not {value!r}")
+    limit = service.get("memory_limit_mb", VERLS_MEMORY_MB)
+    if isinstance(limit, bool) or not isinstance(limit, int | float) or not 0 < limit < math.inf:
+        raise UsageError(f"reward.sandbox_fusion.memory_limit_mb must be a positive number, not {limit!r}")
+    # Of the two limits, the one that the user has changed applies.
+    if limit != VERLS_MEMORY_MB or (service.get("url") and options.memory_mb == _DEFAULT.memory_mb):
+        options = options._replace(program_memory_mb=int(limit))
     if not service.get("url"):
         return options
     return options._replace(sandbox_url=service["url"], sandbox_max_concurrent=service.get("max_concurrent", 64))

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from verl_brorl.rewards.thinking import ends_thinking
 
+_ROUNDING = 1e-6
+
 
 class RewardOptions(NamedTuple):
     """The keys of `reward_kwargs` that a domain may read."""
@@ -16,6 +18,7 @@ class RewardOptions(NamedTuple):
     partial_credit: bool = False
     sandbox_url: str | None = None
     sandbox_max_concurrent: int = 64
+    program_memory_mb: int | None = None  # in place of memory_mb, for what runs in a sandbox
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,9 @@ class RewardSpec:
         return is_right(outcome["score"], outcome["acc"])
 
 
-def is_right(score: float, acc: float | None) -> bool:
-    """The one rule for every reward function, a user's too."""
-    return (score if acc is None else acc) > 0
+def is_right(score: float, acc: float | None, right_at: float = 1.0) -> bool:
+    """The one rule for every reward function, a user's too. It allows for rounding, as in 0.7 + 0.2 + 0.1."""
+    return (score if acc is None else acc) >= right_at - _ROUNDING * abs(right_at)
 
 
 def result(score: float, acc: float, timed_out: bool = False, failed: bool = False) -> dict[str, float]:

@@ -112,5 +112,6 @@ class Generator(AgentLoopWorker):
             tokens, start = fields["input_ids"].numpy(), len(output.prompt_ids)
             trajectory.turns.append(Turn(tokens[:start], tokens[start:], output.num_turns, output.extra_fields))
         if last.reward_score is not None:
-            trajectory.reward = checked_reward(last.reward_score, last.extra_fields.get("reward_extra_info") or {})
+            extras = last.extra_fields.get("reward_extra_info") or {}
+            trajectory.reward = checked_reward(last.reward_score, extras, self.config.brorl.right_at)
         return trajectory

@@ -1,6 +1,6 @@
 """What a reward call comes to: a reward that every later stage can use, or a fault that costs its row."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +12,20 @@ from verl_brorl.rewards.spec import is_right
 class Reward:
     score: float
     info: dict[str, Any]
+    is_right: bool
 
-    @property
-    def is_right(self) -> bool:
-        return is_right(self.score, self.info.get("acc"))
+    def unfinished(self, blank: "Reward | None", names: Iterable[str]) -> "Reward":
+        """Wrong, and with no more than a `blank` response earns, on the score and on these extras.
+
+        0 would not do: it beats a wrong answer's -1, and falls below a floor of 0.1. It is the last resort.
+        """
+        limits = {"score": 0.0} if blank is None or blank.is_right else blank.info | {"score": blank.score}
+        lowered = {
+            name: min(value, limit if is_finite(limit := limits.get(name)) else 0.0)  # type: ignore[type-var]
+            for name in names
+            if is_finite(value := self.info.get(name))
+        }
+        return Reward(min(self.score, limits["score"]), self.info | lowered, is_right=False)
 
 
 @dataclass
@@ -24,14 +34,15 @@ class Fault:
     cause: str
 
 
-def checked_reward(score: Any, info: Any) -> Reward | Fault:
+def checked_reward(score: Any, info: Any, right_at: float = 1.0) -> Reward | Fault:
     """Only the score and `acc` decide what is learnt, so no other extra can cost the row."""
     if not isinstance(info, Mapping):
         return Fault("reward_error", f"reward_extra_info must be a dict, not a {type(info).__name__}")
     score, info = plain(score), {str(plain(name)): plain(value) for name, value in info.items()}
     if "acc" in info and info["acc"] is None:  # verl reads None as absent
         del info["acc"]
-    return number_fault("score", score) or number_fault("acc", info.get("acc", 0)) or Reward(float(score), info)
+    fault = number_fault("score", score) or number_fault("acc", info.get("acc", 0))
+    return fault or Reward(float(score), info, is_right(score, info.get("acc"), right_at))
 
 
 def number_fault(name: str, value: Any) -> Fault | None:

@@ -23,7 +23,8 @@ from omegaconf import DictConfig
 from verl.experimental.reward_loop.reward_loop import RewardLoopWorker
 from verl.experimental.reward_loop.reward_manager.naive import NaiveRewardManager
 
-from verl_brorl.config import load_settings
+from verl_brorl.config import load_settings, uses_our_reward, verls_scorer_service
+from verl_brorl.rewards.scorers import require_confined
 from verl_brorl.rollout.calls import ThreadPerCall, TimedCalls
 from verl_brorl.rollout.results import Fault, Reward, checked_reward
 from verl_brorl.rollout.reward_input import LastOutput, Turn, all_outputs
@@ -53,7 +54,11 @@ def _decompress(data: bytes) -> Any:
 class RewardActor(RewardLoopWorker):
     def __init__(self, config: DictConfig, reward_router_address: str | None) -> None:
         super().__init__(config, reward_router_address)
-        self._timeout = load_settings(config).rollout.reward_timeout_s
+        settings = load_settings(config)
+        self._timeout = settings.rollout.reward_timeout_s
+        # Our reward has applied the rule already: its `acc` is 1 or 0.
+        self._right_at = 1.0 if uses_our_reward(config) else settings.right_at
+        self._verls_has_service = None if settings.unconfined_code else verls_scorer_service(config)
         function = getattr(self.reward_manager, "compute_score", None)
         waits_on_network = inspect.iscoroutinefunction(function) or reward_router_address is not None
         self._slots = asyncio.Semaphore(_CONCURRENT_COROUTINES if waits_on_network else _CONCURRENT_THREADS)
@@ -106,8 +111,10 @@ class RewardActor(RewardLoopWorker):
 
     async def _call(self, prompt: dict[str, Any], turns: list[Turn]) -> Reward | Fault:
         try:
+            if self._verls_has_service is not None:  # the launch cannot see the sources of a user's dataset class
+                require_confined(prompt.get("data_source"), self._verls_has_service)
             result = await self._run_manager(prompt, turns)
-            return checked_reward(result["reward_score"], result.get("reward_extra_info") or {})
+            return checked_reward(result["reward_score"], result.get("reward_extra_info") or {}, self._right_at)
         except BaseException:  # from a coroutine, SystemExit would stop the event loop
             return Fault("reward_error", f"the reward function failed:\n{traceback.format_exc()}")
         finally:

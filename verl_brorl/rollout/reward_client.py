@@ -4,14 +4,17 @@ import asyncio
 import itertools
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from ray.exceptions import RayActorError
 
 from verl_brorl.rollout.jobs import Job
 from verl_brorl.rollout.results import Fault, Reward
 from verl_brorl.rollout.reward_input import Turn
 from verl_brorl.rollout.trajectory import Trajectory
+from verl_brorl.rollout.unfinished import Unfinished
 
 logger = logging.getLogger(__name__)
 
@@ -27,16 +30,39 @@ _DIED = Fault(
 class RewardPool:
     """A worker's reward actors, which take turns. There are none if a reward model scores after sampling."""
 
-    def __init__(self, actors: list[Any]) -> None:
+    def __init__(self, actors: list[Any], unfinished: Unfinished, filter_metric: str | None) -> None:
         self._clients = itertools.cycle([RewardClient(actor) for actor in actors])
+        self._unfinished, self._deciding = unfinished, {"score", "acc", filter_metric or "acc"}
 
     async def score(self, job: Job, trajectories: list[Trajectory]) -> None:
-        """Gives a reward to each that its agent loop left without one."""
+        """Gives a reward to each that its agent loop left without one. An unfinished one earns nothing."""
         unscored = {each.rows[0].number: each for each in trajectories if each.reward is None}
-        if unscored and (client := next(self._clients, None)):
-            rewards = await client.score(job.prompt, {number: each.turns for number, each in unscored.items()})
-            for number, trajectory in unscored.items():
-                trajectory.reward = rewards[number]
+        rewards = await self._ask(job, {number: each.turns for number, each in unscored.items()})
+        for number, reward in rewards.items():
+            unscored[number].reward = reward
+        unfinished = [
+            each for each in trajectories if isinstance(each.reward, Reward) and self._unfinished.applies_to(job, each)
+        ]
+        # A blank response keeps its length, which a reward manager may penalise. So one of each length is scored.
+        by_length = {_length(each): each for each in unfinished if each.rows[0].number in rewards}
+        blanks = await self._ask(job, {each.rows[0].number: self._blank(each) for each in by_length.values()})
+        for each in unfinished:
+            blank = blanks[by_length[_length(each)].rows[0].number] if each.rows[0].number in rewards else None
+            assert isinstance(each.reward, Reward)
+            each.reward = each.reward.unfinished(blank if isinstance(blank, Reward) else None, self._deciding)
+            each.is_unfinished = True
+
+    async def _ask(self, job: Job, rollouts: Rollouts) -> Rewards:
+        client = next(self._clients, None) if rollouts else None
+        return await client.score(job.prompt, rollouts) if client else {}
+
+    def _blank(self, trajectory: Trajectory) -> list[Turn]:
+        *earlier, last = trajectory.turns
+        return [*earlier, replace(last, response_ids=np.full_like(last.response_ids, self._unfinished.blank_id))]
+
+
+def _length(trajectory: Trajectory) -> int:
+    return trajectory.rows[-1].response_len
 
 
 class RewardClient:

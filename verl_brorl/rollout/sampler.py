@@ -20,6 +20,7 @@ from verl_brorl.rows import VALIDATION, Group, StepReport
 logger = logging.getLogger(__name__)
 
 PROGRESS_INTERVAL_S = 30.0
+_STEPS_TO_DOUBT_RIGHT_AT = 3
 
 
 def batch_of(partition: str, groups: Sequence[Group]) -> KVBatchMeta:
@@ -35,6 +36,7 @@ class BaseSampler:
         self._keep_rate = KeepRate()
         self._judged: list[Group] = []  # since the last report
         self._counts: Counter[str] = Counter()
+        self._steps_short = 0  # since the last right answer: those whose scores varied
         self._last_progress = time.monotonic(), 0
 
     def state_dict(self) -> dict[str, Any]:
@@ -63,8 +65,21 @@ class BaseSampler:
         report.metrics["brorl/sampling/distinct_prompts"] = group_metrics.count_distinct_prompts(
             kept, warn=self._filters
         )
+        self._watch_grades()
         self._judged, self._counts = [], Counter()
         return report
+
+    def _watch_grades(self) -> None:
+        """A reward whose best is below 1, as a judge's often is, would otherwise look like a task that is too hard."""
+        grades = set().union(*(group.outcome.grades for group in self._judged))
+        any_right = any(row.correct for group in self._judged for row in group.outcome.rollouts)
+        self._steps_short = 0 if any_right else self._steps_short + (len(grades) > 1)
+        if self._steps_short == _STEPS_TO_DOUBT_RIGHT_AT and len(grades) > 1:
+            logger.warning(
+                "For %d steps the scores have varied, now from %g to %g, but none has reached brorl.right_at=%g, so "
+                "every response counts as wrong. Set that key to the score of a right answer, or return acc.",
+                *(self._steps_short, min(grades), max(grades), self.book.settings.right_at),
+            )
 
     def validation_groups(self) -> Iterator[Group]:
         groups = self._groups_of(VALIDATION)

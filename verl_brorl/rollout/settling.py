@@ -1,7 +1,6 @@
 """From scored trajectories to the rows that are stored. A trajectory without a sound reward is lost, never scored 0."""
 
 import logging
-from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -37,9 +36,7 @@ _NO_ROUTES = (
 
 
 class Settler:
-    def __init__(
-        self, config: DictConfig, settings: Settings, stop_ids: Collection[int] = (), context: Context | None = None
-    ) -> None:
+    def __init__(self, config: DictConfig, settings: Settings, context: Context | None = None) -> None:
         self._filter_metric = filter_metric(config)
         self._filter_key_seen = False
         self._prompts_without_filter_key: set[str] = set()
@@ -47,7 +44,6 @@ class Settler:
         rollout = config.actor_rollout_ref.rollout
         self._response_limit = rollout.response_length
         self._context = context or context_of(rollout, None)
-        self._cut_off_is_wrong, self._stop_ids = settings.cut_off_is_wrong, stop_ids
         self._log_probs_needed_by = need_for_rollout_log_probs(config)
         self._warns_of_log_probs = rollout.calculate_log_probs
         self._needs_routes = rollout.enable_rollout_routing_replay
@@ -67,6 +63,10 @@ class Settler:
                 outcome.lose(reward.kind, reward.cause)
                 continue
             if reward is not None and not trajectory.rows[-1].is_expert:
+                outcome.grades.add(reward.info.get("acc", reward.score))
+                outcome.unfinished += trajectory.is_unfinished
+                # verl copies a plain score to `acc`, whose mean is read as the accuracy.
+                reward.info |= {"acc": float(reward.is_right)} if "acc" in reward.info else {}
                 outcome.reward_info[trajectory.rows[-1].key] = reward.info
             outcome.rows += trajectory.rows
             for row, fields, turn in zip(trajectory.rows, trajectory.fields, trajectory.turns, strict=True):
@@ -109,10 +109,6 @@ class Settler:
             if isinstance(value := self._filter_value(job, reward), Fault):
                 return value
             filter_value = value
-            if self._cut_off_is_wrong and self._is_cut_off(trajectory):
-                score, filter_value = min(score, 0.0), min(value, 0.0)
-                wrong = {"score": score, "acc": 0.0}
-                reward = Reward(score, reward.info | {name: v for name, v in wrong.items() if name in reward.info})
             length = sum(row.response_len for row in trajectory.rows)
             score += length_term(self._length_term, length, self._longest_response(trajectory.rows[0]), job.step)
         for row in trajectory.rows:
@@ -121,12 +117,6 @@ class Settler:
 
     def _longest_response(self, row: Row) -> int:
         return max(1, int(min(self._response_limit, self._context.room(row.prompt_len))))
-
-    def _is_cut_off(self, trajectory: Trajectory) -> bool:
-        """verl reports "completed" for these too. A response may also end by itself on the last token it has."""
-        row = trajectory.rows[-1]
-        at_limit = row.response_len >= self._longest_response(row)
-        return at_limit and int(trajectory.turns[-1].response_ids[-1]) not in self._stop_ids
 
     def _filter_value(self, job: Job, reward: Reward) -> float | Fault:
         if self._filter_metric is None or self._filter_metric == "reward":

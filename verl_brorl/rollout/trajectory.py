@@ -25,6 +25,7 @@ class Trajectory:
     fields: list[dict[str, Any]]
     turns: list[Turn]
     reward: Reward | Fault | None = None
+    is_unfinished: bool = False
     unanswered: AgentLoopOutput | None = None  # its prompt, if experts may need it
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import transfer_queue as tq
 from omegaconf import DictConfig
 
-from verl_brorl.config import load_settings
+from verl_brorl.config import filter_metric, load_settings
 from verl_brorl.rollout.client import reliable_client
 from verl_brorl.rollout.experts import ExpertRows
 from verl_brorl.rollout.generation import Generator
@@ -20,6 +20,7 @@ from verl_brorl.rollout.reward_client import RewardPool
 from verl_brorl.rollout.settling import Settler
 from verl_brorl.rollout.traces import stop_token_ids
 from verl_brorl.rollout.trajectory import Trajectory, store
+from verl_brorl.rollout.unfinished import Unfinished
 from verl_brorl.rows import Outcome
 
 _LONGEST_SILENCE_S = 5.0
@@ -33,10 +34,13 @@ class RolloutWorker:
         tq.init()
         self._client = reliable_client(llm_client, settings.rollout.retries)
         self._generator = Generator(config, self._client, teacher_client)
-        self._rewards = RewardPool(reward_actors)
+        tokenizer, context = self._generator.tokenizer, self._generator.context
+        stop_ids = stop_token_ids(tokenizer, self._generator.model_config.generation_config)
+        limit = config.actor_rollout_ref.rollout.response_length
+        unfinished = Unfinished(tokenizer, stop_ids, limit, context, settings.cut_off_is_wrong)
+        self._rewards = RewardPool(reward_actors, unfinished, filter_metric(config))
         self._experts = ExpertRows(self._generator, self._rewards) if settings.expert.key else None
-        stop_ids = stop_token_ids(self._generator.tokenizer, self._generator.model_config.generation_config)
-        self._settler = Settler(config, settings, stop_ids, self._generator.context)
+        self._settler = Settler(config, settings, context)
         self._slots = asyncio.Semaphore(max_in_flight)
         self._starting = asyncio.Lock()  # first come, first served: groups start in the order of their submission
         self._generating: dict[str, set[asyncio.Task[Any]]] = {}

@@ -36,11 +36,7 @@ class BoundedStages(StockStages):
         self._step_rows, self._step_transcripts = [], []
         batch = super().step(metrics, timing_raw)
         if not any(row.weight for row in self._step_rows):
-            logger.warning(
-                "Step %d changed no weights, because each of its groups was all right or all wrong. If this goes on, "
-                "use prompts nearer to the model's level, and check the reward with `verl-brorl check`.",
-                self.global_steps,
-            )
+            logger.warning("Step %d changed no weights, because no group's rewards differed.", self.global_steps)
         return batch
 
     def _step_once(self, metrics: dict[str, Any], timing_raw: dict[str, float], sample_batch_size: int) -> KVBatchMeta:

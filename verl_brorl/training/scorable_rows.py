@@ -1,21 +1,19 @@
-"""What the reward needs from a launch: the address of a sandbox service, and rows that it can score."""
+"""What the reward needs from a launch: its settings, and rows that it can score safely."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from verl.utils.reward_score import default_compute_score
 
+from verl_brorl.config import uses_our_reward, verls_scorer_service
 from verl_brorl.errors import UsageError
+from verl_brorl.rewards.scorers import VERLS_MEMORY_MB, require_confined
 from verl_brorl.rewards.scoring import require_scorable
+from verl_brorl.settings import Settings
 
+_OPTIONS = "reward.custom_reward_function.reward_kwargs"
 _VERLS_AGENTS = ("single_turn_agent", "tool_agent")
-_OUR_PATHS = ("pkg://verl_brorl.rewards", "pkg://verl_brorl/rewards", "pkg://verl_brorl.rewards.scoring")
-
-
-def _uses_our_reward(config: DictConfig) -> bool:
-    function = config.reward.custom_reward_function
-    return function.path in _OUR_PATHS and function.name == "compute_score"
 
 
 def _uses_verls_reward(config: DictConfig) -> bool:
@@ -52,17 +50,34 @@ def _verl_knows(source: Any) -> bool:
     return True
 
 
-def hand_over_sandbox(config: DictConfig) -> None:
-    """verl gives `reward.sandbox_fusion` to its own scorers only."""
-    if _uses_our_reward(config) and (service := config.reward.sandbox_fusion).url:
-        settings = {name: service[name] for name in ("url", "max_concurrent", "memory_limit_mb")}
-        OmegaConf.update(config, "reward.custom_reward_function.reward_kwargs.sandbox_fusion", settings, force_add=True)
+def hand_over_settings(config: DictConfig, settings: Settings) -> None:
+    """verl gives our reward only its `reward_kwargs`, and an estimator under its own stages only `algorithm`."""
+    if settings.right_at != Settings.right_at:
+        OmegaConf.update(config, "algorithm.right_at", settings.right_at, force_add=True)
+    if not uses_our_reward(config):
+        return
+    service, options = config.reward.sandbox_fusion, config.reward.custom_reward_function.get("reward_kwargs") or {}
+    for name in ("right_at", "unconfined_code"):
+        value = getattr(settings, name)
+        if options.get(name, value) != value:
+            raise UsageError(f"{_OPTIONS}.{name} is for runs without a recipe. Set brorl.{name} instead.")
+        if value != getattr(Settings, name):
+            OmegaConf.update(config, f"{_OPTIONS}.{name}", value, force_add=True)
+    if service.url or service.memory_limit_mb != VERLS_MEMORY_MB:
+        given = {
+            name: value for name in ("url", "max_concurrent", "memory_limit_mb") if (value := service[name]) is not None
+        }
+        OmegaConf.update(config, f"{_OPTIONS}.sandbox_fusion", given, force_add=True)
 
 
-def require_scorable_rows(config: DictConfig, datasets: Iterable[Any]) -> None:
+def require_scorable_rows(config: DictConfig, datasets: Sequence[Any]) -> None:
+    if (has_service := verls_scorer_service(config)) is not None and not config.brorl.unconfined_code:
+        for table in (getattr(dataset, "dataframe", None) for dataset in datasets):
+            for source in table.unique("data_source") if "data_source" in getattr(table, "column_names", ()) else ():  # type: ignore[union-attr]
+                require_confined(source, has_service)
     if _uses_verls_reward(config):
         _require_known_sources(config, datasets)
-    if not _uses_our_reward(config):
+    if not uses_our_reward(config):
         return
     options = dict(config.reward.custom_reward_function.get("reward_kwargs") or {})
     for dataset in datasets:

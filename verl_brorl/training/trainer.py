@@ -24,13 +24,13 @@ from verl_brorl.methods import EXPERT_LOSSES
 from verl_brorl.refusals import check_settings
 from verl_brorl.training.bounded_stages import BoundedStages
 from verl_brorl.training.cluster_paths import agree_on_paths
+from verl_brorl.training.idle_steps import IdleSteps
 from verl_brorl.training.loss import ActorLoss
 from verl_brorl.training.model_worker import DetachedModelWorker, ModelWorker
 from verl_brorl.training.reference import ReferenceResets
 from verl_brorl.training.registry import claim_expert_warning, register_estimators, warn_without_experts
 from verl_brorl.training.resuming import Resuming
-from verl_brorl.training.scorable_rows import hand_over_sandbox, require_scorable_rows
-from verl_brorl.training.step_records import StepRecords
+from verl_brorl.training.scorable_rows import hand_over_settings, require_scorable_rows
 from verl_brorl.training.stock_stages import StockStages
 from verl_brorl.training.supervision import Supervision
 from verl_brorl.training.validation import Validation
@@ -40,7 +40,7 @@ logger = logging.getLogger(__name__)
 TRAINER_PREFIX = "brorl_"
 
 
-class PluginTrainer(Supervision, ReferenceResets, Resuming, StepRecords, Validation):
+class PluginTrainer(Supervision, ReferenceResets, Resuming, IdleSteps, Validation):
     worker_class: type = ModelWorker
 
     def __new__(cls, config: DictConfig) -> Self:
@@ -54,7 +54,8 @@ class PluginTrainer(Supervision, ReferenceResets, Resuming, StepRecords, Validat
         if self.settings.rehearse:
             raise UsageError("brorl.rehearse needs the recipe's Hydra callbacks, which this launch has left out.")
         register_estimators()
-        hand_over_sandbox(config)
+        hand_over_settings(config, self.settings)
+        config.trainer.val_before_train |= config.trainer.val_only  # or else verl would train
         # verl reads the mode from the trainer's name.
         config.trainer.v1.trainer_mode = self.settings.mode
         super().__init__(config)

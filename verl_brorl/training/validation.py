@@ -97,9 +97,13 @@ class Validation(PPOTrainer):
         problems = list(zip(data_sources, sample_uids, strict=True))
         metrics |= validation_metrics(problems, _measurable(results), expected_acc_counts)
         groups, self.replay_buffer.validated = self.replay_buffer.validated, {}
-        rewards = results.get("reward", [])
-        verdicts = list(map(is_right, rewards, results.get("acc", rewards)))
-        counts = count_problems([groups[uid] for uid in sample_uids], verdicts)
+        if scores_after_sampling(self.config):
+            rewards, right_at = results.get("reward", []), self.config.brorl.right_at
+            verdicts = [is_right(*pair, right_at) for pair in zip(rewards, results.get("acc", rewards), strict=True)]
+            counts = count_problems([groups[uid] for uid in sample_uids], verdicts)
+        else:
+            rows = [(group, row) for group in groups.values() for row in group.outcome.rollouts]
+            counts = count_problems([group for group, _ in rows], [row.correct for _, row in rows])
         self.run_log.record_validation(self.global_steps, counts)
         metrics["val-aux/lost_rollouts"] = sum(group.outcome.lost.total() for group in groups.values())
         return metrics | pass_at_k_metrics(counts, groups.values())

@@ -39,7 +39,7 @@ def _weigh(group: list[TrainRow], train_rows: int | None, rng: np.random.Generat
     """Returns the rows to be trained on. A rollout's several outputs count once, and stay or go together."""
     finals = [row for row in group if row.is_final]
     weight = sum(not row.is_later for row in finals) / len(finals)  # so that growing does not make a prompt count more
-    if train_rows and len({row.correct for row in finals}) == 1:
+    if train_rows and len({(row.correct, row.score) for row in finals}) == 1:  # it has no gradient
         weight = 0.0
     drawn = _draw(finals, train_rows, rng) if train_rows and weight else None
     for row in group:

@@ -48,7 +48,7 @@ os.register_at_fork(after_in_child=_start_afresh)  # a forked data loader must n
 
 def run_job(toolkit: Toolkit, job: dict[str, Any], options: RewardOptions) -> dict[str, Any]:
     """The report of `inside/judge.py`. Raises `SandboxError` if there is none."""
-    limits = {"timeout_s": options.timeout_s, "memory_mb": options.memory_mb}
+    limits = {"timeout_s": options.timeout_s, "memory_mb": options.program_memory_mb or options.memory_mb}
     try:
         return _run(toolkit, json.dumps({"preload": []} | job | limits) + "\n", options)
     except SandboxError as error:
