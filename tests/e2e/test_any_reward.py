@@ -19,7 +19,7 @@ FLAGS += (f"{FUNCTION}.path={SUPPORT}/graded_reward.py", "brorl.cut_off_is_wrong
 
 @pytest.fixture
 def data(tmp_path):
-    kinds = [("3", None), ("1234567", None), ("1234567", "1234567"), ("", None)] * 4
+    kinds = [("3", None), ("1234567", None), ("1234567", "1234567"), (r"\d", None)] * 4
     rows = [
         tiny.problem(number, reward_model={"ground_truth": gold, "style": "rule"}, target=trace)
         for number, (gold, trace) in enumerate(kinds)

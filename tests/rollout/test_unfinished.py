@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from support import tiny
+from verl_brorl.rewards.thinking import opens_thinking
 from verl_brorl.rollout.context import context_of
 from verl_brorl.rollout.jobs import Job
 from verl_brorl.rollout.results import Fault, checked_reward
@@ -88,6 +89,12 @@ def test_thinking_that_the_prompt_opened_must_be_closed(partition, special):
     assert scored(texts, pays_one, prompt="?<think> ", **options) == [(0, False), (1, True), (0, False), (1, True)]
     assert scored([f"2[4]1{END}"], pays_one, prompt="?<think>", **options) == [(0, False)]
     assert scored(texts[:1], pays_one, prompt="?<think></think>", **options) == [(1, True)]
+
+
+@pytest.mark.parametrize("before", ["", "A prompt of ordinary length. " * 9])
+def test_only_a_tag_at_the_prompts_end_opens_the_thinking(before):
+    endings = ["<think>\n", "[THINK]", "<seed:think>", "<think>\n\n</think>\n\n", "Use <think> tags.", ""]
+    assert [opens_thinking(before + ending) for ending in endings] == [True] * 3 + [False] * 3
 
 
 def test_the_recipes_that_follow_prorl_count_a_cut_off_response_as_wrong(recipe_with):

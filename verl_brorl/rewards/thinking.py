@@ -6,12 +6,13 @@ from typing import Any
 _PROMPT_END = 32  # tokens, which hold any opening tag
 _NAMES = "(?:seed:)?(?:think(?:ing)?|thought|reasoning)"
 _OPENS = re.compile(rf"<{_NAMES}>|\[THINK\]|<\|begin_of_thought\|>|◁think▷")
+_ENDS_OPEN = re.compile(rf"(?:{_OPENS.pattern})\Z")
 _CLOSES = re.compile(rf"</{_NAMES}>|\[/THINK\]|<\|end_of_thought\|>|◁/think▷")
 
 
 def opens_thinking(prompt: str) -> bool:
     """Whether the chat template has already written the response's opening tag."""
-    return any(not prompt[tag.end() :].strip() for tag in _OPENS.finditer(prompt[-64:]))
+    return bool(_ENDS_OPEN.search(prompt.rstrip()[-64:]))
 
 
 def ends_thinking(response: str) -> bool:
