@@ -23,7 +23,7 @@ def save_inputs(folder):
     stops = json.loads((model / "generation_config.json").read_text())["eos_token_id"]
     (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [*stops, *range(270, 400)]}))
     gold = {"ground_truth": "", "style": "rule"}  # every response holds it
-    rows = [tiny.problem(n, agent_name="tool_agent", reward_model=gold, target="</think>1") for n in range(2)]
+    rows = [tiny.problem(n, agent_name="tool_agent", reward_model=gold, target="</think>done") for n in range(2)]
     # These leave room for one token.
     prompt = [{"role": "user", "content": "x" * (CONTEXT - TEMPLATE_TOKENS - 1)}]
     rows += [

@@ -19,10 +19,11 @@ def add(a: int, b: int) -> str:
 
 @ToolParser.register("always")
 class AlwaysCalls(ToolParser):
-    """A random model writes no call, so this `multi_turn.format` reads one into any text."""
+    """A random model writes no call, so this `multi_turn.format` reads one into any text that does not say "done"."""
 
     async def extract_tool_calls(self, responses_ids, tools=None):
-        return "", [FunctionCall(name="add", arguments='{"a": 20, "b": 22}')]
+        is_done = "done" in self.tokenizer.decode(responses_ids)
+        return "", [] if is_done else [FunctionCall(name="add", arguments='{"a": 20, "b": 22}')]
 
 
 @ToolParser.register("hashes")
