@@ -34,6 +34,6 @@ def test_the_wheel_trains(inputs, tmp_path):
 
     run = Launcher([str(python)], inputs)(tmp_path / "run", "brorl_plus")
     assert "from_the_wheel" in run.log
-    assert run.log.count("recipe:        [brorl_plus,cpu], in sync mode") == 1
+    assert run.log.count("recipe:        brorl_plus, cpu, in sync mode") == 1
     assert run.metrics[2]["brorl/expert/used_share"] == 1
     assert run.metrics[2]["actor/grad_norm"] > 0
