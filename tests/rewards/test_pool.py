@@ -83,6 +83,7 @@ def test_time_in_the_queue_does_not_count():
         assert sum(threads.map(score, range(1, 513))) == 512
 
 
+@pytest.mark.costly
 def test_quick_answers_pass_those_that_hang(pool, requests):
     with ThreadPoolExecutor(QUICK_LANES + 1) as threads:
         hanging = [threads.submit(pool.ask, "compare", TOWER, Limits(timeout_s=20)) for _ in range(QUICK_LANES + 1)]

@@ -90,6 +90,7 @@ def test_calls_that_share_the_interpreter_are_not_late_for_waiting_on_each_other
 
 
 @pytest.mark.parametrize("work", [compute, time.sleep])
+@pytest.mark.costly
 def test_coroutines_that_hold_up_the_loop_do_not_make_each_other_late(score, work):
     async def reward(number):
         work(0.04)
@@ -177,6 +178,7 @@ async def score_jobs(actor, *jobs):
     return kinds(dict(itertools.chain.from_iterable(result.items() for result in results)))
 
 
+@pytest.mark.costly
 def test_the_process_is_replaced_before_blocked_threads_pile_up_and_no_row_pays(make_actor, over):
     calls, blocked_in = Counter(), Counter()
 

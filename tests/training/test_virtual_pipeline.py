@@ -87,6 +87,7 @@ def draw_rows(queue, rng, prompts, n, experts):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.costly
 def test_any_step_runs_in_whole_groups(recipe_with, monkeypatch, seed):
     rng = random.Random(seed)
     monkeypatch.setattr(inference, "ROWS_PER_CALL", rng.choice([3, 7, 256]))

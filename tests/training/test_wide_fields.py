@@ -123,6 +123,7 @@ class Ranks:
 
 @LENGTHS
 @pytest.mark.parametrize("ranks", [1, 5])
+@pytest.mark.costly
 def test_bounded_stages(recipe_with, queue, lengths, ranks):
     """On five ranks, each has a single row or one of padding."""
     config, workers = recipe_with("grpo", "data.train_batch_size=1", "actor_rollout_ref.rollout.n=4"), Ranks(ranks)
