@@ -9,7 +9,7 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -18,7 +18,7 @@ from typing import Any
 from verl_brorl.errors import UsageError
 from verl_brorl.nesting import TooDeep, check_nesting
 
-__all__ = ["History", "ProblemCount", "Step", "read_history"]
+__all__ = ["Gaps", "History", "ProblemCount", "Step", "read_history"]
 
 FILE_NAME = "brorl_run.jsonl"
 VERSION = 1
@@ -41,6 +41,21 @@ class ProblemCount:
     def __post_init__(self) -> None:
         if not (0 <= self.correct <= self.samples and self.samples >= 1 and self.samples % 1 == self.correct % 1 == 0):
             raise ValueError(f"{self.correct} right answers among {self.samples} samples is impossible")
+
+
+@dataclass(frozen=True, slots=True)
+class Gaps:
+    """Samples of a validation that have no sound verdict."""
+
+    missing: int = 0  # asked for, and never scored
+    timeouts: int = 0  # the verifier's
+    errors: int = 0  # the verifier's
+
+    def __add__(self, other: "Gaps") -> "Gaps":
+        return Gaps(self.missing + other.missing, self.timeouts + other.timeouts, self.errors + other.errors)
+
+    def __bool__(self) -> bool:
+        return bool(self.missing or self.timeouts or self.errors)
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,14 +129,31 @@ class RunLog:
         figures = {name: value for name, value in figures.items() if value is not None or name == "accuracy"}
         self._append("step", step=int(step), **figures)
 
-    def record_validation(self, step: int, counts: Iterable[ProblemCount]) -> None:
-        """Counts with the same source and problem are added up."""
+    def record_validation(
+        self,
+        step: int,
+        counts: Iterable[ProblemCount],
+        *,
+        sampling: Mapping[str, Any] | None = None,
+        gaps: Mapping[str, Gaps] | None = None,
+    ) -> None:
+        """Counts with the same source and problem are added up. `gaps` is by source.
+
+        `sampling` has `temperature` (0 for greedy decoding), `top_p`, `top_k` (-1 for none) and `max_tokens`.
+        """
         sources: dict[str, dict[str, list[int]]] = {}
         for count in counts:
             total = sources.setdefault(str(count.source), {}).setdefault(str(count.problem), [0, 0])
             total[0] += int(count.samples)
             total[1] += int(count.correct)
-        self._append("validation", step=int(step), counts=sources)
+        known: dict[str, Any] = {} if sampling is None else {"sampling": dict(sampling)}
+        if gaps is not None:
+            known["gaps"] = {
+                str(source): {name: int(count) for name, count in asdict(each).items()}
+                for source, each in gaps.items()
+                if each
+            }
+        self._append("validation", step=int(step), counts=sources, **known)
 
     def _append(self, kind: str, **fields: Any) -> None:
         record = {"version": VERSION, "kind": kind, "time": datetime.now(UTC).isoformat(timespec="seconds"), **fields}
