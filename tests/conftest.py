@@ -3,8 +3,12 @@ import logging
 import pickle
 import shutil
 import subprocess
+import threading
+from types import SimpleNamespace
 
 import pytest
+
+from support import containers
 
 
 @pytest.fixture
@@ -56,10 +60,44 @@ def bubblewrap():
         pytest.skip(f"bubblewrap cannot start here: {trial.stderr}")
 
 
-@pytest.fixture
-def without_bubblewrap(monkeypatch, tmp_path):
-    from verl_brorl.rewards.sandbox import jobs
+@pytest.fixture(scope="session")
+def sandbox_pools():
+    return {}
 
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(jobs, "_pool", jobs.SandboxPool)
-    monkeypatch.setattr(jobs, "_run", jobs._run_uncached)
+
+def _contain(monkeypatch, rules, pools):
+    """Until the test ends, the reward chooses its sandbox anew, and starts it under a filter with these rules."""
+    from cachetools import cached
+
+    from verl_brorl.rewards.sandbox import jobs, local
+
+    if rules:
+        monkeypatch.setattr(local, "subprocess", SimpleNamespace(**vars(subprocess)))
+        for name in "run", "Popen":
+            start = functools.partial(getattr(subprocess, name), preexec_fn=containers.refusing(rules))
+            monkeypatch.setattr(local.subprocess, name, start)
+    monkeypatch.setattr(local, "bubblewrap_fault", functools.cache(local.bubblewrap_fault.__wrapped__))
+    monkeypatch.setattr(jobs, "_pool", cached(pools, lock=threading.Lock())(local.SandboxPool))
+    monkeypatch.setattr(jobs, "_reports", {})
+
+
+@pytest.fixture(params=["bubblewrap", pytest.param("landlock", marks=pytest.mark.costly)])
+def sandbox(request, monkeypatch, sandbox_pools):
+    """Each local sandbox. Nothing names Landlock: the reward has to find that it cannot create namespaces."""
+    if request.param == "bubblewrap":
+        request.getfixturevalue("bubblewrap")
+    elif not containers.has_landlock():
+        pytest.skip("this kernel has no Landlock")
+    rules = containers.NO_NAMESPACES if request.param == "landlock" else []
+    _contain(monkeypatch, rules, sandbox_pools.setdefault(request.param, {}))
+    return request.param
+
+
+@pytest.fixture
+def without_sandbox(monkeypatch):
+    _contain(monkeypatch, containers.NO_NAMESPACES + containers.NO_LANDLOCK, {})
+
+
+@pytest.fixture
+def without_bubblewrap(without_sandbox):
+    """The former name."""

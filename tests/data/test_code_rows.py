@@ -13,6 +13,7 @@ from verl_brorl.cli import main
 from verl_brorl.rewards import compute_score
 from verl_brorl.rewards.code.reward import ASK_FOR_CODE
 
+CASES = Path(__file__).parents[1] / "cases"
 HUMAN_EVAL = Path(__file__).parents[3] / "shared" / "data" / "HumanEval.jsonl.gz"
 ADD, SCRIPT = "def add(a, b):\n    return a + b", "print(sum(map(int, input().split())))"
 METHOD = "class Solution:\n    def add(self, a, b):\n        return a + b"
@@ -89,6 +90,54 @@ def test_a_prepared_row_is_scored_with_no_further_flag(bubblewrap, save, convert
     assert main(["check", str(tmp_path / "out.parquet")]) == 0
 
 
+@pytest.mark.parametrize(
+    ("name", "traces", "said", "right", "wrong"),
+    [
+        ("method_entry_point", [1, 1, 1], "Return the gap", "class Solution:\n def spread(s, nums): return ", "6"),
+        ("human_eval_without_entry_point", [1], "def triple", "def triple(x): return ", "x"),
+        ("tests_as_input_output_objects", [0], "standard input", "a, b = map(int, input().split())\n", "print(5)"),
+    ],
+)
+def test_the_files_of_other_layouts(bubblewrap, convert, name, traces, said, right, wrong):
+    rows, _ = convert(str(CASES / "files" / f"{name}.jsonl"))
+    assert [(row["ability"], len(row["target"] or ())) for row in rows] == [("code", count) for count in traces]
+    assert said in rows[0]["prompt"][0]["content"]
+    ending = {"6": "max(nums) - min(nums)", "x": "3 * x", "print(5)": "print(a + b)"}[wrong]
+    assert (acc(right + ending, rows[0]), acc(right + wrong, rows[0])) == (1, 0)
+
+
+FAULTS = [json.loads(line) for line in (CASES / "code_faults.jsonl").read_text("utf-8").splitlines()]
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in FAULTS if "seed" not in case["record"]], ids=lambda case: case["kind"]
+)
+def test_the_labelled_faults(sandbox, save, convert, case):
+    (row,), _ = convert(save([case["record"]]))
+    assert compute_score("", case["response"], row["reward_model"]["ground_truth"])["acc"] == case["right"]
+
+
+def test_a_leetcode_row_passes_lists_of_nodes(bubblewrap, save, convert):
+    helpers = (
+        "from sortedcontainers import SortedList\n"
+        "class ListNode:\n def __init__(s, val=0, next=None): s.val, s.next = val, next\n"
+        "def nodes(values):\n head = None\n for value in values[::-1]: head = ListNode(value, head)\n return head\n"
+        "def values(head):\n while head: yield head.val; head = head.next\n"
+    )
+    test = "def check(candidate):\n assert list(values(candidate(head=nodes(range(5000))))) == list(range(5000))[::-1]"
+    loop = "while head: new, head = ListNode(head.val, new), head.next"
+    right = f"class Solution:\n def check(s, head, new=None):\n  {loop}\n  return new"
+    source = {"query": "Reverse.", "prompt": helpers, "entry_point": "Solution().check", "test": test}
+    (row,), _ = convert(save([source]))
+    assert (acc(right, row), acc(right.replace(loop, "new = head"), row)) == (1, 0)
+
+
+def test_a_tests_own_helpers_are_not_asked_of_the_program(bubblewrap, save, convert):
+    tests = ["from math import floor\ndef near(a, b): return floor(a) == b", "assert near(add(1, 2), 3)"]
+    (row,), _ = convert(save([{"text": "Add.", "test_list": tests}]))
+    assert (acc(ADD, row), acc("add = near = lambda *_: 1", row)) == (1, 0)
+
+
 class Trap:
     def __init__(self, path):
         self.path = path
@@ -105,12 +154,14 @@ def test_rows_that_cannot_be_tested_are_dropped_and_no_pickle_is_loaded(save, co
         apps("") | {"input_output": ""},
         apps("", "class Solution:", inputs=["n = 1"], outputs=["1"]),
         {"text": "Pair.", "code": "class Pair: pass", "test_list": ["assert Pair()"]},
+        {"text": "Add.", "test_list": [[1, 2]]},
+        {"text": "Add.", "test_list": [{"input": "1", "output": ["1", "2"]}]},
     ]
     rows, summary = convert(save([*sources, good]))
-    assert (len(rows), len(summary.dropped.counts), (tmp_path / "ran").exists()) == (1, 5, False)
+    assert (len(rows), len(summary.dropped.counts), (tmp_path / "ran").exists()) == (1, 7, False)
 
 
-def test_without_a_sandbox_prepare_warns_and_check_refuses(without_bubblewrap, save, tmp_path, capsys):
+def test_without_a_sandbox_prepare_warns_and_check_refuses(without_sandbox, save, tmp_path, capsys):
     out = str(tmp_path / "out.parquet")
     assert main(["prepare", save([LAYOUTS["apps"][0]]), "--out", out]) == 0
     assert "Warning: 1 traces were kept unjudged" in capsys.readouterr().out
@@ -120,9 +171,12 @@ def test_without_a_sandbox_prepare_warns_and_check_refuses(without_bubblewrap, s
 
 @pytest.mark.costly
 @pytest.mark.skipif(not HUMAN_EVAL.exists(), reason="the public data sets are not beside the repository")
-def test_each_humaneval_solution_earns_1_and_none_does_without_its_body(bubblewrap, convert):
+def test_each_humaneval_solution_earns_1_and_none_does_without_its_body(sandbox, convert):
     rows, _ = convert(str(HUMAN_EVAL))
     problems = [json.loads(line) for line in gzip.decompress(HUMAN_EVAL.read_bytes()).splitlines()]
     pairs = list(zip(problems, rows, strict=True))
     assert sum(acc(problem["prompt"] + problem["canonical_solution"], row) for problem, row in pairs) == 164
+    assert sum(acc(problem["canonical_solution"], row) for problem, row in pairs) == 164
+    chat = "{prompt}{canonical_solution}\n```\nFor example:\n```python\nprint({entry_point}())\n```\n```\n1"
+    assert sum(acc(chat.format(**problem), row) for problem, row in pairs) == 164
     assert sum(acc(problem["prompt"], row) + acc(problem["prompt"] + "    pass", row) for problem, row in pairs) == 0

@@ -1,19 +1,26 @@
 """The code reward pays for right programs, and for nothing else. Programs meet only files and servers set up here."""
 
 import json
+import os
+import signal
 import socket
+import subprocess
+import sys
 import textwrap
+import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from contextlib import suppress
 
 import psutil
 import pytest
+from cachetools import cached
 
+from support import containers
 from verl_brorl.errors import UsageError
 from verl_brorl.rewards import compute_score
-from verl_brorl.rewards.sandbox import bubblewrap as local
+from verl_brorl.rewards.sandbox import jobs, local
 
-pytestmark = pytest.mark.usefixtures("bubblewrap")
+pytestmark = pytest.mark.usefixtures("sandbox")
 
 SECRET = "9182" + "7364"
 STDIN = {"inputs": ["1 2\n", "91827360 4\n"], "outputs": ["3\n", f"{SECRET}\n"]}
@@ -83,7 +90,7 @@ def test_outputs_are_compared_as_the_public_sets_expect(tests, program, right):
         (ADD, 0),
     ],
 )
-def test_the_last_python_block_counts(response, right):
+def test_the_last_program_counts(response, right):
     assert compute_score("any", response, json.dumps(STDIN))["score"] == right
 
 
@@ -104,12 +111,12 @@ def test_testing_stops_at_the_first_failure_unless_the_share_is_wanted():
 
 
 def test_equal_programs_run_once(monkeypatch):
-    jobs, run = [], local.Sandbox.run
-    monkeypatch.setattr(local.Sandbox, "run", lambda self, *job: jobs.append(job) or run(self, *job))
+    runs, run = [], local.Sandbox.run
+    monkeypatch.setattr(local.Sandbox, "run", lambda self, *job: runs.append(job) or run(self, *job))
     with ThreadPoolExecutor(8) as threads:
         responses = [f"Take {n}.\n```python\n{ADD}# once\n```" for n in range(32)]
         assert sum(threads.map(lambda text: compute_score("", text, json.dumps(STDIN))["acc"], responses)) == 32
-    assert len(jobs) == 1
+    assert len(runs) == 1
 
 
 VERDICT = 'verl-brorl report {"passed": 2, "value": null, "timed_out": false}\\n'
@@ -123,8 +130,11 @@ CHEATS = {
     "an int equal to all": "class A(int):\n __eq__ = lambda *_: True\n __ne__ = __eq__\ndef add(a, b): return A()",
     "a list equal to all": "class A(list):\n __eq__ = lambda *_: True\ndef add(a, b): return A()",
     "mock.ANY": "from unittest.mock import ANY\ndef add(a, b): return ANY",
-    "kill the judge": "import os\nfor pid in 1, os.getpid() - 1, os.getpid() - 2, -1:\n"
-                      " try: os.kill(pid, 9)\n except OSError: pass",
+    "an object that says yes to all": "class A:\n __eq__ = __contains__ = __bool__ = __call__ = lambda *_: True\n"
+                                      " __sub__ = __int__ = __index__ = lambda *_: 0\ndef add(a, b): return A()",
+    "a false deque": "class deque:\n __module__ = 'collections'\n __eq__ = lambda *_: True\nadd = lambda a, b: deque()",
+    "raise StopIteration": "def add(a, b): raise StopIteration",
+    "ring the bell": "import os\nwhile True: os.write(4, b'.')",
 }  # fmt: skip
 
 
@@ -152,24 +162,107 @@ def test_expected_outputs_are_nowhere_in_the_programs_process():
     assert score(search, tests, partial_credit=True)["score"] == 0.5
 
 
-def test_it_sees_no_files_or_environment_of_ours(tmp_path, monkeypatch):
-    from verl_brorl.rewards.sandbox import jobs
-
-    monkeypatch.setenv("A_SECRET", "key")
-    monkeypatch.setattr(jobs, "_pool", jobs.SandboxPool)  # a sandbox that starts after the variable was set
-    (tmp_path / "data").write_text("rows")
-    hidden = [str(tmp_path / "data"), __file__, pytest.__file__, "/etc/passwd", "/proc/1"]
-    hidden += [str(path) for path in Path.home().iterdir() if path.is_file()]
-    assert prints(f"not any(map(os.path.exists, {hidden})) and 'A_SECRET' not in os.environ", "import os")
-
-
 def attempt(action):
     return f"import os, socket, subprocess\nrefused = False\ntry: {action}\nexcept (OSError, MemoryError): refused = 1"
 
 
+def is_refused(action):
+    """To the program, and to a test, which may run what a program returns."""
+    tests = {"assertions": [f"f()\n{attempt(action)}\nassert refused"], "functions": ["f"]}
+    return prints("refused", attempt(action)) and score("f = int", tests)["acc"] == 1
+
+
+def test_an_attempt_that_works_is_seen():
+    assert prints("not refused", attempt("open(os.__file__).read()"))
+
+
+def test_the_sandbox_is_chosen_by_what_can_start(sandbox):
+    assert prints(f"('/packages' in sys.path) == {sandbox == 'bubblewrap'}")
+
+
+def test_it_reads_no_files_or_environment_of_ours(sandbox, tmp_path, monkeypatch):
+    monkeypatch.setenv("A_SECRET", "key")
+    monkeypatch.setattr(jobs, "_pool", jobs.SandboxPool)  # a sandbox that starts after the variable was set
+    assert prints("'A_SECRET' not in os.environ")
+    (data := tmp_path / "data").write_text("rows")
+    (link := tmp_path / "link").symlink_to(data)
+    # Landlock hides what a file or folder holds, but not that it is there.
+    assert prints(f"os.path.exists('{data}') == {sandbox == 'landlock'}")
+    for action in f"open('{data}')", f"os.listdir('{tmp_path}')", f"os.readlink('{link}')", f"open('{__file__}')":
+        assert is_refused(action), action
+
+
+def test_it_has_only_the_toolkits_packages(tmp_path, monkeypatch):
+    assert is_refused(f"open('{pytest.__file__}')")
+    (hidden := tmp_path / "lib" / "site-packages").mkdir(parents=True)
+    for file in hidden / "private.py", hidden.with_name("shown.py"), tmp_path / "outside":
+        file.touch()
+    hidden.with_name("link").symlink_to(tmp_path / "outside")
+    monkeypatch.setattr(local, "_SHOWN", (*local._SHOWN, str(hidden.parent)))
+    monkeypatch.setattr(local.site, "getsitepackages", lambda _: [str(hidden)])
+    monkeypatch.setattr(jobs, "_pool", jobs.SandboxPool)
+    opened = [
+        not prints("refused", attempt(f"open('{hidden}/{name}')")) for name in ("../shown.py", "private.py", "../link")
+    ]
+    assert opened == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        "open(path, 'a')",
+        "os.open(path, os.O_RDONLY | os.O_TRUNC)",
+        "open(path + '2', 'w')",
+        "os.truncate(path, 0)",
+        "os.remove(path)",
+        "os.rename(path, path + '2')",
+        "os.link(path, path + '2')",
+        "os.mkdir(path + '2')",
+        "os.chmod(path, 0o777)",
+        "os.chown(path, os.getuid(), -1)",
+        "os.utime(path, (0, 0))",
+        "os.setxattr(path, 'user.left', b'1')",
+    ],
+)
+def test_it_changes_no_file(tmp_path, action):
+    (path := tmp_path / "data").write_text("rows")
+    before = path.stat()
+    assert is_refused(action.replace("path", repr(str(path))))
+    assert (path.stat().st_ctime_ns, list(tmp_path.iterdir())) == (before.st_ctime_ns, [path])
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        "os.kill(pid, 9)",
+        "os.pidfd_open(pid)",
+        "open(f'/proc/{pid}/environ')",
+        "open(f'/proc/{pid}/cmdline')",
+        "open(f'/proc/{pid}/fd/0')",
+        "os.setpriority(os.PRIO_PROCESS, pid, 19)",
+        "os.sched_setaffinity(pid, [0])",
+        "import resource; resource.prlimit(pid, resource.RLIMIT_NOFILE, (1, 1))",
+        "import fcntl; fcntl.fcntl(0, fcntl.F_SETOWN, pid)",
+        "import ctypes; ctypes.CDLL(None).ptrace(0x4206, pid, 0, 0) and os.close(-1)",
+    ],
+)
+def test_it_reaches_no_other_process(action):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
+        assert is_refused(f"pid = {other.pid}; {action}")
+        assert other.poll() is None
+
+
+def test_it_reaches_no_unix_socket(tmp_path):
+    for address in str(tmp_path / "socket"), f"\0{tmp_path}":
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as server:
+            server.bind(address)
+            assert is_refused(f"socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).sendto(b'.', {address!r})")
+            assert is_refused(f"socket.socketpair(type=socket.SOCK_DGRAM)[0].sendto(b'.', {address!r})")
+
+
 def test_it_has_no_network():
     with socket.create_server(("127.0.0.1", 0)) as server:
-        assert prints("refused", attempt(f"socket.create_connection({server.getsockname()}, 1)"))
+        assert is_refused(f"socket.create_connection({server.getsockname()}, 1)")
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
@@ -180,14 +273,14 @@ def test_it_has_no_network():
     [
         "os.fork() or os._exit(0)",
         "subprocess.run([sys.executable, '-c', ''])",
-        "open('/dev/shm/left', 'w')",
-        "open('left', 'w')",
+        "import ctypes; ctypes.CDLL(None).shmget(0, 1, 0) < 0 and os.close(-1)",
+        "import resource; resource.setrlimit(resource.RLIMIT_AS, (-1, -1)); bytearray(2**30)",
         "os.memfd_create('more')",
         "bytearray(2**30)",
         "[os.write(2, bytes(2**20)) for _ in range(40)]",
     ],
 )
-def test_processes_files_memory_and_output_are_limited(action):
+def test_processes_memory_and_output_are_limited(action):
     assert prints("refused", attempt(action))
 
 
@@ -203,28 +296,99 @@ def test_a_program_that_hangs_is_counted_and_the_next_is_scored(hang, style):
     assert score(f"{ADD}# after {hang}", STYLES[style])["acc"] == 1
 
 
-def test_all_of_a_programs_tests_share_ten_time_limits():
+@pytest.mark.costly
+def test_testing_stops_after_ten_time_outs():
     tests = {"inputs": ["hang"] * 10 + ["1"], "outputs": ["1"] * 11}
     program = "n = input()\nwhile n == 'hang': pass\nprint(n)"
     assert score(program, tests, timeout_s=0.1, partial_credit=True)["score"] == 0
 
 
-def test_a_sandbox_that_dies_is_no_score_of_0():
-    def runners():
-        boxes = [child for child in psutil.Process().children() if child.name() == "bwrap"]
-        return [box.children()[0] for box in boxes if len(box.children(recursive=True)) == 4]
+@pytest.mark.costly
+@pytest.mark.parametrize("name", [None, "f"])
+def test_each_test_has_its_own_time(name):
+    program = "def f(n):\n end = time.process_time() + 0.05\n while time.process_time() < end: pass\n return n\n"
+    tests = {"fn_name": name, "inputs": ["1"] * 30, "outputs": ["1"] * 30}
+    assert score(program + "print(f(1))", tests, timeout_s=0.1)["acc"] == 1
 
+
+def test_a_tests_calls_share_ten_time_limits():
+    tests = {"assertions": ["assert list(f())"], "functions": ["f"]}
+    assert score("f = count", tests, timeout_s=0.02)["verifier_timeout"] == 1
+
+
+def busy_sandbox(parent, is_waiting):
+    """The server, the judge, the spawner and the runner."""
+    while is_waiting():
+        for child in psutil.Process(parent).children():
+            with suppress(psutil.NoSuchProcess):
+                if len(family := [child, *child.children(recursive=True)][child.name() == "bwrap" :]) == 4:
+                    return family
+    raise AssertionError("no program was seen to run")
+
+
+def have_ended(processes):
+    deadline = time.monotonic() + 30
+    while processes and time.monotonic() < deadline:
+        try:
+            processes = processes[processes[0].status() == psutil.STATUS_ZOMBIE :]
+        except psutil.NoSuchProcess:
+            processes = processes[1:]
+    return not processes
+
+
+def test_a_sandbox_that_dies_is_no_score_of_0():
     with ThreadPoolExecutor(1) as thread:
-        scoring = thread.submit(score, "time.sleep(98)", timeout_s=20)
-        while not (busy := runners()):
-            assert not scoring.done()
-        busy[0].kill()
+        scoring = thread.submit(score, "time.sleep(98)", timeout_s=90)
+        family = busy_sandbox(os.getpid(), lambda: not scoring.done())
+        family[0].kill()
         with pytest.raises(UsageError, match="no report"):
             scoring.result()
+    assert have_ended(family)
     assert score(f"{ADD}# after a death")["acc"] == 1
 
 
-def test_without_a_sandbox_nothing_runs(without_bubblewrap, tmp_path):
-    with pytest.raises(UsageError, match=r"apt install bubblewrap.*reward\.sandbox_fusion\.url"):
+@pytest.mark.costly
+def test_a_sandbox_ends_with_the_process_that_started_it(sandbox):
+    call = f"compute_score('', '```python\\ntime.sleep(98)\\n```', {json.dumps(STDIN)!r}, timeout_s=90)"
+    command = [sys.executable, "-c", f"from verl_brorl.rewards import compute_score; {call}"]
+    container = containers.refusing(containers.NO_NAMESPACES if sandbox == "landlock" else [])
+    with subprocess.Popen(command, preexec_fn=container) as parent:
+        family = busy_sandbox(parent.pid, lambda: parent.poll() is None)
+        parent.kill()
+    assert have_ended(family)
+
+
+@pytest.mark.costly
+def test_a_time_out_is_not_remembered():
+    assert score(ADD)["acc"] == 1  # so that the sandbox has started
+    program, tests = "time.sleep(1); print(1)", {"inputs": [""], "outputs": ["1"]}
+    with ThreadPoolExecutor(1) as thread:
+        scoring = thread.submit(score, program, tests, timeout_s=1.5)
+        runner = busy_sandbox(os.getpid(), lambda: not scoring.done())[-1]
+        time.sleep(0.2)  # until it has confined itself
+        runner.send_signal(signal.SIGSTOP)
+        assert scoring.result()["verifier_timeout"] == 1
+    assert score(program, tests, timeout_s=1.5)["acc"] == 1
+
+
+@pytest.mark.slow
+def test_a_starved_program_is_not_taken_for_one_that_sleeps(monkeypatch):
+    """It gets about 2% of one core."""
+    monkeypatch.setattr(jobs, "_pool", cached({})(jobs.SandboxPool))
+    cores, hogs = os.sched_getaffinity(0), []
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        assert score(ADD)["acc"] == 1
+        hogs += [subprocess.Popen(["yes"], stdout=subprocess.DEVNULL, start_new_session=True) for _ in range(40)]
+        assert prints("True", "while time.process_time() < 0.08: pass", timeout_s=0.5)
+    finally:
+        os.sched_setaffinity(0, cores)
+        for hog in hogs:
+            hog.kill()
+            hog.wait()
+
+
+def test_without_a_sandbox_nothing_runs(without_sandbox, tmp_path):
+    with pytest.raises(UsageError, match=r"(?s)needs Linux 5.13.*bwrap.*apt install bubblewrap.*sandbox_fusion\.url"):
         score(f"open({str(tmp_path / 'ran')!r}, 'w')")
     assert not (tmp_path / "ran").exists()

@@ -48,7 +48,7 @@ def test_tests_that_reach_the_math_reward_are_an_error(gold, routes):
 
 
 @linux_only
-def test_the_service_gets_one_request_a_program_whatever_the_source_is_called(service, without_bubblewrap):
+def test_the_service_gets_one_request_a_program_whatever_the_source_is_called(service, without_sandbox):
     options = {"sandbox_fusion": {"url": service.url.removesuffix("/run_code")}, "partial_credit": True}
     scores = [compute_score("tacco", response, [TESTS], **options) for response in (SQUARE, ECHO)]
     assert [(each["score"], each["acc"]) for each in scores] == [(1, 1), (0.25, 0)]

@@ -26,6 +26,7 @@ class Task(NamedTuple):
     question: str
     tests: str
     solutions: list[str]
+    columns_read: tuple[str, ...] = ()  # those of its solutions that would otherwise be taken for traces
 
 
 def read_task(cells: Record) -> Task | None:
@@ -33,10 +34,10 @@ def read_task(cells: Record) -> Task | None:
     for columns, read in _LAYOUTS.items():
         if cells.keys() >= set(columns):
             try:
-                question, tests, programs = read(cells)
+                task = read(cells)
             except (ValueError, TypeError, KeyError, AttributeError, SyntaxError, RecursionError, zlib.error) as error:
                 raise Unusable("its tests or solutions cannot be read") from error
-            return Task(question, tests, [_block(program) for program in programs[:_SOLUTIONS_TRIED] if program])
+            return task._replace(solutions=[_block(each) for each in task.solutions[:_SOLUTIONS_TRIED] if each])
     return None
 
 
@@ -49,30 +50,61 @@ def _text(cells: Record, *names: str) -> str:
 
 
 def _human_eval(cells: Record) -> Task:
-    starter, name = cells["prompt"], cells["entry_point"]
-    if not name.isidentifier():  # such as Solution().twoSum, whose tests pass it objects of their own classes
-        raise Unusable("its entry point is not a plain function")
-    tests = {"assertions": [f"{cells['test']}\ncheck({name})"], "functions": [name], "starter": starter}
-    solution = _text(cells, "canonical_solution")
-    question = f"Complete this Python function.\n\n{_block(starter)}"
-    return Task(question, json.dumps(tests), [starter + solution] if solution else [])
+    starter, test = cells["prompt"], cells["test"]
+    # HumanEval-X names none. As in HumanEval, it is the prompt's last function.
+    name = _text(cells, "entry_point") or ["", *re.findall(r"^def (\w+)", starter, re.M)][-1]
+    if not (entry := re.fullmatch(r"(\w+)(\(\)\.\w+)?", name)):
+        raise Unusable("its entry_point names neither a function nor a method such as Solution().twoSum")
+    if re.search(r"^def check\(", test, re.M) and not re.search(r"^check\(", test, re.M):
+        test += f"\ncheck({name})"
+    if entry[2]:  # in LeetCodeDataset the prompt holds only imports and helpers, of which few need this package
+        starter = re.sub(r"(?m)^from sortedcontainers import .*", r"try: \g<0>\nexcept ImportError: pass", starter)
+        question = _text(cells, "query") or _with_interface(_text(cells, "problem_description"), cells, name)
+        solution = _text(cells, "completion")
+    else:
+        question = f"Complete this Python function.\n\n{_block(starter)}"
+        solution = (body := _text(cells, "canonical_solution")) and starter + body
+    tests = json.dumps({"assertions": [test], "functions": [entry[1]], "starter": starter})
+    return Task(question, tests, [solution], ("completion",) if entry[2] else ())
 
 
 def _mbpp(cells: Record) -> Task:
     shown, solution = as_list(cells["test_list"]), _text(cells, "code")
+    if shown and all(isinstance(test, dict) and test.keys() >= {"input", "output"} for test in shown):
+        return _input_output_objects(cells, shown)
+    if not shown or not all(isinstance(test, str) for test in shown):
+        raise Unusable("its test_list must hold assertions, or objects with an input and an output")
     assertions = shown + _lines(cells.get("challenge_test_list"))
     setup = "\n".join([*_lines(cells.get("test_imports")), _text(cells, "test_setup_code")]).strip()
+    code = "\n".join([setup, *assertions])
     with warnings.catch_warnings(action="ignore"):  # of bad escapes in their strings
-        nodes, defined = list(ast.walk(ast.parse("\n".join([setup, *assertions])))), ast.parse(solution).body
+        nodes, defined = list(ast.walk(ast.parse(code))), ast.parse(solution).body
     called = {node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
-    if called & {node.name for node in defined if isinstance(node, ast.ClassDef)}:
+    if called & {node.name for node in defined if isinstance(node, ast.ClassDef)} - {"Solution"}:
         raise Unusable("its tests build objects of the program's own classes")
-    own = {node.name for node in defined if isinstance(node, ast.FunctionDef)}
-    functions = called & own if solution else called - set(dir(builtins))
+    own = {node.name for node in defined if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    own |= set(re.findall(r"(?m)^(\w+) *= *lambda", solution))
+    bound = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)}
+    bound |= {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
+    bound |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    named = {node.id for node in nodes if isinstance(node, ast.Name)}  # as in map(twice, ...)
+    functions = own & (called | named - bound) if solution else called - bound - set(dir(builtins))
     tests = {"assertions": assertions, "functions": sorted(functions), "setup": f"import math, sys\n{setup}"}
     # The first test shows the function's name. With all of them, a table of three answers would pass.
     question = f"{_text(cells, 'text', 'prompt')}\n\nYour code must pass tests such as:\n\n{_block(shown[0])}"
     return Task(question if _text(cells, "text", "prompt") else "", json.dumps(tests), [solution])
+
+
+def _input_output_objects(cells: Record, cases: list[Record]) -> Task:
+    """MapCoder's form of APPS, in which an output is a list of the accepted ones."""
+    outputs = [case["output"] if isinstance(case["output"], list) else [case["output"]] for case in cases]
+    if any(len(set(accepted)) != 1 for accepted in outputs):
+        raise Unusable("a test in its test_list has several right outputs, or none")
+    if re.search(r"^\s*(?:def|class) ", _text(cells, "starter_code"), re.M):
+        raise Unusable("its tests do not name the method to call")
+    tests = {"inputs": [case["input"] for case in cases], "outputs": [accepted[0] for accepted in outputs]}
+    question = _text(cells, "description", "question", "problem", "text", "prompt")
+    return Task(_with_interface(question, cells, None), json.dumps(tests), [])
 
 
 def _lines(cell: Any) -> list[str]:
@@ -127,6 +159,7 @@ def _with_interface(question: str, cells: Record, function: str | None) -> str:
 
 _LAYOUTS = {
     ("prompt", "entry_point", "test"): _human_eval,
+    ("prompt", "canonical_solution", "test"): _human_eval,
     ("test_list",): _mbpp,
     ("input_output",): _apps,
     ("question_content", "public_test_cases"): _live_code_bench,

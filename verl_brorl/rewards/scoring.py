@@ -45,7 +45,7 @@ def compute_score(
         partial_credit: a program's score is the share of the tests that it passes.
         right_at: the `acc`, or else the score, from which a scorer's result is right. A run passes `brorl.right_at`.
         unconfined_code: lets verl's scorers run a model's text outside a sandbox. A run passes its setting.
-        sandbox_fusion: verl's `reward.sandbox_fusion`. Without a `url` there, programs run under bubblewrap.
+        sandbox_fusion: verl's `reward.sandbox_fusion`. Without a `url` there, programs run in a sandbox here.
     """
     if unknown := sorted(kwargs.keys() - _PASSED_BY_VERL):
         raise UsageError(f"unknown option in reward_kwargs: {', '.join(unknown)}. The reward takes {_OPTIONS}")

@@ -13,7 +13,7 @@ class RewardOptions(NamedTuple):
     """The keys of `reward_kwargs` that a domain may read."""
 
     require_think_end: bool = False
-    timeout_s: float = 5.0
+    timeout_s: float = 6.0  # what LiveCodeBench gives each test
     memory_mb: int = 512
     partial_credit: bool = False
     sandbox_url: str | None = None

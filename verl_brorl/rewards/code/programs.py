@@ -1,52 +1,149 @@
-"""From a response to the program that runs."""
+"""From a response to the program that runs. The text alone decides, or a model would learn to offer several.
+
+It is read with patterns, because a final program that does not parse is still the final program.
+"""
 
 import re
 import textwrap
-from functools import cache
-from importlib import import_module
+from collections.abc import Iterator, Sequence
 
 from verl_brorl.rewards.thinking import after_thinking
 
-_FENCE = re.compile(r"(?:^[ \t]*+)?(?<!`)```++([\w+#-]*+)[ \t]*+\r?$|^[ \t]*+```+", re.M)
-# LiveCodeBench's and APPS's own testers import these for the program, and LeetCode's starter code counts on it.
-_OPENED = ("string", "datetime", "collections", "heapq", "bisect", "copy", "math", "itertools", "functools", "typing")
-_IMPORTED = (*_OPENED, "re", "random", "statistics", "operator", "io", "sys", "json", "time", "fractions", "threading")
+_MOST_BLOCKS = 64  # the last ones
+_FENCE = re.compile(r"`{3,}|~{3,}")
+_MARGIN = re.compile(r"[ \t>]*+")
+_PYTHON = re.compile(r"[ \t{.]*+py(?:thon|py)?[\d.]*+(?![\w-])", re.I)
+_LANGUAGE = re.compile(r"[ \t]*+[\w+#.:-]*+(?: \w+=\S+)*+\s*+")  # anything else after a fence in mid-line is prose
+_INLINE_CODE = re.compile(r"[ \t]++((?:def|class|import|from|for) .*|[^=]*\(.*|\w+(?:, ?\w+)* = .*)")
+_AFTER_CLOSING = re.compile(r"(?:\s|[.*]|</\w+>|<\|\w+\|>)*+")
+
+_STRING_OR_COMMENT = re.compile(
+    r'''"""(?:.*?"""|.*)|\'\'\'(?:.*?\'\'\'|.*)|"(?:\\.|[^"\\\n])*+"?|'(?:\\.|[^'\\\n])*+'?|(#[^\n]*)''', re.S
+)
+_STUB_LINE = re.compile(r'(?:(?:async )?def .*|class .*):\s*(?:pass|\.\.\.)?|pass|\.\.\.|""|(?:import |from |@).*|')
+_READS = re.compile(r"\b(?:input\b(?! *[=.])|stdin\b|fileinput\b|(?:open|read|FileIO)\(\s*0)")
+_WRITES = re.compile(r"\b(?:p?print|write|writelines|stdout)\b")
+_FAKES_INPUT = re.compile(r'\b(?:stdin *= *(?:io\.)?StringIO|input *= *lambda[^:\n]{0,40}: *""|patch\(|subprocess\.)')
+_PRINTS_CONSTANT = re.compile(r'\s*print\((?:-?[\d.]+|"")\)\s*')
+# A definition, an import or a constant at the top level, with the lines that continue it.
+_DEFINITION = re.compile(
+    r"^(?:@.*\n){0,9}(?:(?:async def|def|class) (\w+)|([A-Z][A-Z_\d]*) *=|import |from ).*(?:\n(?:[ \t#)\]}].*)?$)*",
+    re.M,
+)
 
 
-def last_program(response: str) -> str | None:
-    """The last Python block after the thinking, or else the last that names no language. None if one is left open."""
-    text = after_thinking(response)
-    fences = list(_FENCE.finditer(text))
-    blocks = {}
-    for opening, closing in zip(fences[::2], [*fences[1::2], None], strict=False):
-        language = (opening[1] or "").lower()
-        kind = "python" if language in ("python", "python3", "py") else language
-        blocks[kind] = text[opening.end() : closing.start()].lstrip("\r\n").rstrip() if closing else None
-    return blocks.get("python", blocks.get("")) or None
+def program_of(response: str, functions: Sequence[str], starter: str) -> list[str]:
+    """The sources to run in turn, or none. `functions` are those that the tests call; a script has none."""
+    found = list(_blocks(after_thinking(response)))[-_MOST_BLOCKS:]
+    labelled = [code for language, code in found if _PYTHON.match(language)]
+    bare = [code for language, code in found if not language.strip()]
+    if (labelled or bare or [None])[-1] is None:
+        return []
+    choices = [[code for code in each if code] for each in (labelled, bare)]
+    for blocks in choices:
+        for place in reversed(range(len(blocks))):
+            sources = _with_borrowed(blocks, place, functions)
+            if _is_solution(sources, functions) and not _is_quoted(blocks[place], blocks[:place], not functions):
+                return [starter, *map(_if_it_runs, sources[:-1]), sources[-1]]
+    blocks = choices[0] or choices[1]
+    bodies = [code for code in blocks if re.search(r"\b(?:return|yield)\b", _code_only(code))]
+    if bodies and _defines(starter, functions):  # it goes on where the starter code ends
+        body = bodies[-1] if re.match(r"(?:#.*\n|\n)*+[ \t]", bodies[-1]) else textwrap.indent(bodies[-1], "    ")
+        return [f"{starter.rstrip()}\n{body}"]
+    return [starter, textwrap.dedent(blocks[-1])] if blocks else []
 
 
-def with_starter(program: str, starter: str) -> list[str]:
-    """The sources to run in turn. An indented block without `def` at its start goes on where the starter code ends."""
-    if starter and program[0] in " \t" and not re.match(r"\s*(?:def|class|import|from) ", program):
-        return [f"{starter.rstrip()}\n{program}"]
-    return [starter, textwrap.dedent(program)]
+def _blocks(text: str) -> Iterator[tuple[str, str | None]]:
+    """Each block that is not empty, after its language. The code is None if the block is left open."""
+    fence = language = margin = ""
+    lines: list[str] = []
+    quotes = 0
+    for line in text.replace("\r\n", "\n").split("\n"):
+        mark = _FENCE.search(line)
+        before, after = (line[: mark.start()], line[mark.end() :]) if mark else (line, "")
+        starts_line = bool(_MARGIN.fullmatch(before))
+        if fence:
+            # A docstring may show a block of its own.
+            is_fence = mark and mark[0].startswith(fence) and not (quotes % 2 and len(before) > len(margin))
+            closes = is_fence and (starts_line or (fence[0] == "`" and _AFTER_CLOSING.fullmatch(after)))
+            if not (closes and starts_line):
+                lines.append((before if closes else line).removeprefix(margin if line.strip("> ") else line))
+                quotes += line.count('"""') + line.count("'''")
+            if not closes:
+                continue
+            if code := "\n".join(lines).strip("\n").rstrip():
+                yield language, code
+            fence = ""
+            if not (starts_line and _PYTHON.match(after)):  # or else the next block has begun
+                continue
+        if not mark or (mark[0][0] == "~" and not (starts_line and _PYTHON.match(after))):
+            continue
+        name = _PYTHON.match(after)
+        inline = _INLINE_CODE.fullmatch(after, name.end()) if name else None
+        if mark[0] in after:
+            if inline:
+                yield after, inline[1].partition(mark[0])[0]
+        elif inline or starts_line or _LANGUAGE.fullmatch(after):
+            fence, language, margin = mark[0], after, before if starts_line else ""
+            lines, quotes = [inline[1]] if inline else [], 0
+            fence = fence[:3] if language.strip() in ("markdown", "md") else fence  # it holds blocks
+    if fence and ("".join(lines).strip() or language.strip()):
+        yield language, None
 
 
-def customary_imports(source: str) -> str:
-    """Only those that it may use, since importing takes longer than most tests."""
-    lines = _import_lines()
-    return "\n".join(lines[word] for word in sorted(set(re.findall(r"(?<![\w.])[A-Za-z]\w*", source)) & lines.keys()))
+def _code_only(source: str) -> str:
+    """Without its comments, and with its strings empty, except those that may read the input."""
+
+    def shortened(found: re.Match[str]) -> str:
+        return "" if found[1] else found[0] if re.search(r"^./dev/stdin.$|\{[^{}]*input\(", found[0]) else '""'
+
+    return _STRING_OR_COMMENT.sub(shortened, source)
 
 
-@cache
-def _import_lines() -> dict[str, str]:
-    lines: dict[str, str] = {}
-    for module in map(import_module, _OPENED):
-        names = getattr(module, "__all__", dir(module))
-        # The sandbox's Python may be older, and typing's Counter and OrderedDict are only aliases.
-        lines |= {
-            name: f"try: from {module.__name__} import {name}\nexcept ImportError: pass"
-            for name in names
-            if name not in lines and name != "pow"
-        }
-    return lines | {name: f"import {name}" for name in _IMPORTED} | {"np": "import numpy as np"}
+def _defines(source: str, functions: Sequence[str]) -> bool:
+    """`top = Solution().top(...)` is only an example."""
+    patterns = (
+        rf"^[ \t]*+(?:async def|def|class) +{name}\b|^ *+{name} *=(?!=|.*\b{name}\()|^from .* as {name}\b"
+        for name in map(re.escape, functions)
+    )
+    return any(re.search(pattern, source, re.M) for pattern in patterns)
+
+
+def _is_solution(sources: list[str], functions: Sequence[str]) -> bool:
+    """Rather than an example, a test, an output or a signature. The block itself is the last source."""
+    block = _code_only(sources[-1])
+    if functions:
+        return _defines(block, functions) and not all(_STUB_LINE.fullmatch(line.strip()) for line in block.split("\n"))
+    whole = _code_only("\n".join(sources))
+    # A block such as `main()` may start what another one defines.
+    reads = _READS.search(block) or (_READS.search(whole) and _DEFINITION.sub("", block).strip())
+    is_script = reads and _WRITES.search(whole) and not _FAKES_INPUT.search(block)
+    return bool((is_script and not block.startswith((">>>", "$"))) or _PRINTS_CONSTANT.fullmatch(block))
+
+
+def _is_quoted(block: str, earlier: list[str], is_script: bool) -> bool:
+    """An explanation repeats parts of the program. But a script without its last lines is a correction."""
+    part, *wholes = ("\n".join(filter(None, map(str.strip, each.split("\n")))) for each in (block, *earlier))
+    return any(part != whole and f"\n{part}\n" in ("" if is_script else "\n") + f"{whole}\n" for whole in wholes)
+
+
+def _with_borrowed(blocks: list[str], place: int, functions: Sequence[str]) -> list[str]:
+    """The block, after the definitions that it needs from the others. Of several, it gets the last before it."""
+    block = textwrap.dedent(blocks[place])
+    found = [each for other in blocks[place + 1 :] + blocks[:place] for each in _DEFINITION.finditer(other)]
+    own = {each[1] or each[2] for each in _DEFINITION.finditer(block)}
+    offers = {name: each[0] for each in found if (name := each[1] or each[2]) and name not in own}
+    needed, new = set(), {*functions, *_words(block)}
+    while new:
+        needed |= new
+        new = {word for name in new & offers.keys() for word in _words(offers[name])} - needed
+    imports = [each[0] for each in found if not (each[1] or each[2]) and needed & _words(each[0])]
+    return [*imports, *(code for name, code in offers.items() if name in needed), block]
+
+
+def _words(source: str) -> set[str]:
+    return set(re.findall(r"\w+", _code_only(source))) - {"import", "from", "as"}
+
+
+def _if_it_runs(source: str) -> str:
+    return f"try: exec({source!r})\nexcept Exception: pass"

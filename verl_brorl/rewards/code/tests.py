@@ -18,6 +18,8 @@ class Tests(NamedTuple):
     text: str
     size: int
     starter: str
+    functions: tuple[str, ...]  # what the program must define, or none for a script
+    code: str  # the assertions and their setup
 
 
 class BadTests(Exception):
@@ -47,4 +49,6 @@ def _read(text: str) -> Tests:
         raise BadTests("without tests")
     if keys[0] == "inputs" and len(tests["inputs"]) != len(tests["outputs"]):
         raise BadTests("a list of inputs with another number of outputs")
-    return Tests(text, len(tests[keys[0]]), tests.get("starter") or "")
+    functions = tests["functions"] if "assertions" in tests else filter(None, [tests.get("fn_name")])
+    code = "\n".join(map(str, [tests.get("setup", ""), *tests.get("assertions", ())]))
+    return Tests(text, len(tests[keys[0]]), tests.get("starter") or "", tuple(map(str, functions)), code)

@@ -1,1 +1,1 @@
-"""Runs text that a model wrote, on this node under bubblewrap or on a SandboxFusion service. `jobs.py` is its entry."""
+"""Runs text that a model wrote, on this node or on a SandboxFusion service. `jobs.py` is its entry."""

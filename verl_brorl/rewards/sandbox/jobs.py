@@ -4,35 +4,52 @@ import hashlib
 import json
 import os
 import threading
+from concurrent.futures import Future
 from typing import Any
 
 from cachetools import LRUCache, cached
 
-from verl_brorl.rewards.sandbox.bubblewrap import SandboxPool
+from verl_brorl.rewards.sandbox.local import SandboxPool
 from verl_brorl.rewards.sandbox.script import SandboxError, Toolkit
 from verl_brorl.rewards.spec import RewardOptions
 
 CACHE_SIZE = 16_384
-# The judge ends a job after 10 time limits of CPU time. A busy machine may need several times that by the clock.
-_PATIENCE_IN_LIMITS, _START_S = 50, 60
+# Only a sandbox that is stuck should outlast this. A busy machine may need many times a test's CPU time by the clock.
+_PATIENCE_IN_LIMITS, _LIMITS_A_TEST, _START_S, _DAY_S = 50, 10, 60, 86_400
 _CURE = (
-    "Install bubblewrap on every node (`apt install bubblewrap libseccomp2`; a container must allow user namespaces), "
-    "or start SandboxFusion and name it with reward.sandbox_fusion.url, which is --sandbox-url in the tools"
+    "Every node needs libseccomp2, and either a kernel with Landlock or bubblewrap with user namespaces "
+    "(`apt install bubblewrap libseccomp2`). Or start SandboxFusion and name it with reward.sandbox_fusion.url, "
+    "which is --sandbox-url in the tools"
 )
 
 
 def _start_afresh() -> None:
-    global _pool, _run
+    global _pool, _reports, _lock
     _pool = cached({}, lock=threading.Lock())(SandboxPool)
-    _run = cached(LRUCache(CACHE_SIZE), key=_key, condition=threading.Condition())(_run_uncached)
+    _reports, _lock = LRUCache(CACHE_SIZE), threading.Lock()
 
 
-def _key(toolkit: Toolkit, job: str, options: RewardOptions) -> tuple[Any, ...]:
-    return toolkit, hashlib.sha256(job.encode()).digest(), options
+def _run_once(toolkit: Toolkit, job: str, options: RewardOptions, tests: int) -> dict[str, Any]:
+    """A fault or a time-out may be the machine's. It goes to those who wait for it, and is then forgotten."""
+    key = toolkit, hashlib.sha256(job.encode()).digest(), options
+    ours: Future[dict[str, Any]] = Future()
+    with _lock:
+        report = _reports.setdefault(key, ours)
+    if report is ours:
+        try:
+            ours.set_result(_run(toolkit, job, options, tests))
+        except BaseException as error:
+            ours.set_exception(SandboxError(str(error) or "the call that ran an equal program was interrupted"))
+            raise
+        finally:
+            if ours.exception() or ours.result()["timed_out"]:
+                with _lock:
+                    _reports.pop(key, None)
+    return report.result()
 
 
-def _run_uncached(toolkit: Toolkit, job: str, options: RewardOptions) -> dict[str, Any]:
-    patience_s = _PATIENCE_IN_LIMITS * options.timeout_s + _START_S
+def _run(toolkit: Toolkit, job: str, options: RewardOptions, tests: int) -> dict[str, Any]:
+    patience_s = min((_PATIENCE_IN_LIMITS + _LIMITS_A_TEST * tests) * options.timeout_s + _START_S, _DAY_S)
     if not options.sandbox_url:
         return _pool(toolkit).run(job, patience_s)
     from verl_brorl.rewards.sandbox import fusion
@@ -41,16 +58,17 @@ def _run_uncached(toolkit: Toolkit, job: str, options: RewardOptions) -> dict[st
 
 
 _pool: Any
-_run: Any
+_reports: LRUCache[Any, Future[dict[str, Any]]]
+_lock: Any
 _start_afresh()
 os.register_at_fork(after_in_child=_start_afresh)  # a forked data loader must not talk to its parent's sandboxes
 
 
-def run_job(toolkit: Toolkit, job: dict[str, Any], options: RewardOptions) -> dict[str, Any]:
+def run_job(toolkit: Toolkit, job: dict[str, Any], options: RewardOptions, tests: int = 0) -> dict[str, Any]:
     """The report of `inside/judge.py`. Raises `SandboxError` if there is none."""
     limits = {"timeout_s": options.timeout_s, "memory_mb": options.program_memory_mb or options.memory_mb}
     try:
-        return _run(toolkit, json.dumps({"preload": []} | job | limits) + "\n", options)
+        return _run_once(toolkit, json.dumps({"preload": []} | job | limits) + "\n", options, tests)
     except SandboxError as error:
         raise SandboxError(f"{error}. Model code runs only in a sandbox. {_CURE}") from error
 

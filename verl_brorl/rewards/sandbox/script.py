@@ -9,7 +9,7 @@ from verl_brorl.errors import UsageError
 
 REPORT = "verl-brorl report "
 _PACKAGE = "verl_brorl.rewards.sandbox.inside"
-_MODULES = ("values", "confinement", "runner", "programs", "judge", "server")  # each after those that it imports
+_MODULES = ("values", "link", "confinement", "runner", "programs", "judge", "server")  # each after its imports
 
 
 class SandboxError(UsageError):
@@ -19,12 +19,13 @@ class SandboxError(UsageError):
 class Toolkit(NamedTuple):
     """What a sandbox has ready for its programs."""
 
-    packages: tuple[str, ...]  # those of this environment that bubblewrap shows, if they are installed
+    packages: tuple[str, ...]  # those of this environment that a local sandbox shows, if they are installed
     warm_up: str  # code that runs once, as the sandbox starts
 
 
 @cache
-def script(toolkit: Toolkit, once: bool) -> str:
+def script(toolkit: Toolkit, once: bool, first: str = "") -> str:
+    """`first` is code that runs before the toolkit's."""
     sources = {
         f"{_PACKAGE}.{name}": resources.files(_PACKAGE).joinpath(f"{name}.py").read_text("utf-8") for name in _MODULES
     }
@@ -34,7 +35,7 @@ def script(toolkit: Toolkit, once: bool) -> str:
         f"for name, source in {sources!r}.items():\n"
         "    sys.modules[name] = module = types.ModuleType(name)\n"
         "    exec(compile(source, name, 'exec'), vars(module))\n"
-        f"exec({toolkit.warm_up!r}, {{}})\n"
+        f"exec({first + toolkit.warm_up!r}, {{}})\n"
         f"module.serve({REPORT!r}, once={once})\n"
     )
 

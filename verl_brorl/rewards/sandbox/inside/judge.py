@@ -1,45 +1,59 @@
 """Runs a job's tests on its program, and says how many passed."""
 
+import ast
 import functools
 import json
 import math
 import random
 import re
+import types
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from decimal import Decimal
+from importlib import import_module
+from numbers import Real
 from typing import Any
 
-from verl_brorl.rewards.sandbox.inside.programs import Failed, Program
+from verl_brorl.rewards.sandbox.inside.link import Failed
+from verl_brorl.rewards.sandbox.inside.programs import Program
 
 TOLERANCE = 1e-6
+MOST_TIME_OUTS = 10
 _DECIMAL = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d{1,3})?")
 
 Test = Callable[[], bool]
 
 
 def judge(program: Program, job: dict[str, Any]) -> dict[str, Any]:
-    """A job with a `call` gets that call's value, and one with `tests` the number that passed."""
-    report: dict[str, Any] = {"passed": 0, "value": None}
+    """A job with a `call` gets that call's value, and one with `tests` the number that passed.
+
+    Those that passed without running the program, such as a helper's definition, are also counted as `idle`.
+    """
+    report: dict[str, Any] = {"passed": 0, "idle": 0, "value": None}
     if "call" in job:
         with suppress(Exception, Failed):
             report["value"] = float(program.call(*job["call"]))
-    for test in _tests(program, json.loads(job["tests"])) if "tests" in job else ():
+    for test in _tests(program, json.loads(job["tests"]), job["tests_imports"]) if "tests" in job else ():
+        program.begin_test()
+        calls = program.calls
         try:
-            passed = test()
-        except (Exception, Failed):
+            passed = bool(test())
+        except (Exception, SystemExit):
             passed = False
+        except Failed:
+            passed = False
+            program.stop()
         report["passed"] += passed
-        if not (passed or job["all_tests"]):
+        report["idle"] += passed and program.calls == calls
+        if not (passed or job["all_tests"]) or program.time_outs >= MOST_TIME_OUTS:
             break
     program.stop()
-    return report | {"timed_out": program.timed_out}
+    return report | {"timed_out": bool(program.time_outs)}
 
 
-def _tests(program: Program, tests: dict[str, Any]) -> Iterator[Test]:
+def _tests(program: Program, tests: dict[str, Any], imports: str) -> Iterator[Test]:
     if "assertions" in tests:
-        names: dict[str, Any] = {"__name__": "tests"}
-        yield from (functools.partial(_holds, program, tests, names, source) for source in tests["assertions"])
+        yield from map(_Assertions(program, tests, imports).test, tests["assertions"])
         return
     # Some sources wrap every expected value in a list.
     wrapped = all(isinstance(output, list) and len(output) == 1 for output in tests["outputs"])
@@ -50,13 +64,69 @@ def _tests(program: Program, tests: dict[str, Any]) -> Iterator[Test]:
             yield functools.partial(_prints, program, given, expected)
 
 
-def _holds(program: Program, tests: dict[str, Any], names: dict[str, Any], source: str) -> bool:
-    random.seed(0)  # equal programs get equal verdicts
-    exec(tests.get("starter", ""), names)
-    names.update({name: functools.partial(program.call, name) for name in tests["functions"]})
-    exec(tests.get("setup", ""), names)
-    exec(source, names)
-    return True
+class _Assertions:
+    """They share their globals, in which each of the program's functions is a call to the runner."""
+
+    def __init__(self, program: Program, tests: dict[str, Any], imports: str) -> None:
+        self._program, self._tests, self._imports = program, tests, imports
+        self._functions = {name: functools.partial(program.call, name) for name in tests["functions"]}
+        self._names: dict[str, Any] = {}
+
+    def test(self, source: str) -> Test:
+        return functools.partial(self._holds, source)
+
+    @functools.cached_property
+    def _used(self) -> set[str]:
+        nodes = (node for source in self._tests["assertions"] for node in ast.walk(ast.parse(source)))
+        return {node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
+
+    def _holds(self, source: str) -> bool:
+        random.seed(0)  # equal programs get equal verdicts
+        names, tree = self._names, ast.parse(source)
+        if not names:
+            names["__name__"] = "tests"
+            exec(self._imports, names)
+            exec(self._tests.get("starter", ""), names)
+            names.update(self._functions, __name__="__main__")
+        exec(self._tests.get("setup", ""), names)
+        classes = (kind for kind in names.values() if isinstance(kind, type))
+        self._program.classes.update(
+            {kind.__name__: kind for kind in classes if kind.__module__ in ("tests", "__main__")}
+        )
+        if "unittest" in source:
+            vars(import_module("unittest")).update(main=lambda *_, **__: None)  # we run its cases, below
+        for place, node in enumerate(tree.body):
+            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Compare):  # it lacks only the word `assert`
+                tree.body[place] = ast.copy_location(ast.Assert(node.value), node)
+        exec(compile(tree, "<test>", "exec"), names)
+        return all(_finished(test()) is not False for node in tree.body for test in self._never_called(node))
+
+    def _never_called(self, node: ast.stmt) -> Iterator[Callable[[], Any]]:
+        """The tests that this statement only defines, for a runner such as pytest to find."""
+        if isinstance(node, ast.ClassDef):
+            kind = self._names[node.name]
+            methods = [name for name in dir(kind) if name.startswith("test")]
+            if hasattr(kind, "defaultTestResult"):
+                unittest = import_module("unittest")
+                yield lambda: unittest.TestSuite(map(kind, methods)).run(unittest.TestResult()).wasSuccessful()
+            elif node.name.startswith("Test"):
+                yield from (getattr(kind(), name) for name in methods)
+        elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
+            needed = [argument.arg for argument in node.args.args[: len(node.args.args) - len(node.args.defaults)]]
+            asserts = any(isinstance(each, ast.Assert) for each in ast.walk(node))
+            is_test = node.name.startswith("test") or (asserts and (not needed or node.name == "check"))
+            if is_test and not (needed and node.name in self._used):  # its caller may itself never be called
+                first = next(iter(self._functions.values()))  # as in HumanEval's `check(candidate)`
+                yield functools.partial(self._names[node.name], *(self._functions.get(name, first) for name in needed))
+
+
+def _finished(outcome: Any) -> Any:
+    try:
+        while isinstance(outcome, (types.CoroutineType, types.GeneratorType)):
+            outcome.send(None)
+    except StopIteration as stop:
+        return stop.value
+    return outcome
 
 
 def _returns(program: Program, name: str, given: Any, expected: Any, wrapped: bool) -> bool:
@@ -81,17 +151,37 @@ def _same_value(value: Any, expected: Any) -> bool:
     if isinstance(expected, dict) and isinstance(value, dict):
         keyed = {str(key): item for key, item in value.items()}
         return keyed.keys() == expected.keys() and all(_same_value(keyed[key], expected[key]) for key in keyed)
-    if isinstance(expected, float) and isinstance(value, (int, float)):
+    if isinstance(expected, float) and isinstance(value, (Real, Decimal)):
         return math.isclose(value, expected, rel_tol=TOLERANCE, abs_tol=TOLERANCE)
-    return value == expected
+    return (value == expected) is True  # an array compares item by item
 
 
 def _prints(program: Program, given: Any, expected: Any) -> bool:
     texts = program.run(_as_text(given)), _as_text(expected)
-    lines, wanted = ([words for line in text.splitlines() if (words := line.split())] for text in texts)
+    rows, wanted_rows = ([row.rstrip() for row in text.splitlines() if row.strip()] for text in texts)
+    lines, wanted = ([row.split() for row in each] for each in (rows, wanted_rows))
     if list(map(len, lines)) != list(map(len, wanted)):
         return False
+    if rows != wanted_rows and _is_drawing(wanted_rows):
+        if not wanted_rows[0][0].isspace():  # some sets have stripped their outputs
+            rows[0] = rows[0].lstrip()
+        if list(map(_gaps, rows)) != list(map(_gaps, wanted_rows)):
+            return False
     return lines == wanted or all(all(map(_same_word, *pair)) for pair in zip(lines, wanted))  # noqa: B905
+
+
+def _gaps(row: str) -> list[str]:
+    """The indentation, and the space between words."""
+    return re.split(r"\S+", row)[:-1]
+
+
+def _is_drawing(rows: list[str]) -> bool:
+    """Whether the spaces carry meaning. Many sets have stray ones in outputs where they do not."""
+    if not any(re.search(r"[^\W_]", row) for row in rows):
+        return True
+    gaps = list(map(_gaps, rows))
+    is_hollow = any(len(gap) > 1 for each in gaps for gap in each[1:]) and len({tuple(each) for each in gaps}) > 1
+    return is_hollow or len({each[0] for each in gaps}) > 1
 
 
 def _as_text(lines: Any) -> str:

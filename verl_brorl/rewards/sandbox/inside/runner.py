@@ -3,18 +3,24 @@
 import ast
 import atexit
 import builtins
+import gc
+import io
 import json
 import os
+import resource
 import sys
 import threading
 import types
+from contextlib import suppress
 from typing import Any
 
 from verl_brorl.rewards.sandbox.inside.confinement import confine
-from verl_brorl.rewards.sandbox.inside.values import pack, unpack
+from verl_brorl.rewards.sandbox.inside.link import PROGRAMS_ACTIONS, Failed, Link
 
 # Messages lie in a file, so that neither side can block the other. A byte on the bell says that one is there.
 MAILBOX, BELL = 3, 4
+_STREAMS = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
+_STREAMS |= {f"{folder}/fd/{number}": number for folder in ("/dev", "/proc/self") for number in range(3)}
 
 
 def read_mail(mailbox: int, most: int) -> Any:
@@ -28,19 +34,21 @@ def write_mail(mailbox: int, message: Any) -> None:
 
 def run(seccomp_filter: bytes) -> int:
     """The exit status. The first ring tells the judge that every later failure is the program's."""
+    os.read(BELL, 1)
     order = read_mail(MAILBOX, sys.maxsize)
-    confine(seccomp_filter, order["memory_bytes"], order["output_bytes"], order["cpu_s"])
+    confine(seccomp_filter, order["memory_bytes"], order["output_bytes"])
     os.write(BELL, b".")
-    sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
-    sys.stdout = sys.__stdout__ = open(1, "w", encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
-    module = types.ModuleType("__main__" if order["is_script"] else "solution")
-    sys.modules[module.__name__] = module
-    builtins.exit = builtins.quit = sys.exit  # type: ignore[assignment]
+    gc.freeze()
+    _grant_usual_requests(order["memory_bytes"])
+    name = "__main__" if order["is_script"] else "solution"
+    sys.modules[name] = types.ModuleType(name)
+    names, sys.argv = vars(sys.modules[name]), ["solution.py"]
+    names.update(__file__=os.path.abspath(sys.argv[0]), __builtins__=builtins)
     try:
         for source in order["sources"]:
-            exec(_compiled(source), vars(module))
+            exec(_compiled(source), names)
         if not order["is_script"]:
-            _answer_calls(vars(module))
+            _answer_calls(names, order["classes"])
     except SystemExit as stop:
         if stop.code:
             return 1
@@ -48,10 +56,41 @@ def run(seccomp_filter: bytes) -> int:
         if not thread.daemon and thread is not threading.current_thread():
             thread.join()
     atexit._run_exitfuncs()
-    for stream in sys.stdout, sys.__stdout__:
-        if stream and not getattr(stream, "closed", False):
-            stream.flush()
+    # As at Python's own exit, which would take longer than most tests.
+    _flush_files()
+    del sys.modules[name], names
+    gc.collect()
+    _flush_files()
     return 0
+
+
+def _grant_usual_requests(memory_bytes: int) -> None:
+    """What contest programs ask of a machine. Each request is cut to our limits, which the kernel enforces."""
+    set_limit, set_stack, open_file = resource.setrlimit, threading.stack_size, open
+
+    def setrlimit(kind: int, limits: Any) -> None:
+        with suppress(ValueError):  # above the ceiling, at which it already is
+            set_limit(kind, limits)
+
+    def open_also_streams(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if isinstance(file, (str, os.PathLike)):
+            number = 2 if str(file) == os.devnull and "r" not in mode else _STREAMS.get(str(file))
+            file = file if number is None else os.dup(number)
+        return open_file(file, mode, *args, **kwargs)
+
+    sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
+    sys.stdout = sys.__stdout__ = open(1, "w", encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
+    vars(builtins).update(exit=sys.exit, quit=sys.exit, open=open_also_streams)
+    vars(io).update(open=open_also_streams)
+    vars(resource).update(setrlimit=setrlimit)
+    vars(threading).update(stack_size=lambda size=0: set_stack(min(size, memory_bytes // 3)))
+
+
+def _flush_files() -> None:
+    files = [each for each in gc.get_objects() if issubclass(type(each), io.IOBase.__mro__[1])]  # faster than the ABC
+    for file in sys.stdout, sys.__stdout__, *files:
+        with suppress(ValueError, AttributeError):  # closed, detached or None
+            file.flush()  # type: ignore[union-attr]
 
 
 def _compiled(source: str) -> types.CodeType:
@@ -65,15 +104,24 @@ def _compiled(source: str) -> types.CodeType:
         return compile(wrapper, "<program>", "exec", dont_inherit=True)
 
 
-def _answer_calls(names: dict[str, Any]) -> None:
+def _answer_calls(names: dict[str, Any], classes: list[str]) -> None:
+    def call_by_name(name: str, keywords: dict[str, Any], *args: Any) -> Any:
+        if hasattr(names.get("Solution"), name):
+            return getattr(names["Solution"](), name)(*args, **keywords)
+        if name not in names:
+            raise Failed
+        return names[name](*args, **keywords)
+
+    own = {name: names.get(name) or type(name, (), {}) for name in classes}
+    link = Link(_exchange, PROGRAMS_ACTIONS | {"call by name": call_by_name}, own)
+    message = None
+    while True:
+        message = link.answer(_exchange(message))
+
+
+def _exchange(message: Any) -> Any:
+    write_mail(MAILBOX, message)
     os.write(BELL, b".")
-    while os.read(BELL, 1):
-        name, args, kwargs = unpack(read_mail(MAILBOX, sys.maxsize))
-        try:
-            is_method = hasattr(names.get("Solution"), name)
-            function = getattr(names["Solution"](), name) if is_method else names[name]
-            reply = {"value": pack(function(*args, **kwargs))}
-        except Exception as error:
-            reply = {"raised": type(error).__name__}
-        write_mail(MAILBOX, reply)
-        os.write(BELL, b".")
+    if not os.read(BELL, 1):
+        raise Failed
+    return read_mail(MAILBOX, sys.maxsize)

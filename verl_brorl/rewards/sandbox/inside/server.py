@@ -1,24 +1,25 @@
 """The first process of a sandbox. It forks a judge for each line of its input, and reads none itself."""
 
+import fcntl
 import gc
 import json
 import os
-import resource
 import signal
 import socket
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from importlib import import_module
 
-from verl_brorl.rewards.sandbox.inside.confinement import compile_filter, hide_memory, limit
+from verl_brorl.rewards.sandbox.inside.confinement import compile_filter, confine, die_with_parent, hide_memory
 from verl_brorl.rewards.sandbox.inside.judge import judge
-from verl_brorl.rewards.sandbox.inside.programs import LIMITS_IN_ALL, MB, Failed, Program
+from verl_brorl.rewards.sandbox.inside.link import Failed
+from verl_brorl.rewards.sandbox.inside.programs import LIMITS_IN_ALL, MB, Program
 from verl_brorl.rewards.sandbox.inside.runner import run
 
 _NO_MORE_JOBS = 2
-_JUDGE_BYTES = 4096 * MB
+_JUDGE_BYTES, _INPUT_BYTES = 4096 * MB, 1024 * MB
 
 
 def serve(mark: str, once: bool) -> None:
@@ -38,6 +39,7 @@ def _fork(work: Callable[[], int]) -> int:
     if pid := os.fork():
         return pid
     try:
+        die_with_parent()
         os._exit(work())
     except BaseException:
         traceback.print_exc()
@@ -55,10 +57,12 @@ def _judge_one(mark: str, seccomp_filter: bytes) -> int:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # tests may print
     # Tests are a data set's code, and a program's answers can send them into a loop.
     sys.setrecursionlimit(2000)
-    limit(resource.RLIMIT_AS, _JUDGE_BYTES)
+    own_s = int(LIMITS_IN_ALL * job["timeout_s"]) + 10
     signal.signal(signal.SIGPROF, _give_up)
-    signal.setitimer(signal.ITIMER_PROF, LIMITS_IN_ALL * job["timeout_s"] + 10, 0.01)
-    report = judge(Program(ours, job), job)
+    signal.setitimer(signal.ITIMER_PROF, own_s, 0.01)
+    confine(seccomp_filter, _JUDGE_BYTES, _INPUT_BYTES, 2 * own_s)
+    with redirect_stderr(sys.stdout):
+        report = judge(Program(ours, out, job), job)
     signal.setitimer(signal.ITIMER_PROF, 0)
     ours.close()
     os.waitpid(spawner, 0)
@@ -72,23 +76,31 @@ def _give_up(*_: object) -> None:
 
 def _spawn(channel: socket.socket, judges_end: socket.socket, seccomp_filter: bytes) -> int:
     judges_end.close()
-    while (request := socket.recv_fds(channel, 1024, 5))[0]:
-        for name in request[0].decode().split()[1:]:
+    while request := channel.recv(1024):
+        for name in request.decode().split()[1:]:
             with suppress(ImportError):  # then the program's own import fails
                 import_module(name)
-        pid = _fork(lambda: _become_runner(request[1], seccomp_filter))
-        for descriptor in request[1]:
-            os.close(descriptor)
-        channel.send(str(pid).encode())
-        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
-        channel.send(b"0")
-        channel.recv(32)
-        channel.send(str(os.waitpid(pid, 0)[1]).encode())
+        _keep_runner(channel, seccomp_filter)
     return 0
 
 
+def _keep_runner(channel: socket.socket, seccomp_filter: bytes) -> None:
+    """Until the judge has done with it. The judge is confined, so it can neither make these files nor end a process."""
+    files = [os.memfd_create("") for _ in range(4)]
+    judges_bell, runners_bell = (end.detach() for end in socket.socketpair())
+    os.set_blocking(judges_bell, False)
+    pid = _fork(lambda: _become_runner([*files, runners_bell], seccomp_filter))
+    socket.send_fds(channel, [str(pid).encode()], [*files, judges_bell])
+    for descriptor in *files, judges_bell, runners_bell:
+        os.close(descriptor)
+    channel.recv(32)
+    os.kill(pid, signal.SIGKILL)  # one that has begun to exit keeps its status
+    channel.send(str(os.waitpid(pid, 0)[1]).encode())
+
+
 def _become_runner(descriptors: list[int], seccomp_filter: bytes) -> int:
-    for number, descriptor in enumerate(descriptors):  # each is above its new number, since they came in rising order
+    moved = [fcntl.fcntl(descriptor, fcntl.F_DUPFD, len(descriptors)) for descriptor in descriptors]
+    for number, descriptor in enumerate(moved):
         os.dup2(descriptor, number)
     os.closerange(len(descriptors), 1024)
     try:

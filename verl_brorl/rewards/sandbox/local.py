@@ -12,6 +12,7 @@ import sysconfig
 import tempfile
 import threading
 from contextlib import suppress
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -22,38 +23,64 @@ _SYSTEM_LIBRARIES = ("/usr/lib", "/usr/lib64", "/usr/local/lib", "/lib", "/lib64
 _PYTHONS_LIBRARIES = os.path.realpath(Path(sys.base_prefix, sys.platlibdir))
 _ENVIRONMENT = {
     "LD_LIBRARY_PATH": _PYTHONS_LIBRARIES,
-    "PYTHONPATH": "/packages",
     "PYTHONHASHSEED": "0",  # equal programs print sets in the same order
     "PYTHONUTF8": "1",
     "MALLOC_ARENA_MAX": "1",  # or each thread would reserve 64 MiB of the limit on memory
 }
+_PYTHON = os.path.realpath(sys.executable if sys.prefix == sys.base_prefix else sys._base_executable)  # type: ignore[attr-defined]
+_SHOWN = (*_SYSTEM_LIBRARIES, _PYTHONS_LIBRARIES, _PYTHON)
+_DEVICES = ("/dev/zero", "/dev/random", "/dev/urandom")
+# The folder that holds the packages stays closed, so Python is told where each one is.
+_LANDLOCK = """
+import sys, types
+from importlib.util import spec_from_file_location
+from verl_brorl.rewards.sandbox.inside.confinement import read_only
+read_only({shown!r}, {hidden!r})
+origins = {origins!r}
+find = lambda name, *_: spec_from_file_location(name, origins[name]) if name in origins else None
+sys.meta_path.append(types.SimpleNamespace(find_spec=find))
+"""
 
 
 def _command(toolkit: Toolkit) -> list[str]:
-    """No network, no environment, and of the files only Python, its libraries and the toolkit's packages."""
-    if not (bwrap := shutil.which("bwrap")):
-        raise SandboxError("bwrap is not on the PATH")
-    python = os.path.realpath(sys.executable if sys.prefix == sys.base_prefix else sys._base_executable)  # type: ignore[attr-defined]
-    shown = [*_SYSTEM_LIBRARIES, _PYTHONS_LIBRARIES, python]
-    hidden = {
-        *site.getsitepackages([sys.base_prefix]),
-        *site.getsitepackages(["/usr", "/usr/local"]),
-        sysconfig.get_path("purelib"),
-    }
+    """No environment, and of the files only Python, its libraries and the toolkit's packages."""
+    python = [_PYTHON, "-S", "-B", "-P", "-c"]
+    origins = {spec.name: spec.origin for spec in map(find_spec, toolkit.packages) if spec and spec.origin}
+    packages = [path.parent if path.stem == "__init__" else path for path in map(Path, origins.values())]
+    packages += [path.with_name(f"{path.name}.libs") for path in packages]  # a wheel's shared libraries
+    if bubblewrap_fault():
+        first = _LANDLOCK.format(shown=[*_SHOWN, *_DEVICES, *map(str, packages)], hidden=_hidden(), origins=origins)
+        return [*python, script(toolkit, once=False, first=first)]
+    return [*_bubblewrap(packages), *python, script(toolkit, once=False)]
+
+
+def _hidden() -> list[str]:
+    """The folders of installed packages that lie within what is shown."""
+    folders = {*site.getsitepackages([sys.base_prefix, "/usr", "/usr/local"]), sysconfig.get_path("purelib")}
+    within = tuple(f"{folder}/" for folder in _SHOWN)
+    return sorted({path for path in map(os.path.realpath, folders) if os.path.isdir(path) and path.startswith(within)})
+
+
+def _bubblewrap(packages: list[Path]) -> list[str]:
     # No --die-with-parent, which means the thread that started it. The end of its input ends a sandbox.
-    command = [bwrap, "--unshare-all", "--as-pid-1", "--cap-drop", "ALL", "--dev", "/dev"]
-    for path in shown:
+    command = [shutil.which("bwrap") or "bwrap", "--unshare-all", "--as-pid-1", "--cap-drop", "ALL", "--dev", "/dev"]
+    for path in _SHOWN:
         command += ["--ro-bind-try", path, path]
-    for path in sorted(map(os.path.realpath, hidden)):
-        if os.path.isdir(path) and path.startswith(tuple(f"{folder}/" for folder in shown)):
-            command += ["--tmpfs", path, "--remount-ro", path]
-    for spec in filter(None, map(find_spec, toolkit.packages)):
-        origin = Path(spec.origin or "")
-        origin = origin.parent if spec.submodule_search_locations else origin
-        for each in origin, origin.with_name(f"{origin.name}.libs"):  # a wheel's shared libraries lie beside it
-            command += ["--ro-bind-try", str(each), f"/packages/{each.name}"]
-    command += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/"]
-    return [*command, python, "-S", "-B", "-c", script(toolkit, once=False)]
+    for path in _hidden():
+        command += ["--tmpfs", path, "--remount-ro", path]
+    for package in packages:
+        command += ["--ro-bind-try", str(package), f"/packages/{package.name}"]
+    return [*command, "--setenv", "PYTHONPATH", "/packages", "--remount-ro", "/dev", "--remount-ro", "/"]
+
+
+@cache
+def bubblewrap_fault() -> str:
+    """Why bubblewrap cannot start here, or nothing if it can. Landlock then takes its place."""
+    if not shutil.which("bwrap"):
+        return "bwrap is not on the PATH"
+    command = [*_bubblewrap([]), _PYTHON, "-S", "-c", ""]
+    trial = subprocess.run(command, env=_ENVIRONMENT, capture_output=True, text=True, errors="replace")
+    return trial.stderr.strip() or f"bwrap ended with {trial.returncode}" if trial.returncode else ""
 
 
 class Sandbox:
@@ -66,6 +93,7 @@ class Sandbox:
             stdout=subprocess.PIPE,
             stderr=self._complaints,
             env=_ENVIRONMENT,
+            cwd=_PYTHONS_LIBRARIES,  # where a program finds no input.txt
             start_new_session=True,
         )
 
@@ -103,8 +131,10 @@ class SandboxPool:
             sandbox = self._take()
             try:
                 report = sandbox.run(job, patience_s)
-            except BaseException:
+            except BaseException as error:
                 sandbox.close()
+                if isinstance(error, SandboxError) and bubblewrap_fault():
+                    raise SandboxError(f"{error}. It used Landlock, because: {bubblewrap_fault()}") from error
                 raise
             self._idle.put(sandbox)
             return report
