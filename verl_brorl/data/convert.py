@@ -122,7 +122,7 @@ class Converter:
             return cells
         kept = {
             "data_source",
-            *KNOWN_COLUMNS["trace"],
+            *set(KNOWN_COLUMNS["trace"]).difference(task.columns_read),
             *(name for names in self._layout.chosen.values() for name in names),
         }
         others = {name: cell for name, cell in cells.items() if name in kept}
