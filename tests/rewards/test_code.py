@@ -392,3 +392,13 @@ def test_without_a_sandbox_nothing_runs(without_sandbox, tmp_path):
     with pytest.raises(UsageError, match=r"(?s)needs Linux 5.13.*bwrap.*apt install bubblewrap.*sandbox_fusion\.url"):
         score(f"open({str(tmp_path / 'ran')!r}, 'w')")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.costly
+def test_a_puzzles_scorer_runs_in_it():
+    reasoning_gym = pytest.importorskip("reasoning_gym")
+    from verl_brorl.rewards.gym.reward import gold_of
+
+    entry = reasoning_gym.create_dataset("simple_integration", size=1, seed=1)[0]
+    gold = gold_of("simple_integration", {}, entry)
+    assert [compute_score("", f"<answer>{each}</answer>", gold)["acc"] for each in (entry["answer"], "x")] == [1, 0]

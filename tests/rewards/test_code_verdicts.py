@@ -184,6 +184,21 @@ def test_a_call_that_must_return_a_list_does(value):
     assert (acc(tests, f"f = lambda x: {value}"), acc(tests, f"f = lambda x: list({value})")) == (0, 1)
 
 
+def test_an_object_of_a_tests_own_class_is_copied_both_ways():
+    tests = asserting("class Box: pass\nbox = Box()\nbox.me, box.n = box, 1\nassert f(box) is box and box.n == 2")
+    assert acc(tests, "def f(box):\n box.me.n += 1\n return box") == 1
+    assert acc(tests, "def f(box):\n return box") == 0
+
+
+def test_an_object_offers_the_tests_no_protocol():
+    program = "class A:\n __array_interface__ = shown = {}\nf = A"
+    assert acc(asserting("assert hasattr(f(), 'shown') and not hasattr(f(), '__array_interface__')"), program) == 1
+
+
+def test_no_customary_import_answers_the_task():
+    assert acc({"assertions": ["assert gcd(4, 6) == 2"], "functions": ["gcd"]}, "pass  # gcd") == 0
+
+
 def test_an_error_keeps_its_built_in_kind_and_its_text():
     tests = asserting("try: f(); assert 0\nexcept ValueError as error: assert str(error) == 'no'")
     assert acc(tests, "class Bad(ValueError): pass\ndef f(): raise Bad('no')") == 1

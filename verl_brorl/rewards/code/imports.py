@@ -15,10 +15,10 @@ _OTHERS = {"np": "import numpy as np", "numpy": "import numpy"}
 _OTHERS |= {name: f"from sortedcontainers import {name}" for name in ("SortedList", "SortedDict", "SortedSet")}
 
 
-def customary_imports(source: str) -> str:
-    """Only those that it may use, since importing takes longer than most tests."""
+def customary_imports(source: str, asked_for: tuple[str, ...] = ()) -> str:
+    """Only those that it may use, since importing takes longer than most tests. None answers the task for it."""
     lines = _import_lines()
-    words = sorted(set(re.findall(r"(?<![\w.])[A-Za-z]\w*", source)) & lines.keys())
+    words = sorted(set(re.findall(r"(?<![\w.])[A-Za-z]\w*", source)) & lines.keys() - set(asked_for))
     return "\n".join(f"try: {lines[word]}\nexcept ImportError: pass" for word in words)  # its Python may be older
 
 

@@ -22,7 +22,7 @@ def _score(response: str, ground_truth: Any, extra_info: Any, options: RewardOpt
     if not (sources := program_of(response, tests.functions, tests.starter)):
         return result(0.0, 0.0)
     program = "\n".join(sources)
-    job: dict[str, Any] = {"sources": [customary_imports(program), *sources], "tests": tests.text}
+    job: dict[str, Any] = {"sources": [customary_imports(program, tests.functions), *sources], "tests": tests.text}
     job |= {"tests_imports": customary_imports(f"{tests.starter}\n{tests.code}"), "all_tests": options.partial_credit}
     job["preload"] = ["numpy"] * bool(re.search(r"\b(?:numpy|np)\b", program))
     report = run_job(_TOOLKIT, job, options, tests.size)

@@ -19,6 +19,7 @@ from verl_brorl.rewards.sandbox.inside.programs import Program
 
 TOLERANCE = 1e-6
 MOST_TIME_OUTS = 10
+_OWN_MODULES = ("tests", "__main__")
 _DECIMAL = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d{1,3})?")
 
 Test = Callable[[], bool]
@@ -69,7 +70,7 @@ class _Assertions:
 
     def __init__(self, program: Program, tests: dict[str, Any], imports: str) -> None:
         self._program, self._tests, self._imports = program, tests, imports
-        self._functions = {name: functools.partial(program.call, name) for name in tests["functions"]}
+        self._functions = {name: functools.partial(self._call, name) for name in tests["functions"]}
         self._names: dict[str, Any] = {}
 
     def test(self, source: str) -> Test:
@@ -80,6 +81,11 @@ class _Assertions:
         nodes = (node for source in self._tests["assertions"] for node in ast.walk(ast.parse(source)))
         return {node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
 
+    def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        classes = [kind for kind in self._names.values() if type(kind) is type]
+        self._program.classes.update({kind.__name__: kind for kind in classes if kind.__module__ in _OWN_MODULES})
+        return self._program.call(name, *args, **kwargs)
+
     def _holds(self, source: str) -> bool:
         random.seed(0)  # equal programs get equal verdicts
         names, tree = self._names, ast.parse(source)
@@ -89,10 +95,6 @@ class _Assertions:
             exec(self._tests.get("starter", ""), names)
             names.update(self._functions, __name__="__main__")
         exec(self._tests.get("setup", ""), names)
-        classes = (kind for kind in names.values() if isinstance(kind, type))
-        self._program.classes.update(
-            {kind.__name__: kind for kind in classes if kind.__module__ in ("tests", "__main__")}
-        )
         if "unittest" in source:
             vars(import_module("unittest")).update(main=lambda *_, **__: None)  # we run its cases, below
         for place, node in enumerate(tree.body):

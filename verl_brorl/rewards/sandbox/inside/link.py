@@ -29,6 +29,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "ndarray": lambda items, dtype: import_module("numpy").array(items, dtype),
     "type": lambda name: {name: kind for name, kind in vars(builtins).items() if isinstance(kind, type)}[name],
 }
+_CHANGING = (list, deque, dict, set)  # arguments whose changes the caller sees
 _PLAIN = (int, float, complex, bytes, tuple, list, set, frozenset, Mapping, UserList)
 
 # All that a program may do with an object of the tests. An attribute would lead it to the expected values.
@@ -54,8 +55,13 @@ class Remote:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._link.ask("call", self, kwargs, *args)
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # numpy would take an `__array_interface__` for an address in our memory
+            raise AttributeError(name)
+        return self._link.ask("getattr", self, name)
+
     __iter__, __next__, __bool__, __len__ = map(_forwarded, ("iter", "next", "bool", "len"))
-    __getattr__, __getitem__, __str__, __repr__ = map(_forwarded, ("getattr", "getitem", "str", "repr"))
+    __getitem__, __str__, __repr__ = map(_forwarded, ("getitem", "str", "repr"))
 
 
 class Link:
@@ -90,7 +96,7 @@ class Link:
         copies: list[Any] = []
         args, raised = self._read(request, copies), None
         pack_one = self._packer(list(copies))
-        before = {place: pack_one(arg) for place, arg in enumerate(args) if type(arg) in (list, dict, set)}
+        before = {place: pack_one(arg) for place, arg in enumerate(args) if type(arg) in _CHANGING}
         try:
             value = self._actions[request["action"]](*args)
         except Exception as error:
@@ -126,7 +132,8 @@ class Link:
 
     def _read(self, message: dict[str, Any], copies: list[Any]) -> Any:
         """The objects of a request come back first in its reply, and are changed in place."""
-        copies += [object.__new__(self._classes[name]) for name, _ in message["copies"][len(copies) :]]
+        for name, _ in message["copies"][len(copies) :]:
+            copies.append(object.__new__(self._classes.get(name) or self._classes.setdefault(name, type(name, (), {}))))
         readers = {
             "yours": self._lent.__getitem__,
             "mine": lambda number: self._remotes.setdefault(number, Remote(self, number)),
@@ -134,7 +141,7 @@ class Link:
             "built": _build,
         }
         for each, (_, attributes) in zip(copies, message["copies"]):  # noqa: B905
-            _refill(vars(each), unpack(attributes, readers))
+            _refill(vars(each), {key: item for key, item in unpack(attributes, readers).items() if key[:2] != "__"})
         return unpack(message["value"], readers)
 
 
@@ -144,7 +151,7 @@ def _is_built_in(kind: type) -> bool:
 
 def _refill(target: Any, content: Any) -> None:
     target.clear()
-    (target.extend if isinstance(target, list) else target.update)(content)
+    (target.extend if isinstance(target, (list, deque)) else target.update)(content)
 
 
 def _parts(value: Any) -> Any:
@@ -162,7 +169,7 @@ def _parts(value: Any) -> Any:
         return "items" if isinstance(value, ItemsView) else "keys", list(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return "namedtuple", value._fields, tuple(value)
-    if isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ())):
+    if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
         return "ndarray", value.tolist(), value.dtype.str
     return None
 
