@@ -8,7 +8,7 @@ import pytest
 from verl_brorl.rewards import compute_score
 from verl_brorl.rewards.code.programs import program_of
 
-pytestmark = pytest.mark.usefixtures("sandbox")
+pytestmark = [pytest.mark.usefixtures("sandbox"), pytest.mark.costly]
 
 SUM = {"inputs": ["2 3\n", "10 -4\n"], "outputs": ["5\n", "6\n"]}
 TWICE = {"assertions": ["assert f(2) == 4", "assert f(-3) == -6"], "functions": ["f"]}
@@ -124,7 +124,6 @@ def test_a_block_may_be_on_one_line_or_in_a_quotation():
     assert outcome(textwrap.indent(f"```python\n{F}\n\n```", "> "), TWICE)["acc"] == 1
 
 
-@pytest.mark.costly
 @pytest.mark.parametrize(
     "unit", ["`", "```python\n", '"\\', "@a\n", " ", "\n", "f = f ", "import a\n", "```python\nx\n```\n"]
 )
