@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from verl_brorl.errors import UsageError
-from verl_brorl.run_log import FILE_NAME, ProblemCount, RunLog, Step, read_history
+from verl_brorl.run_log import FILE_NAME, Gaps, ProblemCount, RunLog, Step, read_history
 
 VERSION_1 = """\
 {"version":1,"kind":"start","time":"2026-01-01T00:00:00+00:00","resumed_step":0}
@@ -49,6 +49,38 @@ def test_writes_the_released_format_from_numpy_values_and_repeated_problems(tmp_
         return [json.loads(line) | {"time": None} for line in text.splitlines()]
 
     assert records(log.path.read_text()) == records(VERSION_1)
+
+
+def test_gaps_and_sampling_follow_the_validations_that_count(tmp_path):
+    def sampling(temperature):
+        return {"temperature": temperature, "top_p": 1, "top_k": -1, "max_tokens": 9}
+
+    log = RunLog(tmp_path, 0)
+    gaps = {"redone": Gaps(np.int64(1)), "found": Gaps(4), "lost": Gaps(4)}
+    log.record_validation(0, [ProblemCount("redone", "p", 3, 1)], sampling=sampling(0), gaps=gaps)
+    log.record_validation(0, [ProblemCount("kept", "p", 4, 1)], sampling=sampling(1), gaps={"kept": Gaps(0, 1, 2)})
+    counts = [ProblemCount(source, "p", 4, 1) for source in ("redone", "found")]
+    log.record_validation(0, counts, sampling=sampling(1), gaps={"lost": Gaps(2), "found": Gaps()})
+    history = read_history(tmp_path)
+    assert history.gaps == {0: {"kept": Gaps(0, 1, 2), "lost": Gaps(2)}}
+    assert (history.sampling, history.superseded_records) == ({0: [sampling(1)]}, 1)
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        '"trained_tokens":{"update":-1}',
+        '"trained_tokens":7',
+        '"groups":{"mixed":2}',
+        '"gaps":{"aime":{"missing":0.5}}',
+        '"sampling":{"top_k":"9"}',
+        '"sampling":{"top_k":NaN}',
+    ],
+)
+def test_refuses_damage_in_an_added_field(tmp_path, field):
+    (tmp_path / FILE_NAME).write_text(VERSION_1.replace('"step":', f'{field},"step":'))
+    with pytest.raises(UsageError, match=r"line [23]"):
+        read_history(tmp_path)
 
 
 def test_an_unknown_accuracy_is_null(tmp_path):

@@ -26,6 +26,7 @@ PRIVATE_NAMES = {
         _step_once(metrics,timing_raw,sample_batch_size) _balance_batch(batch,metrics)
         _compute_old_log_prob(batch,metrics) _compute_ref_log_prob(batch,metrics) _compute_advantage(batch,metrics)
         _update_actor(batch,metrics) _compute_metrics(batch,metrics,timing_raw,global_steps,epoch)
+        _compute_values(batch,metrics) _update_critic(batch,metrics)
         _reissue_inflight_prompts(partition_id) _log_rollout_data(batch,timing_raw,rollout_data_dir)
         _val_metrics_update(data_sources,sample_uids,reward_extra_infos_dict,sample_turns,expected_acc_counts)
         _dump_generations(inputs,outputs,gts,scores,reward_extra_infos_dict,dump_path)

@@ -9,14 +9,16 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from verl_brorl.errors import UsageError
-from verl_brorl.nesting import TooDeep, check_nesting
+from verl_brorl.nesting import MAX_NESTING, TooDeep, check_nesting
 
 __all__ = ["Gaps", "History", "ProblemCount", "Step", "read_history"]
 
@@ -26,6 +28,7 @@ VERSION = 1
 # Far above any run's figures. A log that passes one is damaged.
 _MAX_LINE_BYTES = 256_000_000
 _MAX_COUNTS = {"step": 10**9, "resumed_step": 10**9, "rollouts": 10**12, "generated_tokens": 10**15, "samples": 10**6}
+_MAX_COUNTS |= dict.fromkeys(("trained_tokens", "gaps"), 10**15)
 _MAX_SECONDS = _MAX_ENTROPY = 10**9
 
 
@@ -67,7 +70,10 @@ class Step:
     rollouts: int
     accuracy: float | None
     cap: float | None = None  # the size up to which groups could grow, if they could
-    entropy: float | None = None
+    entropy: float | None = None  # verl's actor/entropy, which is on the scale of the recipe's loss
+    token_entropy: float | None = None  # the mean over tokens
+    trained_tokens: Mapping[str, int] | None = None  # by pass of training
+    groups: Mapping[str, float] | None = None  # the shares that were all_wrong, mixed and all_right
 
 
 @dataclass
@@ -81,6 +87,9 @@ class History:
     torn_lines: list[int] = field(default_factory=list)
     parent: str | None = None  # the folder of another run, from whose checkpoint this one started
     evaluated: str | None = None  # the model, if this is the log of an evaluation and not of training
+    # Of the validations, by step. Those of earlier releases have no entry.
+    gaps: dict[int, dict[str, Gaps]] = field(default_factory=dict)  # by source
+    sampling: dict[int, list[dict[str, float | None]]] = field(default_factory=dict)  # several, if launches differed
 
 
 def problem_id(messages: Iterable[Any]) -> str:
@@ -123,11 +132,21 @@ class RunLog:
         accuracy: float | None,
         cap: float | None = None,
         entropy: float | None = None,
+        token_entropy: float | None = None,
+        trained_tokens: Mapping[str, int] | None = None,
+        groups: Mapping[str, float] | None = None,
     ) -> None:
         """`accuracy` is the share of right answers among the first rounds' rollouts, before any filter."""
-        figures = asdict(_step(seconds, generated_tokens, rollouts, accuracy, cap, entropy))
-        figures = {name: value for name, value in figures.items() if value is not None or name == "accuracy"}
-        self._append("step", step=int(step), **figures)
+        optional = {"cap": cap, "entropy": _entropy(entropy), "token_entropy": _entropy(token_entropy)}
+        self._append(
+            "step",
+            step=int(step),
+            seconds=float(seconds),
+            generated_tokens=int(generated_tokens),
+            rollouts=int(rollouts),
+            accuracy=None if accuracy is None or math.isnan(accuracy) else float(accuracy),
+            **_known(**optional, trained_tokens=trained_tokens, groups=groups),
+        )
 
     def record_validation(
         self,
@@ -146,23 +165,38 @@ class RunLog:
             total = sources.setdefault(str(count.source), {}).setdefault(str(count.problem), [0, 0])
             total[0] += int(count.samples)
             total[1] += int(count.correct)
-        known: dict[str, Any] = {} if sampling is None else {"sampling": dict(sampling)}
-        if gaps is not None:
-            known["gaps"] = {
-                str(source): {name: int(count) for name, count in asdict(each).items()}
-                for source, each in gaps.items()
-                if each
-            }
-        self._append("validation", step=int(step), counts=sources, **known)
+        noted = None if gaps is None else {str(source): asdict(each) for source, each in gaps.items() if each}
+        self._append("validation", step=int(step), counts=sources, **_known(sampling=sampling, gaps=noted))
 
     def _append(self, kind: str, **fields: Any) -> None:
         record = {"version": VERSION, "kind": kind, "time": datetime.now(UTC).isoformat(timespec="seconds"), **fields}
         record |= self._mark
-        line = json.dumps(record, separators=(",", ":"), allow_nan=False).encode() + b"\n"
+        line = json.dumps(record, separators=(",", ":"), allow_nan=False, default=_plain).encode() + b"\n"
         with self.path.open("a+b") as file:
             file.seek(max(file.tell() - 1, 0))
             ends_torn = file.read(1) not in (b"", b"\n")
             file.write(b"\n" + line if ends_torn else line)
+
+
+def _known(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _plain(value: Any) -> Any:
+    """For JSON, from any mapping or from a number of numpy's."""
+    return dict(value) if isinstance(value, Mapping) else value.item()
+
+
+def _entropy(value: float | None) -> float | None:
+    return float(value) if value is not None and 0 <= value <= _MAX_ENTROPY else None
+
+
+@dataclass(frozen=True, slots=True)
+class _Validation:
+    step: int
+    counts: list[ProblemCount]
+    gaps: dict[str, Gaps] | None
+    sampling: dict[str, float | None] | None
 
 
 @dataclass
@@ -172,11 +206,32 @@ class _RunAttempt:
     resumed_step: int = 0
     parent: "_RunAttempt | None" = None
     reached: int = 0
-    val_only: bool = False
     steps: dict[int, Step] = field(default_factory=dict)
-    validations: list[tuple[int, list[ProblemCount]]] = field(default_factory=list)
+    validations: list[_Validation] = field(default_factory=list)
     origin: dict[str, str] = field(default_factory=dict)
-    fillers: list[tuple[int, list[ProblemCount]]] = field(default_factory=list)  # of launches that trained nothing
+    fillers: list[_Validation] = field(default_factory=list)  # of launches that trained nothing
+
+
+@dataclass
+class _Attempts:
+    """A log's attempts so far, and those of them that may still be writing."""
+
+    started: list[_RunAttempt] = field(default_factory=list)
+    latest: dict[bool, _RunAttempt] = field(default_factory=dict)  # by whether its launch was `val_only`
+    trainer: _RunAttempt | None = None  # the latest to log a step
+
+    def start(self, attempt: _RunAttempt, val_only: bool) -> None:
+        self.started.append(attempt)
+        self.latest[val_only] = attempt
+
+    def writer_of(self, step: int, val_only: bool) -> _RunAttempt:
+        """The latest attempt of the record's kind, since a `val_only` launch may start beside a trainer."""
+        if not self.started:
+            self.start(_RunAttempt(), val_only=False)
+        latest = self.latest.get(val_only, self.started[-1])
+        # Earlier releases did not mark such a launch, but a step that cannot be its first gives it away.
+        is_its_own = val_only or latest.steps or step - latest.resumed_step in (0, 1)
+        return self.trainer if not is_its_own and self.trainer and step - self.trainer.reached in (0, 1) else latest
 
 
 def read_history(run: str | os.PathLike[str]) -> History:
@@ -184,22 +239,21 @@ def read_history(run: str | os.PathLike[str]) -> History:
     path = Path(run) / FILE_NAME if Path(run).is_dir() else Path(run)
     if not path.is_file():
         raise UsageError(f"there is no run log at {path}: give the trainer.default_local_dir of a run with a +recipe")
-    attempts: list[_RunAttempt] = []
-    torn_lines, records = [], 0
+    attempts, torn_lines, records = _Attempts(), [], 0
     with path.open("rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES), b""), start=1):
             try:
                 records += _apply(_parse(line), attempts)
             except (json.JSONDecodeError, UnicodeDecodeError):
-                if not attempts and not line.startswith(b"{"):
+                if not attempts.started and not line.startswith(b"{"):
                     break  # Some other file, perhaps a checkpoint of many gigabytes.
                 torn_lines.append(number)
             except (AttributeError, KeyError, TypeError, ValueError) as error:
                 cause = error if isinstance(error, UsageError) else f"not a run log's record ({error!r:.200})"
                 raise UsageError(f"{path}, line {number}: {cause}") from error
-    if not attempts:
+    if not attempts.started:
         raise UsageError(f"{path} is not a run log: give a run's folder, or the {FILE_NAME} in it")
-    history = _history(_latest_to_train(attempts), records)
+    history = _history(_latest_to_train(attempts.started), records)
     history.torn_lines = torn_lines
     return history
 
@@ -211,62 +265,77 @@ def _parse(line: bytes) -> dict[str, Any]:
         record = json.loads(line)
     except RecursionError as error:
         raise TooDeep("the record") from error
-    check_nesting(record, "the record")
+    if line.count(b"[") + line.count(b"{") > MAX_NESTING:  # which spares the steps a walk
+        check_nesting(record, "the record")
     return record
 
 
-def _apply(record: dict[str, Any], attempts: list[_RunAttempt]) -> bool:
+def _apply(record: dict[str, Any], attempts: _Attempts) -> bool:
     """Adds a record to the latest attempt, or begins another. Says whether it was a step or a validation."""
     if record["version"] > VERSION:
         raise UsageError(f"format version {record['version']} is newer than {VERSION}: upgrade verl-brorl to read it")
-    kind = record["kind"]
+    kind, val_only = record["kind"], bool(record.get("val_only"))
     if kind == "start":
         resumed_step = _count("resumed_step", record["resumed_step"])
-        attempts.append(_RunAttempt(resumed_step, reached=resumed_step, val_only=bool(record.get("val_only"))))
-        attempts[-1].origin = {name: str(record[name]) for name in ("parent", "evaluated") if record.get(name)}
+        origin = {name: str(record[name]) for name in ("parent", "evaluated") if record.get(name)}
+        attempts.start(_RunAttempt(resumed_step, reached=resumed_step, origin=origin), val_only)
     if kind not in ("step", "validation"):
         return False
-    if not attempts:
-        attempts.append(_RunAttempt())
     step = _count("step", record["step"])
-    attempt = _writer_of(attempts, step, bool(record.get("val_only")))
+    attempt = attempts.writer_of(step, val_only)
     if kind == "step":
-        seconds = _within("seconds", record["seconds"], _MAX_SECONDS)
-        tokens, rollouts = (_count(name, record[name]) for name in ("generated_tokens", "rollouts"))
-        accuracy = record["accuracy"]
-        known = accuracy is not None and accuracy == accuracy  # not NaN
-        cap = _within("cap", record["cap"], _MAX_COUNTS["samples"]) if record.get("cap") is not None else None
-        accuracy = _within("accuracy", accuracy, 1) if known else None
-        attempt.steps[step] = _step(seconds, tokens, rollouts, accuracy, cap, record.get("entropy"))
-        attempt.reached = max(attempt.reached, step)
+        attempt.steps[step], attempt.reached, attempts.trainer = _step(record), max(attempt.reached, step), attempt
     else:
-        counts = [
-            ProblemCount(source, problem, _count("samples", samples), correct)
-            for source, problems in record["counts"].items()
-            for problem, (samples, correct) in problems.items()
-        ]
-        attempt.validations.append((step, counts))
+        attempt.validations.append(_validation(step, record))
     return True
 
 
-def _writer_of(attempts: list[_RunAttempt], step: int, val_only: bool) -> _RunAttempt:
-    """The latest attempt of the record's kind, since a `val_only` launch may start beside a trainer."""
-    latest = next((each for each in reversed(attempts) if each.val_only == val_only), attempts[-1])
-    # Earlier releases did not mark such a launch, but a step that cannot be its first gives it away.
-    if not (val_only or latest.steps or step - latest.resumed_step in (0, 1)):
-        trainer = next((each for each in reversed(attempts) if each.steps), None)
-        if trainer and step - trainer.reached in (0, 1):
-            return trainer
-    return latest
+def _step(record: dict[str, Any]) -> Step:
+    accuracy, cap, passes, groups = record["accuracy"], *map(record.get, ("cap", "trained_tokens", "groups"))
+    return Step(
+        float(_within("seconds", record["seconds"], _MAX_SECONDS)),
+        _count("generated_tokens", record["generated_tokens"]),
+        _count("rollouts", record["rollouts"]),
+        None if accuracy is None or accuracy != accuracy else float(_within("accuracy", accuracy, 1)),  # or NaN
+        None if cap is None else _within("cap", cap, _MAX_COUNTS["samples"]),
+        _entropy(record.get("entropy")),
+        _entropy(record.get("token_entropy")),
+        None if passes is None else {name: _count("trained_tokens", tokens) for name, tokens in passes.items()},
+        None if groups is None else {name: _within("groups", share, 1) for name, share in groups.items()},
+    )
+
+
+def _validation(step: int, record: dict[str, Any]) -> _Validation:
+    counts = [
+        _problem_count(source, problem, samples, correct)
+        for source, problems in record["counts"].items()
+        for problem, (samples, correct) in problems.items()
+    ]
+    gaps, sampling = record.get("gaps"), record.get("sampling")
+    if gaps is not None:
+        names = Gaps.__dataclass_fields__
+        gaps = {source: Gaps(*(_count("gaps", each.get(name, 0)) for name in names)) for source, each in gaps.items()}
+    if sampling is not None:
+        sampling = {name: sampling.get(name) for name in ("temperature", "top_p", "top_k", "max_tokens")}
+        if not all(value is None or abs(value) <= _MAX_COUNTS["generated_tokens"] for value in sampling.values()):
+            raise ValueError("a sampling setting is not finite")
+    return _Validation(step, counts, gaps, sampling)
+
+
+@lru_cache(maxsize=1 << 16)  # Validations repeat one another's counts.
+def _problem_count(source: str, problem: str, samples: int, correct: int) -> ProblemCount:
+    return ProblemCount(source, problem, _count("samples", samples), correct)
 
 
 def _within(name: str, value: Any, limit: int) -> float:
-    if not (isinstance(value, int | float) and 0 <= value <= limit):
+    if not (isinstance(value, (int, float)) and 0 <= value <= limit):
         raise UsageError(f"{name} must lie between 0 and {limit:,}, not {value!r:.40}. Correct or remove the line")
     return value
 
 
 def _count(name: str, value: Any) -> int:
+    if type(value) is int and 0 <= value <= _MAX_COUNTS[name]:
+        return value
     if _within(name, value, _MAX_COUNTS[name]) % 1:
         raise UsageError(f"{name} must be a whole number, not {value}. Correct or remove the line")
     return int(value)
@@ -276,17 +345,18 @@ def _latest_to_train(attempts: list[_RunAttempt]) -> _RunAttempt:
     """Links each attempt to the one whose checkpoint it resumed. One that trained nothing supersedes nothing."""
     trained: list[_RunAttempt] = []
     early = _RunAttempt(attempts[0].resumed_step, origin=attempts[0].origin)  # all before the first that trained
+    furthest = 0
     for attempt in attempts:
         # The checkpoint is that of the latest attempt to get so far. It is saved just before its step is logged.
-        candidates = (
-            number for number in reversed(range(len(trained))) if trained[number].reached >= attempt.resumed_step - 1
-        )
-        number = next(candidates, len(trained) - 1)
+        needed = attempt.resumed_step - 1
+        numbers = reversed(range(len(trained))) if furthest >= needed else ()
+        number = next((number for number in numbers if trained[number].reached >= needed), len(trained) - 1)
         parent = trained[number] if trained else early
         if attempt.steps:
             attempt.parent = parent if attempt.resumed_step else None
             # Attempts that stopped before that step are dropped: the new one is both later and further on.
             trained[number + 1 :] = [attempt]
+            furthest = max(furthest, attempt.reached)
         elif not (trained and attempt.origin):  # or else it has validated another run's checkpoint
             parent.fillers += attempt.validations
     return trained[-1] if trained else early
@@ -301,31 +371,37 @@ def _history(latest: _RunAttempt, records: int) -> History:
     first = next((attempt for attempt, _ in reversed(lineage) if attempt.steps), latest)
     origin = first.origin or lineage[-1][0].origin
     history = History(parent=origin.get("parent"), evaluated=origin.get("evaluated"))
-    # Validations at one step add up. Of a problem that several have, the latest of a launch that trained counts.
-    found: dict[int, dict[tuple[str, str], tuple[ProblemCount, int]]] = {}
-    for part in ("fillers", "validations"):
+    found: dict[int, list[_Validation]] = defaultdict(list)
+    for part in ("fillers", "validations"):  # so that those of a launch that trained come later
         for attempt, last_step in reversed(lineage):
-            for step, counts in getattr(attempt, part):
-                if step <= last_step:
-                    found.setdefault(step, {}).update({(one.source, one.problem): (one, id(counts)) for one in counts})
+            for validation in getattr(attempt, part):
+                if validation.step <= last_step:
+                    found[validation.step].append(validation)
     for attempt, last_step in reversed(lineage):
         history.steps |= {step: figures for step, figures in attempt.steps.items() if step <= last_step}
         if 0 < attempt.resumed_step < last_step:
             history.resumed_at.append(attempt.resumed_step)
-    history.validations = {step: [count for count, _ in problems.values()] for step, problems in sorted(found.items())}
-    in_use = sum(len({record for _, record in problems.values()}) or 1 for problems in found.values())
+    in_use = sum(_add_up(history, step, found[step]) for step in sorted(found))
     history.superseded_records = records - len(history.steps) - in_use
     return history
 
 
-def _step(
-    seconds: float,
-    generated_tokens: int,
-    rollouts: int,
-    accuracy: float | None,
-    cap: float | None,
-    entropy: float | None,
-) -> Step:
-    known_accuracy = None if accuracy is None or math.isnan(accuracy) else float(accuracy)
-    known_entropy = float(entropy) if entropy is not None and 0 <= entropy <= _MAX_ENTROPY else None
-    return Step(float(seconds), int(generated_tokens), int(rollouts), known_accuracy, cap, known_entropy)
+def _add_up(history: History, step: int, records: Sequence[_Validation]) -> int:
+    """Enters one step's validations, and returns how many are in use. Of a problem in several, the last counts."""
+    counts, gaps = records[0].counts, records[0].gaps or {}
+    if len(records) > 1:
+        latest = {(one.source, one.problem): (one, place) for place, each in enumerate(records) for one in each.counts}
+        counts, gaps = [count for count, _ in latest.values()], {}
+        giving = {(count.source, place) for count, place in latest.values()}
+        scored = {source for source, _ in giving}
+        unscored = {name: place for place, each in enumerate(records) for name in each.gaps or {} if name not in scored}
+        giving |= set(unscored.items())
+        for source, place in sorted(giving):
+            gaps[source] = gaps.get(source, Gaps()) + (records[place].gaps or {}).get(source, Gaps())
+        records = [records[place] for place in sorted({place for _, place in giving})] or records[-1:]
+    history.validations[step] = counts
+    if any(record.gaps is not None for record in records):
+        history.gaps[step] = {source: each for source, each in gaps.items() if each}
+    if settings := {str(record.sampling): record.sampling for record in records if record.sampling}:
+        history.sampling[step] = list(settings.values())
+    return len(records)

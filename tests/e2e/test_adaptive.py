@@ -9,7 +9,7 @@ import torch
 
 from support import adaptive
 from support.adaptive import BARREN, METHOD, MIXED, N, assert_mixed_step, save_steps
-from support.oracle import PLAIN_SGD, Method, flat, model_after
+from support.oracle import PLAIN_SGD, Method, flat, model_after, token_entropy, tokens_in
 from verl_brorl.cli import main
 from verl_brorl.run_log import read_history
 
@@ -43,6 +43,15 @@ def test_gradient_with_grown_groups_and_experts_on_two_ranks(launch, tmp_path):
     caps = [run.metrics[step]["brorl/grow/cap"] for step in (1, 2, 3, 4)]
     assert caps == pytest.approx([2 * N, *(next_cap(run.metrics[step]) for step in (1, 2, 3))])
     assert [step.cap for step in read_history(tmp_path).steps.values()] == caps
+    logged = read_history(tmp_path).steps
+    assert (sum(logged[2].trained_tokens.values()), logged[2].token_entropy) == (0, None)
+    for step in (1, 3, 4):
+        drawn = [row for row in run.rows(step) if row["weight"]]
+        assert tokens_in(drawn) < tokens_in(run.rows(step))
+        passes = ("old_log_probs", "reference", "update")
+        assert logged[step].trained_tokens == dict.fromkeys(passes, tokens_in(drawn))
+        assert logged[step].token_entropy == pytest.approx(token_entropy(run, step), rel=1e-5)
+        assert logged[step].groups["mixed"] == run.metrics[step]["brorl/groups/mixed"]
     assert main(["report", str(tmp_path), "--out", str(tmp_path / "report.html")]) == 0
     assert "Growing groups" in (tmp_path / "report.html").read_text()
 

@@ -6,6 +6,8 @@ from transformers import AutoModelForTokenClassification
 
 from support import tiny
 from support.launcher import RESPONSE_LENGTH
+from support.oracle import tokens_in
+from verl_brorl.run_log import read_history
 
 pytestmark = [pytest.mark.e2e, pytest.mark.slow]
 
@@ -39,6 +41,8 @@ def test_a_critic_learns_and_is_restored(launch, inputs, tmp_path):
         "algorithm.adv_estimator=gae",
         f"critic.model.path={inputs}/model",
         "critic.optim.lr=3e-3",
+        "critic.ppo_epochs=2",
+        "actor_rollout_ref.actor.ppo_epochs=3",
         "actor_rollout_ref.actor.ppo_mini_batch_size=2",
         "actor_rollout_ref.actor.optim.lr=1e-3",
         "trainer.n_gpus_per_node=2",
@@ -56,4 +60,8 @@ def test_a_critic_learns_and_is_restored(launch, inputs, tmp_path):
     expected = mean_value(run, SAVED, run.rows(SAVED + 1))
     assert metrics[SAVED + 1]["critic/values/mean"] == pytest.approx(expected, abs=1e-5)
     updates = {int(state["step"]) for rank in saved(run, LAST, "optim") for state in rank["state"].values()}
-    assert updates == {2 * LAST}
+    assert updates == {2 * 2 * LAST}
+
+    tokens = tokens_in(run.rows(LAST))
+    passes = {"old_log_probs": tokens, "values": tokens, "update": 3 * tokens, "critic_update": 2 * tokens}
+    assert read_history(tmp_path).steps[LAST].trained_tokens == passes

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from support.launcher import SUPPORT
-from support.oracle import PLAIN_SGD, Method
+from support.oracle import PLAIN_SGD, Method, token_entropy, tokens_in
+from verl_brorl.run_log import read_history
 
 pytestmark = [pytest.mark.e2e, pytest.mark.slow]
 
@@ -54,6 +55,10 @@ def test_separate_async_without_hybrid_replicas_equals_plain_torch(launch, tmp_p
         "actor_rollout_ref.rollout.n_gpus_per_node=1",
     )
     assert [Method().error(run, step, mini_batches=2) for step in (1, 2)] == pytest.approx([0, 0], abs=1e-4)
+    logged = read_history(tmp_path).steps[2]
+    assert logged.trained_tokens == dict.fromkeys(["old_log_probs", "update"], tokens_in(run.rows(2)))
+    assert logged.token_entropy == pytest.approx(token_entropy(run, 2), rel=1e-5)
+    assert logged.token_entropy > 2 * logged.entropy  # which is on the scale of this recipe's loss
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "fsdp2"])

@@ -66,6 +66,8 @@ def test_the_run_log_regains_the_step_and_the_validation_that_the_kill_cost(resu
     history = read_history(resumed.folder)
     assert (sorted(history.steps), sorted(history.validations)) == ([1, 2, 3, 4], [2, 4])
     assert 4 * 4 <= history.steps[2].rollouts < history.steps[2].generated_tokens
+    assert history.steps[2].trained_tokens["update"] > 4 * 4 * len("1+1?")
+    assert history.steps[2].token_entropy > 0 < history.steps[2].groups["mixed"]
 
 
 @pytest.mark.slow

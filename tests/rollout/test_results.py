@@ -24,6 +24,7 @@ from verl_brorl.rollout.sampler import BaseSampler
 from verl_brorl.rollout.settling import Settler
 from verl_brorl.rollout.trajectory import Trajectory
 from verl_brorl.rows import TRAIN, VALIDATION, Group, Row
+from verl_brorl.run_log import Gaps
 from verl_brorl.training.transcripts import Transcript
 from verl_brorl.training.validation import Validation
 
@@ -110,11 +111,11 @@ def test_training_averages_the_finite_extras_and_warns_of_the_rest(settler, capl
     assert "text is" not in caplog.text
 
 
-def validate(config, groups):
+def validate(config, groups, log=None):
     """Runs validation, with verl's metrics and dump, on groups that are scored already."""
     trainer = type("Trainer", (Validation,), dict.fromkeys(Validation.__abstractmethods__))
     trainer = object.__new__(trainer)
-    trainer.config, trainer.global_steps, trainer.run_log = config, 0, Mock()
+    trainer.config, trainer.global_steps, trainer.run_log = config, 0, log or Mock()
     trainer.val_dataloader = [{"raw_prompt": []}]
     trainer.replay_buffer = SimpleNamespace(validation_groups=lambda: groups, validated={g.uid: g for g in groups})
     trainer._take = lambda rows: {row.key: Transcript("prompt", "response", "gold") for row in rows}
@@ -122,6 +123,18 @@ def validate(config, groups):
     metrics = trainer._validate()
     trainer._shutdown_dump_executor()
     return metrics
+
+
+def test_validation_logs_its_gaps_and_its_sampling(settler, recipe_with):
+    results = [(1, {}), (0, {"verifier_timeout": 1.0}), *[(0, {"verifier_timeout": 0.0, "verifier_error": 1.0})] * 2]
+    scored, lost = settled(settler(), results, VALIDATION), settled(settler(), [(math.nan, {})], VALIDATION, "other")
+    scored.size, lost.source, log = 7, "lost", Mock()
+    flags = "actor_rollout_ref.rollout.val_kwargs.temperature=0.3", "actor_rollout_ref.rollout.val_kwargs.top_p=0.8"
+    validate(recipe_with("brorl", *flags, "data.max_response_length=77"), [scored, lost], log)
+    assert log.record_validation.call_args.kwargs == {
+        "gaps": {"sums": Gaps(missing=3, timeouts=1, errors=2), "lost": Gaps(missing=1)},
+        "sampling": {"temperature": 0.3, "top_p": 0.8, "top_k": -1, "max_tokens": 77},
+    }
 
 
 @pytest.mark.parametrize("name", ["odd", "pred", "reward"])

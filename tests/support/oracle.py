@@ -48,6 +48,19 @@ def token_statistics(model, row):
     return probs[range(len(response)), response], -(probs * probs.log()).sum(-1)
 
 
+def tokens_in(rows):
+    """With their prompts. A response that is not of full length has a stop token."""
+    return sum(len(row["input"]) + min(RESPONSE_LENGTH, len(row["output"]) + 1) for row in rows)
+
+
+@torch.no_grad()
+def token_entropy(run, step):
+    """The mean over the tokens of the step's rollouts, where each row counts by its weight."""
+    model, rows = model_after(run, step - 1), [row for row in run.rows(step) if not row["is_expert"]]
+    weighted = [(row["weight"], token_statistics(model, row)[1]) for row in rows if row["weight"]]
+    return float(sum(w * each.sum() for w, each in weighted) / sum(w * len(each) for w, each in weighted))
+
+
 @dataclass
 class Method:
     share: float | None = None

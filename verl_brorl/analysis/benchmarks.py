@@ -4,90 +4,126 @@ import csv
 import io
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, astuple, dataclass, fields
 from statistics import fmean
 
-from verl_brorl.analysis.runs import Run
+from verl_brorl.analysis.runs import EqualCost, Run
 from verl_brorl.analysis.scores import Counts, pass_rates
 from verl_brorl.analysis.table import BLANK, Table, percent
-from verl_brorl.run_log import ProblemCount
-
-_GYM = "reasoning_gym"
+from verl_brorl.analysis.validations import MARK, Validation, benchmark_of, cautions, sampled_differently
+from verl_brorl.run_log import Gaps, ProblemCount
 
 
 @dataclass(frozen=True)
 class Score:
-    model: str
-    step: int | None  # None for a model that `evaluate` scored
+    validation: Validation
     k: int
     benchmarks: dict[str, float]
     mean: float | None  # over the benchmarks that every row has
+    mean_has_gaps: bool
+
+    def of(self, benchmark: str | None) -> float | None:
+        """None is the mean."""
+        return self.mean if benchmark is None else self.benchmarks.get(benchmark)
+
+    def mark(self, benchmark: str | None) -> str:
+        return MARK * (self.mean_has_gaps if benchmark is None else benchmark in self.validation.benchmark_gaps)
 
 
 def by_benchmark(counts: Counts) -> dict[str, list[ProblemCount]]:
-    """Reasoning Gym's tasks are one benchmark, or they would outvote all others."""
     groups = defaultdict(list)
     for count in counts:
-        groups[_GYM if count.source.startswith(f"{_GYM}/") else count.source].append(count)
+        groups[benchmark_of(count.source)].append(count)
     return groups
 
 
-def _scores(models: Sequence[tuple[str, int | None, Counts]], k: int) -> list[Score]:
+def scores_of(validations: Sequence[Validation], k: int) -> list[Score]:
     figures = [
-        {name: float(pass_rates(counts, k).mean()) for name, counts in sorted(by_benchmark(all_counts).items())}
-        for _, _, all_counts in models
+        {name: float(pass_rates(counts, k).mean()) for name, counts in sorted(by_benchmark(each.counts).items())}
+        for each in validations
     ]
     shared = set.intersection(*map(set, figures))
     return [
-        Score(name, step, k, row, fmean(row[each] for each in sorted(shared)) if shared else None)
-        for (name, step, _), row in zip(models, figures, strict=True)
+        Score(
+            validation,
+            k,
+            row,
+            fmean(row[each] for each in sorted(shared)) if shared else None,
+            any(name in shared or name not in row for name in validation.benchmark_gaps),
+        )
+        for validation, row in zip(validations, figures, strict=True)
     ]
+
+
+def benchmark_names(scores: Sequence[Score]) -> list[str]:
+    """Those too of which every sample is missing."""
+    return sorted({name for score in scores for name in (*score.benchmarks, *score.validation.benchmark_gaps)})
 
 
 def final_scores(runs: Sequence[Run]) -> list[list[Score]]:
     """For k = 1 and for the largest k that every problem allows: each run at step 0 and at its last validation."""
-    models = [
-        (run.name, None if run.history.evaluated else step, run.history.validations[step])
-        for run in runs
-        for step in run.validated_steps
-        if step in (0, run.validated_steps[-1])
-    ]
-    fewest = min((count.samples for _, _, counts in models for count in counts), default=0)
-    return [_scores(models, k) for k in sorted({1, fewest})] if models else []
+    validations = []
+    for run in runs:
+        steps = sorted({*run.validated_steps, *(step for step, gaps in run.history.gaps.items() if gaps)})
+        validations += [run.validation(step) for step in steps if step in (0, steps[-1])]
+    fewest = min((count.samples for each in validations for count in each.counts), default=1)
+    return [scores_of(validations, k) for k in sorted({1, fewest})] if validations else []
 
 
-def benchmark_table(scores: Sequence[Score], title: str = "Benchmarks", spent: Sequence[str] = ()) -> Table:
-    names = sorted({name for score in scores for name in score.benchmarks})
+def benchmark_table(scores: Sequence[Score], equal: EqualCost | None = None) -> Table:
+    names, validations = benchmark_names(scores), [score.validation for score in scores]
     rows = [
-        [score.model, BLANK if score.step is None else f"{score.step:,}", *spent[index : index + 1]]
-        + [percent(score.benchmarks[name]) if name in score.benchmarks else BLANK for name in names]
-        + [BLANK if score.mean is None else percent(score.mean)]
-        for index, score in enumerate(scores)
+        [each.run, BLANK if each.step is None else f"{each.step:,}"]
+        + ([equal.cost.text(equal.spent[each.run])] if equal else [])
+        + [
+            (BLANK if (value := score.of(name)) is None else percent(value)) + score.mark(name)
+            for name in (*names, None)
+        ]
+        for score, each in zip(scores, validations, strict=True)
     ]
     partial = [name for name in names if any(name not in score.benchmarks for score in scores)]
     notes = [f"The mean leaves out what some rows lack: {', '.join(partial)}."] if partial else []
-    header = ["model", "step", *["generated tokens"] * bool(spent), *names, "mean"]
-    return Table(f"{title}: pass@{scores[0].k}", header, rows, notes=notes)
+    title, spent = ("At equal cost", [equal.cost.label]) if equal else ("Benchmarks", [])
+    notes += cautions(validations) + (equal.notes if equal else [])
+    return Table(f"{title}: pass@{scores[0].k}", ["model", "step", *spent, *names, "mean"], rows, notes=notes)
 
 
-def equal_cost_table(runs: Sequence[Run], steps: Mapping[str, int]) -> Table:
-    compared = [run for run in runs if run.name in steps]
-    scores = _scores([(run.name, steps[run.name], run.history.validations[steps[run.name]]) for run in compared], 1)
-    spent = [f"{run.spent_by([steps[run.name]], 'generated_tokens')[0]:,.0f}" for run in compared]
-    table = benchmark_table(scores, "At equal cost", spent)
-    table.notes.append("Each run's last validation that cost no more tokens than the cheapest run's last.")
-    return table
+def final_tables(runs: Sequence[Run], scores: Sequence[Sequence[Score]]) -> list[Table]:
+    tables = [benchmark_table(of_one_k) for of_one_k in scores]
+    if tables and (old := [run.name for run in runs if run.history.validations.keys() - run.history.gaps.keys()]):
+        tables[0].notes.append(f"Missing samples and the verifier's faults are not logged in {', '.join(old)}.")
+    return tables
+
+
+def equal_cost_table(runs: Sequence[Run], equal: EqualCost) -> Table:
+    validations = [run.validation(equal.steps[run.name]) for run in runs if run.name in equal.steps]
+    return benchmark_table(scores_of(validations, 1), equal)
 
 
 def as_json(scores: Sequence[Score]) -> str:
-    return json.dumps(list(map(asdict, scores)), indent=2) + "\n"
+    rows = [
+        {"model": (each := score.validation).run, "step": each.step, "k": score.k}
+        | {"benchmarks": score.benchmarks, "mean": score.mean, "sampling": each.sampling}
+        | {"gaps": {name: asdict(gaps) for name, gaps in each.benchmark_gaps.items()}}
+        for score in scores
+    ]
+    return json.dumps(rows, indent=2) + "\n"
 
 
 def as_csv(scores: Sequence[Score]) -> str:
-    names, text = sorted({name for score in scores for name in score.benchmarks}), io.StringIO()
-    rows = [[_inert(each.model), each.step, each.k, *map(each.benchmarks.get, names), each.mean] for each in scores]
-    csv.writer(text).writerows([["model", "step", "k", *map(_inert, names), "mean"], *rows])
+    """Scores stay numbers, so what marks them has columns of its own, where there is any."""
+    names, validations, text = benchmark_names(scores), [score.validation for score in scores], io.StringIO()
+    marked = sorted({name for each in validations for name in each.benchmark_gaps})
+    differ = sampled_differently(validations)
+    header = ["model", "step", "k", *names, "mean", *(f"{name} {gap.name}" for name in marked for gap in fields(Gaps))]
+    rows = [
+        [_inert(each.run), each.step, score.k, *map(score.of, (*names, None))]
+        + [count for name in marked for count in astuple(each.benchmark_gaps.get(name, Gaps()))]
+        + [each.settings] * differ
+        for score, each in zip(scores, validations, strict=True)
+    ]
+    csv.writer(text).writerows([[*map(_inert, header), *["sampling"] * differ], *rows])
     return text.getvalue()
 
 

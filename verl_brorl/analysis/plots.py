@@ -1,37 +1,53 @@
-"""The report's plots, as SVG. A run is known in them by its colour.
+"""The report's plots, as SVG. A method is known in them by its colour.
 
 No user's text reaches matplotlib, which would read `$` as mathematics and lacks most scripts. Names go in captions.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from io import BytesIO
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from verl_brorl.analysis.runs import Run
+from verl_brorl.analysis.costs import TIME, Cost
+from verl_brorl.analysis.runs import Run, by_method
 from verl_brorl.analysis.scores import Pairing, mean_with_margin
 from verl_brorl.analysis.style import COLOURS, tidy
 from verl_brorl.analysis.summary import problem_count
 from verl_brorl.core.coverage import powers_of_two
 
-Curve = Mapping[int, tuple[float, float]]  # by step, a figure and half of its interval
+MAX_POINTS = 500  # of one curve
 
 
-def pass_curves(pairings: Sequence[Pairing | None]) -> bytes:
+class Point(NamedTuple):
+    value: float
+    margin: float = 0.0  # half of its interval
+    has_gaps: bool = False
+
+
+Curve = Mapping[int, Point]  # by step
+
+
+def _colours(runs: Sequence[Run]) -> list[str]:
+    colours = dict(zip(by_method(runs), COLOURS, strict=False))
+    return [colours[run.method] for run in runs]
+
+
+def pass_curves(runs: Sequence[Run], pairings: Sequence[Pairing | None]) -> bytes:
     """`pairings` has an entry for each run, which is None where the run lacks the source."""
     axes = _axes()
-    for pairing, colour in zip(pairings, COLOURS, strict=False):
+    for run, pairing, colour in zip(runs, pairings, _colours(runs), strict=True):
         if pairing is None:
             continue
         ks = pairing.ks
         for counts, line, fill in ((pairing.before, "--", "white"), (pairing.after, "-", colour)):
             if counts:
                 points = [mean_with_margin([counts], k) for k in ks]
-                if counts is pairing.before and pairing.after:  # two bands for each run would hide the lines
+                if run.group or (counts is pairing.before and pairing.after):  # many bands would hide the lines
                     points = [(mean, 0.0) for mean, _ in points]
                 _draw(axes, ks, points, colour, linestyle=line, marker="o", markersize=5, markerfacecolor=fill)
     ticks = powers_of_two(max(pairing.ks[-1] for pairing in pairings if pairing))
@@ -43,11 +59,9 @@ def pass_curves(pairings: Sequence[Pairing | None]) -> bytes:
     return _svg(_in_percent(axes, "pass@k"))
 
 
-def gained_and_lost(pairings: Sequence[Pairing | None]) -> bytes:
+def gained_and_lost(runs: Sequence[Run], pairings: Sequence[Pairing | None]) -> bytes:
     axes = _axes()
-    shown = [
-        (pairing, colour) for pairing, colour in zip(pairings, COLOURS, strict=False) if pairing and pairing.paired
-    ]
+    shown = [(each, colour) for each, colour in zip(pairings, _colours(runs), strict=True) if each and each.paired]
     width = 0.7 / len(shown)
     for index, (pairing, colour) in enumerate(shown):
         counts = pairing.gained_and_lost()
@@ -61,29 +75,49 @@ def gained_and_lost(pairings: Sequence[Pairing | None]) -> bytes:
     return _svg(axes)
 
 
-def curves(runs: Sequence[Run], figures: Sequence[Curve], against: str, measure: str, is_share: bool = True) -> bytes:
-    """`against` is "steps", "generated tokens" or "time"."""
-    axes = _axes()
-    longest = max(sum(step.seconds for step in run.lineage.steps.values()) for run in runs)
-    unit, unit_seconds = ("hours", 3600) if longest > 7200 else ("minutes", 60) if longest > 120 else ("seconds", 1)
-    for run, curve, colour in zip(runs, figures, COLOURS, strict=False):
-        steps = sorted(curve)
-        x = {
-            "steps": np.array(steps),
-            "generated tokens": run.spent_by(steps, "generated_tokens"),
-            "time": run.spent_by(steps, "seconds") / unit_seconds,
-        }[against]
-        marker = "o" if len(steps) <= 30 else ""
-        _draw(axes, x, [curve[step] for step in steps], colour, linewidth=1.3, marker=marker, markersize=4)
-    axes.set_xlabel(f"{unit} of training" if against == "time" else against)
-    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=against != "time", min_n_ticks=1))
-    if against == "generated tokens":
+def curves(
+    runs: Sequence[Run], figures: Sequence[Curve], against: Cost | None, measure: str, is_share: bool = True
+) -> bytes:
+    """Against a cost, or else against steps. `figures` has an entry for each run."""
+    axes, unit, scale = _axes(), against.label if against else "steps", 1
+    spent = [
+        run.spent_by(sorted(each), against) if against else sorted(each)
+        for run, each in zip(runs, figures, strict=True)
+    ]
+    if against is TIME:
+        longest = max(max(each, default=0) for each in spent)
+        unit, scale = ("hours", 3600) if longest > 7200 else ("minutes", 60) if longest > 120 else ("seconds", 1)
+    seeds = defaultdict(list)
+    for curve, costs, colour in zip(figures, spent, _colours(runs), strict=True):
+        if curve:
+            seeds[colour].append(np.column_stack([np.array(costs) / scale, [curve[step] for step in sorted(curve)]]))
+    for colour, lines in seeds.items():
+        for line in _pooled(lines):
+            marker = "o" if len(line) <= 30 and (len(lines) == 1 or len(line) == 1) else ""
+            _draw(axes, line[:, 0], line[:, 1:3], colour, linewidth=1.3, marker=marker, markersize=4)
+        if len(marked := np.concatenate([line[line[:, 3] > 0, :2] for line in lines])):
+            x, y = marked.T
+            axes.scatter(x, y, marker="*", s=90, color=colour, edgecolor="black", lw=0.5, zorder=3, clip_on=False)
+    axes.set_xlabel(f"{unit} of training" if against is TIME else unit)
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=against is not TIME, min_n_ticks=1))
+    if against is not TIME:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set(ylabel=measure, ylim=(max(0, axes.get_ylim()[0]), None), xlim=(max(0, axes.get_xlim()[0]), None))
     return _svg(_in_percent(axes, measure) if is_share else axes)
 
 
-def _draw(axes: Axes, x: Any, points: Sequence[tuple[float, float]], colour: str, **style: Any) -> None:
+def _pooled(lines: list[np.ndarray]) -> list[np.ndarray]:
+    """The seeds' mean and standard deviation, over the range that all of them cover. Without one they stay apart."""
+    start, end = max(line[0, 0] for line in lines), min(line[-1, 0] for line in lines)
+    if len(lines) == 1 or start > end:
+        return lines
+    x = np.unique(np.concatenate([line[:, 0] for line in lines]).clip(start, end))
+    x = np.linspace(start, end, MAX_POINTS) if len(x) > MAX_POINTS else x
+    values = np.array([np.interp(x, line[:, 0], line[:, 1]) for line in lines])
+    return [np.column_stack([x, values.mean(0), values.std(0, ddof=1)])]
+
+
+def _draw(axes: Axes, x: Any, points: Any, colour: str, **style: Any) -> None:
     means, margins = np.array(points).reshape(-1, 2).T
     axes.plot(x, means, color=colour, clip_on=False, **style)  # a score of 0 lies on the axis
     if len(means) == 1 and margins.any():
@@ -92,13 +126,13 @@ def _draw(axes: Axes, x: Any, points: Sequence[tuple[float, float]], colour: str
         axes.fill_between(x, means - margins, means + margins, color=colour, alpha=0.12, linewidth=0)
 
 
-def cap_curves(caps: Sequence[Mapping[int, float]]) -> bytes:
+def cap_curves(runs: Sequence[Run], caps: Sequence[Curve]) -> bytes:
     """`caps` has an entry for each run, which is empty where its groups did not grow."""
     axes = _axes()
-    for cap, colour in zip(caps, COLOURS, strict=False):
+    for cap, colour in zip(caps, _colours(runs), strict=True):
         steps, marker = sorted(cap), "o" if len(cap) <= 30 else ""
-        axes.plot(steps, [cap[step] for step in steps], color=colour, linewidth=1.3, marker=marker, markersize=4)
-    values = [value for cap in caps for value in cap.values()]
+        axes.plot(steps, [cap[step].value for step in steps], color=colour, linewidth=1.3, marker=marker, markersize=4)
+    values = [point.value for cap in caps for point in cap.values()]
     axes.set_yscale("log", base=2)
     axes.set(xlabel="steps", ylabel="rollouts a prompt, at most", ylim=(min(values) / 2, max(values) * 2))
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))

@@ -1,49 +1,70 @@
 """From run logs to tables and a page of plots."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from verl_brorl.analysis import benchmarks
 from verl_brorl.analysis.comparison import comparison_table
 from verl_brorl.analysis.page import render_page
-from verl_brorl.analysis.runs import Run, load_runs, steps_at_equal_cost
-from verl_brorl.analysis.sections import plot_sections
+from verl_brorl.analysis.runs import EqualCost, Run, by_method, equal_cost, load_runs, usable_cost
+from verl_brorl.analysis.sections import Section, plot_sections
+from verl_brorl.analysis.seeds import seed_tables
 from verl_brorl.analysis.summary import training_table, validation_table
 from verl_brorl.analysis.table import Table
 from verl_brorl.output_files import check_output, write_whole
 
 
-def write_report(runs: Sequence[Path], out: Path, *, csv: Path | None = None, json: Path | None = None) -> list[Table]:
-    """Writes the page to `out`, and returns its tables. Each run after the first is compared with the first.
+def write_report(
+    runs: Sequence[Path],
+    out: Path,
+    *,
+    csv: Path | None = None,
+    json: Path | None = None,
+    groups: Mapping[str, Sequence[Path]] | None = None,
+    cost: str = "compute",
+) -> list[Table]:
+    """Writes the page to `out`, and returns its tables. Each run or group after the first is compared with the first.
 
-    `csv` and `json` name files for the table of benchmarks.
+    `csv` and `json` name files for the table of benchmarks. `groups` holds further runs: by a method's name, its seeds.
+    `cost` is "compute", "generated" or "time".
     """
     for path, suffixes in (out, (".html", ".htm")), (csv, (".csv",)), (json, (".json",)):
         if path:
             check_output(path, suffixes)
-    loaded = load_runs(runs)
-    scores = benchmarks.final_scores(loaded)
+    loaded = load_runs(runs, groups or {})
+    measure = usable_cost(loaded, cost)
+    equal, scores = equal_cost(loaded, measure), benchmarks.final_scores(loaded)
     trained = [run for run in loaded if not run.history.evaluated]
+    alone = [seeds[0] for seeds in by_method(loaded).values() if len(seeds) == 1]
+    headline = seed_tables(loaded, equal) if groups else []
     tables = [
-        *map(benchmarks.benchmark_table, scores),
+        *(seed_tables(loaded) if groups and equal else []),
+        *benchmarks.final_tables(loaded, scores),
         *([training_table(trained)] if trained else []),
         *(validation_table(run) for run in trained if run.validated_steps),
-        *(comparison_table(loaded[0], run) for run in loaded[1:]),
-        *_at_equal_cost(loaded),
+        *(comparison_table(alone[0], run) for run in alone[1:]),
+        *([benchmarks.equal_cost_table(loaded, equal), *_tests_at_equal_cost(alone, equal)] if equal else []),
     ]
-    texts = {out: render_page([run.name for run in loaded], tables, plot_sections(loaded))}
+    sections = plot_sections(loaded, measure)
+    # With groups, the page opens with the answer and the curves behind it.
+    early = [section for section in sections if groups and section.is_headline]
+    parts: list[Table | Section] = [
+        *headline,
+        *early,
+        *tables,
+        *(section for section in sections if section not in early),
+    ]
+    texts = {out: render_page(list(by_method(loaded)), parts)}
     for path, render in (csv, benchmarks.as_csv), (json, benchmarks.as_json):
         if path:
             texts[path] = render([score for of_one_k in scores for score in of_one_k])
     for path, text in texts.items():
         write_whole(path, text.encode(errors="backslashreplace"))  # A folder's name need not be valid UTF-8.
-    return tables
+    return headline + tables
 
 
-def _at_equal_cost(runs: Sequence[Run]) -> list[Table]:
-    if not (steps := steps_at_equal_cost(runs)):
-        return []
-    control, *others = (run for run in runs if run.name in steps)
-    early = {run.name for run in (control, *others) if steps[run.name] != run.validated_steps[-1]}
-    tests = [comparison_table(control, run, steps) for run in others if early & {control.name, run.name}]
-    return [benchmarks.equal_cost_table(runs, steps), *tests]
+def _tests_at_equal_cost(runs: Sequence[Run], equal: EqualCost) -> list[Table]:
+    """Those that the tests at the last validations have not made already."""
+    compared = [run for run in runs if run.name in equal.steps]
+    early = {run.name for run in compared if equal.steps[run.name] != run.validated_steps[-1]}
+    return [comparison_table(compared[0], run, equal) for run in compared[1:] if early & {compared[0].name, run.name}]

@@ -1,16 +1,25 @@
-"""Run logs with names, and what each had cost by a given step."""
+"""Run logs with names and groups, and what each had cost by a given step."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 
+from verl_brorl.analysis.costs import COMPUTE, COSTS, GENERATED, Cost
+from verl_brorl.analysis.validations import CAUTION, Validation
 from verl_brorl.errors import UsageError
-from verl_brorl.run_log import FILE_NAME, History, read_history
+from verl_brorl.evaluation.results import PASS_RATES_FILE, SETTINGS_FILE, read_settings
+from verl_brorl.run_log import FILE_NAME, Gaps, History, read_history
 
-MAX_RUNS = 20  # As many as the plots have colours.
+MAX_METHODS = 20  # As many as the plots have colours.
+MAX_RUNS = 200
+_LISTED_RESUMES = 20
+_NEAR_THE_BUDGET = 0.9
 
 
 @dataclass(frozen=True)
@@ -18,32 +27,57 @@ class Run:
     name: str
     history: History
     parent: "Run | None" = None  # the run from whose checkpoint it started
+    group: str | None = None  # of seeds
+    _totals: dict[Cost, np.ndarray] = field(default_factory=dict, init=False, compare=False)
 
     @property
+    def method(self) -> str:
+        """Runs of one method are pooled, and share a colour."""
+        return self.group or self.name
+
+    @cached_property
     def validated_steps(self) -> list[int]:
         return sorted(step for step, counts in self.history.validations.items() if counts)
 
-    @property
+    @cached_property
     def first_step(self) -> int:
         """That of the checkpoint from which it started, or 0."""
         own = min([*(step - 1 for step in self.history.steps), *self.history.validations], default=0)
         return max(0, own)
 
-    @property
+    @cached_property
     def lineage(self) -> History:
         """Its own records, after those of its parent up to the checkpoint."""
         if not self.parent:
             return self.history
         earlier, start = self.parent.lineage, self.first_step
         steps = {step: figures for step, figures in earlier.steps.items() if step <= start}
-        validations = {step: counts for step, counts in earlier.validations.items() if step <= start}
-        return History(steps | self.history.steps, validations | self.history.validations)
+        joined = _with_validations(self.history, earlier, lambda step: step <= start)
+        return replace(joined, steps=steps | self.history.steps)
 
-    def spent_by(self, steps: Sequence[int], figure: str) -> np.ndarray:
-        """The total of a `Step` field over the logged steps up to each of `steps`, those of its parent included."""
-        logged = dict(sorted(self.lineage.steps.items()))
-        totals = np.cumsum([0, *(getattr(figures, figure) for figures in logged.values())], dtype=float)
-        return totals[np.searchsorted(list(logged), steps, side="right")]
+    @cached_property
+    def logs_compute(self) -> bool:
+        return all(step.trained_tokens is not None for step in self.lineage.steps.values())
+
+    @cached_property
+    def unlogged_steps(self) -> int:
+        return max([0, *self.history.steps, *self.history.validations]) - len(self.lineage.steps.keys() - {0})
+
+    @cached_property
+    def _logged_steps(self) -> np.ndarray:
+        return np.array(sorted(self.lineage.steps), dtype=int)
+
+    def validation(self, step: int) -> Validation:
+        history = self.lineage
+        found = history.validations[step], history.gaps.get(step, {}), history.sampling.get(step, [])
+        return Validation(self.name, None if history.evaluated else step, *found)
+
+    def spent_by(self, steps: Sequence[int], cost: Cost) -> np.ndarray:
+        """The total over the logged steps up to each of `steps`, those of its parent included."""
+        if cost not in self._totals:
+            each = (cost.of(self.lineage.steps[step]) for step in self._logged_steps.tolist())
+            self._totals[cost] = np.cumsum([0, *each], dtype=float)
+        return self._totals[cost][np.searchsorted(self._logged_steps, steps, side="right")]
 
     def notes(self) -> Iterator[str]:
         """What a reader must know of the log to trust the figures."""
@@ -51,25 +85,69 @@ class Run:
         if self.parent:
             yield f"continues {self.parent.name} from step {self.first_step:,}, whose cost its curves include"
         if resumes := history.resumed_at[bool(self.parent) :]:
-            yield f"resumed from step {', '.join(map(str, resumes))}"
+            others = f" and {len(resumes) - _LISTED_RESUMES:,} more" * (len(resumes) > _LISTED_RESUMES)
+            yield f"resumed from step {', '.join(map(str, resumes[:_LISTED_RESUMES]))}{others}"
         if history.superseded_records:
             yield f"{history.superseded_records:,} record(s) left out, as a later start redid or abandoned them"
         if history.torn_lines:
             yield f"{len(history.torn_lines):,} unreadable line(s) left out, the first at line {history.torn_lines[0]}"
-        if missing := max([0, *history.steps, *history.validations]) - len(self.lineage.steps.keys() - {0}):
-            yield f"{missing:,} step(s) are not in the log, so rollouts, tokens and time leave them out"
+        if self.unlogged_steps:
+            yield f"{self.unlogged_steps:,} step(s) are not in the log, so rollouts, tokens and time leave them out"
         if not self.validated_steps:
             yield "no validation is logged: set trainer.val_before_train=true and trainer.test_freq"
         elif len(self.validated_steps) == 1:
             yield f"validated only at step {self.validated_steps[0]}, so there is no before and after"
 
 
-def load_runs(paths: Sequence[Path]) -> list[Run]:
-    if not 1 <= len(paths) <= MAX_RUNS:
-        raise UsageError(f"a report takes 1 to {MAX_RUNS} runs, not {len(paths)}")
-    runs = [Run(name, read_history(path)) for name, path in zip(_names(paths), paths, strict=True)]
-    by_folder = {(path if path.is_dir() else path.parent).resolve(): run for path, run in zip(paths, runs, strict=True)}
+def by_method(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    methods = defaultdict(list)
+    for run in runs:
+        methods[run.method].append(run)
+    return dict(methods)
+
+
+def load_runs(alone: Sequence[Path], groups: Mapping[str, Sequence[Path]]) -> list[Run]:
+    if not 1 <= (methods := len(alone) + len(groups)) <= MAX_METHODS:
+        raise UsageError(f"a report takes 1 to {MAX_METHODS} runs or groups, not {methods}")
+    if not all(name and seeds for name, seeds in groups.items()):
+        raise UsageError("a group needs a name and then its runs: --group NAME RUN...")
+    given = [(path, None) for path in alone] + [(path, name) for name, seeds in groups.items() for path in seeds]
+    if len(paths := [path for path, _ in given]) > MAX_RUNS:
+        raise UsageError(f"a report takes up to {MAX_RUNS} runs in all its groups, not {len(paths)}")
+    names = _names(paths)
+    if taken := groups.keys() & names[: len(alone)]:
+        raise UsageError(f"{min(taken)} names both a group and a run outside it: give the group another name")
+    runs = [Run(name, _read(path), group=group) for name, (path, group) in zip(names, given, strict=True)]
+    by_folder = {_folder(path).resolve(): run for path, run in zip(paths, runs, strict=True)}
     return [_with_parent(run, by_folder) for run in runs]
+
+
+def _folder(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
+
+
+def _read(path: Path) -> History:
+    """The log of an earlier release's evaluation lacks what its folder's other files can tell."""
+    history, folder = read_history(path), _folder(path)
+    has_files = all((folder / name).is_file() for name in (SETTINGS_FILE, PASS_RATES_FILE))
+    if history.evaluated and has_files and not history.gaps:
+        settings, missing = read_settings(folder), Counter[str]()
+        try:
+            for row in pq.read_table(folder / PASS_RATES_FILE, columns=["data_source", "samples"]).to_pylist():
+                missing[row["data_source"]] += settings["samples"] - row["samples"]
+            history.sampling[0] = [{name: settings[name] for name in ("temperature", "top_p", "top_k", "max_tokens")}]
+        except (KeyError, TypeError, ValueError) as error:
+            raise UsageError(f"{folder} is damaged ({error!r:.200}). Run its evaluation again") from error
+        history.gaps[0] = {source: Gaps(missing=count) for source, count in (+missing).items()}
+    return history
+
+
+def _with_validations(history: History, other: History, wanted: Callable[[int], bool]) -> History:
+    """With the other's validations at those of the wanted steps at which it has none itself."""
+    steps = [step for step in other.validations if wanted(step) and step not in history.validations]
+    parts = {name: getattr(other, name) for name in ("validations", "gaps", "sampling")}
+    taken = {name: {step: part[step] for step in steps if step in part} for name, part in parts.items()}
+    return replace(history, **{name: part | getattr(history, name) for name, part in taken.items()})
 
 
 def _with_parent(run: Run, reported: Mapping[Path, Run]) -> Run:
@@ -90,29 +168,66 @@ def _with_parent(run: Run, reported: Mapping[Path, Run]) -> Run:
     ]
     if len(fitting) != 1:
         return run
-    parent, start = _with_parent(fitting[0], reported), run.first_step
+    parent = _with_parent(fitting[0], reported)
     # The parent's validation of the checkpoint is this run's "before".
-    shared = {step: counts for step, counts in parent.history.validations.items() if step == start}
-    return Run(run.name, replace(run.history, validations=shared | run.history.validations), parent)
+    history = _with_validations(run.history, parent.history, lambda step: step == run.first_step)
+    return replace(run, history=history, parent=parent)
 
 
-def steps_at_equal_cost(runs: Sequence[Run]) -> dict[str, int]:
-    """By name, each run's last validation within the tokens that the cheapest run had generated at its last."""
+def usable_cost(runs: Sequence[Run], name: str) -> Cost:
+    """That of the name, unless some log lacks it."""
+    if name not in COSTS:
+        raise UsageError(f"the cost must be one of {', '.join(COSTS)}, not {name!r}")
+    cost = COSTS[name]
+    if cost is COMPUTE and (lacking := [run.name for run in runs if not run.logs_compute]):
+        why = f"{CAUTION} the cost is generated tokens, not compute, as steps of {', '.join(lacking)} have no trained"
+        return replace(GENERATED, meaning=f"{why} tokens in the log. {GENERATED.meaning}")
+    return cost
+
+
+@dataclass(frozen=True)
+class EqualCost:
+    """By name, each run's last validation within what the cheapest run had spent at its last."""
+
+    steps: dict[str, int]
+    spent: dict[str, float]
+    cost: Cost
+    notes: list[str]
+
+
+def equal_cost(runs: Sequence[Run], cost: Cost) -> EqualCost | None:
     parents = {run.parent.name for run in runs if run.parent}  # one that was continued is no rival of its children
     trained = [run for run in runs if run.validated_steps and run.history.steps]
-    trained = [run for run in trained if run.name not in parents] if len(trained) - len(parents) > 1 else trained
-    spent = {run.name: run.spent_by(run.validated_steps, "generated_tokens") for run in trained}
-    budget = min((costs[-1] for costs in spent.values() if costs[-1]), default=0)
-    within = {run.name: int((spent[run.name] <= budget).sum()) for run in trained}
-    steps = {run.name: run.validated_steps[within[run.name] - 1] for run in trained if within[run.name]}
-    return steps if len(steps) > 1 and budget else {}
+    children = [run for run in trained if run.name not in parents or run.group]
+    trained = children if len(children) > 1 else trained
+    totals = {run.name: run.spent_by(run.validated_steps, cost) for run in trained}
+    budget, cheapest = min(((each[-1], name) for name, each in totals.items() if each[-1]), default=(0, ""))
+    within = {name: int((each <= budget).sum()) for name, each in totals.items()}
+    compared = [run for run in trained if within[run.name]]
+    if len(compared) < 2 or not budget:
+        return None
+    steps = {run.name: run.validated_steps[within[run.name] - 1] for run in compared}
+    spent = {name: float(totals[name][within[name] - 1]) for name in steps}
+    notes = [f"Each run's last validation within {cost.text(budget)}, which {cheapest} had spent at its last."]
+    cases = {
+        "left out, with no validation within that cost": [
+            run.name for run in runs if run.name not in steps and (run.group or run.name in totals)
+        ],
+        f"judged at under {_NEAR_THE_BUDGET:.0%} of that cost, for want of a later validation": [
+            name for name in steps if spent[name] < _NEAR_THE_BUDGET * budget
+        ],
+        "cheaper than in truth, as steps are not in the log": [run.name for run in compared if run.unlogged_steps],
+    }
+    notes += [cost.meaning, *(f"{CAUTION} {case}: {', '.join(names)}." for case, names in cases.items() if names)]
+    return EqualCost(steps, spent, cost, notes)
 
 
 def _names(paths: Sequence[Path]) -> list[str]:
     """The shortest ends of the paths that tell the runs apart."""
     places = [path.parent if path.name == FILE_NAME else path for path in map(Path, map(os.path.abspath, paths))]
-    for length in range(1, max(len(place.parts) for place in places) + 1):
-        names = [str(Path(*place.parts[-length:])) for place in places]
-        if len(set(names)) == len(names):
-            return names
-    raise UsageError(f"{max(places, key=places.count)} is given twice: name each run once")
+    real = [os.path.realpath(place) for place in places]  # a link to a run would count as another seed
+    if len(set(real)) < len(real):
+        raise UsageError(f"{max(real, key=real.count)} is given twice: name each run once")
+    lengths = range(1, max(len(place.parts) for place in places) + 1)
+    ends = ([str(Path(*place.parts[-length:])) for place in places] for length in lengths)
+    return next(names for names in ends if len(set(names)) == len(names))

@@ -91,6 +91,16 @@ def _pair(before: Counts, after: Counts) -> Pairing:
     )
 
 
+def on_shared_problems(validations: Sequence[Counts]) -> list[Counts]:
+    """Each of them, less the problems that any other lacks."""
+    shared = validations[0]
+    for counts in validations[1:]:
+        if not (pairing := _pair(shared, counts)).paired:
+            return [[] for _ in validations]
+        shared = pairing.before
+    return [_pair(shared, counts).after for counts in validations]
+
+
 def first_and_last(run: Run) -> dict[Source, Pairing]:
     """A lone validation counts as before if it is at step 0, and otherwise as after."""
     steps, validations = run.validated_steps, run.history.validations

@@ -2,30 +2,35 @@
 
 from collections.abc import Iterator, Sequence
 
+from verl_brorl.analysis.costs import COMPUTE, TIME
 from verl_brorl.analysis.runs import Run
 from verl_brorl.analysis.scores import Pairing, Source, first_and_last, label, pass_rates
 from verl_brorl.analysis.table import BLANK, Table, percent
+from verl_brorl.analysis.validations import Validation, cautions
 
 
 def training_table(runs: Sequence[Run]) -> Table:
+    passes = ["tokens in updates", "compute"] * any(run.history.steps and run.logs_compute for run in runs)
     return Table(
         "Training",
-        ["run", "steps", "rollouts", "generated tokens", "time", "first accuracy", "last accuracy"],
-        [_training_row(run) for run in runs],
+        ["run", "steps", "rollouts", "generated tokens", *passes, "time", "first accuracy", "last accuracy"],
+        [_training_row(run, bool(passes)) for run in runs],
         notes=[f"{run.name}: {note}." for run in runs for note in run.notes()],
     )
 
 
-def _training_row(run: Run) -> list[str]:
+def _training_row(run: Run, with_passes: bool) -> list[str]:
     steps = [figures for _, figures in sorted(run.history.steps.items())]
     accuracies = [percent(step.accuracy) for step in steps if step.accuracy is not None] or [BLANK]
-    minutes, seconds = divmod(round(sum(step.seconds for step in steps)), 60)
+    updated = sum((step.trained_tokens or {}).get("update", 0) for step in steps)
+    passes = [f"{updated:,}", COMPUTE.text(sum(map(COMPUTE.of, steps)))] if run.logs_compute else [BLANK] * 2
     return [
         run.name,
         f"{max(run.history.steps, default=0):,}",
         f"{sum(step.rollouts for step in steps):,}",
         f"{sum(step.generated_tokens for step in steps):,}",
-        f"{minutes // 60}:{minutes % 60:02}:{seconds:02}",
+        *passes * with_passes,
+        TIME.text(sum(map(TIME.of, steps))),
         accuracies[0],
         accuracies[-1],
     ]
@@ -35,21 +40,26 @@ def validation_table(run: Run) -> Table:
     """For a run with at least one validation."""
     first, last = run.validated_steps[0], run.validated_steps[-1]
     when = f"at step {last:,}" if first == last else f"before (step {first:,}) and after (step {last:,})"
-    pairings = first_and_last(run)
+    pairings, shown = first_and_last(run), [run.validation(step) for step in sorted({first, last})]
+    sides = (shown[0] if first != last or not last else None, shown[-1] if last else None)
+    unscored = sorted({source for each in shown for source in each.gaps} - pairings.keys())
     return Table(
         f"Validation of {run.name}, {when}",
         ["source", "problems", "pass@1 before", "after", "k", "pass@k before", "after", "gained", "lost"],
-        [_validation_row(source, pairing) for source, pairing in pairings.items()],
-        notes=list(_validation_notes(pairings)),
+        [_validation_row(source, pairings.get(source, Pairing([], [])), sides) for source in (*pairings, *unscored)],
+        notes=[*cautions(shown), *_validation_notes(pairings)],
     )
 
 
-def _validation_row(source: Source, pairing: Pairing) -> list[str]:
-    def scores(k: int) -> list[str]:
-        return [percent(pass_rates(side, k).mean()) if side else BLANK for side in (pairing.before, pairing.after)]
+def _validation_row(source: Source, pairing: Pairing, sides: Sequence[Validation | None]) -> list[str]:
+    marks = [side.mark(source) if side else "" for side in sides]
 
-    k = pairing.ks[-1]
-    changes = [problem_count(count) for count in pairing.gained_and_lost()] if pairing.paired else [BLANK] * 2
+    def scores(k: int) -> list[str]:
+        marked = zip((pairing.before, pairing.after), marks, strict=True)
+        return [(percent(pass_rates(counts, k).mean()) if counts else BLANK) + mark for counts, mark in marked]
+
+    k = pairing.ks[-1] if pairing.samples else 1
+    changes = [problem_count(n) + max(marks) for n in pairing.gained_and_lost()] if pairing.paired else [BLANK] * 2
     return [label(source), f"{len(pairing.after or pairing.before):,}", *scores(1), f"{k:,}", *scores(k), *changes]
 
 

@@ -14,6 +14,7 @@ class Table:
     rows: list[list[str]] = field(default_factory=list)
     text_columns: int = 1
     notes: list[str] = field(default_factory=list)
+    findings: list[str] = field(default_factory=list)  # what it comes to, said above it
 
 
 def percent(share: float) -> str:

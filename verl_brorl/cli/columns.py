@@ -20,6 +20,8 @@ def print_columns(rows: Sequence[Sequence[str]], text_columns: int = 0) -> None:
 def print_tables(tables: Sequence["Table"]) -> None:
     for table in tables:
         print(printable(table.title))
+        for finding in table.findings:
+            print(printable(finding))
         if table.rows:
             print_columns([table.header, *table.rows], table.text_columns)
         for note in table.notes:

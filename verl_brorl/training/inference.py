@@ -29,7 +29,8 @@ Tokens = dict[str, list[Tensor]]  # for each field, a tensor a row
 class Findings:
     """What a pass has learnt of some rows."""
 
-    entropy: float = 0.0
+    entropy: float = 0.0  # aggregated as the loss is
+    token_entropy: np.ndarray = field(default_factory=lambda: np.zeros(2))  # its weighted sum, and that of the tokens
     agreement: Agreement = field(default_factory=Agreement)
     corrections: list[ChunkMetrics | None] = field(default_factory=list)  # None without the server's log-probabilities
     accepted_tokens: dict[str, int] = field(default_factory=dict)  # by key, under rejection sampling
@@ -37,6 +38,7 @@ class Findings:
 
     def add(self, other: "Findings") -> None:
         self.entropy += other.entropy
+        self.token_entropy = self.token_entropy + other.token_entropy
         self.agreement.merge(other.agreement)
         self.corrections += other.corrections
         self.accepted_tokens |= other.accepted_tokens
@@ -121,6 +123,8 @@ class OldPass(Pass):
         for chunk, data in _padded_chunks(rows, tokens):
             weights = torch.tensor([[row.group_weight * row.sampling_weight] for row in chunk])
             findings.entropy += agg_loss(data["entropy"] * weights, data["mask"], **self.entropy_aggregation).item()
+            counted = data["mask"] * weights
+            findings.token_entropy += [(data["entropy"] * counted).sum().item(), counted.sum().item()]
             if "rollout_log_probs" not in data:
                 if corrected:  # its zeros would silently leave no gradient
                     raise RuntimeError("algorithm.rollout_correction needs rollout_log_probs, which some rows lack.")

@@ -11,6 +11,7 @@ from verl_brorl.errors import UsageError
 from verl_brorl.rows import StepReport
 from verl_brorl.run_log import RunLog, read_history
 from verl_brorl.training.checkpoints import Checkpoints
+from verl_brorl.training.tally import Tally
 
 logger = logging.getLogger(__name__)
 
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 class StepRecords(Checkpoints):
     run_log: RunLog
     _report: StepReport
+    _tally: Tally
     _step_started: float
 
     def _open_run_log(self) -> None:
@@ -49,8 +51,15 @@ class StepRecords(Checkpoints):
 
     def _figures(self, seconds: float) -> dict[str, Any]:
         names = ("generated_tokens", "rollouts", "accuracy")
-        cap = self._report.metrics.get("brorl/grow/cap")
-        return {"seconds": seconds, "cap": cap} | {name: getattr(self._report, name) for name in names}
+        metrics, kinds = self._report.metrics, ("all_wrong", "mixed", "all_right")
+        shares = {kind: metrics[key] for kind in kinds if (key := f"brorl/groups/{kind}") in metrics}
+        return {name: getattr(self._report, name) for name in names} | {
+            "seconds": seconds,
+            "cap": metrics.get("brorl/grow/cap"),
+            "groups": shares or None,
+            "trained_tokens": dict(self._tally.tokens),
+            "token_entropy": self._tally.token_entropy,
+        }
 
     def _state_to_save(self) -> dict[str, Any]:
         every, step = self.config.trainer.test_freq, self.global_steps
@@ -63,7 +72,7 @@ class StepRecords(Checkpoints):
         self, batch: KVBatchMeta, metrics: dict[str, Any], timing_raw: dict[str, float], global_steps: int, epoch: int
     ) -> None:
         super()._compute_metrics(batch, metrics, timing_raw, global_steps, epoch)
-        metrics |= self._report.metrics
+        metrics |= self._report.metrics | self._tally.metrics()
         self.run_log.record_step(
             global_steps, entropy=metrics.get("actor/entropy"), **self._figures(timing_raw["step"])
         )

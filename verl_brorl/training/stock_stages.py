@@ -1,9 +1,11 @@
 """verl's own stages, except that the ranks run the two log-probability passes without the driver."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import ray
+from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.utils import Role
 from verl.trainer.ppo.v1 import PPOTrainer
 
@@ -11,11 +13,22 @@ from verl_brorl.training import store
 from verl_brorl.training.critic_worker import CriticWorker
 from verl_brorl.training.inference import Findings, OldPass, Pass, ReferencePass
 from verl_brorl.training.store import TrainRow
+from verl_brorl.training.tally import Tally
+from verl_brorl.training.work import Work
 from verl_brorl.virtual_pipeline import micro_batch_group
 
 
 class StockStages(PPOTrainer):
     _skipped_every_update = False  # since the launch
+
+    @cached_property
+    def _tally(self) -> Tally:
+        """Of this step."""
+        return Tally()
+
+    def step(self, metrics: dict[str, Any], timing_raw: dict[str, float]) -> KVBatchMeta:
+        self._tally = Tally()
+        return super().step(metrics, timing_raw)
 
     def _init_resource_pool_mgr(self) -> None:
         super()._init_resource_pool_mgr()
@@ -75,6 +88,8 @@ class StockStages(PPOTrainer):
         findings = self._run_pass(
             OldPass, rows, "actor", options, entropy_aggregation=aggregation, correction=correction
         )
+        self._tally.add("old_log_probs", rows)
+        self._tally.entropy += findings.token_entropy
         if rows:
             metrics |= {"actor/entropy": findings.entropy} | findings.agreement.metrics()
         return findings
@@ -83,9 +98,9 @@ class StockStages(PPOTrainer):
         """Stores `ref_log_prob`."""
         role, options = ("actor", {"no_lora_adapter": True}) if self.ref_in_actor else ("ref", {})
         fields = {"kl_penalty": kl_penalty, "old_field": self._old_field}
-        return self._run_pass(
-            ReferencePass, self._rows_of(batch)[0], role, options | {"calculate_entropy": False}, **fields
-        )
+        rows = self._rows_of(batch)[0]
+        self._tally.add("reference", rows)
+        return self._run_pass(ReferencePass, rows, role, options | {"calculate_entropy": False}, **fields)
 
     def _compute_old_log_prob(self, batch: Any, metrics: dict[str, Any]) -> Any:
         if self._correction.get("bypass_mode"):
@@ -96,3 +111,16 @@ class StockStages(PPOTrainer):
     def _compute_ref_log_prob(self, batch: Any, metrics: dict[str, Any]) -> Any:
         self._reference_pass(batch)
         return batch
+
+    def _compute_values(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
+        self._tally.add("values", store.train_rows(batch))
+        return super()._compute_values(batch, metrics)
+
+    def _update_critic(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
+        self._tally.add("critic_update", store.train_rows(batch), self.config.critic.ppo_epochs)
+        return super()._update_critic(batch, metrics)
+
+    def _update_actor(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        rows = batch.rows if isinstance(batch, Work) else store.train_rows(batch)
+        self._tally.add("update", rows, self.config.actor_rollout_ref.actor.ppo_epochs)
+        return super()._update_actor(batch, metrics)

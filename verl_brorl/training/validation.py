@@ -1,7 +1,7 @@
 """Validation that holds one group's tokens at most, and adds unbiased pass@k to verl's metrics."""
 
 import uuid
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
@@ -16,7 +16,7 @@ from verl_brorl.core import pass_at_k, powers_of_two
 from verl_brorl.extras import finite_or_none, is_finite, without_reward
 from verl_brorl.rewards.spec import is_right
 from verl_brorl.rows import VALIDATION, Group, Row, Sampler
-from verl_brorl.run_log import ProblemCount, RunLog
+from verl_brorl.run_log import Gaps, ProblemCount, RunLog
 from verl_brorl.training.store import CHUNK_ROWS
 from verl_brorl.training.transcripts import Transcript, transcripts
 from verl_brorl.training.validation_metrics import validation_metrics
@@ -104,9 +104,16 @@ class Validation(PPOTrainer):
         else:
             rows = [(group, row) for group in groups.values() for row in group.outcome.rollouts]
             counts = count_problems([group for group, _ in rows], [row.correct for _, row in rows])
-        self.run_log.record_validation(self.global_steps, counts)
+        gaps = count_gaps(groups.values(), list(map(str, data_sources)), results)
+        self.run_log.record_validation(self.global_steps, counts, sampling=self._validation_sampling(), gaps=gaps)
         metrics["val-aux/lost_rollouts"] = sum(group.outcome.lost.total() for group in groups.values())
         return metrics | pass_at_k_metrics(counts, groups.values())
+
+    def _validation_sampling(self) -> dict[str, float]:
+        """As in verl's agent loops, `val_kwargs.do_sample` has no part in it."""
+        rollout = self.config.actor_rollout_ref.rollout
+        settings = {name: rollout.val_kwargs[name] for name in ("temperature", "top_p", "top_k")}
+        return settings | {"max_tokens": rollout.response_length}
 
 
 def _columns(records: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
@@ -131,6 +138,20 @@ def count_problems(group_of_sample: Sequence[Group], verdicts: Sequence[bool]) -
     for group, verdict in zip(group_of_sample, verdicts, strict=True):
         by_problem[group.source, group.problem].append(bool(verdict))
     return [ProblemCount(*problem, len(samples), sum(samples)) for problem, samples in by_problem.items()]
+
+
+def count_gaps(groups: Iterable[Group], sources: Sequence[str], results: dict[str, list[Any]]) -> dict[str, Gaps]:
+    """`sources` and the columns of `results` have an entry for each sample that was scored."""
+    asked, scored = Counter[str](), Counter(sources)
+    for group in groups:
+        asked[group.source] += group.size
+    timeouts, errors = (
+        Counter(
+            source for source, flag in zip(sources, results.get(name, ()), strict=False) if is_finite(flag) and flag
+        )
+        for name in ("verifier_timeout", "verifier_error")
+    )
+    return {source: Gaps(size - scored[source], timeouts[source], errors[source]) for source, size in asked.items()}
 
 
 def pass_at_k_metrics(counts: Sequence[ProblemCount], groups: Iterable[Group]) -> dict[str, float]:
