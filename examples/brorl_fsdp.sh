@@ -1,6 +1,6 @@
 #!/bin/sh
 # BroRL at the paper's size: 128 prompts x 512 rollouts on 64 H100s, continuing from the ProRL v2 checkpoint.
-# The data is ProRL's math, code and Reasoning Gym, at about its sizes. Every node needs bubblewrap and the extra `gym`.
+# The data is ProRL's math, code and Reasoning Gym, at about its sizes. Every node needs a sandbox and the extra `gym`.
 #
 #   export BRORL_ROOT=/mnt/shared/brorl
 #   examples/pipelines/brorl.sh data

@@ -96,8 +96,3 @@ def sandbox(request, monkeypatch, sandbox_pools):
 @pytest.fixture
 def without_sandbox(monkeypatch):
     _contain(monkeypatch, containers.NO_NAMESPACES + containers.NO_LANDLOCK, {})
-
-
-@pytest.fixture
-def without_bubblewrap(without_sandbox):
-    """The former name."""

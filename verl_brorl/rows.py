@@ -131,7 +131,7 @@ class Group:
     partition: str
     n: int  # `rollout.n`, or the number of samples in validation
     source: str  # the prompt's data_source
-    problem: str  # equal for equal prompts, in every run
+    problem: str  # its id, which is the same in every run
     outcome: Outcome = field(default_factory=Outcome)
     rounds: int = 0  # started so far
     size: int = 0  # the rollouts and experts of those rounds, lost ones included
@@ -139,6 +139,7 @@ class Group:
     is_rationed: bool = False  # its step could not afford the size that its plan asked for
     done: bool = False
     domain: str = "other"  # the prompt's ability
+    prompt_hash: str = ""  # for the run log, in validation
 
     @property
     def is_usable(self) -> bool:

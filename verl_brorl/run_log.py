@@ -5,13 +5,12 @@ Every line names its version, as a run may be resumed under another release. New
 not raise the version, so readers pass over them.
 """
 
-import hashlib
 import json
 import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
@@ -90,18 +89,18 @@ class History:
     # Of the validations, by step. Those of earlier releases have no entry.
     gaps: dict[int, dict[str, Gaps]] = field(default_factory=dict)  # by source
     sampling: dict[int, list[dict[str, float | None]]] = field(default_factory=dict)  # several, if launches differed
+    problem_ids: dict[str, str] = field(default_factory=dict)  # by the hash under which earlier releases logged each
 
 
-def problem_id(messages: Iterable[Any]) -> str:
-    """Equal for equal prompts, in every run and evaluation."""
-    text = json.dumps(list(messages), sort_keys=True, default=_content_of)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def _content_of(value: Any) -> str:
-    """Images, arrays and bytes by their content, since their `str` may hold an address."""
-    data = value.tobytes() if hasattr(value, "tobytes") else value if isinstance(value, bytes) else str(value).encode()
-    return hashlib.sha256(data).hexdigest()
+def under_problem_ids(counts: list[ProblemCount], ids: Mapping[str, str]) -> list[ProblemCount]:
+    """Earlier releases named a problem by a hash of its prompt. `ids` gives today's name for such a hash."""
+    if ids.keys().isdisjoint(count.problem for count in counts):
+        return counts
+    totals: dict[tuple[str, str], tuple[int, int]] = {}
+    for count in counts:
+        samples, correct = totals.get(key := (count.source, ids.get(count.problem, count.problem)), (0, 0))
+        totals[key] = samples + count.samples, correct + count.correct
+    return [_problem_count(*key, *total) for key, total in totals.items()]
 
 
 class RunLog:
@@ -117,6 +116,7 @@ class RunLog:
         val_only: bool = False,
     ) -> None:
         self._mark = {"val_only": True} if val_only else {}
+        self._noted_hashes: set[tuple[str, str]] = set()
         self.path = Path(folder).absolute() / FILE_NAME
         self.path.parent.mkdir(parents=True, exist_ok=True)
         origin = {name: str(value) for name, value in (("parent", parent), ("evaluated", evaluated)) if value}
@@ -155,10 +155,12 @@ class RunLog:
         *,
         sampling: Mapping[str, Any] | None = None,
         gaps: Mapping[str, Gaps] | None = None,
+        prompt_hashes: Iterable[tuple[str, str]] = (),
     ) -> None:
         """Counts with the same source and problem are added up. `gaps` is by source.
 
         `sampling` has `temperature` (0 for greedy decoding), `top_p`, `top_k` (-1 for none) and `max_tokens`.
+        `prompt_hashes` pairs each prompt's hash with its problem's id. A launch writes each pair once.
         """
         sources: dict[str, dict[str, list[int]]] = {}
         for count in counts:
@@ -166,7 +168,10 @@ class RunLog:
             total[0] += int(count.samples)
             total[1] += int(count.correct)
         noted = None if gaps is None else {str(source): asdict(each) for source, each in gaps.items() if each}
-        self._append("validation", step=int(step), counts=sources, **_known(sampling=sampling, gaps=noted))
+        new_hashes = sorted(set(prompt_hashes) - self._noted_hashes)
+        self._noted_hashes.update(new_hashes)
+        optional = _known(sampling=sampling, gaps=noted, prompt_hashes=new_hashes or None)
+        self._append("validation", step=int(step), counts=sources, **optional)
 
     def _append(self, kind: str, **fields: Any) -> None:
         record = {"version": VERSION, "kind": kind, "time": datetime.now(UTC).isoformat(timespec="seconds"), **fields}
@@ -219,6 +224,7 @@ class _Attempts:
     started: list[_RunAttempt] = field(default_factory=list)
     latest: dict[bool, _RunAttempt] = field(default_factory=dict)  # by whether its launch was `val_only`
     trainer: _RunAttempt | None = None  # the latest to log a step
+    problems_of_hash: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
 
     def start(self, attempt: _RunAttempt, val_only: bool) -> None:
         self.started.append(attempt)
@@ -253,7 +259,9 @@ def read_history(run: str | os.PathLike[str]) -> History:
                 raise UsageError(f"{path}, line {number}: {cause}") from error
     if not attempts.started:
         raise UsageError(f"{path} is not a run log: give a run's folder, or the {FILE_NAME} in it")
-    history = _history(_latest_to_train(attempts.started), records)
+    # A hash that several problems share, as those that differ only in their tools do, stands for none of them.
+    ids = {name: min(problems) for name, problems in attempts.problems_of_hash.items() if len(problems) == 1}
+    history = _history(_latest_to_train(attempts.started), records, ids)
     history.torn_lines = torn_lines
     return history
 
@@ -287,6 +295,8 @@ def _apply(record: dict[str, Any], attempts: _Attempts) -> bool:
         attempt.steps[step], attempt.reached, attempts.trainer = _step(record), max(attempt.reached, step), attempt
     else:
         attempt.validations.append(_validation(step, record))
+        for prompt_hash, problem in record.get("prompt_hashes", ()):
+            attempts.problems_of_hash[str(prompt_hash)].add(str(problem))
     return True
 
 
@@ -362,7 +372,7 @@ def _latest_to_train(attempts: list[_RunAttempt]) -> _RunAttempt:
     return trained[-1] if trained else early
 
 
-def _history(latest: _RunAttempt, records: int) -> History:
+def _history(latest: _RunAttempt, records: int, ids: dict[str, str]) -> History:
     """The attempt's records, and those of its ancestors up to the checkpoints that it descends from."""
     lineage: list[tuple[_RunAttempt, float]] = [(latest, math.inf)]
     while parent := lineage[-1][0].parent:
@@ -370,13 +380,13 @@ def _history(latest: _RunAttempt, records: int) -> History:
         lineage.append((parent, min(last_step, child.resumed_step)))
     first = next((attempt for attempt, _ in reversed(lineage) if attempt.steps), latest)
     origin = first.origin or lineage[-1][0].origin
-    history = History(parent=origin.get("parent"), evaluated=origin.get("evaluated"))
+    history = History(parent=origin.get("parent"), evaluated=origin.get("evaluated"), problem_ids=ids)
     found: dict[int, list[_Validation]] = defaultdict(list)
     for part in ("fillers", "validations"):  # so that those of a launch that trained come later
         for attempt, last_step in reversed(lineage):
             for validation in getattr(attempt, part):
                 if validation.step <= last_step:
-                    found[validation.step].append(validation)
+                    found[validation.step].append(replace(validation, counts=under_problem_ids(validation.counts, ids)))
     for attempt, last_step in reversed(lineage):
         history.steps |= {step: figures for step, figures in attempt.steps.items() if step <= last_step}
         if 0 < attempt.resumed_step < last_step:

@@ -134,3 +134,25 @@ def test_training_prepare_and_check_share_a_domain(monkeypatch, capsys):
     assert main(["check", "out.parquet"]) == 0
     assert "1 with an expert trace\nPassed: 0 error(s), 0 warning(s)" in capsys.readouterr().out
     assert [compute_score(source, "It is proof", "proof")["acc"] for source in ("wordle", "gsm8k")] == [1, 0]
+
+
+@pytest.mark.costly
+def test_a_users_own_reward_judges_the_traces_and_its_faults_are_errors(capsys):
+    Path("mine.py").write_text(
+        "import time\n"
+        "def score(solution_str, extra_info, **_): return extra_info['word'] in solution_str\n"
+        "def needs_text(solution_str, **_): return len(solution_str.split()[0])\n"
+        "def hangs(**_): time.sleep(99)\n"
+    )
+    file = save([row(word, "proof", target="a cat", extra_info={"word": word}) for word in ("cat", "dog", "a")])
+
+    def check(function, *flags):
+        scorers = json.dumps({"scorers": {"*": f"{Path.cwd()}/mine.py:{function}"}})
+        return main(["check", file, "--reward-kwargs", scorers, *flags]), capsys.readouterr().out
+
+    status, printed = check("score")
+    assert (status, "1 of 3 traces: the reward rejects it" in printed, "gold" in printed) == (0, True, False)
+    status, printed = check("needs_text")
+    assert (status, printed.count("error: the reward failed: IndexError")) == (1, 1)
+    status, printed = check("hangs", "--reward-timeout", "0.5")
+    assert (status, printed.count("error: the reward took over 0.5 s")) == (1, 1)

@@ -107,3 +107,37 @@ def test_public_data_converts_and_passes_check(name, rows, least_traces, first_g
     assert (len(written), written[0]["reward_model"]["ground_truth"]) == (rows, first_gold)
     assert sum(row["target"] is not None for row in written) >= least_traces
     assert main(["check", "out.parquet"]) == 0
+
+
+def test_kept_columns_reach_the_reward_and_verl(capsys):
+    row = {"problem": "<image>a", "answer": "1", "Level": 3, "meta": {"tolerance": 0.5}, "images": ["a.png"]}
+    rows = [row | {"scenario": "s"}, row | {"Level": None, "meta": {}}]
+    flags = [word for name in ("Level", "meta.tolerance", "images", "scenario") for word in ("--keep-column", name)]
+    assert prepare(rows, *flags) == 0
+    written = pq.read_table("out.parquet").to_pylist()
+    assert [(row["images"], row["extra_info"]) for row in written] == [
+        (["a.png"], {"Level": 3, "tolerance": 0.5, "scenario": "s", "index": 0}),
+        (["a.png"], {"Level": None, "tolerance": None, "scenario": None, "index": 1}),
+    ]
+    for more, message in [
+        (["--keep-column", "levle"], "no column 'levle'"),
+        (["--ignore-column", "level"], "both"),
+        (["--for", "sft"], "supervised training reads only"),
+    ]:
+        assert (prepare(rows, *flags, *more), message in capsys.readouterr().err) == (2, True)
+    assert (prepare([row | {"problem": "a"}], *flags), "for each <image>" in capsys.readouterr().err) == (2, True)
+
+
+def test_supervised_training_gets_no_trace_that_nothing_has_judged(without_sandbox, capsys):
+    task = {"text": "Write f.", "test_list": ["assert f() == 1"], "code": "def f():\n    return 2"}
+    assert (prepare([task], "--for", "sft"), "nothing has judged" in capsys.readouterr().err) == (2, True)
+    assert prepare([task], out="rl.parquet") == 0
+    assert main(["prepare", "rl.parquet", "--for", "sft", "--out", "out.parquet"]) == 2
+    assert not Path("out.parquet").exists()
+    assert prepare([task], "--for", "sft", "--no-verify") == 0
+
+
+def test_the_traces_of_a_file_in_verls_format_are_judged_for_supervised_training():
+    row = {"prompt": [{"role": "user", "content": "1+1"}], "reward_model": {"ground_truth": "2"}}
+    assert prepare([row | {"target": f"#### {answer}"} for answer in (3, 2)], "--for", "sft") == 0
+    assert [row["messages"][-1]["content"] for row in pq.read_table("out.parquet").to_pylist()] == ["#### 2"]

@@ -18,6 +18,7 @@ PRIME = f"Which of these is prime?\n\nA. 21\nB. 27\nC. 29\nD. 33\n\n{ASK_FOR_LET
 PRODUCT, SUMS = f"What is 6 times 7?\n\n{ASK_FOR_BOX}", ["42", "17", "26"]
 STORY = f"A shelf holds 14 jars and 5 are taken.\n\nHow many jars are left?\n\n{ASK_FOR_BOX}"
 CUBES = f"List the three-digit cubes below 300.\n\n{ASK_FOR_BOX}"
+TAGS = "Reply with the result alone, between <answer> and </answer>."
 # The first row's messages, the golds, and which rows have an expert.
 EXPECTED = {
     "choices_index": ([PRIME], list("CAD"), [0, 0, 0]),
@@ -28,6 +29,13 @@ EXPECTED = {
     "list_gold_three_digits": ([CUBES], ["125, 216", "(4,256)", "[90, 180]"], [1, 1, 1]),
     "sharegpt": (["Think, then answer.", PRODUCT], SUMS, [1, 1, 1]),
     "alpaca": ([PRODUCT], SUMS, [1, 1, 1]),
+    "nested_keys_differ_in_case": (
+        [f"Two cats meet three cats. How many are there?\n\n{ASK_FOR_BOX}"],
+        ["5", "3"],
+        [0, 0],
+    ),
+    "system_asks_for_tags": ([TAGS, "What is 6 times 7?"], ["42", "5"], [0, 0]),
+    "options_as_one_key_objects": ([f"Which is prime?\n\nA. 4\nB. 7\nC. 9\n\n{ASK_FOR_LETTER}"], list("BA"), [0, 0]),
 }
 
 
@@ -200,3 +208,70 @@ def test_a_problem_of_digits_alone_is_no_total_whatever_its_topic(convert, save,
     table = f'operation,problem,answer\nsum,2 + 3,5\nmean,"4, 6, 8",6\ncount,4!/2,12\nTotal,{summed},23\n'
     rows, summary = convert(save(table, "topics.csv"))
     assert (golds(rows), summary.dropped.total) == (["5", "6", "12"], 1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        [{"A": "4", "B": None}, {"A": None, "B": "7"}],  # as Parquet stores objects with one key each
+        [{"a": 4}, {"b": 7}],
+        [{"key": "A", "value": "4"}, {"key": "B", "value": "7"}],
+        [{"text": "4"}, {"text": "7"}],
+    ],
+)
+def test_options_may_be_objects(save, convert, options):
+    (row,), _ = convert(save([{"question": "Which is prime?", "options": options, "answer": "B"}]))
+    assert (texts(row), golds([row])) == ([f"Which is prime?\n\nA. 4\nB. 7\n\n{ASK_FOR_LETTER}"], ["B"])
+
+
+def test_names_that_differ_in_case_stop_it_only_where_they_are_read(save, capsys):
+    source = str(save([{"question": "1+1?", "answer": "2", "meta": {"n": "2", "N": "3"}, "note": "a", "Note": "b"}]))
+    command = ["prepare", source, "--out", f"{source}.parquet"]
+    assert (main(command), "named 'Note'" in capsys.readouterr().err) == (2, True)
+    assert main([*command, "--ignore-column", "note"]) == 0
+    assert main([*command, "--ignore-column", "note", "--gold-column", "meta.n"]) == 2
+    assert "named 'meta.N'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "asks"),
+    [
+        ("Think in <think> </think>, and answer in <answer> </answer>.", True),
+        ("Put it in \\boxed{your answer}.", True),
+        ("End with $\\boxed{{ANSWER}}$.", True),
+        ("Put the letter in \\boxed{X}.", True),
+        ("Give the result within \\boxed.", True),
+        ("Write the final number after ####.", True),
+        ("End with '#### <number>'.", True),
+        ("The last line must be 'Answer: $LETTER'.", True),
+        ("End with Final Answer: <answer here>", True),
+        ("What fills the box in 3 + \\boxed{4} = 7?", False),
+        ("#### Problem 3", False),
+        ("Answer: which of these is larger?", False),
+        ("You are a helpful assistant. Answer briefly.", False),
+    ],
+)
+def test_a_prompt_that_asks_for_a_form_that_the_reward_reads_gets_no_other_request(save, convert, text, asks):
+    rows, _ = convert(save([{"system": text, "question": "1+1?", "answer": "2"}, {"question": text, "answer": "2"}]))
+    assert [ASK_FOR_BOX in texts(row)[-1] for row in rows] == [not asks] * 2
+
+
+@pytest.mark.parametrize(
+    "gold",
+    [
+        json.loads((FILES / "assertions_after_newline.jsonl").read_text().splitlines()[0])["answer"],
+        "import math\n\n# close enough\nassert(math.isclose(f(1), 2))",
+        "\r\n    assert f(1) == 2",
+        ["\nassert f(1) == 2"],
+        "class T(unittest.TestCase):\n    def test_one(self):\n        self.assertEqual(f(1), 2)",
+    ],
+)
+def test_assertions_never_become_a_math_gold(save, convert, gold):
+    with pytest.raises(UsageError, match=r"its gold is tests.*test_list"):
+        convert(save([{"prompt": "Write f.", "answer": gold}]))
+
+
+def test_an_image_within_a_conversation_is_not_dropped(save, convert):
+    content = [{"type": "image_url", "image_url": {"url": "a.png"}}, {"type": "text", "text": "How many?"}]
+    with pytest.raises(UsageError, match="holds an image"):
+        convert(save([{"messages": [{"role": "user", "content": content}], "answer": "2"}]))

@@ -1,6 +1,7 @@
 """An expert that calls a tool twice, through main_ppo and verl's tool_agent, against a step in plain torch."""
 
 import math
+import shlex
 from functools import partial
 
 import pytest
@@ -9,6 +10,8 @@ import torch
 from support import tiny
 from support.launcher import SUPPORT
 from support.oracle import PLAIN_SGD, Method, model_after
+from verl_brorl.cli import main
+from verl_brorl.run_log import read_history
 
 pytestmark = [pytest.mark.e2e, pytest.mark.slow]
 
@@ -68,3 +71,17 @@ def test_an_expert_with_two_tool_calls_matches_the_oracle(launch, tmp_path):
     assert (metrics["brorl/expert/used"], metrics["brorl/expert/no_tools"], len(run.rows(1))) == (3, 1, 32)
     p = torch.cat([statistics(model_after(run, 0), row)[0] for row in experts]).detach()
     assert metrics["brorl/expert/exploration_weight"] == pytest.approx((1 - p).sqrt().mean().item(), rel=1e-4)
+
+
+def test_the_command_that_evaluate_gives_scores_a_tool_agents_rows(launch, tmp_path, capsys):
+    data = tiny.save_rows(tmp_path / "tools.parquet", [tiny.problem(n, agent_name="tool_agent") for n in range(3)])
+    assert main(["evaluate", str(launch.inputs / "model"), str(data), "--out", str(tmp_path / "eval")]) == 2
+    flags = capsys.readouterr().err.partition("YOUR_FLAGS")[2]
+    for name, value in {"MODEL": launch.inputs / "model", "FOLDER": tmp_path, "SAMPLES": 4}.items():
+        flags = flags.replace(name, str(value))
+    tools = [
+        f"{ROLLOUT}.multi_turn.{flag}" for flag in (f"function_tool_path={SUPPORT}/adding_tool.py", "format=always")
+    ]
+    run = launch(tmp_path, "rl_plus", *tools, "data.max_response_length=200", *shlex.split(flags))
+    assert [count.samples for count in read_history(tmp_path).validations[0]] == [4] * 3
+    assert run.metrics[0]["val-aux/num_turns/max"] > 2

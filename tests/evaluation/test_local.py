@@ -153,3 +153,32 @@ def test_a_resume_may_spread_the_engine_otherwise_but_not_change_its_samples():
     assert run(tensor_parallel_size=2) == run(data_parallel_size=8, gpu_memory_utilization=0.5)
     with pytest.raises(UsageError, match="other settings: engine_kwargs"):
         run(quantization="fp8")
+
+
+def test_no_key_among_the_engines_options_is_written_and_a_resume_may_have_another():
+    tiny.save_model(Path("model"))
+    for key in "hf_first", "hf_second":
+        options = {"hf_token": key, "loader": {"aws_secret_access_key": key, "url": "s3://user:hf_word@bucket"}}
+        how = ModelOptions("model"), ["data.parquet"], Path("eval"), 1, Sampling(max_tokens=2), "cpu"
+        evaluate(Evaluation(*how, engine_kwargs=options))
+        assert not any(b"hf_" in file.read_bytes() for file in Path("eval").iterdir())
+        # As an earlier release wrote them. The next resume cleans the file.
+        settings = json.loads((file := Path("eval/settings.json")).read_text())
+        file.write_text(json.dumps(settings | {"engine_kwargs": options}))
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_missing_weights_are_found_without_loading_any(tied, capsys):
+    from safetensors.torch import load_file, save_file
+
+    from verl_brorl.evaluation.models import require_whole
+
+    config = tiny.make_model().config
+    config.tie_word_embeddings = tied
+    type(tiny.make_model())(config).save_pretrained("model")
+    require_whole("model", False)
+    assert "could not be checked" not in capsys.readouterr().err
+    weights = load_file(file := "model/model.safetensors")
+    save_file({name: each.clone() for name, each in weights.items() if "1.mlp.down" not in name}, file)
+    with pytest.raises(UsageError, match=r"1 weights .* such as model.layers.1.mlp.down_proj.weight"):
+        require_whole("model", False)

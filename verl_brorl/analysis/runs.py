@@ -14,7 +14,7 @@ from verl_brorl.analysis.costs import COMPUTE, COSTS, GENERATED, Cost
 from verl_brorl.analysis.validations import CAUTION, Validation
 from verl_brorl.errors import UsageError
 from verl_brorl.evaluation.results import PASS_RATES_FILE, SETTINGS_FILE, read_settings
-from verl_brorl.run_log import FILE_NAME, Gaps, History, read_history
+from verl_brorl.run_log import FILE_NAME, Gaps, History, read_history, under_problem_ids
 
 MAX_METHODS = 20  # As many as the plots have colours.
 MAX_RUNS = 200
@@ -117,9 +117,21 @@ def load_runs(alone: Sequence[Path], groups: Mapping[str, Sequence[Path]]) -> li
     names = _names(paths)
     if taken := groups.keys() & names[: len(alone)]:
         raise UsageError(f"{min(taken)} names both a group and a run outside it: give the group another name")
-    runs = [Run(name, _read(path), group=group) for name, (path, group) in zip(names, given, strict=True)]
+    histories = list(map(_read, paths))
+    ids = {name: problem for history in histories for name, problem in history.problem_ids.items()}
+    runs = [
+        Run(name, _under_ids(history, ids), group=group)
+        for name, history, (_, group) in zip(names, histories, given, strict=True)
+    ]
     by_folder = {_folder(path).resolve(): run for path, run in zip(paths, runs, strict=True)}
     return [_with_parent(run, by_folder) for run in runs]
+
+
+def _under_ids(history: History, ids: Mapping[str, str]) -> History:
+    """So that a log of an earlier release compares with a later one."""
+    return replace(
+        history, validations={step: under_problem_ids(each, ids) for step, each in history.validations.items()}
+    )
 
 
 def _folder(path: Path) -> Path:
@@ -160,7 +172,7 @@ def _with_parent(run: Run, reported: Mapping[Path, Run]) -> Run:
         if named in reported:
             candidates = [reported[named]]
         elif (named / FILE_NAME).is_file():
-            candidates = [Run(named.name, read_history(named))]
+            candidates = [Run(named.name, _under_ids(read_history(named), run.history.problem_ids))]
         else:  # the folders have moved
             candidates = [other for folder, other in reported.items() if folder.name == named.name]
     fitting = [

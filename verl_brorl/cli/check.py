@@ -3,7 +3,7 @@
 import argparse
 
 from verl_brorl.cli.model_flags import add_template_arguments, model_options
-from verl_brorl.cli.terminal import add_sandbox_argument, positive_number, whole_number
+from verl_brorl.cli.terminal import add_reward_arguments, positive_number, reward_settings, whole_number
 from verl_brorl.errors import UsageError
 from verl_brorl.printing import printable
 
@@ -23,11 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="the column of a teacher's log-probabilities (default: target_log_probs)",
     )
-    reward = parser.add_mutually_exclusive_group()
-    reward.add_argument(
-        "--no-verify", action="store_true", help="judge no answer or trace, because you train with another reward"
-    )
-    reward.add_argument("--require-think-end", action="store_true", help="a trace without </think> is wrong")
+    parser.add_argument("--no-verify", action="store_true", help="judge no answer or trace")
     parser.add_argument(
         "--sample",
         type=whole_number,
@@ -35,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="how many rows get the slow checks of answers, traces and tokens; 0 for all (default: %(default)s)",
     )
-    add_sandbox_argument(parser)
+    add_reward_arguments(parser)
     model = parser.add_argument_group("with a model's tokenizer")
     model.add_argument("--model", help="a folder or a hub name; no weights are loaded")
     model.add_argument(
@@ -58,17 +54,18 @@ def run(args: argparse.Namespace) -> int:
 
     if args.max_model_len and args.model is None:
         raise UsageError("--max-model-len needs a tokenizer. Add --model")
+    if args.no_verify and (args.require_think_end or args.reward_kwargs):
+        raise UsageError("--no-verify calls no reward. Leave it out, or leave out the reward's flags")
     options = CheckOptions(
         validation=tuple(args.val),
         prompt_key=args.prompt_key,
         expert_key=args.expert_key,
         log_probs_key=args.log_probs_key,
-        require_think_end=args.require_think_end,
         verify=not args.no_verify,
         sample_size=args.sample,
-        sandbox_url=args.sandbox_url,
         model=model_options(args),
         max_model_len=args.max_model_len,
+        **reward_settings(args),
     )
     findings = check(args.file, options)
     if findings.example:

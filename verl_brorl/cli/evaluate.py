@@ -2,15 +2,22 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 from verl_brorl.cli.columns import print_tables
 from verl_brorl.cli.model_flags import add_template_arguments, model_options
-from verl_brorl.cli.terminal import add_sandbox_argument, json_object, positive_number, share, whole_number
+from verl_brorl.cli.terminal import (
+    add_reward_arguments,
+    json_object,
+    positive_number,
+    reward_settings,
+    share,
+    whole_number,
+)
 from verl_brorl.errors import UsageError
 from verl_brorl.printing import printable
 
 _APPLIES_TO = {"dtype": ("cpu", "vllm"), "engine_kwargs": ("vllm",), "retries": ("server",)}
+_APPLIES_TO |= {"base_model": ("cpu", "vllm"), "same_model": ("server",)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         metavar="FOLDER",
         help="where the results go. After an interruption, the same command resumes",
+    )
+    parser.add_argument(
+        "--base-model",
+        metavar="MODEL",
+        help="the model under a LoRA adapter that comes alone, as save_lora_only's does",
     )
     parser.add_argument("--limit", type=positive_number, metavar="N", help="take only the first N rows of each file")
 
@@ -51,22 +63,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_template_arguments(sampling)
 
-    reward = parser.add_argument_group("scoring")
-    reward.add_argument("--require-think-end", action="store_true", help="a response without </think> is wrong")
-    reward.add_argument(
-        "--reward-kwargs", type=json_object, metavar="JSON", help="the reward's options, as in training"
-    )
-    add_sandbox_argument(reward)
-    reward.add_argument(
-        "--unconfined-code",
-        action="store_true",
-        help="let verl's scorers, if --reward-kwargs names them, run the model's text outside a sandbox",
-    )
+    add_reward_arguments(parser)
 
     engine = parser.add_argument_group("engine")
     where = engine.add_mutually_exclusive_group()
     where.add_argument("--server", metavar="URL", help="an OpenAI-compatible endpoint; the key is $OPENAI_API_KEY")
     where.add_argument("--engine", choices=("vllm", "cpu"), help="default: vllm where there is a GPU")
+    engine.add_argument(
+        "--same-model",
+        action="store_true",
+        default=None,
+        help="resume though the server's address, or the name in its replies, has changed",
+    )
     engine.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: float32 on a CPU")
     engine.add_argument(
         "--engine-kwargs", type=json_object, metavar="JSON", help="options for vLLM, such as tensor_parallel_size"
@@ -98,14 +106,14 @@ def run(args: argparse.Namespace) -> int:
     given |= {"limit": args.limit, "server": args.server, "concurrency": args.concurrency}
     out = args.out.expanduser()
     totals, failures = evaluate(
-        Evaluation(model, args.data, out, args.samples, sampling, engine, reward_kwargs=_reward_kwargs(args), **given)
+        Evaluation(model, args.data, out, args.samples, sampling, engine, **reward_settings(args), **given)
     )
     print_tables(summary_tables(totals))
     for count, reason in failures:
         print(printable(f"Failed {count:,} times: {reason}"))
     print(printable(f"Wrote responses.parquet, pass_rates.parquet and a log for `verl-brorl report` to {out}"))
     if failures.total:
-        print("Failed samples are left out of the scores. Run the same command again to draw them.")
+        print("Failed samples are left out of the scores. Run the same command again to retry them.")
     return 1 if failures.total else 0
 
 
@@ -117,15 +125,3 @@ def _engine(args: argparse.Namespace) -> str:
     import torch
 
     return args.engine or ("vllm" if torch.cuda.is_available() else "cpu")
-
-
-def _reward_kwargs(args: argparse.Namespace) -> dict[str, Any]:
-    from verl_brorl.rewards import compute_score
-
-    options = dict(args.reward_kwargs or {})
-    options |= {"require_think_end": True} if args.require_think_end else {}
-    options |= {"sandbox_fusion": {"url": args.sandbox_url}} if args.sandbox_url else {}
-    options |= {"unconfined_code": True} if args.unconfined_code else {}
-    trial: dict[str, Any] = options | {"require_think_end": True}
-    compute_score("", "", "0", **trial)  # refuses a bad option, and scores nothing
-    return options

@@ -54,6 +54,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="a column that plays no part in the question or the answer; may be repeated",
     )
+    columns.add_argument(
+        "--keep-column",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a column to copy into extra_info, where your reward can read it; may be repeated",
+    )
 
     rows = parser.add_argument_group("rows")
     rows.add_argument(
@@ -160,6 +167,7 @@ def run(args: argparse.Namespace) -> int:
         choice_gold=args.choice_gold,
         seed=args.seed or 0,
         sandbox_url=args.sandbox_url,
+        kept_columns=tuple(args.keep_column),
     )
     summary = prepare(
         args.source,

@@ -1,8 +1,10 @@
-"""What subcommands share at the terminal: the types of their arguments."""
+"""What subcommands share at the terminal: the types of their arguments, and the flags of the reward."""
 
 import argparse
 import json
 from typing import Any
+
+from verl_brorl.errors import UsageError
 
 
 def whole_number(text: str) -> int:
@@ -24,6 +26,12 @@ def share(text: str) -> float:
     return float(text)
 
 
+def seconds(text: str) -> float:
+    if not 0 < float(text) < 1e9:
+        raise argparse.ArgumentTypeError(f"expected a positive number of seconds, not {text!r}")
+    return float(text)
+
+
 def json_object(text: str) -> dict[str, Any]:
     try:
         return {**json.loads(text)}
@@ -33,5 +41,39 @@ def json_object(text: str) -> dict[str, Any]:
 
 def add_sandbox_argument(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument(
-        "--sandbox-url", metavar="URL", help="a SandboxFusion service to run programs (default: bubblewrap, here)"
+        "--sandbox-url", metavar="URL", help="a SandboxFusion service to run programs (default: a sandbox on this node)"
     )
+
+
+def add_reward_arguments(parser: argparse.ArgumentParser) -> None:
+    reward = parser.add_argument_group("scoring")
+    reward.add_argument("--require-think-end", action="store_true", help="a response without </think> is wrong")
+    reward.add_argument(
+        "--reward-kwargs",
+        type=json_object,
+        metavar="JSON",
+        help="""the reward's options, as in training. For your own: '{"scorers": {"*": "my_reward.py:score"}}'""",
+    )
+    reward.add_argument(
+        "--reward-timeout", type=seconds, metavar="SECONDS", help="the limit of one call of a scorer (default: 120)"
+    )
+    add_sandbox_argument(reward)
+    reward.add_argument(
+        "--unconfined-code",
+        action="store_true",
+        help="let verl's scorers, if --reward-kwargs names them, run the model's text outside a sandbox",
+    )
+
+
+def reward_settings(args: argparse.Namespace) -> dict[str, Any]:
+    from verl_brorl.rewards import compute_score
+
+    options = dict(args.reward_kwargs or {})
+    options |= {"require_think_end": True} if args.require_think_end else {}
+    options |= {"sandbox_fusion": {"url": args.sandbox_url}} if args.sandbox_url else {}
+    options |= {"unconfined_code": True} if args.unconfined_code else {}
+    trial: dict[str, Any] = options | {"require_think_end": True}
+    compute_score("", "", "0", **trial)  # refuses a bad option, and scores nothing
+    if args.reward_timeout and not options.get("scorers"):
+        raise UsageError("--reward-timeout limits the scorers of --reward-kwargs. For our reward, set timeout_s there")
+    return {"reward_kwargs": options} | ({"reward_timeout": args.reward_timeout} if args.reward_timeout else {})

@@ -1,6 +1,9 @@
 """Finds what would waste a training run. An error means that it would crash or learn nothing; the rest are warnings."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -8,11 +11,13 @@ from tqdm import tqdm
 from verl_brorl.data.chat_tokens import ModelOptions
 from verl_brorl.data.findings import Findings, counted
 from verl_brorl.data.layout import VERL_GOLD
-from verl_brorl.data.scan import Scan, scan
+from verl_brorl.data.scan import Example, Scan, domain_of, scan
+from verl_brorl.data.selection import leak_groups
 from verl_brorl.data.tally import Tally
 from verl_brorl.data.teacher import LOG_PROBS_COLUMN
 from verl_brorl.data.tokens import TokenCheck
-from verl_brorl.rewards.domains import spec_of
+from verl_brorl.rewards.spec import is_right
+from verl_brorl.rewards.timed_reward import TIMEOUT_S, TimedReward
 from verl_brorl.rollout.turns import is_sound, text_of
 
 
@@ -22,10 +27,10 @@ class CheckOptions:
     prompt_key: str = "prompt"
     expert_key: str = "target"
     log_probs_key: str | None = None  # None: the column that `prepare` writes, if the file has it
-    require_think_end: bool = False
-    verify: bool = True  # false where training uses another reward than ours
+    verify: bool = True
+    reward_kwargs: dict[str, Any] = field(default_factory=dict)
+    reward_timeout: float = TIMEOUT_S
     sample_size: int = 2500  # 0: every row
-    sandbox_url: str | None = None
     model: ModelOptions | None = None
     max_model_len: int | None = None
 
@@ -34,7 +39,7 @@ def check(path: str, options: CheckOptions) -> Findings:
     findings = Findings()
     keys = options.prompt_key, options.expert_key
     log_probs_key = options.log_probs_key or LOG_PROBS_COLUMN
-    file = scan(path, *keys, options.sample_size, options.verify, options.sandbox_url, log_probs_key)
+    file = scan(path, *keys, options.sample_size, options.reward_kwargs if options.verify else None, log_probs_key)
     findings.errors += _format_errors(file, options.prompt_key)
     if not file.problems or VERL_GOLD not in file.columns:
         return findings
@@ -67,7 +72,8 @@ def _format_errors(file: Scan, prompt_key: str) -> list[str]:
 def _check_golds(file: Scan, options: CheckOptions, findings: Findings) -> None:
     unparsed = Tally()
     for example in file.sample:
-        if options.verify and (problem := spec_of(example.data_source, example.gold).gold_problem(example.gold, True)):
+        domain = options.verify and domain_of(example, options.reward_kwargs)
+        if domain and (problem := domain.gold_problem(example.gold, True)):
             unparsed.add(f"the gold {problem}", f"{example.place}: {str(example.gold)[:30]!r}")
     findings.warnings += counted(file.without_gold, file.rows) + counted(unparsed, len(file.sample))
     guessing = findings.errors if file.without_options.total > file.rows / 2 else findings.warnings
@@ -78,12 +84,12 @@ def _check_golds(file: Scan, options: CheckOptions, findings: Findings) -> None:
     if unusable > len(file.problems) / 2:
         findings.errors.append(
             "most golds are unusable, so the reward cannot pay for them. "
-            "Check the gold column, or pass --no-verify if you train with another reward"
+            "Check the gold column. If you train with another reward, name it in --reward-kwargs, or pass --no-verify"
         )
 
 
 def _duplicates(file: Scan) -> list[str]:
-    problems = np.asarray(file.problems)
+    problems, _, golds = file.problems.columns()
     distinct = len(np.unique(problems))
     if distinct == len(problems):
         return []
@@ -92,7 +98,7 @@ def _duplicates(file: Scan) -> list[str]:
         "If that is not on purpose, use `verl-brorl prepare --drop-duplicates`"
     ]
     order = np.argsort(problems)
-    problems, golds = problems[order], np.asarray(file.golds)[order]
+    problems, golds = problems[order], golds[order]
     conflicts = problems[1:][(problems[1:] == problems[:-1]) & (golds[1:] != golds[:-1])]
     if len(conflicts):
         warnings.append(f"{len(np.unique(conflicts)):,} duplicate prompt(s) have golds that are written differently")
@@ -100,10 +106,11 @@ def _duplicates(file: Scan) -> list[str]:
 
 
 def _check_validation(file: Scan, path: str, options: CheckOptions, findings: Findings) -> None:
-    validation = scan(path, options.prompt_key, expert_key="", sample_size=1, verify=False)
+    validation = scan(path, options.prompt_key, expert_key="", sample_size=1)
     findings.errors += [f"{path}: {error}" for error in _format_errors(validation, options.prompt_key)]
-    distinct = np.unique(validation.problems)
-    if shared := int(np.isin(distinct, file.problems).sum()):
+    groups = leak_groups(*np.hstack([file.problems.columns(), validation.problems.columns()]))
+    distinct = np.unique(groups[len(file.problems) :])
+    if shared := int(np.isin(distinct, groups[: len(file.problems)]).sum()):
         findings.warnings.append(f"overlap: {shared:,} of the {len(distinct):,} prompts of {path} are in this file too")
     elif len(distinct):
         findings.notes.append(f"no prompt of {path} is in this file")
@@ -117,16 +124,43 @@ def _check_experts(file: Scan, options: CheckOptions, findings: Findings) -> Non
         )
     file.tool_use.sum_up(findings)
     tokens = options.model and TokenCheck(options.model, findings, options.max_model_len)
-    rejected = Tally()
-    reward_options = {"require_think_end": options.require_think_end, "sandbox_url": options.sandbox_url}
-    for example in tqdm(file.sample, desc="Trying traces", unit=" rows", delay=1, disable=None):
-        spec, verify = spec_of(example.data_source, example.gold), options.verify and not file.unscorable.total
-        for trace in tokens.as_scored(example) if tokens else map(text_of, filter(is_sound, example.traces)):
-            if verify and not spec.accepts(trace, example.gold, **reward_options):
-                rejected.add("the reward rejects it, so training will skip it", example.place)
+    with closing(TimedReward(options.reward_kwargs, options.reward_timeout)) as reward:
+        trial = _Trial(reward, options.verify and not file.unscorable.total)
+        for example in tqdm(file.sample, desc="Trying traces", unit=" rows", delay=1, disable=None):
+            trial.judge(
+                example, tokens.as_scored(example) if tokens else map(text_of, filter(is_sound, example.traces))
+            )
     if tokens:
         tokens.sum_up(len(file.sample))
-    findings.warnings += counted(rejected, sum(bool(text) for each in file.sample for text in each.traces), "traces")
+    findings.errors += [f"{reason}. It was not tried on that source again" for _, reason in trial.failed]
+    traces = sum(bool(text) for each in file.sample for text in each.traces)
+    findings.warnings += counted(trial.rejected, traces, "traces")
+
+
+class _Trial:
+    """Has the reward judge traces. A user's scorer also meets an empty response, once for each source."""
+
+    def __init__(self, reward: TimedReward, verify: bool) -> None:
+        self._reward, self._verify = reward, verify
+        self._works: dict[str, bool] = {}  # by source
+        self.rejected, self.failed = Tally(), Tally()
+
+    def judge(self, example: Example, traces: Iterable[str]) -> None:
+        if self._verify and example.data_source not in self._works and self._reward.has_scorer(example.data_source):
+            self._is_right(example, "")
+        for trace in traces:
+            if self._verify and self._works.get(example.data_source, True) and self._is_right(example, trace) is False:
+                self.rejected.add("the reward rejects it, so training will skip it", example.place)
+
+    def _is_right(self, example: Example, response: str) -> bool | None:
+        self._works[example.data_source] = False
+        try:
+            result = self._reward.submit(example.data_source, response, example.gold, example.extra_info).result()
+        except (Exception, SystemExit) as error:
+            self.failed.add(self._reward.explain(error), example.place)
+            return None
+        self._works[example.data_source] = True
+        return is_right(result["score"], result["acc"])
 
 
 def _check_log_probs(file: Scan, options: CheckOptions, findings: Findings) -> None:

@@ -14,6 +14,7 @@ Reading = Literal["from-0", "text", "from-1"]
 
 MAX_OPTIONS = 10  # the reward knows the letters A to J
 _ROWS_THAT_WOULD_SHOW_A_0 = 30
+_KEYS = (("label", ("label", "key", "letter", "id")), ("text", ("text", "content", "value", "option")))
 _LETTER = re.compile(r"\W*(?:\\text\w*\{)?\(?([A-J])\W*")
 _LETTERS = re.compile(r"\(?[A-Ja-j]\)?\.?|[A-J](?:[, ]*[A-J])+")
 
@@ -87,8 +88,11 @@ def _options(cell: Any) -> tuple[list[str], list[str]]:
     """The source's own labels, if it has any, and the texts without them."""
     cell = decoded(cell, any_json=True)
     if isinstance(cell, list) and all(isinstance(item, dict) for item in cell):
-        items = [{column_key(name): value for name, value in item.items()} for item in cell]
-        cell = {name: [item.get(name) for item in items] for name in ("label", "text")}
+        # Parquet gives each object the keys of all others, as nulls.
+        items = [{column_key(name): each for name, each in item.items() if each is not None} for item in cell]
+        if all(len(item) == 1 for item in items) and len({name for item in items for name in item}) > 1:
+            items = [{"label": name, "text": each} for item in items for name, each in item.items()]
+        cell = {part: [next((item[n] for n in names if n in item), None) for item in items] for part, names in _KEYS}
     labels: list[Any] = []
     if isinstance(cell, dict):
         fields = {column_key(name): value for name, value in cell.items() if not is_blank(value)}

@@ -3,6 +3,7 @@
 from typing import Any
 
 from verl_brorl.data import answers, prompts
+from verl_brorl.data.cells import decoded
 from verl_brorl.data.choices import Choices
 from verl_brorl.data.code_rows import Unusable, read_task
 from verl_brorl.data.layout import KNOWN_COLUMNS, VERL_GOLD, Layout, column_key, flatten, is_blank
@@ -13,9 +14,14 @@ from verl_brorl.data.records import Record
 from verl_brorl.data.solutions import Solutions
 from verl_brorl.data.tally import Tallies
 from verl_brorl.data.teacher import LOG_PROBS_COLUMN
+from verl_brorl.errors import UsageError
 from verl_brorl.rewards.domains import require_fit, spec_of
 from verl_brorl.rewards.spec import RewardSpec
 from verl_brorl.rollout.turns import Trace, answer_of, as_messages
+
+SOURCE_SYSTEM = "system before --system"  # a key of a converted row, which the refiner removes
+_MEDIA_COLUMNS = ("images", "videos", "audios")
+_VERLS_COLUMNS = (*_MEDIA_COLUMNS, "agent_name", "tools")
 
 
 class Converter:
@@ -38,8 +44,12 @@ class Converter:
 
     def convert(self, place: str, row: Record) -> Record | None:
         """None for a row that is dropped, which `dropped` then counts."""
+        clashes: dict[str, str] = {}
+        source_cells = flatten(row, clashes)
+        if clashes:
+            self._layout.require_distinct(clashes, source_cells)
         try:
-            cells = self._with_code_task(flatten(row))
+            cells = self._with_code_task(source_cells)
         except Unusable as error:
             self._tallies.rows_read += 1
             self._tallies.dropped.add(str(error), place)
@@ -89,7 +99,7 @@ class Converter:
             self._review(cells, columns, messages, gold, bool(options))
 
         if keeps_traces := in_verl_format and columns.get("trace") == "target" and self._options.experts is None:
-            traces = self._solutions.kept_traces(place, cell, messages)
+            traces = self._solutions.kept_traces(place, cell, messages, spec, gold)
         else:
             traces = self._solutions.traces(place, generations, spec, gold)
 
@@ -100,6 +110,9 @@ class Converter:
             bulky += [] if keeps_traces else [LOG_PROBS_COLUMN]  # it would describe other traces
             converted = {name: value for name, value in row.items() if column_key(name) not in bulky}
         extra_info = _fields(converted.get("extra_info"))
+        self._keep_columns(source_cells, messages, converted, extra_info)
+        if self._options.system is not None:
+            converted[SOURCE_SYSTEM] = [message for message in messages if message["role"] == "system"]
         if extra_info.get("index") is None:
             extra_info["index"] = self._tallies.rows_read - 1
         return converted | {
@@ -109,6 +122,27 @@ class Converter:
             "extra_info": extra_info,
             "target": [message for trace in traces for message in as_messages(trace)] or None,
         }
+
+    def _keep_columns(
+        self, cells: Record, messages: list[prompts.Message], converted: Record, extra_info: Record
+    ) -> None:
+        """A reward function sees only `extra_info`, so they go there, unless verl itself reads them."""
+        for key, name in self._layout.kept.items():
+            if key not in cells:
+                continue
+            self._layout.seen[key], value = None, None if is_blank(cells[key]) else cells[key]
+            if key in _MEDIA_COLUMNS:
+                marks = sum(prompts.message_text(message).count(f"<{key[:-1]}>") for message in messages)
+                if not isinstance(value, list | None) or marks != len(value or ()):
+                    raise UsageError(f"verl needs a list in {key}, with an item for each <{key[:-1]}> in the prompt")
+            if key in _VERLS_COLUMNS:
+                converted[key] = value
+            elif key == "extra_info":
+                extra_info |= _fields(decoded(value, any_json=True))
+            else:
+                extra_info[name.rpartition(".")[2]] = value
+            where = key if key in (*_VERLS_COLUMNS, "extra_info") else f"extra_info.{name.rpartition('.')[2]}"
+            self._tallies.changed.add(f"cells of {name} kept as {where}")
 
     def _with_code_task(self, cells: Record) -> Record:
         """A programming task in the usual columns. Naming the prompt's or the gold's column turns this off."""

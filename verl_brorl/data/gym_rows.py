@@ -8,9 +8,9 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from typing import Any
 
-from verl_brorl.data.prompts import fingerprint
 from verl_brorl.data.records import Record, Records
 from verl_brorl.errors import UsageError
+from verl_brorl.problem_identity import fingerprint
 from verl_brorl.rewards.gym.reward import gold_of
 from verl_brorl.rewards.gym.tasks import LAX, library, task_names
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from verl_brorl.data.records import Record
@@ -52,17 +53,18 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
-def flatten(row: Record, prefix: str = "") -> Record:
+def flatten(row: Record, clashes: dict[str, str], prefix: str = "") -> Record:
+    """`clashes` receives the keys that several names with different values share, each with one of those names."""
     cells: Record = {}
     for name, value in row.items():
         key = prefix + column_key(name)
         if key in cells and not is_blank(cells[key]):
-            if not is_blank(value):
-                raise UsageError(f"two columns are named {name!r}, apart from case and spacing. Rename one")
+            if not is_blank(value) and value != cells[key]:
+                clashes[key] = prefix + name
             continue
         cells[key] = value
         if isinstance(value, dict):
-            cells.update(flatten(value, f"{key}."))
+            cells.update(flatten(value, clashes, f"{key}."))
     return cells
 
 
@@ -75,13 +77,15 @@ def is_blank(value: Any) -> bool:
 class Layout:
     """Finds each part's column row by row, since JSON rows may differ, and remembers what it saw and used."""
 
-    def __init__(self, chosen: Mapping[str, str], ignored: Iterable[str] = ()) -> None:
+    def __init__(self, chosen: Mapping[str, str], ignored: Iterable[str] = (), kept: Iterable[str] = ()) -> None:
         """`chosen` maps a part to the column that the user named for it, or to '' for none. Commas separate several."""
         self.chosen = {
             part: tuple(map(column_key, filter(None, name.split(",") if part in GATHERED_COLUMNS else [name])))
             for part, name in chosen.items()
         }
-        self._ignored = set(map(column_key, ignored))
+        self._ignored, self.kept = set(map(column_key, ignored)), {column_key(name): name for name in kept}
+        if both := self._ignored & self.kept.keys():
+            raise UsageError(f"{min(both)} is given to both --keep-column and --ignore-column. Choose one")
         self._taken = self._ignored.union(*self.chosen.values())
         self.seen: dict[str, None] = {}
         self._last_names: tuple[str, ...] = ()
@@ -98,9 +102,17 @@ class Layout:
                 self.used[part].update(dict.fromkeys(found))
         return self._last_columns
 
+    def require_distinct(self, clashes: Mapping[str, str], cells: Record) -> None:
+        """The keys within a column may be anything, such as words, so they matter only if they are used."""
+        used = {*self.kept, *(name for names in self._match(tuple(cells)).values() for name in names)}
+        for key, name in clashes.items():
+            if key in used or not ("." in key or key in self._ignored):
+                raise UsageError(f"two columns are named {name!r}, apart from case and spacing. Rename one")
+
     def left_out(self, cells: Record) -> Record:
         """The cells with a value that play no part, unless a flag has passed them over."""
         settled = {name.partition(".")[0] for names in self.columns(cells).values() for name in names} | self._ignored
+        settled.update(self.kept)
         rivals = [pattern for part, pattern in GATHERED_COLUMNS.items() if self.chosen.get(part) == ()]
         settled.update(KNOWN_COLUMNS["prompt"] if "prompt" in self.chosen else ())
         names = (name for name in cells if "." not in name and name not in settled and not is_blank(cells[name]))
@@ -110,7 +122,7 @@ class Layout:
         return len(self._match(tuple(map(column_key, names))))
 
     def unused(self) -> list[str]:
-        used = {name.partition(".")[0] for names in self.used.values() for name in names}
+        used = {name.partition(".")[0] for name in chain(self.kept, *self.used.values())}
         return [name for name in self.seen if "." not in name and name not in used and name != "data_source"]
 
     def require_prompt_and_gold(self) -> None:

@@ -20,3 +20,5 @@ class ConvertOptions:
     choice_gold: Reading | None = None
     seed: int = 0
     sandbox_url: str | None = None
+    kept_columns: tuple[str, ...] = ()
+    judges_last: bool = False  # as for supervised training, which judges no trace

@@ -4,7 +4,7 @@ import tempfile
 from array import array
 from collections.abc import Mapping, Sequence
 from contextlib import closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
@@ -13,11 +13,11 @@ import numpy as np
 from verl_brorl.data.gym_rows import PREFIX, GymOptions, Puzzles
 from verl_brorl.data.layout import Layout, column_key
 from verl_brorl.data.options import ConvertOptions
-from verl_brorl.data.prompts import fingerprint, problem_text
+from verl_brorl.data.prompts import message_text
 from verl_brorl.data.read import ReadOptions, check_read_options, open_records
 from verl_brorl.data.records import Records
-from verl_brorl.data.refine import Refinements, Refiner, as_conversations
-from verl_brorl.data.selection import first_of_each, validation_mask
+from verl_brorl.data.refine import SFT_COLUMNS, Refinements, Refiner, as_conversations
+from verl_brorl.data.selection import Fingerprints, first_of_each, leak_groups, validation_mask
 from verl_brorl.data.sources import Summary, Written, converted_rows
 from verl_brorl.data.spool import Spool
 from verl_brorl.data.tally import Tally
@@ -48,20 +48,23 @@ def prepare(
     names, summary = [names] if isinstance(names, str) else list(names), Summary()
     _check_paths(names, [outputs.train, *filter(None, [outputs.validation])])
     check_read_options(names, reading)
+    if refinements.for_sft and (unread := set(map(column_key, converting.kept_columns)) - set(SFT_COLUMNS)):
+        raise UsageError(f"--keep-column {min(unread)}: supervised training reads only {', '.join(SFT_COLUMNS)}")
+    converting = replace(converting, judges_last=refinements.for_sft)
     puzzles = {name: Puzzles(name, gym) for name in names if name.startswith(PREFIX)}
     _refuse_idle_gym_flags(puzzles, gym)
     with _scratch_beside(outputs.train) as scratch, closing(Refiner(refinements, summary)) as refiner:
-        spool, problems, experts = Spool(scratch), array("Q"), array("B")
+        spool, problems, experts = Spool(scratch), Fingerprints(), array("B")
 
         def add(name: str, generated: Records | None) -> None:
-            layout = Layout(columns if generated is None else {}, ignored)
+            layout = Layout(columns if generated is None else {}, ignored, converting.kept_columns)
             opened = nullcontext(generated) if generated else open_records(name, reading, layout.rate_header)
             for row in filter(
                 None, map(refiner.refine, converted_rows(name, names, opened, layout, converting, summary))
             ):
-                problem, traces = problem_text(row["prompt"]), [message["content"] for message in row["target"] or ()]
-                spool.add(row, sum(map(len, [problem, row["reward_model"]["ground_truth"], *traces])))
-                problems.append(fingerprint(problem))
+                gold, traces = row["reward_model"]["ground_truth"], [each["content"] for each in row["target"] or ()]
+                spool.add(row, sum(map(len, [*map(message_text, row["prompt"]), gold, *traces])))
+                problems.add(row["prompt"], row, gold)
                 experts.append(bool(traces))
 
         for name in names:
@@ -74,9 +77,9 @@ def prepare(
             size = outputs.validation_size
             count = int(size) if size >= 1 else max(1, round(size * first_held_out))
             add(names[0], puzzles[names[0]].validation(count))
-        _refuse_idle_flags(summary, outputs, ignored, bool(puzzles))
+        _refuse_idle_flags(summary, outputs, {"ignore": ignored, "keep": converting.kept_columns}, bool(puzzles))
         has_expert = np.frombuffer(experts, dtype=bool)
-        masks = _select(np.frombuffer(problems, dtype=np.uint64), has_expert, outputs, summary.dropped, first_held_out)
+        masks = _select(problems, has_expert, outputs, summary.dropped, first_held_out)
         sizes = spool.write(masks, as_conversations if refinements.for_sft else None)
     summary.files = [
         Written(path, sizes[path], sizes[path] if refinements.for_sft else int(has_expert[mask].sum()))
@@ -92,17 +95,20 @@ def _refuse_idle_gym_flags(puzzles: Mapping[str, Puzzles], gym: GymOptions) -> N
         raise UsageError(f"--task-config names {', '.join(idle)}, which no source generates")
 
 
-def _refuse_idle_flags(summary: Summary, outputs: Outputs, ignored: Sequence[str], has_puzzles: bool) -> None:
-    for name in ignored:
+def _refuse_idle_flags(
+    summary: Summary, outputs: Outputs, named: Mapping[str, Sequence[str]], has_puzzles: bool
+) -> None:
+    for flag, name in ((flag, name) for flag, names in named.items() for name in names):
         if not any(column_key(name) in source.layout.seen for source in summary.sources):
-            raise UsageError(f"--ignore-column: there is no column {name!r}")
+            raise UsageError(f"--{flag}-column: there is no column {name!r}")
     if outputs.seed is not None and outputs.validation is None and not (summary.shuffled_options or has_puzzles):
         raise UsageError("--seed has nothing to draw here. Leave it out, or split off a validation set with --val-size")
 
 
 def _select(
-    problems: np.ndarray, has_expert: np.ndarray, outputs: Outputs, dropped: Tally, first_held_out: int | None
+    rows: Fingerprints, has_expert: np.ndarray, outputs: Outputs, dropped: Tally, first_held_out: int | None
 ) -> dict[Path, np.ndarray]:
+    problems, questions, golds = rows.columns()
     kept = first_of_each(problems, has_expert) if outputs.drop_duplicates else np.ones_like(has_expert)
     dropped.add("duplicate prompt", count=int((~kept).sum()))
     if outputs.validation is None:
@@ -110,7 +116,7 @@ def _select(
     if first_held_out:
         held_out = np.arange(len(problems)) >= first_held_out
     else:
-        held_out = validation_mask(problems, outputs.validation_size, outputs.seed or 0)
+        held_out = validation_mask(leak_groups(problems, questions, golds), outputs.validation_size, outputs.seed or 0)
     return {outputs.train: kept & ~held_out, outputs.validation: kept & held_out}
 
 

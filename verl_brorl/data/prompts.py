@@ -1,15 +1,12 @@
 """Prompts as chat messages that ask for an answer in a form that the reward reads."""
 
-import hashlib
 import json
 from typing import Any, TypeGuard
 
 from verl_brorl.data.cells import decoded
 from verl_brorl.data.layout import is_blank
 from verl_brorl.errors import UsageError
-from verl_brorl.rewards.code.reward import ASK_FOR_CODE
-from verl_brorl.rewards.gym.reward import ASK_FOR_TAGS
-from verl_brorl.rewards.math.reward import ASK_FOR_BOX, ASK_FOR_HASHES
+from verl_brorl.problem_identity import has_media, without_instructions
 from verl_brorl.rollout.turns import TOOL_ROLES, after_last_question, json_or_text, role_of
 
 Message = dict[str, Any]
@@ -17,20 +14,6 @@ Message = dict[str, Any]
 ASK_FOR_LETTER = "Please reason step by step, and put the letter of the right option within \\boxed{}."
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"}
 _SHAREGPT_ROLES |= dict.fromkeys(TOOL_ROLES, "tool")
-
-# Ours, then those of verl's GSM8K and MATH scripts and of DAPO. Two files that differ only in these share a problem.
-_COMMON_INSTRUCTIONS = (
-    ASK_FOR_BOX,
-    ASK_FOR_HASHES,
-    ASK_FOR_LETTER,
-    ASK_FOR_CODE,
-    ASK_FOR_TAGS,
-    'Let\'s think step by step and output the final answer after "####".',
-    "Let's think step by step and output the final answer within \\boxed{}.",
-    "Solve the following math problem step by step. The last line of your response should be of the form "
-    "Answer: $Answer (without quotes) where $Answer is the answer to the problem.",
-    'Remember to put your answer on its own line after "Answer:".',
-)
 
 
 def read_prompt(cell: Any) -> list[Message]:
@@ -46,6 +29,8 @@ def read_prompt(cell: Any) -> list[Message]:
         raise UsageError("the prompt's own turns call tools, which only a source in verl's format can keep")
     if not is_chat(cell):
         raise UsageError("the prompt is neither text nor a list of messages with a role and a content")
+    if any(map(has_media, cell)):
+        raise UsageError("the prompt holds an image, a video or a sound, which only a source in verl's format can keep")
     return [{"role": message["role"].lower(), "content": message_text(message)} for message in cell]
 
 
@@ -132,15 +117,4 @@ def with_system(messages: list[Message], system: str) -> list[Message]:
 def problem_text(messages: list[Message]) -> str:
     """The problem alone: without the system message, common answer instructions and differences in spacing."""
     text = " ".join(message_text(message) for message in messages if message["role"] != "system")
-    for instruction in _COMMON_INSTRUCTIONS:
-        text = text.replace(instruction, "")
-    return " ".join(text.split())
-
-
-def fingerprint(text: str) -> int:
-    """Eight bytes stand for a text, so that finding duplicates does not hold the data in memory."""
-    return int.from_bytes(hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest())
-
-
-def problem_key(messages: list[Message]) -> int:
-    return fingerprint(problem_text(messages))
+    return " ".join(without_instructions(text).split())

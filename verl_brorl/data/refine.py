@@ -6,14 +6,16 @@ from pathlib import Path
 import pyarrow as pa
 
 from verl_brorl.data.chat_tokens import ModelOptions
-from verl_brorl.data.prompts import Message, message_text, problem_key
+from verl_brorl.data.convert import SOURCE_SYSTEM
+from verl_brorl.data.prompts import Message, message_text, with_system
 from verl_brorl.data.records import Record
 from verl_brorl.data.spool import MESSAGES
 from verl_brorl.data.tally import Tallies
 from verl_brorl.data.teacher import LOG_PROBS_COLUMN, Teacher
-from verl_brorl.evaluation.results import read_pass_rates
+from verl_brorl.evaluation.results import Evaluated
 from verl_brorl.rollout.turns import as_messages, read_calls, read_messages
 
+SFT_COLUMNS = ("tools", "images", "videos")  # those that verl's supervised trainer reads
 _CHATS = ("prompt", "target")
 _FUNCTION = pa.struct([("name", pa.string()), ("arguments", pa.string())])
 _CALLS = pa.list_(pa.struct([("type", pa.string()), ("function", _FUNCTION)]))
@@ -35,16 +37,19 @@ class Refinements:
 class Refiner:
     def __init__(self, wanted: Refinements, tallies: Tallies) -> None:
         self._wanted, self._tallies = wanted, tallies
-        self._rates = None if wanted.pass_rates is None else read_pass_rates(wanted.pass_rates)
+        self._rates = None if wanted.pass_rates is None else Evaluated(wanted.pass_rates)
         self._teacher = wanted.traces_from and Teacher(wanted.traces_from, wanted.experts, wanted.student, tallies)
 
     def refine(self, row: Record) -> Record | None:
         """None for a row that is dropped and counted."""
         place = f"{row['data_source']} {row['extra_info']['index']}"
-        if reason := self._why_not(row):
+        prompts = [row["prompt"]]
+        if (system := row.pop(SOURCE_SYSTEM, None)) is not None:  # it may have been evaluated before --system
+            prompts.append(system + with_system(row["prompt"], ""))
+        if reason := self._why_not(row, prompts):
             self._tallies.dropped.add(reason, place)
             return None
-        if self._teacher and (traces := self._teacher.traces(row["prompt"])):
+        if self._teacher and (traces := self._teacher.traces(row, prompts)):
             log_probs = [trace.log_probs for trace in traces]
             row["target"] = [{"role": "assistant", "content": trace.text} for trace in traces]
             if any(log_probs) or LOG_PROBS_COLUMN in row:
@@ -56,15 +61,15 @@ class Refiner:
             return None
         return row
 
-    def _why_not(self, row: Record) -> str | None:
+    def _why_not(self, row: Record, prompts: list[list[Message]]) -> str | None:
         wanted = self._wanted
         if wanted.ability and str(row.get("ability")).lower() != wanted.ability.lower():
             return f"the ability is {row.get('ability')}"
         if self._rates is None:
             return None
-        if (rate := self._rates.get(problem_key(row["prompt"]))) is None:
+        if (key := self._rates.key(row, prompts)) is None:
             return "the prompt was not evaluated"
-        if rate < wanted.min_pass_rate:
+        if (rate := self._rates.pass_rate(key)) < wanted.min_pass_rate:
             return f"the pass rate is below {wanted.min_pass_rate:g}"
         return f"the pass rate is above {wanted.max_pass_rate:g}" if rate > wanted.max_pass_rate else None
 
@@ -75,10 +80,10 @@ class Refiner:
 
 def as_conversations(table: pa.Table) -> pa.Table:
     """A row for each trace, as verl's supervised trainer reads it."""
-    tools = ["tools"] * ("tools" in table.column_names)
+    others = [name for name in SFT_COLUMNS if name in table.column_names]
     rows = [
         row | {"messages": [*map(_as_text, row["prompt"]), *as_messages(trace)]}
-        for row in table.select(["data_source", "prompt", "target", *tools]).to_pylist()
+        for row in table.select(["data_source", "prompt", "target", *others]).to_pylist()
         for trace in read_messages(row["target"])
         if trace
     ]
@@ -86,7 +91,7 @@ def as_conversations(table: pa.Table) -> pa.Table:
     fields = [
         ("data_source", pa.string()),
         ("messages", _WITH_CALLS if calls else MESSAGES),
-        *table.select(tools).schema,
+        *table.select(others).schema,
     ]
     return pa.Table.from_pylist(rows, pa.schema(fields))
 

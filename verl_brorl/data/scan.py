@@ -2,7 +2,7 @@
 
 import random
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,15 +10,18 @@ from typing import Any
 from verl_brorl.data.answers import fault
 from verl_brorl.data.choices import lacks_options
 from verl_brorl.data.layout import VERL_GOLD
-from verl_brorl.data.prompts import Message, fingerprint, is_chat, message_text, problem_key
+from verl_brorl.data.prompts import Message, is_chat, message_text
 from verl_brorl.data.read import ReadOptions, open_records, with_progress
 from verl_brorl.data.records import Record
+from verl_brorl.data.selection import Fingerprints
 from verl_brorl.data.tally import Tally
 from verl_brorl.data.tool_use import ToolUse
 from verl_brorl.dataset_columns import cell, has_column
 from verl_brorl.errors import UsageError
 from verl_brorl.rewards.domains import spec_of
+from verl_brorl.rewards.scorers import find_scorer
 from verl_brorl.rewards.scoring import require_scorable
+from verl_brorl.rewards.spec import RewardSpec
 from verl_brorl.rollout.traces import are_log_probs, read_log_probs, read_traces
 from verl_brorl.rollout.turns import Trace
 
@@ -32,6 +35,7 @@ class Example:
     data_source: str
     messages: list[Message]
     gold: Any
+    extra_info: dict[str, Any] | None
     traces: list[Trace]
     log_probs: list[Any]  # for each trace, a teacher's or None
 
@@ -48,9 +52,7 @@ class Scan:
     unscorable: Tally = field(default_factory=Tally)  # rows for which the launch would refuse
     without_gold: Tally = field(default_factory=Tally)
     without_options: Tally = field(default_factory=Tally)
-    # Fingerprints, one for each row that is not broken.
-    problems: array = field(default_factory=lambda: array("Q"))
-    golds: array = field(default_factory=lambda: array("Q"))
+    problems: Fingerprints = field(default_factory=Fingerprints)  # of the rows that are not broken
     # Drawn evenly from the rows that have a gold.
     sample: list[Example] = field(default_factory=list)
     sampled_from: int = 0
@@ -61,10 +63,10 @@ def scan(
     prompt_key: str,
     expert_key: str,
     sample_size: int,
-    verify: bool,
-    sandbox_url: str | None = None,
+    reward_kwargs: Mapping[str, Any] | None = None,
     log_probs_key: str | None = None,
 ) -> Scan:
+    """Without `reward_kwargs`, no gold is judged."""
     result, rng = Scan(), random.Random(0)
     refusals: dict[str, str] = {}  # by data source; asking a missing sandbox again for each row would be slow
     for place, row in verl_rows(path):
@@ -84,14 +86,12 @@ def scan(
             result.traces_with_log_probs += 1
             if not are_log_probs(values):
                 result.bad_log_probs.add("a log-probability is above 0 or NaN, so training will skip it", place)
-        result.problems.append(problem_key(example.messages))
-        result.golds.append(fingerprint(str(example.gold)))
-        if verify and (refusal := refusals.get(example.data_source) or _refusal(example, sandbox_url)):
+        result.problems.add(example.messages, row, example.gold)
+        verify, domain = reward_kwargs is not None, domain_of(example, reward_kwargs or {})
+        if verify and (refusal := refusals.get(example.data_source) or _refusal(example, reward_kwargs or {})):
             refusals[example.data_source] = refusal
             result.unscorable.add(refusal, place)
-        if (verify or example.gold is None) and (
-            reason := fault(example.gold, spec_of(example.data_source, example.gold))
-        ):
+        if domain and (verify or example.gold is None) and (reason := fault(example.gold, domain)):
             result.without_gold.add(f"the gold is {reason}", f"{place}: {str(example.gold)[:30]!r}")
             continue
         if lacks_options(" ".join(map(message_text, example.messages)), example.gold):
@@ -105,9 +105,15 @@ def scan(
     return result
 
 
-def _refusal(example: Example, sandbox_url: str | None) -> str | None:
+def domain_of(example: Example, reward_kwargs: Mapping[str, Any]) -> RewardSpec | None:
+    """None where a scorer judges it, since only that scorer knows what a gold may be."""
+    scorer = find_scorer(example.data_source, reward_kwargs.get("scorers"))
+    return None if callable(scorer) else scorer or spec_of(example.data_source, example.gold)
+
+
+def _refusal(example: Example, reward_kwargs: Mapping[str, Any]) -> str | None:
     try:
-        require_scorable(example.data_source, example.gold, sandbox_fusion={"url": sandbox_url})
+        require_scorable(example.data_source, example.gold, **reward_kwargs)
     except UsageError as error:
         return str(error)
     return None
@@ -140,4 +146,4 @@ def _example(
         arrays = [None if values is None else array("d", values) for values in log_probs]
     except TypeError as error:
         raise UsageError(f"{log_probs_key} is not a list of numbers, or one such list for each trace") from error
-    return Example(number, place, str(row["data_source"]), messages, gold, traces, arrays)
+    return Example(number, place, str(row["data_source"]), messages, gold, row.get("extra_info"), traces, arrays)

@@ -1,8 +1,32 @@
-"""Which rows go to which file, decided from one fingerprint a row."""
+"""Which rows go to which file, decided from a few fingerprints a row."""
+
+from array import array
+from typing import Any
 
 import numpy as np
 
+from verl_brorl.data.prompts import Message
+from verl_brorl.data.records import Record
 from verl_brorl.errors import UsageError
+from verl_brorl.problem_identity import fingerprint, problem_id, question_id
+
+
+class Fingerprints:
+    """For each row, of its problem, of its question and of its gold."""
+
+    def __init__(self) -> None:
+        self._values = array("Q")
+
+    def add(self, messages: list[Message], row: Record, gold: Any) -> None:
+        problem = problem_id(messages, row)
+        question = question_id(messages, row) if any(each["role"] == "system" for each in messages) else problem
+        self._values.extend(int(each, 16) for each in (problem, question, fingerprint(str(gold))))
+
+    def __len__(self) -> int:
+        return len(self._values) // 3
+
+    def columns(self) -> np.ndarray:
+        return np.frombuffer(self._values, dtype=np.uint64).reshape(-1, 3).T
 
 
 def first_of_each(problems: np.ndarray, has_expert: np.ndarray) -> np.ndarray:
@@ -12,6 +36,12 @@ def first_of_each(problems: np.ndarray, has_expert: np.ndarray) -> np.ndarray:
     mask = np.zeros(len(problems), dtype=bool)
     mask[order[first]] = True
     return mask
+
+
+def leak_groups(problems: np.ndarray, questions: np.ndarray, golds: np.ndarray) -> np.ndarray:
+    """A question that has one gold under every system message gives its answer away, so it is one group."""
+    asked, counts = np.unique(np.unique(np.column_stack([questions, golds]), axis=0)[:, 0], return_counts=True)
+    return np.where(np.isin(questions, asked[counts > 1]), problems, questions)
 
 
 def validation_mask(problems: np.ndarray, size: float, seed: int) -> np.ndarray:

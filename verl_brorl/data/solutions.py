@@ -1,6 +1,7 @@
 """A row's gold, and the traces that earn it."""
 
 import json
+from functools import partial
 
 from verl_brorl.data import answers
 from verl_brorl.data.generations import Generation, pick, read_cell, read_generations
@@ -11,7 +12,7 @@ from verl_brorl.data.records import Record
 from verl_brorl.data.tally import Tallies
 from verl_brorl.errors import UsageError
 from verl_brorl.rewards.spec import RewardOptions, RewardSpec
-from verl_brorl.rollout.turns import Trace, Turns, answer_of
+from verl_brorl.rollout.turns import Trace, Turns, answer_of, text_of
 
 
 class Solutions:
@@ -63,13 +64,18 @@ class Solutions:
         return answers.join_parts(real)
 
     def _can_score(self, spec: RewardSpec, gold: answers.Gold) -> bool:
-        """Converting needs no sandbox. Training judges every trace again."""
+        """Converting needs no sandbox. RL judges every trace again."""
         if spec.name not in self._missing_tools:
             try:
                 spec.require_tools(gold, RewardOptions(sandbox_url=self._options.sandbox_url))
                 return True
             except UsageError as error:
                 self._missing_tools[spec.name] = str(error)
+        if self._options.judges_last:
+            raise UsageError(
+                f"supervised training would learn traces that nothing has judged: {self._missing_tools[spec.name]} "
+                "If you know that they are right, pass --no-verify"
+            )
         self._tallies.warnings.add(f"traces were kept unjudged: {self._missing_tools[spec.name]}")
         return False
 
@@ -84,21 +90,27 @@ class Solutions:
         return gold
 
     def traces(self, place: str, generations: list[Generation], spec: RewardSpec, gold: answers.Gold) -> list[Trace]:
-        def rewarded(trace: str) -> bool:
-            if self._options.verify and self._can_score(spec, gold):
-                return spec.accepts(trace, gold, sandbox_url=self._options.sandbox_url)
-            return True
-
-        traces, flaw = pick(generations, 1 if self._options.experts is None else self._options.experts, rewarded)
+        count = 1 if self._options.experts is None else self._options.experts
+        traces, flaw = pick(generations, count, partial(self._is_rewarded, spec, gold))
         if flaw:
             self._tallies.without_expert.add(flaw, place)
         return traces
 
-    def kept_traces(self, place: str, cell: Record, prompt: list[Message]) -> list[Trace]:
+    def _is_rewarded(self, spec: RewardSpec, gold: answers.Gold, trace: str) -> bool:
+        if self._options.verify and self._can_score(spec, gold):
+            return spec.accepts(trace, gold, sandbox_url=self._options.sandbox_url)
+        return True
+
+    def kept_traces(
+        self, place: str, cell: Record, prompt: list[Message], spec: RewardSpec, gold: answers.Gold
+    ) -> list[Trace]:
         """Chosen already. A teacher's log-probabilities may be aligned with them, so each keeps its place."""
         traces = read_cell(cell["trace"], prompt, strip=False)
         for number, trace in enumerate(traces):
             if isinstance(trace, Turns) and trace.flaw:
                 self._tallies.warnings.add(f"traces were left out: {trace.flaw}", place)
+                traces[number] = ""
+            elif trace and self._options.judges_last and not self._is_rewarded(spec, gold, text_of(trace)):
+                self._tallies.without_expert.add("the reward rejects it", place)
                 traces[number] = ""
         return traces if any(traces) else []

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from verl_brorl.data.chat_tokens import ChatTokens, ModelOptions
-from verl_brorl.data.prompts import Message, problem_key
+from verl_brorl.data.prompts import Message
+from verl_brorl.data.records import Record
 from verl_brorl.data.tally import Tallies
 from verl_brorl.errors import UsageError
-from verl_brorl.evaluation.results import read_settings, right_responses
+from verl_brorl.evaluation.results import Evaluated, read_settings
 
 LOG_PROBS_COLUMN = "target_log_probs"
 _SPARES = 8  # a sampled text does not always split into the tokens that were sampled, so others are kept to try
@@ -27,9 +28,10 @@ class Teacher:
         self._found = sqlite3.connect("")  # on disk, and gone when it is closed
         self._found.execute("CREATE TABLE found (problem TEXT, text BLOB, tokens TEXT)")
         self._found.execute("CREATE INDEX by_problem ON found (problem)")
-        for key, response in right_responses(folder, count + _SPARES):
+        self._evaluated = Evaluated(folder)
+        for key, response in self._evaluated.right_responses(count + _SPARES):
             tokens = json.dumps([response.get("token_ids"), response.get("log_probs")])
-            self._found.execute("INSERT INTO found VALUES (?, ?, ?)", (str(key), response["response"], tokens))
+            self._found.execute("INSERT INTO found VALUES (?, ?, ?)", (key, response["response"], tokens))
 
     def _tokens_of(self, student: ModelOptions | None, settings: dict[str, Any]) -> ChatTokens | None:
         if not settings["log_probs"]:
@@ -45,14 +47,14 @@ class Teacher:
         self._tallies.changed.add("student taken to have the teacher's tokenizer and template; see --model")
         return tokens
 
-    def traces(self, prompt: list[Message]) -> list[Trace]:
+    def traces(self, row: Record, prompts: list[list[Message]]) -> list[Trace]:
         """The first distinct ones, and among them first those whose tokens are the student's."""
         found: dict[str, list[float] | None] = {}
         query = "SELECT text, tokens FROM found WHERE problem = ? ORDER BY rowid"
-        for text, tokens in self._found.execute(query, (str(problem_key(prompt)),)):
+        for text, tokens in self._found.execute(query, (self._evaluated.key(row, prompts),)):
             if "</think>" in text and "<think>" not in text:  # the teacher's template wrote it
                 text = f"<think>\n{text}"
-            found[text] = found.get(text) or self._aligned(prompt, text, *json.loads(tokens))
+            found[text] = found.get(text) or self._aligned(row["prompt"], text, *json.loads(tokens))
         traces = sorted(map(Trace._make, found.items()), key=lambda trace: trace.log_probs is None)[: self._count]
         self._tallies.changed.add("traces taken from the teacher", count=len(traces))
         if self._student:

@@ -1,27 +1,28 @@
 """One evaluation, from its settings to its totals."""
 
 import asyncio
-import re
+from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from verl_brorl.data.chat_tokens import ChatTokens, ModelOptions
 from verl_brorl.data.tally import Tally
 from verl_brorl.errors import UsageError
-from verl_brorl.evaluation import models
-from verl_brorl.evaluation.drawing import Drawing
+from verl_brorl.evaluation import provenance
+from verl_brorl.evaluation.drawing import Drawing, Outage
 from verl_brorl.evaluation.journal import open_journal
 from verl_brorl.evaluation.local_samplers import CpuSampler, VllmSampler
+from verl_brorl.evaluation.models import Weights, locate
 from verl_brorl.evaluation.problems import Problems
-from verl_brorl.evaluation.samples import Sampler, Sampling
+from verl_brorl.evaluation.samples import SampleFailed, Sampler, Sampling
+from verl_brorl.evaluation.server_sampler import ServerSampler, describe_server
 from verl_brorl.evaluation.writing import Totals, write_results
+from verl_brorl.rewards.timed_reward import TIMEOUT_S, TimedReward
 
 MAX_SAMPLES, MAX_SAMPLES_IN_ALL, MAX_CONCURRENCY = 65_536, 10**9, 8192
-_WHERE_CODE_RUNS = ("sandbox_fusion", "unconfined_code")
 _CONCURRENCY = {"cpu": 32, "vllm": 512, "server": 64}
-# vLLM's options that only spread the work, so that a run which was out of memory can resume with others.
-_SPREADING = re.compile(r"\w+_parallel_size|gpu_memory_utilization|max_num_seqs|max_num_batched_tokens|enforce_eager")
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,12 @@ class Evaluation:
     engine: str  # cpu, vllm or server
     limit: int | None = None
     reward_kwargs: dict[str, Any] = field(default_factory=dict)
+    reward_timeout: float = TIMEOUT_S
+    base_model: str | None = None
     dtype: str | None = None
     engine_kwargs: dict[str, Any] = field(default_factory=dict)
     server: str | None = None
+    same_model: bool = False
     retries: int = 5
     concurrency: int | None = None
 
@@ -49,35 +53,67 @@ def evaluate(job: Evaluation) -> tuple[Totals, Tally]:
         raise UsageError(f"--samples may be at most {MAX_SAMPLES:,} a prompt, and {MAX_SAMPLES_IN_ALL:,} in all")
     if concurrency > MAX_CONCURRENCY:
         raise UsageError(f"--concurrency may be at most {MAX_CONCURRENCY:,}")
-    folder = None if job.server else models.locate(job.model.name)
-    # Whatever could change a sample or its verdict. Addresses and keys are not among them.
-    settings: dict[str, Any] = {"model": str(folder or job.model.name), "weights": folder and models.identity(folder)}
-    settings |= {"data": problems.digest, "samples": job.samples, **asdict(job.sampling)}
-    tokenizer = replace(job.model, name=str(models.tokenizer_folder(folder))) if folder else job.model
-    settings |= {"engine": job.engine, "dtype": job.dtype, "tokenizer": asdict(tokenizer)}
-    settings["reward_kwargs"] = {
-        name: value for name, value in job.reward_kwargs.items() if name not in _WHERE_CODE_RUNS
-    }
-    settings["engine_kwargs"] = {
-        key: value for key, value in job.engine_kwargs.items() if not _SPREADING.fullmatch(key)
-    }
-    with open_journal(job.out, settings) as journal:
-        drawing = Drawing(journal, problems, job.samples, job.sampling.seed, job.reward_kwargs)
-        asyncio.run(drawing.run(lambda: _sampler(job, folder, problems, concurrency), concurrency))
-        if next(iter(journal), None) is None:
+    folder = None if job.server else locate(job.model.name)
+    if job.base_model and not folder:
+        raise UsageError(f"--base-model is for a LoRA adapter, and {job.model.name} is none. Leave it out")
+    weights = Weights.of(folder, job.base_model) if folder else None
+    server, is_up = describe_server(job.server, job.model.name) if job.server else ({}, True)
+    settings = _settings(job, problems, weights, server)
+
+    def sampler() -> Sampler:
+        if not is_up:  # what comes up later could be another model
+            raise UsageError("the server does not answer. Start it or wait for it, and check --server")
+        return _server_sampler(job, server) if job.server else _local_sampler(job, weights, problems, concurrency)
+
+    scorer = provenance.scorer_digest(job.reward_kwargs, problems.extra_info_digest)
+    resumed = partial(provenance.resumed, job.out, settings, job.same_model)
+    with (
+        open_journal(job.out, settings, (problems.count, job.samples), scorer, resumed) as journal,
+        closing(TimedReward(job.reward_kwargs, job.reward_timeout)) as reward,
+    ):
+        drawing = Drawing(journal, problems, job.sampling.seed, reward, one_model=not job.same_model)
+        if is_up and journal.is_drawn and journal.served_by:
+            drawing.require_same_model(asyncio.run(_served_by(job, server)))
+        try:
+            asyncio.run(drawing.run(sampler, concurrency))
+        except Outage:
+            if journal.scored.any():
+                write_results(job.out, journal, problems, settings)
+            raise
+        if not journal.scored.any():
             raise UsageError("every sample failed: " + "; ".join(reason for _, reason in drawing.failures))
         return write_results(job.out, journal, problems, settings), drawing.failures
 
 
-def _sampler(job: Evaluation, folder: Path | None, problems: Problems, concurrency: int) -> Sampler:
-    model = job.model
-    if job.server:
-        from verl_brorl.evaluation.server_sampler import ServerSampler
+def _settings(job: Evaluation, problems: Problems, weights: Weights | None, server: dict[str, Any]) -> dict[str, Any]:
+    """Whatever could change a sample."""
+    settings = weights.settings() if weights else {"model": job.model.name, "weights": None}
+    settings |= {"server": server} if server else {}
+    settings |= {"data": problems.digest, "samples": job.samples, **asdict(job.sampling)}
+    tokenizer = replace(job.model, name=weights.tokenizer) if weights else job.model
+    settings |= {"engine": job.engine, "dtype": job.dtype, "tokenizer": asdict(tokenizer)}
+    return provenance.as_stored(settings | {"reward_kwargs": job.reward_kwargs, "engine_kwargs": job.engine_kwargs})
 
-        own_template = None if model.chat_template is None else ChatTokens(model)
-        return ServerSampler(job.server, model.name, job.sampling, job.retries, model.template_kwargs, own_template)
-    if folder:
-        model = replace(model, name=str(models.exported(folder, job.out, model.trust_remote_code)))
+
+def _server_sampler(job: Evaluation, server: dict[str, Any]) -> Sampler:
+    model, url = job.model, str(job.server)
+    own_template = None if model.chat_template is None else ChatTokens(model)
+    return ServerSampler(url, model.name, server, job.sampling, job.retries, model.template_kwargs, own_template)
+
+
+async def _served_by(job: Evaluation, server: dict[str, Any]) -> str | None:
+    """Where no sample is left to draw, only a short question shows who answers now."""
+    sampler = _server_sampler(replace(job, sampling=replace(job.sampling, max_tokens=16), retries=0), server)
+    try:
+        return (await sampler.sample([{"role": "user", "content": "1+1"}], 0)).served_by
+    except (SampleFailed, UsageError):  # scoring again needs no server
+        return None
+    finally:
+        await sampler.close()
+
+
+def _local_sampler(job: Evaluation, weights: Weights | None, problems: Problems, concurrency: int) -> Sampler:
+    model = replace(job.model, name=str(weights.whole(job.out, job.model.trust_remote_code))) if weights else job.model
     chat = ChatTokens(model)
     try:
         longest = max(len(chat.prompt_ids(problem.messages)) for problem in problems)

@@ -9,7 +9,7 @@ import numpy as np
 from verl_brorl.data.chat_tokens import ChatTokens, ModelOptions
 from verl_brorl.data.prompts import Message
 from verl_brorl.errors import UsageError
-from verl_brorl.evaluation.models import load
+from verl_brorl.evaluation.models import load, require_whole
 from verl_brorl.evaluation.samples import Sample, SampleFailed, Sampling
 from verl_brorl.rewards.thinking import is_still_thinking
 
@@ -23,9 +23,14 @@ class LocalSampler:
         if (room := self._context - len(prompt_ids)) < 1:
             raise SampleFailed(f"the prompt fills the model's context of {self._context:,} tokens")
         ids, log_probs = await self._generate(prompt_ids, min(room, self._sampling.max_tokens), seed)
-        sample = Sample(self._chat.as_scored(ids), "stop" if ids[-1] in self._chat.stop_ids else "length", len(ids))
-        sample = sample._replace(still_thinking=is_still_thinking(self._chat.tokenizer, prompt_ids, ids))
-        return sample._replace(token_ids=ids, log_probs=log_probs) if self._sampling.log_probs else sample
+        return Sample(
+            response=self._chat.as_scored(ids),
+            finish_reason="stop" if ids[-1] in self._chat.stop_ids else "length",
+            tokens=len(ids),
+            token_ids=ids if self._sampling.log_probs else None,
+            log_probs=log_probs if self._sampling.log_probs else None,
+            still_thinking=is_still_thinking(self._chat.tokenizer, prompt_ids, ids),
+        )
 
     async def _generate(self, prompt_ids: list[int], max_tokens: int, seed: int) -> tuple[list[int], list[float]]:
         raise NotImplementedError
@@ -63,6 +68,7 @@ class VllmSampler(LocalSampler):
             raise UsageError(
                 "vLLM is not installed. Install the extra `vllm`, or use --server or --engine cpu"
             ) from error
+        require_whole(model.name, model.trust_remote_code)
         arguments = {"model": model.name, "dtype": dtype or "auto", "trust_remote_code": model.trust_remote_code}
         # As in verl, log-probabilities are those of the distribution that was sampled.
         arguments |= {"max_model_len": self._context, "logprobs_mode": "processed_logprobs", "disable_log_stats": True}
@@ -70,7 +76,10 @@ class VllmSampler(LocalSampler):
             engine_args = AsyncEngineArgs(**arguments | engine_kwargs)
         except TypeError as error:
             raise UsageError(f"--engine-kwargs: {error}") from error
-        self._engine = AsyncLLM.from_engine_args(engine_args)
+        try:
+            self._engine = AsyncLLM.from_engine_args(engine_args)
+        except RuntimeError as error:  # its engine is a process of its own
+            raise UsageError(f"vLLM could not load {model.name}. Its log above gives the cause") from error
         self._context = self._engine.model_config.max_model_len
 
     async def _generate(self, prompt_ids: list[int], max_tokens: int, seed: int) -> tuple[list[int], list[float]]:

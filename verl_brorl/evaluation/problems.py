@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
@@ -9,7 +10,16 @@ from typing import Any, NamedTuple
 from verl_brorl.data.prompts import Message, is_chat
 from verl_brorl.data.scan import verl_rows
 from verl_brorl.errors import UsageError
+from verl_brorl.problem_identity import has_media, given_fields
 from verl_brorl.rewards.scoring import require_scorable
+
+VALIDATE_ONLY = (
+    "actor_rollout_ref.model.path=MODEL trainer.default_local_dir=FOLDER trainer.val_only=true "
+    "trainer.val_before_train=true actor_rollout_ref.rollout.val_kwargs.do_sample=true "
+    "actor_rollout_ref.rollout.val_kwargs.temperature=0.6 actor_rollout_ref.rollout.val_kwargs.n=SAMPLES"
+)
+_SINGLE_TURN = "single_turn_agent"
+_TOOL_FIELDS = ("tools_kwargs", "need_tools_kwargs", "interaction_kwargs", "tool_selection")
 
 
 class Problem(NamedTuple):
@@ -25,15 +35,17 @@ class Problems:
     def __init__(self, paths: Sequence[str], limit: int | None, reward_kwargs: Mapping[str, Any]) -> None:
         """Refuses rows that cannot be scored, before any model loads."""
         self._paths, self._limit = paths, limit
-        digest, self.count, self.has_text_index = hashlib.sha256(), 0, False
+        digest, extra_info_digest, self.count, self.has_text_index = hashlib.sha256(), hashlib.sha256(), 0, False
         for problem in self:
             require_scorable(problem.data_source, problem.gold, **reward_kwargs)
             digest.update(json.dumps(problem[:-1], sort_keys=True, default=str).encode())
+            extra_info_digest.update(json.dumps(problem.extra_info, sort_keys=True, default=str).encode())
             self.count += 1
             self.has_text_index |= not isinstance(problem.row_index, int)
         if not self.count:
             raise UsageError("the data has no rows")
-        self.digest = digest.hexdigest()
+        # The second is of what only the reward reads.
+        self.digest, self.extra_info_digest = digest.hexdigest(), extra_info_digest.hexdigest()
 
     def __iter__(self) -> Iterator[Problem]:
         rows = ((path, *row) for path in self._paths for row in islice(verl_rows(path, progress=False), self._limit))
@@ -41,9 +53,20 @@ class Problems:
             messages, reward_model, extra_info = row.get("prompt"), row.get("reward_model"), row.get("extra_info") or {}
             if not (messages and is_chat(messages) and isinstance(reward_model, dict) and isinstance(extra_info, dict)):
                 raise UsageError(f"{path}, {place}, is not in verl's format. Convert it with `verl-brorl prepare`")
-            if any(row.get(media) for media in ("images", "videos", "audios")):
-                raise UsageError(f"{path}, {place}, has images, video or sound, but `evaluate` takes text only")
+            if any(row.get(media) for media in ("images", "videos", "audios")) or any(map(has_media, messages)):
+                raise self._for_the_trainer(f"{path}, {place}, has images, video or sound")
+            needs_tools = row.get("tools") or any(given_fields(extra_info.get(name)) for name in _TOOL_FIELDS)
+            if (row.get("agent_name") or ("an agent" if needs_tools else _SINGLE_TURN)) != _SINGLE_TURN:
+                raise self._for_the_trainer(f"{path}, {place}, is for an agent with tools or several turns")
             index = number if extra_info.get("index") is None else extra_info["index"]
             yield Problem(
                 number, str(row.get("data_source")), index, messages, reward_model.get("ground_truth"), extra_info
             )
+
+    def _for_the_trainer(self, cause: str) -> UsageError:
+        files = shlex.quote(f"data.val_files={json.dumps(list(self._paths), separators=(',', ':'))}")
+        return UsageError(
+            f"{cause}, but `evaluate` samples one turn of text. Have the trainer score it, with the flags that you "
+            "train with, and then run `verl-brorl report FOLDER`:\n"
+            f"  python -m verl.trainer.main_ppo +recipe=NAME YOUR_FLAGS {files} {VALIDATE_ONLY}"
+        )

@@ -2,14 +2,16 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from verl_brorl.data.prompts import problem_key
+from verl_brorl.data.prompts import Message
 from verl_brorl.data.read import ReadOptions, open_records
 from verl_brorl.data.records import Record
 from verl_brorl.errors import UsageError
+from verl_brorl.problem_identity import fingerprint, problem_id, question_id
+from verl_brorl.run_log import read_history
 
 VERSION = 1
 SETTINGS_FILE, RESPONSES_FILE, PASS_RATES_FILE = "settings.json", "responses.parquet", "pass_rates.parquet"
@@ -33,23 +35,40 @@ def _rows(folder: Path, name: str) -> Iterator[Record]:
         yield from (row for _, row in records.rows)
 
 
-def _key(row: Record) -> int:
-    return problem_key([{"role": "user", "content": row["prompt"]}])
+class Evaluated:
+    """Finds a row's problem among those of a folder."""
 
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._has_identities = folder, True
+        self._keys: list[str] = []
+        self._samples, self._correct = Counter[str](), Counter[str]()  # copies of a problem pool their samples
+        texts = set()
+        for row in _rows(folder, PASS_RATES_FILE):
+            self._has_identities = "problem" in row
+            self._keys.append(key := row.get("problem") or question_id([{"role": "user", "content": row["prompt"]}]))
+            self._samples[key] += row["samples"]
+            self._correct[key] += row["correct"]
+            if row["samples"] and not self._has_identities:
+                texts.add((row["data_source"], fingerprint(row["prompt"])))
+        # Earlier releases kept only the question here. Their log tells prompts apart by the system message too.
+        if texts and len(texts) < len(read_history(folder).validations[0]):
+            raise UsageError(
+                f"{folder} does not tell apart problems that differ in their system message. "
+                "Run its `evaluate` command again, which adds that and draws no sample twice"
+            )
 
-def read_pass_rates(folder: Path) -> dict[int, float]:
-    """By `problem_key`. Copies of a prompt pool their samples."""
-    samples, correct = Counter[int](), Counter[int]()
-    for row in _rows(folder, PASS_RATES_FILE):
-        samples[key := _key(row)] += row["samples"]
-        correct[key] += row["correct"]
-    return {key: correct[key] / count for key, count in samples.items() if count}
+    def key(self, row: Record, prompts: Iterable[list[Message]]) -> str | None:
+        """Of the first of the row's `prompts` that has samples."""
+        keys = ((problem_id if self._has_identities else question_id)(prompt, row) for prompt in prompts)
+        return next((key for key in keys if self._samples[key]), None)
 
+    def pass_rate(self, key: str) -> float:
+        return self._correct[key] / self._samples[key]
 
-def right_responses(folder: Path, most: int) -> Iterator[tuple[int, Record]]:
-    """Those that ended by themselves, up to `most` for each `problem_key`."""
-    keys, taken = [_key(row) for row in _rows(folder, PASS_RATES_FILE)], Counter[int]()
-    for row in _rows(folder, RESPONSES_FILE):
-        if row["correct"] and row["finish_reason"] == "stop" and taken[key := keys[row["row"]]] < most:
-            taken[key] += 1
-            yield key, row
+    def right_responses(self, most: int) -> Iterator[tuple[str, Record]]:
+        """Those that ended by themselves, up to `most` for each key."""
+        taken = Counter[str]()
+        for row in _rows(self._folder, RESPONSES_FILE):
+            if row["correct"] and row["finish_reason"] == "stop" and taken[key := self._keys[row["row"]]] < most:
+                taken[key] += 1
+                yield key, row

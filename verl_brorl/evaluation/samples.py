@@ -1,9 +1,17 @@
 """What is asked of a sampler, and what it gives."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Annotated, Any, Literal, Protocol
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from verl_brorl.data.prompts import Message
+
+# Servers' words for a response that the model has ended, or that has met a limit. Any other is no answer.
+ENDINGS = dict.fromkeys(("stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls", ""), "stop")
+ENDINGS |= dict.fromkeys(("length", "max_tokens", "model_length", "repetition"), "length")
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 @dataclass(frozen=True)
@@ -16,13 +24,29 @@ class Sampling:
     log_probs: bool = False
 
 
-class Sample(NamedTuple):
+class Sample(BaseModel):
+    """It is validated, since it comes from a server or from a file."""
+
+    model_config = ConfigDict(strict=True)
+
     response: str
-    finish_reason: str  # "stop", or "length" if it was cut off
-    tokens: int | None
-    token_ids: list[int] | None = None
+    finish_reason: Literal["stop", "length"]
+    tokens: Count | None
+    token_ids: list[Count] | None = None
     log_probs: list[float] | None = None
-    still_thinking: bool = False  # the prompt has opened the thinking, and the response never closes it
+    still_thinking: bool = False  # the response has no answer outside its thinking
+    served_by: str | None = None  # the model that a server's reply names
+
+    @field_validator("finish_reason", mode="before")
+    @classmethod
+    def _in_our_words(cls, reason: Any) -> Any:
+        return ENDINGS.get(str(reason or "").lower(), reason)
+
+    @model_validator(mode="after")
+    def _is_an_answer(self) -> "Sample":
+        if not (self.response or self.tokens):
+            raise ValueError("no content and no tokens")
+        return self
 
 
 class SampleFailed(Exception):

@@ -1,5 +1,6 @@
 """An evaluation's tables: pass@k, and what its pass rates say about training."""
 
+from collections.abc import Iterator
 from statistics import fmean
 
 from verl_brorl.analysis.scores import Counts, Pairing, by_source, pass_rates
@@ -14,26 +15,45 @@ def summary_tables(totals: Totals) -> list[Table]:
     sources = dict(sorted(by_source(totals.counts).items()))
     most = max(count.samples for count in totals.counts)
     ks = sorted({k for counts in sources.values() for k in Pairing([], counts).ks})
+    marked = {source: f"{source} *" if gaps else source for source, gaps in totals.gaps.items()}
     scores = [
-        [source, f"{len(counts):,}", f"{(n := sum(count.samples for count in counts)):,}"]
+        [marked[source], f"{len(counts):,}", f"{(n := sum(count.samples for count in counts)):,}"]
         + [percent(pass_rates(counts, k).mean()) if k <= _fewest(counts) else BLANK for k in ks]
         + [f"{totals.tokens[source] / n:,.0f}" if totals.tokens[source] else BLANK]
-        + [f"{totals.cut_off[source]:,}", f"{totals.missing[source]:,}"]
+        + [f"{totals.cut_off[source]:,}", f"{totals.gaps[source].missing:,}"]
         for source, counts in sources.items()
     ]
+    scores += [
+        [marked[source], "0", "0", *[BLANK] * (len(ks) + 2), f"{gaps.missing:,}"]
+        for source, gaps in sorted(totals.gaps.items())
+        if source not in sources
+    ]
     header = ["source", "problems", "samples", *(f"pass@{k}" for k in ks), "mean tokens", "cut off", "failed"]
-    tables = [Table("Scores", header, scores)]
+    tables = [Table("Scores", header, scores, notes=list(_caveats(totals)))]
     if most == 1:
         return tables
     sizes = [k for k in ks if k > 1]
     rows = [
-        [source, percent(_dead(counts)), percent(_always_right(counts))]
+        [marked[source], percent(_dead(counts)), percent(_always_right(counts))]
         + [percent(_useful(counts, n)) if n <= _fewest(counts) else BLANK for n in sizes]
         for source, counts in sources.items()
     ]
     header = ["source", "never right", "always right", *(f"useful at N={n}" for n in sizes)]
     notes = ["A group is useful if it has both a right and a wrong rollout.", suggestion(totals.counts)]
     return [*tables, Table("Prompts, for training", header, rows, notes=notes)]
+
+
+def _caveats(totals: Totals) -> Iterator[str]:
+    for source, gaps in sorted(totals.gaps.items()):
+        if gaps.missing:
+            yield f"{source}: {gaps.missing:,} sample(s) are missing, so the score is of the others only."
+        if gaps.timeouts or gaps.errors:
+            yield f"{source}: {gaps.timeouts:,} verifier time-out(s) and {gaps.errors:,} error(s) count as wrong."
+        if count := totals.only_thinking[source]:
+            yield (
+                f"{source}: {count:,} finished response(s) are all reasoning, and count as wrong. "
+                "A server's reasoning parser that does not fit the model can cause that."
+            )
 
 
 def _fewest(counts: Counts) -> int:

@@ -15,7 +15,7 @@ DOMAINS: list[RewardSpec] = [MATH, CODE, GYM]
 # Tests in forms that the code reward does not read: assertions as text, or JSON with other keys.
 _FOREIGN_TESTS = re.compile(
     r"\s*(?:[\[{]\s*){1,2}.\w*(?:input|output|test|assert|functional)\w*.\s*:"
-    r"|(?:\[.)?assert |.{0,200}def check\(",
+    r"|(?:.*?(?:\n|\\n))?(?:\s|\\[nrt]|[\[\"'])*+(?:assert[ (]|self\.assert)|.*def (?:check|test\w*)\(",
     re.S,
 )
 
@@ -29,8 +29,9 @@ def spec_of(data_source: Any, gold: Any = None) -> RewardSpec:
 
 def require_fit(spec: RewardSpec, data_source: Any, gold: Any) -> None:
     """Every response to such a row would score 0, which looks like a hard problem."""
-    if spec is MATH and (CODE.claims(gold) or GYM.claims(gold) or _FOREIGN_TESTS.match(str(gold)[:300])):
+    if spec is MATH and (CODE.claims(gold) or GYM.claims(gold) or _FOREIGN_TESTS.match(str(gold)[:2000])):
         raise UsageError(
             f"a row of {data_source!r} reached the math reward, but its gold is tests or a puzzle. Convert the source "
-            "with `verl-brorl prepare`, or route it to a scorer that reads it with reward_kwargs.scorers"
+            "with `verl-brorl prepare`, which reads assertions from a column named test_list, or route it to a scorer "
+            "that reads it with reward_kwargs.scorers"
         )

@@ -13,9 +13,9 @@ from typing import Any
 from verl_brorl.errors import UsageError
 from verl_brorl.methods import PLANS, Round
 from verl_brorl.methods.ration import MOST_BUDGETS, Ration
+from verl_brorl.problem_identity import problem_id, prompt_hash
 from verl_brorl.rollout.jobs import Job, News, split_into_jobs
 from verl_brorl.rows import TRAIN, VALIDATION, Group
-from verl_brorl.run_log import problem_id
 from verl_brorl.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -54,9 +54,10 @@ class GroupBook:
                 uid, partition = prompt["uid"], VALIDATION if prompt.get("validate") else TRAIN
                 n, source = int(prompt.get("__rollout_n__") or self._n[partition]), prompt.get("data_source", "unknown")
                 domain = str(prompt.get("ability") or "other").lower()
-                self.groups[uid] = Group(
-                    uid, partition, n, str(source), problem_id(prompt["raw_prompt"]), domain=domain
-                )
+                problem = problem_id(prompt["raw_prompt"], prompt)
+                self.groups[uid] = Group(uid, partition, n, str(source), problem, domain=domain)
+                if partition == VALIDATION:
+                    self.groups[uid].prompt_hash = prompt_hash(prompt["raw_prompt"])
                 step = partition, int(prompt["global_steps"])
                 self._ordinals[step] += 1
                 self._open[uid] = _OpenGroup(prompt, self._ordinals[step])

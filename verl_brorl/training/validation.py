@@ -105,7 +105,8 @@ class Validation(PPOTrainer):
             rows = [(group, row) for group in groups.values() for row in group.outcome.rollouts]
             counts = count_problems([group for group, _ in rows], [row.correct for _, row in rows])
         gaps = count_gaps(groups.values(), list(map(str, data_sources)), results)
-        self.run_log.record_validation(self.global_steps, counts, sampling=self._validation_sampling(), gaps=gaps)
+        hashes, sampling = [(each.prompt_hash, each.problem) for each in groups.values()], self._validation_sampling()
+        self.run_log.record_validation(self.global_steps, counts, sampling=sampling, gaps=gaps, prompt_hashes=hashes)
         metrics["val-aux/lost_rollouts"] = sum(group.outcome.lost.total() for group in groups.values())
         return metrics | pass_at_k_metrics(counts, groups.values())
 
@@ -133,7 +134,7 @@ def _measurable(columns: dict[str, list[Any]]) -> dict[str, list[Any]]:
 
 
 def count_problems(group_of_sample: Sequence[Group], verdicts: Sequence[bool]) -> list[ProblemCount]:
-    """Rows of the dataset with the same source and prompt are one problem."""
+    """Rows of the dataset with the same source and problem count as one."""
     by_problem = defaultdict(list)
     for group, verdict in zip(group_of_sample, verdicts, strict=True):
         by_problem[group.source, group.problem].append(bool(verdict))

@@ -11,7 +11,17 @@ from verl_brorl.rewards.spec import RewardOptions, RewardSpec, result
 
 ASK_FOR_BOX = "Please reason step by step, and put your final answer within \\boxed{}."
 ASK_FOR_HASHES = 'Please reason step by step, and put your final answer on the last line, after "####".'
-_ALREADY_ASKS = re.compile(r'\\boxed\{\s*(?:\$?Answer|\.\.\.)?\s*\}|["\'`]#### ?\w*["\'`]|Answer: \$Answer')
+# Each form that the reward reads, around a placeholder or after a request. A number in a box is part of the problem.
+_ALREADY_ASKS = re.compile(
+    r"""\\boxed\{+\s*(?:\.\.\.|[A-Z]|\W?(?i:[a-z_ ]*(?:answer|result|letter))[\w ]*\W?)?\s*\}
+      | (?i:\b(?:in|inside|within|using|use)\ (?:an?\ )?)[$`]?\\+boxed(?![{\w])
+      | <answer>
+      | ["'`]\#{4}\ ?[\w<>\[\]{} ]{0,30}["'`] | (?:after|with|by|format:?)\s+\#{4}(?!\#)
+      | ["'`](?i:(?:final\ )?answer):[^\n"'`]{0,30}["'`]
+      | (?i:answer):\ (?:\$|[<\[{])(?i:[a-z_ ]*(?:answer|letter|number))
+    """,
+    re.X,
+)
 
 
 def _score(response: str, ground_truth: Any, extra_info: Any, options: RewardOptions) -> dict[str, float]:

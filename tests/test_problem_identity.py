@@ -1,0 +1,150 @@
+"""One identity for a problem: in `prepare`, `check`, `evaluate`, training and the logs of earlier releases."""
+
+import io
+import json
+import shutil
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+
+from support.chat_server import chat_server
+from verl_brorl.cli import main
+from verl_brorl.data.prompts import ASK_FOR_LETTER
+from verl_brorl.problem_identity import problem_id, prompt_hash
+from verl_brorl.rewards.code.reward import ASK_FOR_CODE
+from verl_brorl.rewards.gym.reward import ASK_FOR_TAGS
+from verl_brorl.rewards.math.reward import ASK_FOR_BOX, ASK_FOR_HASHES
+from verl_brorl.run_log import ProblemCount, RunLog, read_history
+
+RELEASED = Path(__file__).parent / "evaluation" / "released"
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def png(colour):
+    Image.new("RGB", (2, 2), colour).save(file := io.BytesIO(), "png")
+    return {"bytes": file.getvalue(), "path": None}
+
+
+def row(text, system=None, gold="1", **columns):
+    prompt = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": text}]
+    return {"data_source": "sums", "prompt": prompt, "reward_model": {"ground_truth": gold}} | columns
+
+
+def save(rows, name="in.parquet"):
+    pq.write_table(pa.Table.from_struct_array(pa.array(rows)), name)
+    return name
+
+
+def prepare(*flags):
+    assert main(["prepare", "in.parquet", "--out", "out.parquet", *flags]) == 0
+    return pq.read_table("out.parquet").to_pylist()
+
+
+def tool(seed):
+    return {"tools_kwargs": {"game": {"create_kwargs": {"seed": seed}}}}
+
+
+DISTINCT = {
+    "system": [row("What now?", "Add."), row("What now?", "Subtract."), row("What now?")],
+    "image": [row("<image>How many?", images=[png(colour)]) for colour in ("red", "blue")],
+    "order of images": [row("<image><image>", images=[png(a), png(b)]) for a, b in [("red", "blue"), ("blue", "red")]],
+    "image_key": [row("<image>How many?", my_images=[name]) for name in ("a.png", "b.png")],
+    "part of a video": [row("<video>Who?", videos=[{"video": "a.mp4", "video_start": start}]) for start in (0, 9)],
+    "image in the message": [row([{"type": "image", "image": a}, {"type": "text", "text": "Who?"}]) for a in "ab"],
+    "tool": [row("Play.", extra_info=tool(seed)) for seed in (1, 2)],
+    "indentation": [row(f"for i in 1, 2:\n    n += i\n{indent}print(n)") for indent in ("", "    ")],
+    "grid": [row(f"Sum row 1.\n{grid}") for grid in ("1 2 3\n4 5 6", "1 2\n3 4\n5 6")],
+}
+
+
+@pytest.mark.parametrize("rows", DISTINCT.values(), ids=DISTINCT)
+def test_only_true_copies_are_duplicates(rows, capsys):
+    save(rows + rows[:1])
+    assert len(prepare("--drop-duplicates")) == len(rows)
+    assert main(["check", "in.parquet"]) == 0
+    assert f"({len(rows)} are distinct)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("instruction", [ASK_FOR_BOX, ASK_FOR_HASHES, ASK_FOR_LETTER, ASK_FOR_CODE, ASK_FOR_TAGS])
+@pytest.mark.parametrize("text", ["What is\n1 + 1?", "Fix it.\r\nif a:\r\n    b \r\n"])
+def test_spacing_and_our_instructions_do_not_count(text, instruction):
+    plain = row(text.replace("\r", "").replace("is\n1", "is  1"))["prompt"]
+    assert problem_id(row(f"{text}\n\n{instruction}")["prompt"]) == problem_id(plain)
+    assert problem_id(row(text, system=instruction)["prompt"]) == problem_id(plain)
+
+
+def test_stored_ids_do_not_change():
+    (logged,) = json.loads((RELEASED / "eval/brorl_run.jsonl").read_text().splitlines()[-1])["counts"].values()
+    assert [prompt_hash(row(f"{n}+1")["prompt"]) for n in range(4)] == list(logged)
+    ids = [problem_id(each["prompt"], each) for each in (row("0+1"), DISTINCT["system"][0], DISTINCT["image"][0])]
+    assert ids == ["83b432503af03ba6", "8e98ceabf89b4ed3", "b2052e9d0857eef6"]
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize("name", DISTINCT)
+def test_training_gives_verls_rows_the_ids_of_the_file(name):
+    from omegaconf import OmegaConf
+    from verl.utils.dataset.rl_dataset import RLHFDataset
+
+    from verl_brorl.rollout.groups import GroupBook
+    from verl_brorl.settings import Settings
+
+    config = {"filter_overlong_prompts": False, "image_key": "my_images" if name == "image_key" else "images"}
+    dataset = RLHFDataset(save(DISTINCT[name]), None, OmegaConf.create(config), processor=object())
+    book = GroupBook(Settings(), 1, 1, lambda jobs: None)
+    book.open(dataset[n] | {"uid": str(n), "global_steps": 1} for n in range(len(dataset)))
+    assert [group.problem for group in book.groups.values()] == [problem_id(r["prompt"], r) for r in DISTINCT[name]]
+
+
+def test_pass_rates_and_traces_go_to_the_problem_that_was_evaluated():
+    def answer(request):
+        return {"content": "#### 1" if request["messages"][0]["content"] == "Add." else "#### 9"}
+
+    save(DISTINCT["system"])
+    with chat_server(answer) as server:
+        assert main(["evaluate", "m", "in.parquet", "--server", server.url, "--out", "eval", "--limit", "2"]) == 0
+    for flags in [], ["--system", "For the student."]:
+        kept = prepare("--pass-rates", "eval", "--max-pass-rate", "0", *flags)
+        assert [each["extra_info"]["index"] for each in kept] == [1]
+        assert [bool(each["target"]) for each in prepare("--traces-from", "eval", *flags)] == [True, False, False]
+    assert set(pq.read_schema("out.parquet").names) == {"data_source", "prompt", "reward_model", "extra_info", "target"}
+
+
+def test_an_earlier_releases_folder_that_confuses_problems_is_refused_until_it_is_rewritten(capsys):
+    shutil.copytree(RELEASED / "two_systems", "eval")
+    save([row("0+1", system, extra_info={"index": 0}) for system in "ab"])
+    assert main(["prepare", "in.parquet", "--traces-from", "eval", "--out", "out.parquet"]) == 2
+    assert "differ in their system message" in capsys.readouterr().err
+    with chat_server(lambda request: 500) as server:
+        assert (
+            main(["evaluate", "pupil", "in.parquet", "--server", server.url, "--out", "eval"]),
+            server.requests,
+        ) == (0, [])
+    assert [bool(each["target"]) for each in prepare("--traces-from", "eval")] == [True, False]
+
+
+def test_a_question_leaks_under_any_system_message_unless_that_changes_its_answer(capsys):
+    save([row(f"{n}?", system, gold=str(n)) for n in range(10) for system in ("Be brief.", "Be kind.")])
+    trained = {each["prompt"][1]["content"] for each in prepare("--val-size", "5")}
+    assert len(trained) == 5
+    assert main(["check", "out.parquet", "--val", save([row(min(trained), gold=min(trained)[0])], "val.parquet")]) == 0
+    assert "overlap: 1 of the 1" in capsys.readouterr().out
+    save([row("Solve it.", f"{n}+0", gold=str(n)) for n in range(10)])
+    assert len(prepare("--val-size", "3")) == 7
+
+
+def test_a_log_that_began_under_an_earlier_release_reads_under_todays_ids():
+    earlier = [ProblemCount("sums", name, 2, 1) for name in ("plain", "boxed", "games")]
+    RunLog("run", 0).record_validation(0, earlier)
+    log, hashes = RunLog("run", 0), [("plain", "sum"), ("boxed", "sum"), ("games", "game 1"), ("games", "game 2")]
+    for step in 1, 2:
+        log.record_validation(step, [ProblemCount("sums", "sum", 4, 4)], prompt_hashes=hashes)
+    assert read_history("run").validations[0] == [ProblemCount("sums", "sum", 4, 2), earlier[2]]
+    assert log.path.read_text().count("prompt_hashes") == 1
