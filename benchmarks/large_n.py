@@ -1,4 +1,4 @@
-"""The plugin beside stock verl at a large N. docs/performance.md gives the method and the results.
+"""The plugin beside stock verl at a large N. benchmarks/README.md gives the method and the results.
 
 python benchmarks/large_n.py [PART ...]
 """

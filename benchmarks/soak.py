@@ -1,4 +1,4 @@
-"""A long run that is killed and resumed at random moments. docs/long-runs.md gives the method and the result.
+"""A long run that is killed and resumed at random moments. benchmarks/README.md gives the method and the result.
 
 python benchmarks/soak.py [--steps 200] [--kills 3] [--seed 0] [FLAG ...]
 """

@@ -7,7 +7,7 @@
 #
 # For the control, set RECIPE=prorl: it gives every prompt 16 rollouts, which is what adaptive spends on average.
 # Further flags are passed on. If your data has traces, add brorl.expert.key=target. On more nodes, add
-# brorl.mode=colocate_async, so that no GPU waits for a late round: see docs/recipes.md.
+# brorl.mode=colocate_async, so that no GPU waits for a late round: see docs/training.md.
 . "$(dirname "$0")/common.sh"
 RECIPE=${RECIPE:-adaptive}
 NAME=adaptive_fsdp

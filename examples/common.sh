@@ -1,4 +1,4 @@
-# Every example sources this file. See docs/examples.md.
+# Every example sources this file. See docs/training.md.
 
 refuse() {
     printf '%s: %s\n' "${0##*/}" "$*" >&2

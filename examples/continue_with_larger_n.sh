@@ -6,7 +6,7 @@
 #   FROM_STEP=100 N=16 STEPS=400 examples/continue_with_larger_n.sh   # the control, with as many rollouts trained on
 #
 # Only N changes, and with it the recipe's learning rate. Give the OVERLAY and the flags that the first run had.
-# docs/examples.md says how to do the same with a command of your own.
+# docs/training.md says how to do the same with a command of your own.
 . "$(dirname "$0")/common.sh"
 export RECIPE="${RECIPE:-prorl}"
 N=${N:-128} STEPS=${STEPS:-50}

@@ -1,4 +1,4 @@
-# BroRL (arXiv 2510.01180): the ProRL v2 recipe with 512 rollouts a prompt. See docs/recipes.md.
+# BroRL (arXiv 2510.01180): the ProRL v2 recipe with 512 rollouts a prompt. See docs/methods.md.
 defaults:
   - plugin
   - _self_

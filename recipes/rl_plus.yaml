@@ -1,5 +1,5 @@
 # RL-PLUS (arXiv 2508.00222): one expert trace in each group of 8. Where the authors' code and their paper differ,
-# this follows the code. See docs/recipes.md.
+# this follows the code. See docs/methods.md.
 defaults:
   - plugin
   - _self_

@@ -1,4 +1,4 @@
-"""Trains each method and control from one tiny model. docs/results.md gives the method and the results."""
+"""Trains each method and control from one tiny model. benchmarks/README.md gives the method and the results."""
 
 import argparse
 import functools

@@ -18,7 +18,7 @@ from verl_brorl.analysis.style import COLOURS, tidy
 from verl_brorl.output_files import write_whole
 
 ROOT = Path(__file__).absolute().parents[2]
-PUBLISHED, PAGE = ROOT / "benchmarks/results", ROOT / "docs/results.md"
+PUBLISHED, PAGE = ROOT / "benchmarks/results", ROOT / "benchmarks/README.md"
 TABLE = re.compile(r"(?s)(<!-- the command writes the table of (\w+) -->\n\n)(.*?)(\n\n<!-- end -->)")
 
 
@@ -115,7 +115,7 @@ def _plot(out):
 
 
 def write(out):
-    """Draws the plot, brings the manual up to date if these are its runs, and returns the tables."""
+    """Draws the plot, brings the README up to date if these are its runs, and returns the tables."""
     write_whole(out / "accuracy.png", _plot(out))
     found = tables(out)
     if out == PUBLISHED:

@@ -1,4 +1,4 @@
-# Every pipeline sources this file. Its arguments name the steps to run; without any, all run. See docs/examples.md.
+# Every pipeline sources this file. Its arguments name the steps to run; without any, all run. See docs/training.md.
 set -eu
 EXAMPLES=$(cd "$(dirname "$0")/.." && pwd)
 . "$EXAMPLES/common.sh"

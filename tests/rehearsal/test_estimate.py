@@ -1,4 +1,4 @@
-"""The estimate, against figures worked out by hand from docs/rehearsal.md and from the models' published sizes."""
+"""The estimate, against figures worked out by hand from benchmarks/README.md and from the models' published sizes."""
 
 import pytest
 from transformers import Qwen2Config, Qwen3MoeConfig
