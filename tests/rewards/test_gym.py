@@ -2,18 +2,28 @@
 
 import ast
 import inspect
+import itertools
+import json
+import random
 import re
 import textwrap
+from collections import Counter
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 import reasoning_gym
 
-from support.puzzles import SOLVERS
+from support.puzzles import CONSTANTS, OR, SOLVERS, clauses, is_valid_syllogism, new_clauses, parts_of
 from verl_brorl.cli import main
+from verl_brorl.data.gym_rows import GymOptions, Puzzles
 from verl_brorl.rewards import compute_score
-from verl_brorl.rewards.gym.reward import ASK_FOR_TAGS, gold_of
-from verl_brorl.rewards.gym.tasks import LAX, SANDBOXED, task_names
+from verl_brorl.rewards.gym.reward import ASK_FOR_TAGS, GYM, gold_of
+from verl_brorl.rewards.gym.tasks import LAX, SANDBOXED, UNSAID, task_names
+from verl_brorl.rewards.sandbox.inside.values import pack, unpack
+
+OFFERED = [task for task in task_names() if task not in LAX]
+FAULTS = list(map(json.loads, (Path(__file__).parents[1] / "cases/code_faults.jsonl").read_text("utf-8").splitlines()))
 
 
 @pytest.fixture
@@ -35,7 +45,7 @@ def questions(rows):
 
 
 @pytest.mark.costly
-@pytest.mark.parametrize("task", [task for task in task_names() if task not in LAX])
+@pytest.mark.parametrize("task", [task for task in OFFERED if task not in UNSAID])
 def test_the_right_answer_has_acc_1_and_wrong_ones_0(prepare, request, task):
     if task in SANDBOXED:
         request.getfixturevalue("bubblewrap")
@@ -47,7 +57,7 @@ def test_the_right_answer_has_acc_1_and_wrong_ones_0(prepare, request, task):
     answers = [entry["answer"] or SOLVERS[task](entry["metadata"]) for entry in entries]
     for row, answer, other in zip(rows, answers, answers[1:] + answers[:1], strict=True):
         assert score(answer, row)["acc"] == 1
-        wrongs = ["plugh", "-77", "[]", "nan", *([other] if other != answer and task != "propositional_logic" else [])]
+        wrongs = ["plugh", "-77", "[]", "nan", *([other] if other != answer else [])]
         assert [wrong for wrong in wrongs if wrong != answer and score(wrong, row)["acc"]] == []
 
 
@@ -67,10 +77,168 @@ WRONG_BUT_PAID = {
 @pytest.mark.parametrize("task", LAX)
 def test_a_task_that_pays_a_wrong_answer_needs_the_flag(prepare, tmp_path, capsys, task):
     dataset = reasoning_gym.create_dataset(task, size=5, seed=1)
-    assert any(dataset.score_answer(WRONG_BUT_PAID[task](entry["answer"]), entry) > 1 - 1e-9 for entry in dataset)
+    if task == "string_insertion":
+        assert sum(entry["answer"] == entry["question"].split()[-1] for entry in dataset) >= 4
+    else:
+        assert any(dataset.score_answer(WRONG_BUT_PAID[task](entry["answer"]), entry) > 1 - 1e-9 for entry in dataset)
     assert main(["prepare", f"reasoning_gym:{task}", "--size", "1", "--out", str(tmp_path / "a.parquet")]) == 2
     assert "--keep-lax-tasks" in capsys.readouterr().err
     assert len(prepare(task, "--size", "1", "--keep-lax-tasks")) == 1
+
+
+def marks(answer, gold):
+    return compute_score("", f"<answer>{answer}</answer>", gold)
+
+
+def old_gold(task, entry):
+    """As the first release stored it: with the library's answer, and whatever the premises."""
+    kept = {"answer": entry["answer"], "metadata": entry["metadata"]}
+    return json.dumps({"gym_task": task, "config": {}, "entry": pack(kept)})
+
+
+@pytest.mark.parametrize("case", [case for case in FAULTS if "seed" in case["record"]], ids=lambda case: case["kind"])
+def test_the_labelled_faults(case):
+    task = case["record"]["source"].partition(":")[2]
+    (entry,) = reasoning_gym.create_dataset(task, size=1, seed=case["record"]["seed"])
+    for gold in gold_of(task, {}, entry), old_gold(task, entry):
+        assert compute_score("", case["response"], gold)["acc"] == case["right"]
+
+
+@pytest.mark.costly
+def test_syllogisms_are_judged_as_a_model_checker_does(prepare):
+    rows, mended = prepare("syllogism", "--size", "500"), 0
+    entries = reasoning_gym.create_dataset("syllogism", size=500, seed=0)
+    for row, question, entry in zip(rows, questions(rows), entries, strict=True):
+        assert question == f"{entry['question']}\nAssume that each of these groups has at least one member."
+        right, wrong = ("Yes", "No") if is_valid_syllogism(question) else ("No", "Yes")
+        for gold in row["reward_model"]["ground_truth"], old_gold("syllogism", entry):
+            assert (marks(right, gold)["acc"], marks(wrong, gold)["score"]) == (1, 0)
+        mended += right != entry["answer"]
+    assert mended == 59
+
+
+@pytest.mark.costly
+def test_every_form_of_syllogism_and_inversion():
+    def statements(*pairs):
+        forms = "All {} are {}", "No {} are {}", "Some {} are {}", "Some {} are not {}"
+        return [form.format(*pair) for form in forms for pair in pairs]
+
+    for form in itertools.product(statements("ab", "ba"), statements("bc", "cb"), statements("ac", "ba", "cb")):
+        entry = {"answer": "Yes", "metadata": dict(zip(("premise1", "premise2", "conclusion"), form, strict=True))}
+        assert marks("Yes", old_gold("syllogism", entry))["acc"] == is_valid_syllogism(". ".join(form)), form
+
+
+@pytest.mark.costly
+def test_a_conclusion_must_need_several_premises():
+    for entry in reasoning_gym.create_dataset("propositional_logic", size=60, seed=0):
+        gold, metadata = old_gold("propositional_logic", entry), entry["metadata"]
+        new = list(new_clauses(metadata))
+        assert [clause for clause in clauses(metadata["variables"]) if marks(clause, gold)["acc"]] == new
+        assert (GYM.gold_problem(gold, False) is None) == bool(new)
+        forms = ["{0}", "¬¬{0}", "{0} ∧ {1}", "{0} | {1}", "{0} ↔ {1}", "¬({0} → ¬{1})", "P → {0}", "({0} ∧ {1}) | Q"]
+        forms += ["({0} ∧ P) | ({1} ∧ ¬P)", "P | ¬P", "P ∧ ¬P", "P → P", " ∧ ".join(metadata["premises"])]
+        for form, pair in itertools.product(forms, itertools.permutations(metadata["premises"], 2)):
+            assert marks(form.format(*pair).replace("|", OR), gold)["score"] == 0, (form, pair)
+
+
+def test_conclusions_of_other_forms():
+    metadata = {"premises": ["(P → Q)", "(Q → R)", "(R → P)"], "variables": ["P", "Q", "R"]}
+    gold = old_gold("propositional_logic", {"answer": None, "metadata": metadata})
+    right = ["P → R", "(P ↔ Q).", "¬(P ∧ ¬R)", "(P → Q) ∧ (P → R)"]
+    wrong = ["P", "¬Q → ¬P", "(P → R) ∧ P", "P → S", "P →", "¬" * 998 + "P", "(" * 20_000]
+    assert [answer for answer in right + wrong if marks(answer, gold)["score"]] == right
+
+
+def test_logic_puzzles_without_a_conclusion_are_dropped(prepare, tmp_path, capsys):
+    rows = prepare("propositional_logic", "--size", "20", "--val-size", "4")
+    assert "premises contradict each other" in capsys.readouterr().out
+    entries = reasoning_gym.create_dataset("propositional_logic", size=20, seed=0)
+    kept = [entry for entry in entries if SOLVERS["propositional_logic"](entry["metadata"])]
+    assert questions(rows) == [f"{entry['question']}\n{UNSAID['propositional_logic']}" for entry in kept]
+    assert len(pq.read_table(tmp_path / "gym_val.parquet")) == 4
+
+
+@pytest.mark.parametrize(
+    ("task", "gold", "rights", "wrongs"),
+    [
+        ("simple_geometry", "48", ["48.0", "48°", "+48", "48.", "48.0 degrees.", r"$\boxed{48^\circ}$"], ["48.01"]),
+        ("simple_geometry", "48", [], ["-48", "4,8", "48 or 49", "48 rad", "480", "4 8"]),
+        ("lcm", "1200", ["1,200", "**1200**", "1200.00"], ["1.200", "1200°", "12,00", "1200%", "1200!"]),
+        ("basic_arithmetic", "-7", ["\N{MINUS SIGN}7", "-7.0"], ["7", "+7", "--7"]),
+        ("base_conversion", "1e1", ["1e1."], ["10", "1"]),
+        ("base_conversion", "10", ["10."], ["1e1"]),
+        ("base_conversion", "", ["0"], [""]),
+        ("ab", "", ["", '""'], ["A#", "0"]),
+        ("ab", "A#", [], ["", "."]),
+        ("ransom_note", "True", ["true", "True."], ["1", "False", "True or False"]),
+        ("rotate_matrix", "1 2\n3 4", ["1  2 \n 3 4"], ["1 2 3 4", "12\n34"]),
+        ("list_functions", "[1, 0]", ["[1,0]"], ["[true, false]", "[10]", "[0, 1]"]),
+        ("number_filtering", "['1.50', '-2']", ['["1.50", "-2"]', "[1.5, -2]"], ["['1.5', '2']"]),
+        ("codeio", '{"a": [], "b": 1}', ['{"b":1.0,"a":[]}'], ['{"a": {}, "b": 1}', '{"a": [], "b": "1"}']),
+        ("codeio", '"a b"', [], ['"a  b"']),
+        ("game_of_life", "[[0,1]]", ["[[0, 1]]"], ["[[0,1,1]]", "[[0,1],[1,1]]"]),
+        ("figlet_font", "ABCDEFGHIJK", ["abcdefghijk"], ["ABCDEFGHIJX"]),
+        ("polynomial_equations", "0.0, 1.5", ["1.50, 0"], ["0, 1.5, 7/2"]),
+    ],
+)
+def test_other_ways_to_write_an_answer(task, gold, rights, wrongs):
+    gold = old_gold(task, {"answer": gold, "metadata": {}})
+    assert [answer for answer in rights + wrongs if marks(answer, gold)["acc"]] == rights
+
+
+def test_countdown_takes_only_an_exact_result_of_the_four_operations(bubblewrap):
+    metadata = {"numbers": [5, 100, 1, 90, 80], "target": 500}
+    gold = old_gold("countdown", {"answer": None, "metadata": metadata})
+    assert [marks(f"5*100 + {rest}", gold)["acc"] for rest in ("1/90/80", "1//90*80")] == [0, 0]
+    gold = old_gold("countdown", {"answer": None, "metadata": {**metadata, "target": 510}})
+    assert marks("5/1*100 + -(80 - 90).", gold)["acc"] == 1
+
+
+# Their answer is one of a few classes, or a name, which the question holds.
+CHOICES = {
+    *("acre", "circuit_logic", "color_cube_rotation", "course_schedule", "isomorphic_strings", "mahjong_puzzle"),
+    *("needle_haystack", "ransom_note", "self_reference", "syllogism", "zebra_puzzles"),
+}
+SLOW_TO_MAKE = {"futoshiki", "knight_swap", "rush_hour", "sokoban", "zebra_puzzles"}
+# Their scorers skip words, which can be no second answer.
+SKIPS_WORDS = {"kakurasu", "knights_knaves", "rush_hour", "survo"}
+
+
+def essence(answer):
+    tokens = re.findall(r"-?\d+(?:\.\d+)?|[^\W\d]+|[#✅❌]", answer.lower().removesuffix(" days"))
+    return [float(token) if token[-1].isdigit() else token for token in tokens]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", OFFERED)
+def test_answers_that_need_no_reasoning_earn_nothing_and_harmless_rewritings_all(request, task):
+    if task in SANDBOXED:
+        request.getfixturevalue("bubblewrap")
+    size = 4 if task in SANDBOXED | SLOW_TO_MAKE else 30
+    rows = [row for _, row in Puzzles(f"reasoning_gym:{task}", GymOptions(size, seed=1)).training().rows]
+    rows = [row for row in rows if not GYM.gold_problem(row["ground_truth"], False)]
+    constants, copied = Counter(), 0
+    for row in rows:
+        gold, parts = row["ground_truth"], parts_of(row["prompt"])
+        entry = unpack(json.loads(gold)["entry"])
+        right = SOLVERS[task](entry["metadata"]) if task in SOLVERS else entry["answer"].strip()
+        if task in SANDBOXED:
+            parts = random.Random(0).sample(parts, 20)
+        paid = {answer for answer in {*CONSTANTS, *parts} if marks(answer, gold)["acc"]}
+        rights = new_clauses(entry["metadata"]) if task == "propositional_logic" else [right]
+        essences = list(map(essence, rights))
+        assert [answer for answer in paid if essence(answer) not in essences] == [], right
+        constants.update(paid.intersection(CONSTANTS))
+        copied += bool(paid.intersection(parts))
+
+        rewritings = [right, f"{right.removesuffix('.')}." if right else "", right.replace("\n", " \n")]
+        if re.fullmatch(r"\d+", right):
+            rewritings += [f"{right}.0", f"+{right}", f"{int(right):,}", f"${right}$"]
+        assert [answer for answer in rewritings if not marks(answer, gold)["acc"]] == []
+        hedges = [] if task in SKIPS_WORDS else [f"{right} or 7 plugh", f"{right}, 7"]
+        assert [answer for answer in hedges if marks(answer, gold)["acc"]] == []
+    assert max(constants.values(), default=0) <= 0.75 * len(rows)
+    assert task in CHOICES or copied <= 0.75 * len(rows)
 
 
 def test_every_scorer_that_evaluates_an_answer_is_sandboxed():

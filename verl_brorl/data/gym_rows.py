@@ -11,8 +11,8 @@ from typing import Any
 from verl_brorl.data.records import Record, Records
 from verl_brorl.errors import UsageError
 from verl_brorl.problem_identity import fingerprint
-from verl_brorl.rewards.gym.reward import gold_of
-from verl_brorl.rewards.gym.tasks import LAX, library, task_names
+from verl_brorl.rewards.gym.reward import GYM, gold_of
+from verl_brorl.rewards.gym.tasks import LAX, UNSAID, library, task_names
 
 PREFIX = "reasoning_gym:"
 MAX_SIZE = 10_000_000
@@ -34,7 +34,7 @@ class Puzzles:
         if not options.size or options.size > MAX_SIZE:
             raise UsageError(f"give the number of puzzles of each task with --size, from 1 to {MAX_SIZE:,}")
         self._options, self._size, self._notes = options, options.size, []
-        self._trained: set[int] = set()
+        self._trained: set[str] = set()
         self.tasks = list(dict.fromkeys(filter(None, source.removeprefix(PREFIX).replace(" ", "").lower().split(","))))
         if self.tasks == ["all"]:
             self.tasks = [task for task in task_names() if options.keep_lax or task not in LAX]
@@ -71,7 +71,8 @@ class Puzzles:
                     place, row = next(drawn, ("", {}))
                     if not row:
                         raise UsageError(f"{task} has too few different puzzles. Lower --size or --val-size")
-                    if (key := fingerprint(row["prompt"])) not in self._trained:
+                    key = fingerprint(row["prompt"])
+                    if key not in self._trained and not GYM.gold_problem(row["ground_truth"], False):
                         self._trained.add(key)
                         wanted -= 1
                         yield place, row
@@ -94,5 +95,6 @@ class Puzzles:
             except Exception as error:  # a generator gives up in its own way
                 raise UsageError(f"{task} made no puzzle {index}: {error!r}. Try another --seed or config") from error
             gold = gold_of(task, self._options.configs.get(task, {}), entry)
-            row = {"prompt": entry["question"], "ground_truth": gold, "data_source": f"reasoning_gym/{task}"}
+            question = f"{entry['question']}\n{UNSAID[task]}" if task in UNSAID else entry["question"]
+            row = {"prompt": question, "ground_truth": gold, "data_source": f"reasoning_gym/{task}"}
             yield f"{task} {index}", row

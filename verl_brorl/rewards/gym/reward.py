@@ -1,4 +1,4 @@
-"""A puzzle's answer gets the score of the library's own scorer. It is right only at full marks.
+"""A puzzle's answer gets the score of the library's own scorer, as we correct it. It is right only at full marks.
 
 The gold is JSON: the `gym_task`, its `config`, and the library's `entry` without the question.
 """
@@ -6,10 +6,13 @@ The gold is JSON: the `gym_task`, its `config`, and the library's `entry` withou
 import ast
 import json
 import re
+from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 from verl_brorl.rewards.golds import only_gold
-from verl_brorl.rewards.gym.tasks import ARITHMETIC, EVALUATED, SANDBOXED, library, scorer_of
+from verl_brorl.rewards.gym.logic import follows, is_conclusion, premises_problem
+from verl_brorl.rewards.gym.tasks import ALSO_REQUIRED, ARITHMETIC, EVALUATED, SANDBOXED, library, scorer_of
 from verl_brorl.rewards.sandbox.inside.values import pack, unpack
 from verl_brorl.rewards.sandbox.jobs import require_sandbox, run_job
 from verl_brorl.rewards.sandbox.script import Toolkit
@@ -21,6 +24,9 @@ MAX_ANSWER_CHARS = 50_000
 _START = '{"gym_task": '
 _FUNCTIONS = "a?(?:sin|cos|tan|cot|sec|csc)h?|exp|log|ln|sqrt|pi|Abs|Rational"
 _FORMULA = re.compile(rf"(?:[\d\s+\-*/^(),]|\.(?![A-Za-z\s])|(?:{_FUNCTIONS}|[a-zCEX])\b)*+")
+_NUMBER = re.compile(r"([+-]?(?:(?:[1-9]\d{0,2}(?:,\d{3})++|\d++)(?:\.\d++)?|\.\d++))\s*+(.*)", re.ASCII)
+_MARKUP = re.compile(r"\$(.+)\$|\\\((.+)\\\)|\\boxed\{(.+)\}|\*\*(.+)\*\*")
+_DEGREES = ("°", "degrees", r"^\circ", r"^{\circ}")
 # The library imports every task's packages. The sandboxed scorers need none of those that draw or solve.
 _TOOLKIT = Toolkit(
     ("reasoning_gym", "numpy", "sympy", "mpmath", "yaml", "pytz", "dateutil", "six", "tabulate", "zss"),
@@ -40,10 +46,18 @@ def score(task, config, entry, answer):
 
 def gold_of(task: str, config: dict[str, Any], entry: dict[str, Any]) -> str:
     kept = {
-        "answer": entry["answer"],
+        "answer": _right_answer(task, entry),
         "metadata": {name: _packable(value) for name, value in entry["metadata"].items()},
     }
     return json.dumps({"gym_task": task, "config": config, "entry": pack(kept)})
+
+
+def _right_answer(task: str, entry: dict[str, Any]) -> str | None:
+    if task == "syllogism":
+        return "Yes" if follows(entry["metadata"]) else "No"
+    if task == "base_conversion":
+        return entry["answer"] or "0"  # the library writes it with no digits
+    return entry["answer"]
 
 
 def _packable(value: Any) -> Any:
@@ -59,10 +73,57 @@ def _score(response: str, ground_truth: Any, extra_info: Any, options: RewardOpt
     task, entry = gold["gym_task"], unpack(gold["entry"])
     _, opened, rest = after_thinking(response).rpartition("<answer>")
     answer, closed, _ = rest.partition("</answer>")
-    if not (opened and closed and (answer := answer.strip())) or len(answer) > MAX_ANSWER_CHARS:
-        return result(0.0, 0.0, timed_out=bool(opened and closed and answer))
-    if task == "complex_arithmetic" and "nan" in answer.lower():  # its scorer takes NaN for a distance of 0
+    if not (opened and closed) or len(answer := answer.strip()) > MAX_ANSWER_CHARS:
+        return result(0.0, 0.0, timed_out=bool(opened and closed))
+    entry["answer"] = _right_answer(task, entry)  # older golds hold the library's
+    if entry["answer"] == "":  # as when a program of `ab` leaves nothing
+        return _marks(answer in ("", '""'))
+    if not (answer := _tidied(task, answer, entry["answer"] or "")):
         return result(0.0, 0.0)
+    if task == "propositional_logic":
+        return _marks(is_conclusion(answer, entry["metadata"]))
+    marks = _library_marks(gold, entry, answer, options)
+    if marks["acc"] and task in ALSO_REQUIRED and not ALSO_REQUIRED[task](answer, entry):
+        return result(0.0, 0.0)
+    return marks
+
+
+def _tidied(task: str, answer: str, right: str) -> str:
+    """The right answer as the library writes it, if this is a harmless rewriting of it. Most scorers compare text."""
+    if answer == right:
+        return answer
+    answer = answer.replace("\N{MINUS SIGN}", "-")
+    if not right.endswith("."):
+        answer = answer.removesuffix(".").rstrip()
+    if wanted := _NUMBER.fullmatch(right):
+        bare = answer
+        for _ in range(2):  # as in $\boxed{48}$
+            bare = markup[markup.lastindex or 0].strip() if (markup := _MARKUP.fullmatch(bare)) else bare
+        is_angle = task == "simple_geometry" or wanted[2] == "°"
+        units = ("", *_DEGREES) if is_angle else ("", "days") if wanted[2] == "days" else ("",)
+        if (given := _NUMBER.fullmatch(bare)) and given[2] in units and wanted[2] in units:
+            same = Decimal(given[1].replace(",", "")) == Decimal(wanted[1].replace(",", ""))
+            return right if same else answer
+    if right.lower() in ("yes", "no", "true", "false") and answer.lower() == right.lower():
+        return right
+    return right if _content(task, answer) == _content(task, right) else answer
+
+
+def _content(task: str, text: str) -> Any:
+    """The text without its spacing. Numbers in JSON are tuples, as True would equal 1."""
+    if text.startswith(("[", "{")):
+        plain = re.sub("['\"]", "", text) if task == "number_filtering" else text
+        with suppress(ValueError, ArithmeticError, RecursionError):
+            return json.loads(plain, parse_int=lambda n: (Decimal(n),), parse_float=lambda n: (Decimal(n),))
+    if task == "codeio":  # spaces within its strings count
+        return text
+    return tuple(words for line in text.splitlines() if (words := re.findall(r"[^\s,]+|,", line)))
+
+
+def _library_marks(
+    gold: dict[str, Any], entry: dict[str, Any], answer: str, options: RewardOptions
+) -> dict[str, float]:
+    task = gold["gym_task"]
     if task not in SANDBOXED:
         scorer = scorer_of(task, gold["config"])
         try:
@@ -94,9 +155,19 @@ def _is_code(task: str, answer: str) -> bool:
     return False
 
 
+def _task_of(ground_truth: Any) -> str:
+    return only_gold(ground_truth)[len(_START) + 1 :].partition('"')[0]
+
+
+def _gold_problem(ground_truth: Any, thorough: bool) -> str | None:
+    if _task_of(ground_truth) != "propositional_logic":
+        return None
+    return premises_problem(unpack(json.loads(only_gold(ground_truth))["entry"])["metadata"])
+
+
 def _require_tools(ground_truth: Any, options: RewardOptions) -> None:
     library()
-    if only_gold(ground_truth)[len(_START) + 1 :].partition('"')[0] in SANDBOXED:
+    if _task_of(ground_truth) in SANDBOXED:
         require_sandbox(_TOOLKIT, options)
 
 
@@ -104,7 +175,7 @@ GYM = RewardSpec(
     "reasoning_gym",
     (),
     _score,
-    gold_problem=lambda gold, thorough: None,
+    gold_problem=_gold_problem,
     instruction=lambda prompt, _: "" if ASK_FOR_TAGS in prompt else ASK_FOR_TAGS,
     claims=lambda gold: isinstance(text := only_gold(gold), str) and text.startswith(_START),
     require_tools=_require_tools,

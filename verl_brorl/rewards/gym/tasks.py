@@ -1,7 +1,12 @@
 """Reasoning Gym's tasks, and what is known of their scorers in version 0.1.25."""
 
+import ast
 import json
+import operator
+import re
 import threading
+from collections.abc import Callable
+from fractions import Fraction
 from types import ModuleType
 from typing import Any
 
@@ -15,7 +20,7 @@ ARITHMETIC = frozenset({"countdown", "puzzle24"})
 ALGEBRA = frozenset({"intermediate_integration", "polynomial_multiplication", "simple_integration"})
 SANDBOXED = EVALUATED | ARITHMETIC | ALGEBRA
 
-# The wrong answers for which a scorer gives full marks.
+# The wrong answers, or those that take no thought, for which a scorer gives full marks.
 LAX = {
     "coin_flip": "0, or any first digits of the answer",
     "decimal_arithmetic": "a number that is right to 3 of the 12 digits asked for",
@@ -26,6 +31,68 @@ LAX = {
     "pool_matrix": "numbers that are each off by 1%",
     "puzzle24": "any four numbers that make 24",
     "spell_backward": "the word with more letters after it",
+    "string_insertion": "the question's own string, in 19 of 20 puzzles",
+}
+# What we add to a question, since the verdict depends on it.
+UNSAID = {
+    "propositional_logic": "Give one short conclusion that follows from the premises together, but from none alone. "
+    "Do not merely repeat, join or weaken them.",
+    "syllogism": "Assume that each of these groups has at least one member.",
+}
+
+_OPERATORS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+}
+
+
+def _exactly(node: ast.expr) -> Fraction:
+    match node:
+        case ast.Constant(int(number)):
+            return Fraction(number)
+        case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, operand):
+            return _exactly(operand) * (-1 if isinstance(sign, ast.USub) else 1)
+        case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
+            return _OPERATORS[type(sign)](_exactly(left), _exactly(right))
+    raise ValueError("not the four operations on whole numbers")
+
+
+def _hits_target(answer: str, entry: dict[str, Any]) -> bool:
+    try:
+        return _exactly(ast.parse(answer, mode="eval").body) == entry["metadata"]["target"]
+    except (SyntaxError, ValueError, ZeroDivisionError, RecursionError):
+        return False
+
+
+def _is_gold(answer: str, entry: dict[str, Any]) -> bool:
+    return answer == entry["answer"]
+
+
+def _has_form(pattern: str) -> Callable[[str, dict[str, Any]], bool]:
+    return lambda answer, entry: bool(re.fullmatch(pattern, answer, re.IGNORECASE))
+
+
+def _has_as_many(item: str) -> Callable[[str, dict[str, Any]], bool]:
+    return lambda answer, entry: len(re.findall(item, answer)) == len(re.findall(item, entry["answer"]))
+
+
+# What full marks also require. Most of these scorers skip whatever they do not expect, such as a second answer.
+ALSO_REQUIRED = {
+    "advanced_geometry": _has_as_many(r"[\d.]+"),
+    "codeio": _is_gold,  # it takes {} for [], and "1" for 1
+    "complex_arithmetic": lambda answer, entry: "nan" not in answer.lower(),  # it takes NaN for a distance of 0
+    "countdown": _hits_target,  # it pays a near miss, and `//`, which gets rid of any two numbers
+    "figlet_font": lambda answer, entry: answer.replace(" ", "").lower() == entry["answer"].lower(),
+    "fraction_simplification": _has_as_many(r"\d+"),
+    "game_of_life": _is_gold,
+    "letter_jumble": _has_as_many(r"\S+"),
+    "polynomial_equations": _has_as_many(r"[^,]+"),
+    "quantum_lock": _has_form(r"[ABC\W]+"),  # it finds buttons in any prose
+    "sokoban": _has_form(r"[LRUD\W]+"),
+    "time_intervals": _has_form(r"\d+(?: days?)?|(?:\d+ days, *)?\d+:\d+(?::\d+(?:\.\d{3})?)?"),
+    "word_sorting": _has_as_many(r"[^,]+"),
 }
 
 
