@@ -11,8 +11,7 @@ from stand_ins import realistic_length
 from verl.utils import tensordict_utils as tu
 from verl.workers.engine.utils import prepare_micro_batches
 
-from verl_brorl.training.micro_batches import LOSS_IGNORES_CUT, FsdpPacking
-from verl_brorl.training.slicing import Slicer, options_of
+from verl_brorl.training.ranks.micro_batches import LOSS_IS_ROW_ADDITIVE, FsdpPacking, Slicer, options_of
 
 PROMPT_LENGTH, TOKEN_LIMIT = 100, 32_768
 
@@ -32,7 +31,7 @@ def rank_batch(rows, seed):
         for name, sizes in fields.items()
     }
     return tu.get_tensordict(
-        columns, {"use_dynamic_bsz": True, "max_token_len_per_gpu": TOKEN_LIMIT, LOSS_IGNORES_CUT: True}
+        columns, {"use_dynamic_bsz": True, "max_token_len_per_gpu": TOKEN_LIMIT, LOSS_IS_ROW_ADDITIVE: True}
     )
 
 

@@ -10,7 +10,7 @@ from statistics import fmean
 import numpy as np
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 
-from verl_brorl.rollout.demand import KeepRate, needed_prefix
+from verl_brorl.methods.prorl import KeepRate, needed_prefix
 
 WANTED, KEPT_SHARE, GROUPS_AT_ONCE = 128, 0.62, 32
 

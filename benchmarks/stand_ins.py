@@ -13,8 +13,8 @@ from verl.utils import tensordict_utils as tu
 from verl.workers.engine_workers import ActorRolloutRefWorker
 from verl.workers.rollout.replica import TokenOutput
 
-from verl_brorl.batch_serving import ServesBatches
-from verl_brorl.training.model_worker import ModelWorker
+from verl_brorl.rollout.servers.batching import ServesBatches
+from verl_brorl.training.ranks.workers import ModelWorker
 
 RESPONSE_LIMIT, RANKS = 16_384, 8
 

@@ -1,7 +1,7 @@
 """Simulates a step's rollouts and its wall time on GPUs, with the plugin's own plan and real pass rates and lengths.
 
 Each file is JSON Lines, as BoInf (github.com/jkomiyama/BoInf-code-publish) publishes them: a problem's `gold_answer`,
-and `all_answers` as pairs of an answer and its tokens. docs/performance.md gives the assumptions and the results.
+and `all_answers` as pairs of an answer and its tokens. benchmarks/README.md gives the assumptions and the results.
 """
 
 import argparse
@@ -13,10 +13,10 @@ from itertools import count
 from pathlib import Path
 from statistics import fmean
 
-from verl_brorl.rollout.groups import GroupBook
-from verl_brorl.rollout.jobs import News
+from verl_brorl.config.settings import GrowSettings, Settings
+from verl_brorl.rollout.groups import GroupTracker
+from verl_brorl.rollout.jobs import WorkerReport
 from verl_brorl.rows import Outcome, Row
-from verl_brorl.settings import GrowSettings, Settings
 
 PROMPTS, TRAIN_ROWS = 512, 4
 SLOTS_A_GPU = 256
@@ -32,7 +32,7 @@ class Cluster:
     def __init__(self, gpus, problems, n, grow, prompts=PROMPTS):
         self.prompts = prompts
         self.gpus, self.problems, self.rng, self.uids = gpus, problems, random.Random(0), count()
-        self.book = GroupBook(Settings(grow=grow), n, 1, self._submit)
+        self.tracker = GroupTracker(Settings(grow=grow), n, 1, self._submit)
         self.seconds, self.iteration, self.cached = 0.0, 0, 0
         self.waiting, self.running, self.ended, self.started_in = deque(), [], [], {}
 
@@ -42,7 +42,7 @@ class Cluster:
             for samples in self.rng.choices(self.problems, k=self.prompts)
         ]
         self.started_in |= {prompt["uid"]: step for prompt in prompts}
-        self.book.open(prompts)
+        self.tracker.open(prompts)
 
     def _submit(self, jobs):
         for job in jobs:
@@ -63,16 +63,18 @@ class Cluster:
         self.cached += rollouts * tokens - row.response_len
         outcome.rows.append(row)
         if len(outcome.rows) == len(job.rollouts):
-            self.book.record(News([(job.uid, outcome)], 0), self.ended.extend)
+            self.tracker.record(WorkerReport([(job.uid, outcome)], 0), self.ended.extend)
 
     def take_batch(self, step):
         """As verl does: the oldest groups that have ended, once there are enough and none is overdue."""
-        overdue = [self.book.groups[uid] for uid, start in self.started_in.items() if step - start + 1 >= OLDEST_STEPS]
+        overdue = [
+            self.tracker.groups[uid] for uid, start in self.started_in.items() if step - start + 1 >= OLDEST_STEPS
+        ]
         while len(self.ended) < self.prompts or not all(group.done for group in overdue):
             self.end_one_rollout()
         self.ended.sort(key=lambda group: self.started_in[group.uid])
         batch, self.ended = self.ended[: self.prompts], self.ended[self.prompts :]
-        ages = [step - self.started_in.pop(self.book.groups.pop(group.uid).uid) for group in batch]
+        ages = [step - self.started_in.pop(self.tracker.groups.pop(group.uid).uid) for group in batch]
         return batch, max(ages)
 
 
@@ -94,7 +96,7 @@ def simulate(problems, gpus, n, grow, is_async, steps):
         cluster.seconds = cluster.cached / PREFILL_TOKENS_A_S / gpus
         cluster.open(step)
         batch, age = cluster.take_batch(step)
-        cluster.book.plan.observe(batch)
+        cluster.tracker.plan.observe(batch)
         training = SWITCH_S + sum(_trained_tokens(group, grow) for group in batch) / TRAINED_TOKENS_A_S / gpus
         mixed = fmean(len({row.correct for row in group.outcome.rows}) == 2 for group in batch)
         figures.append((cluster.seconds, cluster.seconds + training, 100 * mixed, age))
@@ -106,7 +108,7 @@ def spent(problems, grow, prompts):
     cluster, extras = Cluster(8, problems, 8, grow, prompts), {}
     for step in range(max(100, 10_000 // prompts)):
         cluster.open(step)
-        metrics = cluster.book.plan.observe(cluster.take_batch(step)[0])
+        metrics = cluster.tracker.plan.observe(cluster.take_batch(step)[0])
         if 16 < metrics["brorl/grow/cap"] < grow.max_n:
             extras[step] = metrics["brorl/grow/extra_share"]
     return [fmean(extra for step, extra in extras.items() if step >= first) for first in (0, 10)]

@@ -1,5 +1,5 @@
 # Overlay: run on a machine without a GPU. It needs VERL_PLATFORM=cpu, and changes no hyper-parameter.
-# Alone it runs stock verl. See docs/cpu.md.
+# Alone it runs stock verl. See docs/install.md.
 actor_rollout_ref:
   model:
     external_lib: verl_brorl.cpu.engine  # registers the engine, and starts gloo in the training workers
@@ -25,13 +25,13 @@ actor_rollout_ref:
       num_workers: 1                     # each process costs seconds to start and about 0.5 GB
     checkpoint_engine:                   # carries weights to the separate servers of separate_async
       backend: cpu
-      custom_backend_module: verl_brorl.cpu.weight_transfer
+      custom_backend_module: verl_brorl.cpu.replica
 
 critic:                                  # only an estimator such as gae starts one
   strategy: fsdp2
   ppo_infer_max_token_len_per_gpu: ${actor_rollout_ref.actor.ppo_max_token_len_per_gpu}  # verl trains under it too
   model:
-    _target_: verl_brorl.cpu.critic.CriticModelConfig  # registers the critic's engine in the training workers
+    _target_: verl_brorl.cpu.engine.CriticModelConfig  # registers the critic's engine in the training workers
     use_remove_padding: false
     enable_gradient_checkpointing: false
   fsdp:

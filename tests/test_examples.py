@@ -14,7 +14,7 @@ from verl.trainer.ppo.utils import need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 
 from support.manual import ROOT
-from verl_brorl.refusals import check_launch
+from verl_brorl.config.refusals import check_launch
 from verl_brorl.rehearsal.estimate import CARD, GIB, estimate
 from verl_brorl.rehearsal.real_model import ModelSizes
 
@@ -231,7 +231,7 @@ def test_each_example_fits_by_the_estimate_that_the_manual_gives(example, script
     assert max(needs.training, needs.generation) <= 0.9 * CARD
     columns = (needs.training, needs.generation, needs.host, needs.checkpoint)
     row = " | ".join([f"`{script}`", *(f"{size / GIB:.0f}" for size in columns)])
-    assert f"| {row} |" in (ROOT / "docs/examples.md").read_text().splitlines()
+    assert f"| {row} |" in (ROOT / "benchmarks/README.md").read_text().splitlines()
 
 
 @pytest.mark.costly

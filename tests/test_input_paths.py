@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants
 
 from support import tiny
-from verl_brorl.refusals import Preflight
+from verl_brorl.config.preflight import Preflight
 
 MODEL = "actor_rollout_ref.model.path"
 

@@ -1,6 +1,6 @@
 import pytest
 
-from verl_brorl.launch_summary import summary_of
+from verl_brorl.config.preflight import summary_of
 
 
 def launch_summary(config, recipe):

@@ -8,9 +8,9 @@ import pytest
 from omegaconf import OmegaConf
 
 from support.manual import PAGES, ROOT, undocumented_metrics
-from verl_brorl.config import dotted_keys
-from verl_brorl.refusals import check_launch
-from verl_brorl.settings import Settings
+from verl_brorl.config.derived import dotted_keys
+from verl_brorl.config.refusals import check_launch
+from verl_brorl.config.settings import Settings
 
 # In place of the manual's <your flags>: the least that stock verl needs to run GRPO.
 USERS_OWN = (

@@ -93,14 +93,14 @@ def test_training_gives_verls_rows_the_ids_of_the_file(name):
     from omegaconf import OmegaConf
     from verl.utils.dataset.rl_dataset import RLHFDataset
 
-    from verl_brorl.rollout.groups import GroupBook
-    from verl_brorl.settings import Settings
+    from verl_brorl.config.settings import Settings
+    from verl_brorl.rollout.groups import GroupTracker
 
     config = {"filter_overlong_prompts": False, "image_key": "my_images" if name == "image_key" else "images"}
     dataset = RLHFDataset(save(DISTINCT[name]), None, OmegaConf.create(config), processor=object())
-    book = GroupBook(Settings(), 1, 1, lambda jobs: None)
-    book.open(dataset[n] | {"uid": str(n), "global_steps": 1} for n in range(len(dataset)))
-    assert [group.problem for group in book.groups.values()] == [problem_id(r["prompt"], r) for r in DISTINCT[name]]
+    tracker = GroupTracker(Settings(), 1, 1, lambda jobs: None)
+    tracker.open(dataset[n] | {"uid": str(n), "global_steps": 1} for n in range(len(dataset)))
+    assert [group.problem for group in tracker.groups.values()] == [problem_id(r["prompt"], r) for r in DISTINCT[name]]
 
 
 def test_pass_rates_and_traces_go_to_the_problem_that_was_evaluated():
@@ -148,3 +148,17 @@ def test_a_log_that_began_under_an_earlier_release_reads_under_todays_ids():
         log.record_validation(step, [ProblemCount("sums", "sum", 4, 4)], prompt_hashes=hashes)
     assert read_history("run").validations[0] == [ProblemCount("sums", "sum", 4, 2), earlier[2]]
     assert log.path.read_text().count("prompt_hashes") == 1
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        str,
+        lambda n: [str(n)],
+        lambda n: [{"task": n}],
+        lambda n: {"task": n},
+        lambda n: [{"role": "user", "content": n}],
+    ],
+)
+def test_a_prompt_that_is_no_chat_has_an_identity_too(form):
+    assert problem_id(form(12)) == problem_id(form(12)) != problem_id(form(21))

@@ -10,9 +10,9 @@ from omegaconf import OmegaConf
 from verl.trainer.ppo.utils import need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 
+from verl_brorl.config.refusals import check_launch
+from verl_brorl.config.settings import Settings
 from verl_brorl.cpu import preflight
-from verl_brorl.refusals import check_launch
-from verl_brorl.settings import Settings
 
 ROOT = Path(__file__).parents[1]
 RECIPES = sorted(file.stem for file in (ROOT / "recipes").glob("*.yaml"))

@@ -4,13 +4,14 @@ import pytest
 import torch
 from verl.trainer.ppo.core_algos import get_adv_estimator_fn
 
+from verl_brorl.config.preflight import Preflight
+from verl_brorl.config.refusals import check_launch
+from verl_brorl.config.settings import ExpertSettings
 from verl_brorl.cpu import preflight
 from verl_brorl.errors import UsageError
 from verl_brorl.methods import ESTIMATORS, PLANS, AdaptivePlan, GroupPlan
-from verl_brorl.refusals import Preflight, check_launch
-from verl_brorl.settings import ExpertSettings
-from verl_brorl.training.row_advantages import advantages_of
-from verl_brorl.training.store import TrainRow
+from verl_brorl.rows import TrainRow
+from verl_brorl.training.driver.update import advantages_of
 
 ACTOR, ROLLOUT, MODEL = (f"actor_rollout_ref.{part}" for part in ("actor", "rollout", "model"))
 STOCK_MANAGER = f"{ROLLOUT}.agent.agent_loop_manager_class=null"
@@ -82,6 +83,10 @@ HALF = "brorl.train_fraction=0.5"
         ("grpo", f"brorl.grow.train_rows=4 {ROLLOUT}.n=1", "brorl.grow.train_rows Raise"),
         ("brorl", "brorl.modules=[no_such_module]", "brorl.modules no_such_module PYTHONPATH"),
         ("brorl", "trainer.v1.sampler.custom_sampler.path=x.py", "custom_sampler"),
+        ("brorl", "reward.custom_reward_function.path=pkg://verl_brorl/rewards", "Write pkg://verl_brorl.rewards."),
+        ("brorl", "brorl.rollout.retries=true", "brorl.rollout.retries type"),
+        ("brorl", "brorl.length_term.eta_min=2", "brorl.length_term.eta_max eta_min"),
+        ("brorl", "brorl.right_at=inf", "brorl.right_at finite"),
         ("brorl", "reward.custom_reward_function.path=/no/such.py", "reward.custom_reward_function"),
     ],
 )

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import verl
 
+from verl_brorl.config.spelling import misspellings
 from verl_brorl.local_ray import MAIN_PPO
-from verl_brorl.spelling import misspellings
 
 CONFIGS = Path(verl.__file__).parent / "trainer/config"
 ACTOR = "actor_rollout_ref.actor"

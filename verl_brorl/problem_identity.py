@@ -34,14 +34,14 @@ Chat = Iterable[Mapping[str, Any]]
 
 def problem_id(messages: Chat, row: Mapping[str, Any] | None = None) -> str:
     """Equal for rows that ask the same, under the same system message, of the same media and tools."""
-    messages = list(messages)
+    messages = _as_messages(messages)
     system = _text(message for message in messages if message["role"] == "system")
     return _id(messages, row or {}, {"system": system})
 
 
 def question_id(messages: Chat, row: Mapping[str, Any] | None = None) -> str:
     """Leaves out the system message, for finding what would leak from training into validation."""
-    return _id(list(messages), row or {}, {})
+    return _id(_as_messages(messages), row or {}, {})
 
 
 def prompt_hash(messages: Chat) -> str:
@@ -65,6 +65,14 @@ def has_media(message: Mapping[str, Any]) -> bool:
     return any(map(_kind, _parts(message)))
 
 
+def _as_messages(prompt: Any) -> list[Mapping[str, Any]]:
+    """A dataset class of the user's may give its own agent loop anything."""
+    return [
+        each if isinstance(each, Mapping) and "role" in each else {"role": "user", "content": str(each)}
+        for each in ([prompt] if isinstance(prompt, str | Mapping) else prompt)
+    ]
+
+
 def _id(messages: list[Mapping[str, Any]], row: Mapping[str, Any], others: dict[str, Any]) -> str:
     text = _text(message for message in messages if message["role"] != "system")
     for kind in _MEDIA:
@@ -82,7 +90,7 @@ def _id(messages: list[Mapping[str, Any]], row: Mapping[str, Any], others: dict[
 
 def _parts(message: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     content = message.get("content")
-    parts = [content] if content is None or isinstance(content, str) else content
+    parts = content if isinstance(content, Iterable) and not isinstance(content, str | Mapping) else [content]
     return [part if isinstance(part, Mapping) else {"text": part} for part in parts]
 
 

@@ -155,7 +155,7 @@ class StepReport:
     generated_tokens: int
 
 
-class Sampler(Protocol):
+class GroupSampler(Protocol):
     """What the trainer gets from the rollout manager, in place of verl's replay buffer."""
 
     validated: dict[str, Group]  # by uid; the trainer empties it
@@ -182,3 +182,20 @@ def ragged(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     # Reads are jagged either way.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         return torch.nested.nested_tensor(list(tensors))
+
+
+@dataclass(slots=True)
+class TrainRow(Row):
+    """A row, with what the driver works out about it."""
+
+    reward: float = 0.0  # the score, less any KL penalty
+    advantage: float = 0.0
+    policy_tokens: int = 0  # those in its response_mask, after rejection sampling
+    share_weight: float = 1.0  # from brorl.expert.share
+    group_weight: float = 1.0  # its group's first round over the whole group, or 0 if that is not trained on
+    sampling_weight: float = 1.0  # 1 / its chance of being trained on, or 0 if it was not drawn
+    token_denominator: float = 0.0  # of its mini-batch's token-mean
+
+    @property
+    def weight(self) -> float:
+        return self.share_weight * self.group_weight * self.sampling_weight

@@ -29,7 +29,9 @@ class TraceDataset(MultiTurnSFTDataset):
     """
 
     def __init__(self, parquet_files: Any, tokenizer: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-        super().__init__(parquet_files, tokenizer, config, *args, **kwargs)
+        # verl ends by rendering two user turns in a row. Gemma's template refuses that, and we do not use the result.
+        with suppress(TemplateError):
+            super().__init__(parquet_files, tokenizer, config, *args, **kwargs)
         settings = config or {}
         tools = load_all_tools(**{key: settings.get(key) for key in ("tool_config_path", "function_tool_path")})
         self._schemas = [tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True) for tool in tools]
@@ -53,11 +55,6 @@ class TraceDataset(MultiTurnSFTDataset):
             )
             for thinks in {self._thinks(item) for item in range(len(self))}
         }
-
-    def _read_files_and_process(self) -> None:
-        # verl ends by rendering two user turns in a row. Gemma's template refuses that, and we do not use the result.
-        with suppress(TemplateError):
-            super()._read_files_and_process()
 
     def _thinks(self, item: int) -> bool | None:
         """None if it is not set: an empty cell is pandas' NA, and verl's default is the text "none"."""

@@ -17,16 +17,15 @@ from omegaconf import OmegaConf
 from benchmarks.study.arms import MINI_BATCHES
 from benchmarks.study.sampling import sample
 from benchmarks.study.task import POOL, joined
-from verl_brorl.config import estimator_of, expert_loss_name, filter_metric
+from verl_brorl.config.derived import estimator_of, expert_loss_name, filter_metric
+from verl_brorl.config.refusals import check_settings
 from verl_brorl.core.losses import estimated_teacher_log_prob
 from verl_brorl.methods import EXPERT_LOSSES, ExpertTokens
-from verl_brorl.refusals import check_settings
 from verl_brorl.rollout.group_metrics import is_informative
-from verl_brorl.rollout.groups import GroupBook
-from verl_brorl.rollout.jobs import News
-from verl_brorl.rows import Outcome
-from verl_brorl.training.store import TrainRow
-from verl_brorl.training.update import Update
+from verl_brorl.rollout.groups import GroupTracker
+from verl_brorl.rollout.jobs import WorkerReport
+from verl_brorl.rows import Outcome, TrainRow
+from verl_brorl.training.driver.update import Update
 
 SUPERVISED_BATCH, SUPERVISED_RATE = 32, 1e-3
 
@@ -66,7 +65,7 @@ class Loop:
         decay = self._actor.optim.weight_decay
         self._optimizer = torch.optim.AdamW(model.parameters(), rate, weight_decay=decay, fused=True)
         self._jobs, self._uids = [], map(str, count())
-        self._book = GroupBook(self._settings, arm.n, 1, self._jobs.extend)
+        self._book = GroupTracker(self._settings, arm.n, 1, self._jobs.extend)
 
     @property
     def cost(self):
@@ -114,7 +113,7 @@ class Loop:
             counts = [len(job.rollouts) - job.expert_places for job in jobs]
             found = sample(self.model, self.task, [job.prompt["problem"] for job in jobs], counts, self.rng)
             outcomes = [(job.uid, self._outcome(job, responses)) for job, responses in zip(jobs, found, strict=True)]
-            self._book.record(News(outcomes, sum(counts)), lambda ended: None)
+            self._book.record(WorkerReport(outcomes, sum(counts)), lambda ended: None)
         return [self._book.groups.pop(uid) for uid in list(self._book.groups)]
 
     def _outcome(self, job, responses):

@@ -20,7 +20,7 @@ from verl.workers.rollout.router import GlobalRequestLoadBalancer
 from verl.workers.rollout.sglang_rollout.async_sglang_server import SGLangHttpServer
 
 from support.handles import Handle
-from verl_brorl.rollout.client import RolloutState, current_rollout, reliable_client
+from verl_brorl.rollout.servers.client import RolloutState, current_rollout, reliable_client
 
 ROLLOUTS, TOKENS = 6, 100
 

@@ -17,9 +17,9 @@ from verl.workers.rollout.router import GlobalRequestLoadBalancer
 
 from support.engines import VLLM
 from support.handles import Handle
-from verl_brorl.batch_serving import ServesBatches
 from verl_brorl.cpu.server import CpuServer
-from verl_brorl.rollout.client import RolloutState, current_rollout, reliable_client
+from verl_brorl.rollout.servers.batching import ServesBatches
+from verl_brorl.rollout.servers.client import RolloutState, current_rollout, reliable_client
 
 PROMPT, LONG, SECONDS_A_TOKEN = [1, 2, 3, 4], 200, 0.05
 

@@ -9,10 +9,10 @@ import torch
 from omegaconf import OmegaConf
 from verl.trainer.ppo.core_algos import get_adv_estimator_fn
 
+from verl_brorl.config.settings import ExpertSettings
 from verl_brorl.errors import UsageError
-from verl_brorl.settings import ExpertSettings
-from verl_brorl.training.row_advantages import advantages_of
-from verl_brorl.training.store import TrainRow
+from verl_brorl.rows import TrainRow
+from verl_brorl.training.driver.update import advantages_of
 
 
 def in_the_plugin(name, groups, right_at=1, **options):

@@ -9,15 +9,13 @@ import numpy as np
 import pytest
 from omegaconf import OmegaConf
 
-from verl_brorl.methods import ESTIMATORS, AdaptivePlan
+from verl_brorl.config.settings import ExpertSettings, GrowSettings, Settings
+from verl_brorl.methods import ESTIMATORS, AdaptivePlan, minibatches
 from verl_brorl.rollout import group_metrics
-from verl_brorl.rollout.groups import GroupBook
-from verl_brorl.rollout.jobs import News
-from verl_brorl.rows import TRAIN, Group, Outcome
-from verl_brorl.settings import ExpertSettings, GrowSettings, Settings
-from verl_brorl.training import whole_groups
-from verl_brorl.training.row_advantages import advantages_of
-from verl_brorl.training.store import TrainRow
+from verl_brorl.rollout.groups import GroupTracker
+from verl_brorl.rollout.jobs import WorkerReport
+from verl_brorl.rows import TRAIN, Group, Outcome, TrainRow
+from verl_brorl.training.driver.update import advantages_of
 
 UNSOLVED = ExpertSettings(key="target", when="unsolved")
 
@@ -31,14 +29,14 @@ class Run:
 
     def __init__(self, n=8, cap=None, expert=None, **grow):
         self.jobs, settings = [], Settings(grow=GrowSettings(**grow), expert=expert or ExpertSettings())
-        self.book = GroupBook(settings, n, 1, self.jobs.extend)
-        self.plan = self.book.plan
+        self.tracker = GroupTracker(settings, n, 1, self.jobs.extend)
+        self.plan = self.tracker.plan
         if cap:
             self.plan.load_state_dict({"cap": cap})
 
     def open(self, *policies, trace="t"):
         prompt = {"raw_prompt": [], "global_steps": 1, "target": trace}
-        self.book.open(prompt | {"uid": str(uid), "policy": policy} for uid, policy in enumerate(policies))
+        self.tracker.open(prompt | {"uid": str(uid), "policy": policy} for uid, policy in enumerate(policies))
         return self
 
     def finish(self, rng=None):
@@ -55,8 +53,8 @@ class Run:
                 else:
                     outcome.rows.append(row(job.uid, number, correct, is_later=job.is_later))
                     outcome.reward_info[outcome.rows[-1].key] = {"acc": float(correct)}
-            self.book.record(News([(job.uid, outcome)], 0), lambda ended: None)
-        return [self.book.groups.pop(uid) for uid in list(self.book.groups)]
+            self.tracker.record(WorkerReport([(job.uid, outcome)], 0), lambda ended: None)
+        return [self.tracker.groups.pop(uid) for uid in list(self.tracker.groups)]
 
 
 def right_at(first):
@@ -168,7 +166,7 @@ def test_sizes_follow_from_rewards_alone_in_whatever_order_the_jobs_end(seed):
     sizes = set()
     for _ in range(6):
         run = Run(cap=256, max_n=256, factor=2 + seed % 3, budget=budget).open(*map(right_at, firsts))
-        run.book.cancel(list(run.book.groups.values())[rng.integers(12) :])
+        run.tracker.cancel(list(run.tracker.groups.values())[rng.integers(12) :])
         groups = run.finish(rng)
         assert all(group.done for group in groups)
         sizes.add(tuple(len(group.outcome.rows) for group in groups))
@@ -223,7 +221,7 @@ def enumerated(plan_class):
     for rows in all_groups(plan_class(Settings(grow=GrowSettings(max_n=6, factor=2)), 2)):
         shifts, weights = math.lcm(*Counter(row.correct for row in rows).values()), np.zeros(len(rows))
         for shift in range(shifts):
-            whole_groups.cut(rows, [1], 1, Rotation(shift))
+            minibatches.split_whole_groups(rows, [1], 1, Rotation(shift))
             weights += [row.weight / shifts for row in rows]
         found.append((rows, PROBABILITIES[[row.response_len for row in rows]].prod(), weights))
     assert sum(probability for _, probability, _ in found) == pytest.approx(1)
@@ -271,7 +269,7 @@ def graded_gradient(plan, train_rows, rows=(), rounds=0):
         return total
     shifts, weights = math.lcm(*Counter(row.correct for row in rows).values()), np.zeros(len(rows))
     for shift in range(shifts):
-        whole_groups.cut(rows, [1], train_rows, Rotation(shift))
+        minibatches.split_whole_groups(rows, [1], train_rows, Rotation(shift))
         weights += [row.weight / shifts for row in rows]
     advantages = advantages_of(rows, OmegaConf.create({"adv_estimator": "maxrl"}), ExpertSettings())
     return (weights * advantages) @ (np.eye(6) - probabilities)[[row.response_len for row in rows]]

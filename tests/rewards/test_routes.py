@@ -76,9 +76,9 @@ def test_a_fault_of_the_service_is_no_score_and_is_not_remembered(service, fault
 def verls_route(recipe_with, *flags):
     from verl.trainer.ppo.reward import get_custom_reward_fn
 
-    return get_custom_reward_fn(
-        recipe_with("brorl", "reward.custom_reward_function.reward_kwargs.scorers.taco=verl", *flags)
-    )
+    config = recipe_with("brorl", "reward.custom_reward_function.reward_kwargs.scorers.taco=verl", *flags)
+    launch_with(config, "taco")
+    return get_custom_reward_fn(config)
 
 
 def test_verls_scorer_uses_the_service_that_verls_key_names(service, recipe_with):
@@ -89,8 +89,8 @@ def test_verls_scorer_uses_the_service_that_verls_key_names(service, recipe_with
 def launch_with(config, source):
     import datasets
 
-    from verl_brorl.config import load_settings
-    from verl_brorl.training.scorable_rows import hand_over_settings, require_scorable_rows
+    from verl_brorl.config.derived import load_settings
+    from verl_brorl.config.scoring import hand_over_settings, require_scorable_rows
 
     table = datasets.Dataset.from_list([{"data_source": source, "reward_model": {"ground_truth": TESTS}}])
     hand_over_settings(config, load_settings(config))
@@ -144,8 +144,8 @@ def test_the_services_memory_limit_is_honoured(service, recipe_with, flags, mega
 
 
 def test_a_run_hands_right_at_to_its_scorers(recipe_with):
-    from verl_brorl.config import load_settings
-    from verl_brorl.training.scorable_rows import hand_over_settings
+    from verl_brorl.config.derived import load_settings
+    from verl_brorl.config.scoring import hand_over_settings
 
     hand_over_settings(config := recipe_with("brorl", "brorl.right_at=5"), load_settings(config))
     options = config.reward.custom_reward_function.reward_kwargs

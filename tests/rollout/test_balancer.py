@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from verl.workers.rollout.router import GlobalRequestLoadBalancer
 
-from verl_brorl.rollout.balancer import BatchedBalancer
+from verl_brorl.rollout.servers.client import BatchedBalancer
 
 
 def batched(balancer, calls):

@@ -10,10 +10,9 @@ from verl.workers.rollout.replica import TokenOutput
 from verl.workers.rollout.router import GlobalRequestLoadBalancer
 
 from support.handles import Handle
-from verl_brorl.batch_serving import ServesBatches
-from verl_brorl.rollout.client import RequestFailed, RolloutState, current_rollout, reliable_client
 from verl_brorl.rollout.manager import default_max_in_flight
-from verl_brorl.rollout.server_calls import BatchedServer
+from verl_brorl.rollout.servers.batching import BatchedServer, ServesBatches
+from verl_brorl.rollout.servers.client import RequestFailed, RolloutState, current_rollout, reliable_client
 
 ROLLOUT = "actor_rollout_ref.rollout"
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from verl_brorl.rollout.demand import KeepRate, needed_prefix
+from verl_brorl.methods.prorl import KeepRate, needed_prefix
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 

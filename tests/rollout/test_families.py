@@ -17,7 +17,7 @@ from support.scripted import job_for, scripted_generator
 from verl_brorl.data.chat_tokens import ChatTokens, ModelOptions
 from verl_brorl.rollout import group_metrics
 from verl_brorl.rollout.experts import ExpertRows
-from verl_brorl.rollout.results import Reward
+from verl_brorl.rollout.scoring.messages import Reward
 from verl_brorl.rows import TRAIN, Group, Outcome
 from verl_brorl.sft import TraceDataset
 

@@ -4,12 +4,12 @@ import threading
 
 import pytest
 
+from verl_brorl.config.settings import ExpertSettings, Settings
 from verl_brorl.errors import UsageError
 from verl_brorl.methods import PLANS, GroupPlan, Round
-from verl_brorl.rollout.groups import GroupBook
-from verl_brorl.rollout.jobs import News
+from verl_brorl.rollout.groups import GroupTracker
+from verl_brorl.rollout.jobs import WorkerReport
 from verl_brorl.rows import Outcome, Row
-from verl_brorl.settings import ExpertSettings, Settings
 
 
 class Doubling(GroupPlan):
@@ -24,15 +24,15 @@ class Doubling(GroupPlan):
 class Run:
     def __init__(self, plan="default", n=100):
         self.jobs, self.published = [], []
-        self.book = GroupBook(Settings(plan=plan, expert=ExpertSettings(key="target")), n, 3, self.jobs.extend)
+        self.tracker = GroupTracker(Settings(plan=plan, expert=ExpertSettings(key="target")), n, 3, self.jobs.extend)
 
     def open(self, *uids, **columns):
-        self.book.open({"uid": uid, "raw_prompt": [uid], "global_steps": 1, "target": "t"} | columns for uid in uids)
+        self.tracker.open({"uid": uid, "raw_prompt": [uid], "global_steps": 1, "target": "t"} | columns for uid in uids)
 
     def finish(self, job, correct=False):
         self.jobs.remove(job)
         rows = [Row(job.uid, number, 0, 1, 1, 1, 2, 1, 0, 0, correct=correct) for number in job.rollouts]
-        self.book.record(News([(job.uid, Outcome(rows))], len(rows)), self.publish)
+        self.tracker.record(WorkerReport([(job.uid, Outcome(rows))], len(rows)), self.publish)
 
     def publish(self, groups):
         assert not any(group.done for group in groups)
@@ -53,7 +53,7 @@ def test_the_default_plan_has_one_round_whose_first_job_holds_the_expert():
     run.finish(run.jobs[1])
     assert not run.published
     run.finish(run.jobs[0])
-    assert (run.published, run.jobs, run.book.groups["a"].done, run.book.generated) == (["a"], [], True, 100)
+    assert (run.published, run.jobs, run.tracker.groups["a"].done, run.tracker.generated) == (["a"], [], True, 100)
 
 
 def test_a_group_starts_its_next_round_when_its_own_has_ended_and_numbers_on():
@@ -63,16 +63,16 @@ def test_a_group_starts_its_next_round_when_its_own_has_ended_and_numbers_on():
         started += [jobs[-1]] * (jobs[-1].uid == "hard")
         run.finish(jobs[-1], correct=jobs[-1].uid == "easy")
     assert run.published == ["easy", "hard"]
-    assert [(group.rounds, group.size) for group in run.book.groups.values()] == [(1, 100), (3, 400), (1, 100)]
-    assert sorted(row.number for row in run.book.groups["hard"].outcome.rows) == list(range(400))
+    assert [(group.rounds, group.size) for group in run.tracker.groups.values()] == [(1, 100), (3, 400), (1, 100)]
+    assert sorted(row.number for row in run.tracker.groups["hard"].outcome.rows) == list(range(400))
     assert [job.rollouts[0] for job in started if job.expert_places] == [200]
 
 
 def test_a_cancelled_group_gets_no_further_round():
     (run := Run("doubling", n=2)).open("a")
-    assert run.book.cancel(run.book.groups.values()) == ["a"]
+    assert run.tracker.cancel(run.tracker.groups.values()) == ["a"]
     run.finish(run.jobs[0])
-    assert (run.published, run.jobs, run.book.cancel(run.book.groups.values())) == (["a"], [], [])
+    assert (run.published, run.jobs, run.tracker.cancel(run.tracker.groups.values())) == (["a"], [], [])
 
 
 def test_validation_has_one_round_and_no_expert_under_any_plan():
@@ -90,7 +90,7 @@ def test_a_round_that_could_never_end_is_refused(monkeypatch, first):
 
 
 def test_an_error_of_the_other_thread_ends_the_wait():
-    book = Run().book
-    threading.Timer(0.05, book.fail, [KeyError("lost")]).start()
+    tracker = Run().tracker
+    threading.Timer(0.05, tracker.fail, [KeyError("lost")]).start()
     with pytest.raises(KeyError, match="lost"):
-        book.wait(timeout_s=60)
+        tracker.wait(timeout_s=60)

@@ -14,10 +14,10 @@ import pytest
 from ray.exceptions import RayActorError
 from verl.experimental.reward_loop.reward_manager.naive import NaiveRewardManager
 
-from verl_brorl.rollout import reward_actor as reward_actor_module
-from verl_brorl.rollout.reward_actor import Compressed, RewardActor
-from verl_brorl.rollout.reward_client import RewardClient
-from verl_brorl.rollout.reward_input import LastOutput, Turn, all_outputs
+from verl_brorl.rollout.scoring import actor as reward_actor_module
+from verl_brorl.rollout.scoring.actor import Compressed, RewardActor
+from verl_brorl.rollout.scoring.client import RewardClient
+from verl_brorl.rollout.scoring.messages import LastOutput, Turn, all_outputs
 
 PROMPT = {"data_source": "sums", "reward_model": {"ground_truth": "1"}, "extra_info": {}}
 

@@ -1,31 +1,31 @@
 from types import SimpleNamespace
 
-from verl_brorl.config import load_settings
-from verl_brorl.rollout import sync_sampler
-from verl_brorl.rollout.groups import GroupBook
-from verl_brorl.rollout.jobs import News
+from verl_brorl.config.derived import load_settings
+from verl_brorl.rollout import samplers
+from verl_brorl.rollout.groups import GroupTracker
+from verl_brorl.rollout.jobs import WorkerReport
 from verl_brorl.rows import TRAIN, Outcome, Row
 
 
 def test_a_dropped_group_is_freed_once_and_before_the_batch_is_full(recipe_with, monkeypatch):
     config = recipe_with("brorl", "actor_rollout_ref.rollout.n=2")
     jobs, events = [], []
-    book = GroupBook(load_settings(config), 2, 1, jobs.extend)
+    tracker = GroupTracker(load_settings(config), 2, 1, jobs.extend)
 
     def start_groups(count):
-        uids = range(len(book.groups), len(book.groups) + count)
-        book.open({"uid": f"g{uid}", "raw_prompt": [], "global_steps": 1} for uid in uids)
+        uids = range(len(tracker.groups), len(tracker.groups) + count)
+        tracker.open({"uid": f"g{uid}", "raw_prompt": [], "global_steps": 1} for uid in uids)
 
     def end_one_job(timeout_s):
         job = jobs.pop(0)
         values = [0, job.uid != "g0"]  # only the first group's rewards are equal
         rows = [Row(job.uid, n, 0, 1, 1, 1, 2, 1, 0, 0, filter_value=value) for n, value in enumerate(values)]
         events.append(f"{job.uid} ends")
-        book.record(News([(job.uid, Outcome(rows))], 2), lambda groups: None)
+        tracker.record(WorkerReport([(job.uid, Outcome(rows))], 2), lambda groups: None)
 
-    monkeypatch.setattr(book, "wait", end_one_job)
-    monkeypatch.setattr(sync_sampler.tq, "kv_clear", lambda keys, partition_id: events.extend(keys))
+    monkeypatch.setattr(tracker, "wait", end_one_job)
+    monkeypatch.setattr(samplers.tq, "kv_clear", lambda keys, partition_id: events.extend(keys))
     buffer = SimpleNamespace(refill_fn=start_groups)
-    batch, _ = sync_sampler.SyncSampler(config, book, buffer, lambda groups: None, lambda: None).sample(1, TRAIN, 1)
+    batch, _ = samplers.SyncSampler(config, tracker, buffer, lambda groups: None, lambda: None).sample(1, TRAIN, 1)
     assert events[:4] == ["g0 ends", "g0_0_0", "g0_1_0", "g1 ends"]
     assert (events.count("g0_0_0"), batch.keys, "g1_0_0" in events) == (1, ["g1_0_0", "g1_1_0"], False)

@@ -15,7 +15,7 @@ from verl_brorl.rehearsal.miniature import TOKENS
 from verl_brorl.rehearsal.rollouts import BriefExperts
 from verl_brorl.rollout.experts import ExpertRows
 from verl_brorl.rollout.group_metrics import CURES
-from verl_brorl.rollout.results import Reward
+from verl_brorl.rollout.scoring.messages import Reward
 from verl_brorl.rows import Outcome
 from verl_brorl.sft import TraceDataset
 

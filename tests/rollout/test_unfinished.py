@@ -11,11 +11,9 @@ from support import tiny
 from verl_brorl.rewards.thinking import opens_thinking
 from verl_brorl.rollout.context import context_of
 from verl_brorl.rollout.jobs import Job
-from verl_brorl.rollout.results import Fault, checked_reward
-from verl_brorl.rollout.reward_client import RewardPool
-from verl_brorl.rollout.reward_input import Turn
-from verl_brorl.rollout.trajectory import Trajectory
-from verl_brorl.rollout.unfinished import Unfinished
+from verl_brorl.rollout.scoring.client import RewardPool, Unfinished
+from verl_brorl.rollout.scoring.messages import Fault, Turn, checked_reward
+from verl_brorl.rollout.trajectories import Trajectory
 from verl_brorl.rows import TRAIN, VALIDATION, Row
 
 END = tiny.EOS

@@ -62,12 +62,16 @@ def make_trainer(config, workers):
     trainer = SyncTrainer(config)
     trainer.actor_rollout_wg = trainer.ref_policy_wg = workers
     trainer.ref_in_actor, trainer.global_steps, trainer.tokenizer = False, 0, SimpleNamespace(eos_token_id=0)
+    if workers:
+        workers._dispatch_info = {}
+    trainer.connect_models()
     return trainer
 
 
 def train_step(trainer, rows, stages=("old_log_prob", "ref_log_prob", "advantage"), metrics=None):
     """One step on these rows, in verl's order. Returns what the stages passed along."""
-    trainer.global_steps, trainer._step_rows = trainer.global_steps + 1, []
+    trainer.global_steps += 1
+    trainer.stages.begin_step()
     metrics = {} if metrics is None else metrics
     batch = trainer._balance_batch(KVBatchMeta([row.key for row in rows], [row.tag() for row in rows], TRAIN), metrics)
     for stage in stages:

@@ -63,13 +63,13 @@ class SpmdWorkers:
 
     def _pass(self, method, work):
         """Each rank has a queue of its own, so they exchange what they wrote."""
-        findings, written = method(self._share(work)), [None] * RANKS
+        stats, written = method(self._share(work)), [None] * RANKS
         # By place, since each rank names its padding rows differently.
         dist.all_gather_object(written, [self.queue.rows[row.key] for row in work.rows])
         for rows in written:
             for row, fields in zip(work.rows, rows, strict=True):
                 self.queue.rows[row.key] |= fields
-        return [findings]
+        return [stats]
 
     def run_actor_pass(self, work):
         return self._pass(self.worker.run_actor_pass, work)
@@ -114,7 +114,7 @@ def write_step(folder, trainer, update, texts, engine):
 
 
 def reset_save_and_load_reference(folder, worker):
-    from verl_brorl.training.shards import local_shards, verify_copy
+    from verl_brorl.training.ranks.shards import local_shards, verify_copy
 
     worker.reset_reference()
     worker.save_reference(str(folder / "reference"))
@@ -130,7 +130,8 @@ def run_case(folder, config):
     from megatron.core import parallel_state
 
     from support.driver import make_trainer, memory_queue, train_step
-    from verl_brorl.training.model_worker import ModelWorker
+    from verl_brorl.training.ranks.loss import actor_loss
+    from verl_brorl.training.ranks.workers import ModelWorker
 
     config[A].actor.optim.total_training_steps = STEPS
     worker = ModelWorker(config.copy()[A], "actor_rollout_ref")
@@ -138,7 +139,7 @@ def run_case(folder, config):
     worker.init_model()
     with memory_queue() as queue:
         trainer = make_trainer(config, SpmdWorkers(worker, queue))
-        worker.set_loss_fn(trainer._actor_loss())
+        worker.set_loss_fn(actor_loss(config, trainer.settings))
         for step in range(STEPS):
             rows, texts = draw_rows(queue, step)
             write_step(folder, trainer, train_step(trainer, rows), texts, worker.actor.engine)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from verl_brorl.training import checkpoint_folders as folders
+from verl_brorl.training.state import checkpoints as folders
 
 
 def make_run(folder, whole, half_written=(), marker=None):

@@ -7,8 +7,9 @@ from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_
 from verl.utils import tensordict_utils as tu
 
 from support.driver import make_trainer, memory_queue, train_step
-from verl_brorl.training import inference, store
-from verl_brorl.training.model_inputs import for_update
+from verl_brorl.training import store
+from verl_brorl.training.ranks import passes
+from verl_brorl.training.ranks.inputs import for_update
 
 CORRECTION = "algorithm.rollout_correction"
 
@@ -67,7 +68,7 @@ def step(recipe_with, queue, *flags):
 
 @pytest.mark.parametrize("level", ["token", "sequence"])
 def test_ranks_that_correct_their_own_rows_agree_with_verl_on_all_rows(recipe_with, monkeypatch, level):
-    monkeypatch.setattr(inference, "ROWS_PER_CALL", 3)
+    monkeypatch.setattr(passes, "ROWS_PER_CALL", 3)
     monkeypatch.setattr(store, "CHUNK_ROWS", 2)
     options = {"rollout_is": level, "rollout_is_threshold": 1.5, "rollout_is_batch_normalize": True}
     options |= {"rollout_rs": "token_k2", "rollout_rs_threshold": 0.1}
@@ -131,7 +132,9 @@ def calls_of(rows, micro_batch, group=1):
     calls = []
     with memory_queue() as queue:
         stored = [queue.add(f"g_{number}_0", [1], [2], 0) for number in range(rows)]
-        work = inference.ReferencePass(stored, micro_batch_size=micro_batch, group=group, kl_penalty=None, old_field="")
+        work = passes.ReferencePass(
+            stored, [0], micro_batch_size=micro_batch, group=group, kl_penalty=None, old_field=""
+        )
         work.run(lambda data: calls.append((len(data), tu.get(data, "micro_batch_size_per_gpu", 1))))
     return calls
 
@@ -143,7 +146,7 @@ def test_calls_are_bounded_and_divisible(micro_batch):
     for rows, size in calls:
         assert rows % size == 0
         assert size <= (micro_batch or 1)
-        assert rows <= max(inference.ROWS_PER_CALL, micro_batch or 0)
+        assert rows <= max(passes.ROWS_PER_CALL, micro_batch or 0)
 
 
 def test_a_large_pass_is_cut_into_whole_pipeline_groups():

@@ -10,12 +10,11 @@ from verl.utils import tensordict_utils as tu
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.utils.losses import ppo_loss
 
-from verl_brorl.methods import EXPERT_LOSSES
-from verl_brorl.training import loss as fields
-from verl_brorl.training import minibatches
-from verl_brorl.training.loss import ActorLoss
-from verl_brorl.training.store import TrainRow
-from verl_brorl.weighting_refusals import ROW_SEPARABLE_LOSSES
+from verl_brorl.config.derived import ROW_SEPARABLE_LOSSES
+from verl_brorl.methods import EXPERT_LOSSES, minibatches
+from verl_brorl.rows import TrainRow
+from verl_brorl.training.ranks import loss as fields
+from verl_brorl.training.ranks.loss import ActorLoss
 
 LENGTHS, ADVANTAGES, PROMPT = [3, 5, 2, 4, 6, 1], [0.9, -0.5, 0.0, 0.2, -0.1, 0.4], 2
 AGGREGATIONS = ["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm", "token-sum"]

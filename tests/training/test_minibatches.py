@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
-from verl_brorl.training import minibatches, store
-from verl_brorl.training.store import TrainRow
+from verl_brorl.methods import minibatches
+from verl_brorl.rows import TrainRow
+from verl_brorl.training import store
+from verl_brorl.training.driver.update import rank_partitions
 
 
 def rows_of(count, seed=0):
@@ -26,14 +28,14 @@ def rows_of(count, seed=0):
 def test_cut(count, earlier_outputs, prompts, sizes):
     for row in (rows := rows_of(count))[:earlier_outputs]:
         row.is_final = False
-    parts = minibatches.cut(rows, minibatches.prompts_per_mini_batch(prompts, 2, rows))
+    parts = minibatches.split(rows, minibatches.prompts_per_mini_batch(prompts, 2, rows))
     assert [len(part) for part in parts] == sizes
     assert [row for part in parts for row in part] == rows
 
 
 def test_every_rank_has_an_equal_and_balanced_piece_of_every_mini_batch():
     rows = rows_of(1024)
-    partitions = minibatches.rank_partitions([rows[:512], rows[512:]], ranks=4)
+    partitions = rank_partitions([rows[:512], rows[512:]], ranks=4)
     for half in (slice(0, 128), slice(128, 256)):
         pieces = [partition[half] for partition in partitions]
         assert sorted(index for piece in pieces for index in piece) == list(range(4 * half.start, 4 * half.stop))

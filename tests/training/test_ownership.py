@@ -3,8 +3,8 @@ import json
 import pytest
 
 from verl_brorl.errors import UsageError
-from verl_brorl.training.idle_steps import likely_cause
-from verl_brorl.training.ownership import identity, require_same_run
+from verl_brorl.training.driver.step_log import likely_cause
+from verl_brorl.training.state.checkpoints import identity, require_same_run
 
 MODEL = "actor_rollout_ref.model.path"
 

@@ -7,9 +7,9 @@ from tensordict import NonTensorStack
 from verl.utils import tensordict_utils as tu
 from verl.utils.seqlen_balancing import rearrange_micro_batches
 
-from verl_brorl.training import packing
-from verl_brorl.training.slicing import Slicer, options_of
-from verl_brorl.weighting_refusals import loss_sums_over_rows
+from verl_brorl.config.derived import loss_sums_over_rows
+from verl_brorl.training.ranks import packing
+from verl_brorl.training.ranks.micro_batches import Slicer, options_of
 
 LIMIT = 4000
 SHAPES = {

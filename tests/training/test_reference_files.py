@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from verl_brorl.errors import UsageError
-from verl_brorl.training.model_worker import ModelWorker
-from verl_brorl.training.shards import local_shards, verify_copy
+from verl_brorl.training.ranks.shards import local_shards, verify_copy
+from verl_brorl.training.ranks.workers import ModelWorker
 
 pytestmark = pytest.mark.costly
 

@@ -8,9 +8,10 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from verl.trainer.ppo.utils import create_rl_sampler
 from verl.utils.torch_functional import get_cosine_schedule_with_warmup
 
-from verl_brorl.training.cluster_paths import anchor_paths
-from verl_brorl.training.optimizer_settings import apply_settings, group_settings
-from verl_brorl.training.resuming import Resuming
+from verl_brorl.config.paths import anchor_paths
+from verl_brorl.files.migrations import checkpoint_state
+from verl_brorl.training.ranks.workers import apply_settings, group_settings
+from verl_brorl.training.state.resuming import Resumption
 
 
 def scheduled(rate, decay, steps=0):
@@ -43,32 +44,26 @@ class Prompts(list):
         return datasets.Dataset.from_dict({"prompt": [[{"role": "user", "content": str(number)}] for number in self]})
 
 
-def trainer_on(prompts, batch=2, **data):
-    trainer = object.__new__(type("Trainer", (Resuming,), dict.fromkeys(Resuming.__abstractmethods__)))
+def run_on(prompts, batch=2, **data):
     data = {"prompt_key": "prompt", "shuffle": True, "seed": 1, "dataloader_num_workers": 0} | data
-    trainer.config, trainer.train_dataset = OmegaConf.create({"data": data}), Prompts(prompts)
-    sampler = create_rl_sampler(trainer.config.data, trainer.train_dataset)
-    trainer.train_dataloader = StatefulDataLoader(trainer.train_dataset, batch, sampler=sampler, drop_last=True)
-    trainer.train_dataloader_it = None
-    return trainer
+    config, dataset = OmegaConf.create({"data": data, "actor_rollout_ref": {"rollout": {"n": 1}}}), Prompts(prompts)
+    loader = StatefulDataLoader(dataset, batch, sampler=create_rl_sampler(config.data, dataset), drop_last=True)
+    return Resumption(config, dataset, None), loader
 
 
-def resume(trainer, recorded=True):
-    """The prompts that a run on 40 drew before its checkpoint, and the rest of the pass of `trainer`."""
-    saved = trainer_on(range(40))
-    batches = iter(saved.train_dataloader)
+def resume(run, recorded=True):
+    """The prompts that a run on 40 drew before its checkpoint, and the rest of the pass of `run`."""
+    (earlier, earlier_loader), (resumption, loader) = run_on(range(40)), run
+    batches = iter(earlier_loader)
     seen = [number for _ in range(12) for number in next(batches).tolist()]
-    trainer._loaded_state = {"data_order": vars(saved._data_order)} if recorded else {}
-    trainer.train_dataloader.load_state_dict(saved.train_dataloader.state_dict())
-    trainer._check_place_in_data()
-    return seen, [
-        number for batch in trainer.train_dataloader_it or trainer.train_dataloader for number in batch.tolist()
-    ]
+    loader.load_state_dict(earlier_loader.state_dict())
+    rest = resumption.rest_of_the_pass(checkpoint_state(earlier.state() if recorded else {}), loader)
+    return seen, [number for batch in rest or loader for number in batch.tolist()]
 
 
 @pytest.mark.parametrize(("batch", "recorded"), [(2, True), (2, False), (1, True), (4, True)])
 def test_the_same_data_goes_on_where_it_was(caplog, batch, recorded):
-    seen, rest = resume(trainer_on(range(40), batch), recorded)
+    seen, rest = resume(run_on(range(40), batch), recorded)
     assert sorted(seen + rest) == list(range(40))
     assert not caplog.text
 
@@ -84,7 +79,7 @@ def test_the_same_data_goes_on_where_it_was(caplog, batch, recorded):
     ],
 )
 def test_changed_data_gets_a_whole_new_pass(caplog, prompts, data, recorded, words):
-    assert sorted(resume(trainer_on(prompts, **data), recorded)[1]) == list(prompts)
+    assert sorted(resume(run_on(prompts, **data), recorded)[1]) == list(prompts)
     assert words in caplog.text
 
 

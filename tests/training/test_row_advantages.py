@@ -8,10 +8,10 @@ from verl.protocol import DataProto
 from verl.trainer.ppo.core_algos import get_adv_estimator_fn
 from verl.trainer.ppo.v1.utils import compute_advantage_for_multi_trajectories
 
+from verl_brorl.config.settings import ExpertSettings
 from verl_brorl.methods import ESTIMATORS, Estimator
-from verl_brorl.settings import ExpertSettings
-from verl_brorl.training.row_advantages import advantages_of
-from verl_brorl.training.store import TrainRow
+from verl_brorl.rows import TrainRow
+from verl_brorl.training.driver.update import advantages_of
 
 
 def random_rows(rng, outputs):
@@ -29,7 +29,7 @@ def random_rows(rng, outputs):
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 @pytest.mark.parametrize("seed", range(4))
 def test_advantages_equal_stock(estimator, seed):
-    rows = random_rows(np.random.default_rng(seed), outputs=1 + seed % 2 * ESTIMATORS[estimator].is_verls)
+    rows = random_rows(np.random.default_rng(seed), outputs=1 + seed % 2 * ESTIMATORS[estimator].counts_each_output)
     algorithm = OmegaConf.create({"adv_estimator": estimator, "norm_adv_by_std_in_grpo": seed < 2})
     for row in rows if estimator == "pass_at_k" else ():
         row.correct, row.reward = row.reward > 0.7, float(row.reward > 0.7)

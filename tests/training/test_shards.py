@@ -7,7 +7,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 from support import tiny
-from verl_brorl.training.shards import copy_shards, local_shards, verify_copy
+from verl_brorl.training.ranks.shards import copy_shards, local_shards, verify_copy
 
 
 class Wrapper(nn.Module):

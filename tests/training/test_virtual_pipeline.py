@@ -8,10 +8,10 @@ from verl.utils import tensordict_utils as tu
 from verl.workers.engine.utils import prepare_micro_batches
 
 from support.driver import make_trainer, memory_queue, train_step
+from verl_brorl.config.refusals import check_settings
 from verl_brorl.errors import UsageError
-from verl_brorl.refusals import check_settings
-from verl_brorl.training import inference
-from verl_brorl.training.model_inputs import for_update
+from verl_brorl.training.ranks import passes
+from verl_brorl.training.ranks.inputs import for_update
 
 A = "actor_rollout_ref"
 STOCK_PATH = "algorithm.adv_estimator=reinforce_plus_plus"
@@ -90,7 +90,7 @@ def draw_rows(queue, rng, prompts, n, experts):
 @pytest.mark.costly
 def test_any_step_runs_in_whole_groups(recipe_with, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(inference, "ROWS_PER_CALL", rng.choice([3, 7, 256]))
+    monkeypatch.setattr(passes, "ROWS_PER_CALL", rng.choice([3, 7, 256]))
     ranks, pipeline, n, mini_batches = rng.randint(1, 3), rng.randint(2, 3), rng.randint(5, 9), rng.randint(1, 2)
     group, experts, fraction = pipeline + (seed % 4 == 0), rng.random() < 0.5, rng.choice([1, 0.45])
     sizes = {role: rng.randint(1, 3) if seed % 2 else None for role in ("old", "update")}
@@ -136,7 +136,7 @@ def test_rows_that_are_not_drawn_have_left_the_store_before_the_first_pass(recip
 @pytest.mark.parametrize("rows_a_call", [4, 256])
 def test_the_stock_path_gets_log_probabilities_for_an_odd_count(recipe_with, monkeypatch, rows_a_call, ref_micro_batch):
     """There verl pads the batch, and to a multiple of the mini-batch only: here to 15 rows a rank."""
-    monkeypatch.setattr(inference, "ROWS_PER_CALL", rows_a_call)
+    monkeypatch.setattr(passes, "ROWS_PER_CALL", rows_a_call)
     sizes = {"old": None, "ref": ref_micro_batch, "update": None}
     flags = (STOCK_PATH, "data.train_batch_size=6", f"{A}.actor.ppo_mini_batch_size=6", f"{A}.rollout.n=5")
     config = recipe_with("[brorl,megatron]", *layout_flags(2, 2, sizes), *flags)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from verl_brorl.training import whole_groups
-from verl_brorl.training.store import TrainRow
+from verl_brorl.methods import minibatches
+from verl_brorl.rows import TrainRow
 
 
 def group(uid, right, wrong, first=8, experts=0, outputs=1):
@@ -30,7 +30,7 @@ def group(uid, right, wrong, first=8, experts=0, outputs=1):
 
 
 def cut(rows, proportions=(1,), train_rows=4):
-    return whole_groups.cut(rows, proportions, train_rows, np.random.default_rng(0))
+    return minibatches.split_whole_groups(rows, proportions, train_rows, np.random.default_rng(0))
 
 
 @pytest.mark.parametrize(

@@ -20,11 +20,11 @@ from verl.workers.engine.utils import prepare_micro_batches
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
 from support.driver import MemoryQueue, make_trainer, train_step
-from verl_brorl.rollout import trajectory
+from verl_brorl.rollout import trajectories
 from verl_brorl.rows import TRAIN, Row
-from verl_brorl.training.model_inputs import for_update
-from verl_brorl.training.model_worker import ModelWorker
-from verl_brorl.training.slicing import Slicer
+from verl_brorl.training.ranks.inputs import for_update
+from verl_brorl.training.ranks.micro_batches import Slicer
+from verl_brorl.training.ranks.workers import ModelWorker
 
 # One row; rows of one length; the same at the length that equals the positions' other dimension; unequal rows.
 LENGTHS = pytest.mark.parametrize("lengths", [[7], [7, 7], [4, 4, 4], [5, 7, 7, 9]], ids=str)
@@ -71,8 +71,8 @@ def store_rows(lengths, stock=False):
         rows.append(Row("g", number, 0, 2, length - 2, length - 2, 2, 1, 0, 0, score=number % 2))
         ids = torch.arange(length) + 10 * number + 1
         fields.append({"input_ids": ids, "loss_mask": torch.ones(length - 2).long(), **wide_fields(ids)})
-        fields[-1] |= {"multi_modal_inputs": {}} | (trajectory.stock_fields(rows[-1], fields[-1]) if stock else {})
-    asyncio.run(trajectory.store(TRAIN, rows, fields))
+        fields[-1] |= {"multi_modal_inputs": {}} | (trajectories.stock_fields(rows[-1], fields[-1]) if stock else {})
+    asyncio.run(trajectories.store(TRAIN, rows, fields))
     return rows
 
 

@@ -12,10 +12,9 @@ from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.rollout.replica import TokenOutput
 from verl.workers.rollout.utils import get_max_position_embeddings, get_vision_placeholder_token_ids
 
-from verl_brorl.batch_serving import ServesBatches
-from verl_brorl.cpu.batching import BatchingEngine
-from verl_brorl.cpu.decoding import Request
+from verl_brorl.cpu.decoding import BatchingEngine, Request
 from verl_brorl.cpu.platform import share_cores
+from verl_brorl.rollout.servers.batching import ServesBatches
 
 _NO_PENALTY = ("repetition_penalty", 1.0)
 _LOWEST_TEMPERATURE = 0.01  # vLLM raises any other above 0 to this

@@ -38,7 +38,7 @@ class LocalSampler:
 
 class CpuSampler(LocalSampler):
     def __init__(self, model: ModelOptions, dtype: str | None, batch: int, *common: Any) -> None:
-        from verl_brorl.cpu.batching import BatchingEngine
+        from verl_brorl.cpu.decoding import BatchingEngine
 
         super().__init__(*common)
         self._engine = BatchingEngine(load(model.name, dtype or "float32", model.trust_remote_code), batch)

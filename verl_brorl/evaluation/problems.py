@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from verl_brorl.data.prompts import Message, is_chat
 from verl_brorl.data.scan import verl_rows
 from verl_brorl.errors import UsageError
-from verl_brorl.problem_identity import has_media, given_fields
+from verl_brorl.problem_identity import given_fields, has_media
 from verl_brorl.rewards.scoring import require_scorable
 
 VALIDATE_ONLY = (

@@ -206,9 +206,8 @@ class ServerSampler:
                 raise _Garbled(f"the server ended the response with {ending[:40]}")
             found = self._completion(choice, prompt["prompt"]) if self._chat else self._message(choice, usage)
             found |= {"token_ids": choice.get("token_ids")} if self._sampling.log_probs else {"log_probs": None}
-            sample = Sample(
-                **found, finish_reason=ending, tokens=usage.get("completion_tokens"), served_by=reply.get("model")
-            )
+            found |= {"finish_reason": ending, "tokens": usage.get("completion_tokens")}
+            sample = Sample(**found, served_by=reply.get("model"))
         except ValidationError as error:
             fault = error.errors()[0]
             raise _Garbled(f"{' '.join(map(str, fault['loc'][:1]))} {fault['msg']}".strip()) from None

@@ -2,8 +2,7 @@
 
 from verl_brorl.methods.estimators import ESTIMATORS, Estimator, Scores
 from verl_brorl.methods.expert_losses import EXPERT_LOSSES, ExpertLoss, ExpertTokens
-from verl_brorl.methods.growth import AdaptivePlan
-from verl_brorl.methods.plans import GroupPlan, Round
+from verl_brorl.methods.plans import AdaptivePlan, GroupPlan, Round
 
 PLANS: dict[str, type[GroupPlan]] = {"default": AdaptivePlan}  # by the value of `brorl.plan`
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,8 +38,7 @@ class Scores:
 @dataclass(frozen=True)
 class Estimator:
     function: Callable[[Scores], Tensor] | None  # None: verl's own, which runs on rows of one token
-    # verl has the name already, so it is not registered again, and a rollout's several outputs count as verl has it.
-    is_verls: bool = False
+    counts_each_output: bool = False  # of a rollout that has several, as verl's own estimators do
     reads_weights: bool = False
     reads_tokens: bool = False
     needs_two_rollouts: bool = False  # it gives a group of one nothing to learn
@@ -119,8 +119,16 @@ ESTIMATORS: dict[str, Estimator] = {
     "maxrl": Estimator(_maxrl, reads_weights=True, needs_two_rollouts=True),
     "pass_at_k": Estimator(_pass_at_k, needs_two_rollouts=True, needs_plain_rewards=True),
     # verl's own functions for these two count tokens, which rows of one token would hide from them.
-    "opo": Estimator(_opo, is_verls=True, reads_tokens=True),
-    "reinforce_plus_plus_baseline": Estimator(_reinforce_plus_plus_baseline, is_verls=True, reads_tokens=True),
-    **dict.fromkeys(("grpo", "grpo_vectorized", "rloo", "gpg"), Estimator(None, is_verls=True)),
-    **dict.fromkeys(("grpo_passk", "rloo_vectorized"), Estimator(None, is_verls=True, needs_two_rollouts=True)),
+    "opo": Estimator(_opo, counts_each_output=True, reads_tokens=True),
+    "reinforce_plus_plus_baseline": Estimator(
+        _reinforce_plus_plus_baseline, counts_each_output=True, reads_tokens=True
+    ),
+    **dict.fromkeys(("grpo", "grpo_vectorized", "rloo", "gpg"), Estimator(None, counts_each_output=True)),
+    **dict.fromkeys(
+        ("grpo_passk", "rloo_vectorized"), Estimator(None, counts_each_output=True, needs_two_rollouts=True)
+    ),
 }
+
+
+def group_numbers(uids: Any) -> Tensor:
+    return torch.from_numpy(np.unique(uids, return_inverse=True)[1])

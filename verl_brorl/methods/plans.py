@@ -1,11 +1,15 @@
-"""How many rollouts and experts a training prompt gets."""
+"""How many rollouts and experts a training prompt gets: the seam, the default plan, and the ration of later rounds."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
+from verl_brorl.config.settings import Settings
 from verl_brorl.rows import Group
-from verl_brorl.settings import Settings
+
+MOST_BUDGETS = 3  # what later rounds may spend at once, as a multiple of brorl.grow.budget
 
 
 @dataclass(frozen=True)
@@ -42,3 +46,102 @@ class GroupPlan:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         pass
+
+
+class AdaptivePlan(GroupPlan):
+    """The default plan. A group with no right rollout gets an expert if one is waiting for that, and otherwise grows.
+
+    A group's rounds follow from its own rewards and from a cap that is fixed at its start. They never follow from
+    lengths or from the order of finishing, so right rows stay fair draws from the policy's right answers, and wrong
+    rows likewise.
+    """
+
+    def __init__(self, settings: Settings, n: int) -> None:
+        super().__init__(settings, n)
+        self.cap = self._within_limits(0)
+
+    def next_round(self, group: Group) -> Round | None:
+        if not group.rounds:
+            group.cap = int(self.cap)
+            return super().next_round(group)
+        rollouts = group.outcome.rollouts
+        # A prompt whose rollouts mostly fail would lose ever more of them.
+        if any(row.correct for row in rollouts) or len(rollouts) <= group.outcome.lost.total():
+            return None
+        if self.settings.experts_wait and group.rounds == 1:
+            return Round(0, experts=self.settings.expert.per_prompt)
+        if self.settings.experts_wait and any(row.is_expert for row in group.outcome.rows):
+            return None
+        more = min(self.settings.grow.factor * group.size, group.cap) - group.size
+        return Round(more) if more > 0 else None
+
+    def observe(self, groups: Sequence[Group]) -> Mapping[str, float] | None:
+        """cap <- cap sqrt((1 + budget) / (1 + extra)), by at most a factor of 2 a step."""
+        if self.settings.grow.max_n is None:
+            return None
+        metrics = {"brorl/grow/cap": self.cap}
+        if first := sum(len(group.outcome.first_rollouts) for group in groups):
+            extra = sum(len(group.outcome.rollouts) for group in groups) / first - 1
+            metrics |= {"brorl/grow/extra_share": extra, "brorl/grow/rescued": fmean(map(_was_rescued, groups))}
+            ratio = math.sqrt((1 + self.settings.grow.budget) / (1 + extra))
+            # The ration hides how far a step would have overspent, but shows the size that it could afford.
+            afforded = [group.size for group in groups if group.is_rationed]
+            self.cap = self._within_limits(min([self.cap * min(max(ratio, 0.5), 2), *afforded]))
+        return metrics
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"cap": self.cap}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.cap = self._within_limits(state["cap"])
+
+    def _within_limits(self, cap: float) -> float:
+        """0 where groups do not grow."""
+        return min(max(cap, 2 * self.n), self.settings.grow.max_n or 0)
+
+
+def _was_rescued(group: Group) -> bool:
+    right = [row for row in group.outcome.rollouts if row.correct]
+    return bool(right) and all(row.is_later for row in right)
+
+
+class Ration:
+    """Holds the later rounds of groups that started together to a number of rollouts.
+
+    Each round's rollouts are shared evenly among the groups that ask for that round, so a grant follows from rewards
+    alone. A group waits only while the groups that are still running could change what it gets.
+    """
+
+    def __init__(self, uids: Iterable[str], rollouts: int) -> None:
+        self._rollouts = rollouts
+        self._grants: dict[str, list[int]] = {uid: [] for uid in uids}  # of each group's later rounds so far
+        self._open = set(self._grants)
+        self._asking: dict[str, int] = {}
+
+    def ask(self, uid: str, size: int) -> None:
+        self._asking[uid] = size
+
+    def end(self, uid: str) -> None:
+        self._open.remove(uid)
+
+    def grants(self) -> list[tuple[str, int, bool]]:
+        """The requests that can be answered now: the group, its rollouts, and whether it had asked for more.
+
+        Only the earliest round that is not settled can be, since the next one shares what it leaves.
+        """
+        if not self._asking:
+            return []
+        number = min(len(self._grants[uid]) for uid in self._open)
+        due = {uid for uid in self._open if len(self._grants[uid]) == number}
+        takers = len(due) + sum(len(grants) > number for grants in self._grants.values())
+        share = (self._rollouts - sum(sum(grants[:number]) for grants in self._grants.values())) // takers
+        is_final = due <= self._asking.keys()
+        answers = [
+            (uid, min(size, share), share < size)
+            for uid, size in self._asking.items()
+            if uid in due and (is_final or size <= share)
+        ]
+        for uid, size, _ in answers:
+            del self._asking[uid]
+            self._grants[uid].append(size)
+        return answers

@@ -5,8 +5,8 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from verl_brorl.config import filter_metric, has_own_reference, load_settings, uses_lora
-from verl_brorl.methods.ration import MOST_BUDGETS
+from verl_brorl.config.derived import filter_metric, has_own_reference, load_settings, uses_lora
+from verl_brorl.methods.plans import MOST_BUDGETS
 from verl_brorl.rehearsal.real_model import ModelSizes
 
 GIB = 2**30

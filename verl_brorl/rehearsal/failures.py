@@ -7,8 +7,8 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
+from verl_brorl.config.preflight import error_of
 from verl_brorl.errors import UsageError
-from verl_brorl.refusals import error_of
 from verl_brorl.rehearsal import observations
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")

@@ -9,11 +9,11 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_brorl.config import load_settings, uses_lora
+from verl_brorl.config.derived import load_settings, uses_lora
+from verl_brorl.config.preflight import shown
+from verl_brorl.config.recipes import RECIPES, flattened
+from verl_brorl.config.refusals import check_settings
 from verl_brorl.errors import UsageError
-from verl_brorl.launch_summary import shown
-from verl_brorl.recipe_loader import RECIPES, flattened
-from verl_brorl.refusals import check_settings
 
 PROMPTS, TOKENS = 4, 12  # a step's prompts, and the tokens of one turn
 MANAGER_VARIABLE = "BRORL_REHEARSAL_MANAGER"

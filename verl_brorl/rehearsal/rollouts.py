@@ -11,7 +11,7 @@ from verl.experimental.agent_loop import AgentLoopOutput
 from verl.utils.import_utils import load_class_from_fqn
 from verl.workers.rollout.replica import TokenOutput
 
-from verl_brorl.config import filter_metric
+from verl_brorl.config.derived import filter_metric
 from verl_brorl.cpu.replica import CpuReplica, register_rollout
 from verl_brorl.cpu.server import CpuServer
 from verl_brorl.errors import UsageError
@@ -20,10 +20,10 @@ from verl_brorl.rehearsal.miniature import MANAGER_VARIABLE, PROMPTS, TOKENS
 from verl_brorl.rollout.experts import Candidate, ExpertRows
 from verl_brorl.rollout.jobs import Job
 from verl_brorl.rollout.manager import LargeNRolloutManager
-from verl_brorl.rollout.results import Fault, Reward
-from verl_brorl.rollout.reward_client import RewardPool
+from verl_brorl.rollout.scoring.client import RewardPool
+from verl_brorl.rollout.scoring.messages import Fault, Reward
 from verl_brorl.rollout.traces import TraceEncoder
-from verl_brorl.rollout.trajectory import Trajectory
+from verl_brorl.rollout.trajectories import Trajectory
 from verl_brorl.rollout.worker import RolloutWorker
 from verl_brorl.rows import TRAIN, Outcome
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from omegaconf import DictConfig
 
-from verl_brorl.config import filter_metric
-from verl_brorl.launch_summary import labelled, wrapped
+from verl_brorl.config.derived import filter_metric
+from verl_brorl.config.preflight import labelled, wrapped
 from verl_brorl.printing import printable
 from verl_brorl.rehearsal.estimate import CARD, GIB, Estimate
 from verl_brorl.rehearsal.miniature import TOKENS, Miniature

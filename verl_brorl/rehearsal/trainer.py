@@ -22,7 +22,7 @@ from verl_brorl.rehearsal.rewards import TRACES
 from verl_brorl.rollout.context import context_of, model_positions
 from verl_brorl.rollout.traces import read_traces
 from verl_brorl.rollout.turns import text_of
-from verl_brorl.training.trainer import ColocateAsyncTrainer, PluginTrainer, SeparateAsyncTrainer, SyncTrainer
+from verl_brorl.training.trainer import ColocateAsyncTrainer, SeparateAsyncTrainer, SyncTrainer, Trainer
 
 TRAINER_PREFIX = "brorl_rehearsal_"
 _RENDERED_ROWS, _MOST_SOURCES, _TRIED_ROWS, _TRAINED_ROWS = 200, 300, 12, 16
@@ -31,25 +31,27 @@ _TOOL_KEYS = ("tool_config_path", "function_tool_path")
 
 @dataclass
 class _Row:
-    place: int
+    index: int
     columns: dict[str, Any]
     tokens: int  # of the prompt
     traces: list[str]
     trace_fits: bool
 
 
-class FewRows(PluginTrainer):
+class FewRows(Trainer):
     """It validates rows of every source, those of training too, and trains on the shortest prompts."""
 
     train_dataset: Any
     train_dataloader: Any
 
-    def _how_to_resume(self) -> str:
+    def init(self) -> None:
+        self._tool_schemas = self._load_tools()
+        super().init()
+
+    def how_to_resume(self) -> str:
         return ""
 
-    def _init_dataloader(self) -> None:
-        self._tool_schemas = self._load_tools()
-        super()._init_dataloader()
+    def on_data_loaded(self) -> None:
         model = omega_conf_to_dataclass(self.config.actor_rollout_ref.model)
         self._context = context_of(self.config.actor_rollout_ref.rollout, model_positions(model.hf_config.to_dict()))
         training = self._sample(self.train_dataset, "data.train_files")
@@ -57,8 +59,8 @@ class FewRows(PluginTrainer):
         self._require_tools_in_use(training + validation)
         self.val_dataloader = [collate_fn(_of_each_source(rows)) for rows in (validation, training)]
         training.sort(key=lambda row: (bool(self.settings.expert.key) and not row.trace_fits, row.tokens))
-        places = np.resize([row.place for row in training[:_TRAINED_ROWS]], _TRAINED_ROWS).tolist()
-        self.train_dataset = Subset(self.train_dataset, places)
+        indices = np.resize([row.index for row in training[:_TRAINED_ROWS]], _TRAINED_ROWS).tolist()
+        self.train_dataset = Subset(self.train_dataset, indices)
         size = self.train_dataloader.batch_size
         self.train_dataloader = StatefulDataLoader(self.train_dataset, size, drop_last=True, collate_fn=collate_fn)
 
@@ -86,13 +88,15 @@ class FewRows(PluginTrainer):
 
     def _sample(self, dataset: Any, key: str) -> list[_Row]:
         """Rows from all over the data, and the first of each source, however rare."""
-        places = set(np.linspace(0, len(dataset) - 1, _RENDERED_ROWS).astype(int).tolist())
+        indices = set(np.linspace(0, len(dataset) - 1, _RENDERED_ROWS).astype(int).tolist())
         table = getattr(dataset, "dataframe", None)  # a dataset class of the user's may have none
         firsts: dict[Any, int] = {}
         if "data_source" in getattr(table, "column_names", ()) and len(table) == len(dataset):  # type: ignore[arg-type]
-            for place, source in enumerate(table.with_format("arrow")["data_source"][:].to_pylist()):  # type: ignore[union-attr]
-                firsts.setdefault(source, place)
-        rows = [self._row(dataset, place, key) for place in sorted(places.union(list(firsts.values())[:_MOST_SOURCES]))]
+            for index, source in enumerate(table.with_format("arrow")["data_source"][:].to_pylist()):  # type: ignore[union-attr]
+                firsts.setdefault(source, index)
+        rows = [
+            self._row(dataset, index, key) for index in sorted(indices.union(list(firsts.values())[:_MOST_SOURCES]))
+        ]
         observations.record(
             observations.DataSet(
                 key,
@@ -106,16 +110,16 @@ class FewRows(PluginTrainer):
         )
         return rows
 
-    def _row(self, dataset: Any, place: int, key: str) -> _Row:
-        columns = dataset[place]
-        tokens = self._prompt_tokens(columns, f"row {place} of {key}")
+    def _row(self, dataset: Any, index: int, key: str) -> _Row:
+        columns = dataset[index]
+        tokens = self._prompt_tokens(columns, f"row {index} of {key}")
         expert_key, traces = self.settings.expert.key, []
         # Without experts, the column that `prepare` writes may still show a right answer, or may hold anything.
         with suppress(*[UsageError] * (expert_key is None)):
             traces = [text_of(trace) for trace in read_traces(cell(columns, expert_key or "target")) if trace]
         room = min(self.config.data.max_response_length, self._context.room(tokens))
         fits = any(len(self.tokenizer.encode(trace, add_special_tokens=False)) < room for trace in traces)
-        return _Row(place, columns, tokens, traces, fits)
+        return _Row(index, columns, tokens, traces, fits)
 
     def _prompt_tokens(self, columns: dict[str, Any], where: str) -> int:
         """verl's filter of long prompts would drop a row on which the template fails."""

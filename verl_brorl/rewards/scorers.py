@@ -47,19 +47,11 @@ def _load(name: Any) -> Any:
         raise UsageError(f"cannot load {name!r} of reward_kwargs.scorers: {error}. A scorer is {_FORMS}") from error
 
 
-def service_beside(scorers: Any) -> Mapping[str, Any]:
-    """`reward.sandbox_fusion`. verl hands it to no custom function, but `scorers` is still a node of its config."""
-    if not hasattr(scorers, "_parent"):
-        return {}
-    from omegaconf import OmegaConf
-
-    return OmegaConf.select(scorers, "....sandbox_fusion", throw_on_resolution_failure=False) or {}
-
-
 def require_confined(data_source: Any, has_service: bool) -> None:
     """Refuses a source whose responses verl's own scorer would run on this machine."""
     if data_source in _VERLS_CODE_SOURCES and not has_service:
-        cause, cure = "runs the model's programs", "Set reward.sandbox_fusion.url (--sandbox-url in the tools), or use"
+        cause = "runs the model's programs"
+        cure = "Set reward.sandbox_fusion.url (in reward_kwargs without a recipe, --sandbox-url in the tools), or use"
     elif str(data_source).startswith("numina_"):
         cause, cure = "passes the model's answers to Python's eval", "No sandbox covers that, so use"
     else:

@@ -6,7 +6,7 @@ from typing import Any
 
 from verl_brorl.errors import UsageError
 from verl_brorl.rewards.domains import require_fit, spec_of
-from verl_brorl.rewards.scorers import VERLS_MEMORY_MB, call_scorer, find_scorer, sandbox_arguments, service_beside
+from verl_brorl.rewards.scorers import VERLS_MEMORY_MB, call_scorer, find_scorer, sandbox_arguments
 from verl_brorl.rewards.spec import RewardOptions, RewardSpec, result
 from verl_brorl.rewards.thinking import ends_thinking
 
@@ -49,7 +49,7 @@ def compute_score(
     """
     if unknown := sorted(kwargs.keys() - _PASSED_BY_VERL):
         raise UsageError(f"unknown option in reward_kwargs: {', '.join(unknown)}. The reward takes {_OPTIONS}")
-    service = sandbox_fusion or service_beside(scorers)
+    service = sandbox_fusion or {}
     options = _checked(RewardOptions(require_think_end, timeout_s, memory_mb, partial_credit), service)
     scorer = find_scorer(data_source, scorers) or spec_of(data_source, ground_truth)
     if require_think_end and not ends_thinking(solution_str):
@@ -64,7 +64,7 @@ def compute_score(
 def require_scorable(data_source: Any, ground_truth: Any, **reward_kwargs: Any) -> None:
     """Raises `UsageError` if `compute_score`, with these options, could score no response to this row."""
     scorers = reward_kwargs.get("scorers")
-    service = reward_kwargs.get("sandbox_fusion") or service_beside(scorers)
+    service = reward_kwargs.get("sandbox_fusion") or {}
     scorer = find_scorer(data_source, scorers) or spec_of(data_source, ground_truth)
     if isinstance(scorer, RewardSpec):
         require_fit(scorer, data_source, ground_truth)

@@ -9,7 +9,7 @@ __all__ = ["LargeNRolloutManager"]
 
 
 def __getattr__(name: str) -> Any:
-    # Lazy, so that reading traces needs neither Ray nor verl's trainer.
+    # Lazy, so that the tracker of groups needs neither Ray nor verl's trainer.
     if name == "LargeNRolloutManager":
         from verl_brorl.rollout.manager import LargeNRolloutManager
 

@@ -1,6 +1,7 @@
 """Runs a job's agent loops, and turns what they return into trajectories."""
 
 import asyncio
+import copy
 import traceback
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -10,19 +11,60 @@ from verl.experimental.agent_loop import AgentLoopOutput, AgentLoopWorker
 from verl.experimental.agent_loop.agent_loop import DictConfigWrap, _agent_loop_registry
 from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
 
-from verl_brorl.rollout.client import RequestFailed, RolloutState, current_rollout
 from verl_brorl.rollout.context import context_of, model_positions
 from verl_brorl.rollout.jobs import Job
 from verl_brorl.rollout.prompt_builder import builder_type
-from verl_brorl.rollout.results import checked_reward
-from verl_brorl.rollout.reward_input import Turn
-from verl_brorl.rollout.single_turn import SharedPromptLoop
-from verl_brorl.rollout.trajectory import Trajectory, describe, token_fields
+from verl_brorl.rollout.scoring.messages import Turn, checked_reward
+from verl_brorl.rollout.servers.client import RequestFailed, RolloutState, current_rollout
+from verl_brorl.rollout.trajectories import Trajectory, describe, token_fields
 from verl_brorl.rows import TRAIN, Outcome
 
 _STOCK_SINGLE_TURN = f"{SingleTurnAgentLoop.__module__}.{SingleTurnAgentLoop.__qualname__}"
 
 RunLoop = Callable[[int], Awaitable[AgentLoopOutput | list[AgentLoopOutput] | None]]
+
+
+class SharedPromptLoop(SingleTurnAgentLoop):
+    """verl's single-turn agent loop, with the work that a prompt's rollouts share done once.
+
+    It is built once a worker. `for_prompt` gives a copy that any number of one prompt's rollouts may run at once.
+    """
+
+    _media: dict[str, Any]
+    _media_features: dict[str, Any]
+    _prompt_ids: list[int]
+
+    async def for_prompt(self, messages: Any) -> "SharedPromptLoop":
+        loop, messages = copy.copy(self), list(messages)
+        loop._media, loop._media_features = await super().process_multi_modal_info(messages), {}
+        self._assert_mm_supported(bool(loop._media))
+        loop._prompt_ids = await super().ct_build_initial_tokens(
+            messages, mm_inputs_out=loop._media_features, **loop._media
+        )
+        return loop
+
+    def unanswered(self) -> AgentLoopOutput:
+        """The prompt as a rollout's output holds it, with no response yet."""
+        return AgentLoopOutput(
+            prompt_ids=self._prompt_ids,
+            response_ids=[],
+            response_mask=[],
+            multi_modal_data=self._media,
+            num_turns=2,
+            metrics={},
+        )
+
+    async def process_multi_modal_info(self, messages: Any) -> dict[str, Any]:
+        return self._media
+
+    async def ct_build_initial_tokens(self, messages: Any, *, mm_inputs_out: dict[str, Any], **media: Any) -> list[int]:
+        mm_inputs_out.update(self._media_features)
+        return self._prompt_ids
+
+    async def ct_merge_assistant_token(self, prompt_ids: list[int], token_ids: list[int], *args: Any, **kw: Any) -> Any:
+        # Joining two lists is not worth verl's trip through a thread pool.
+        merged = self.continuous_token_builder.merge_assistant_tokens(prompt_ids, token_ids)
+        return merged, *self.continuous_token_builder.align_response_metadata(merged, *args, **kw)
 
 
 class Generator(AgentLoopWorker):

@@ -10,7 +10,7 @@ from statistics import fmean
 
 from verl_brorl.core import mixed_share, powers_of_two
 from verl_brorl.errors import UsageError
-from verl_brorl.extras import finite_or_none
+from verl_brorl.rewards.extras import finite_or_none
 from verl_brorl.rows import Group, Row, StepReport
 
 logger = logging.getLogger(__name__)

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from verl_brorl.config.settings import Settings
 from verl_brorl.errors import UsageError
 from verl_brorl.methods import PLANS, Round
-from verl_brorl.methods.ration import MOST_BUDGETS, Ration
+from verl_brorl.methods.plans import MOST_BUDGETS, Ration
 from verl_brorl.problem_identity import problem_id, prompt_hash
-from verl_brorl.rollout.jobs import Job, News, split_into_jobs
+from verl_brorl.rollout.jobs import Job, WorkerReport, split_into_jobs
 from verl_brorl.rows import TRAIN, VALIDATION, Group
-from verl_brorl.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class _OpenGroup:
     asked: Round | None = None  # while it waits for the ration
 
 
-class GroupBook:
+class GroupTracker:
     def __init__(self, settings: Settings, n: int, validation_n: int, start_jobs: Callable[[list[Job]], None]) -> None:
         """`start_jobs` must not block. It is called under the lock, so that no cancellation can overtake a job."""
         self.settings, self.plan = settings, PLANS[settings.plan](settings, n)
@@ -70,16 +70,16 @@ class GroupBook:
                     self._open[group.uid].ration = ration
             self._start_jobs(jobs)
 
-    def record(self, news: News, publish: Callable[[list[Group]], None]) -> None:
+    def record(self, report: WorkerReport, publish: Callable[[list[Group]], None]) -> None:
         """A group counts as done only after `publish` has told verl of it, since a sampler may then clear its key."""
         jobs: list[Job] = []
         ended: list[Group] = []
         rations: dict[Ration, None] = {}
         with self.lock:
-            self.generated += news.generated
-            self.progress += news.generated + len(news.outcomes)
-            self._note_rested(news.rested)
-            for uid, outcome in news.outcomes:
+            self.generated += report.generated
+            self.progress += report.generated + len(report.outcomes)
+            self._note_rested(report.rested)
+            for uid, outcome in report.outcomes:
                 self.groups[uid].outcome.add(outcome)
                 state = self._open[uid]
                 state.jobs -= 1
@@ -97,7 +97,7 @@ class GroupBook:
         with self.lock:
             for group in ended:
                 group.done = True
-            self._has_changed |= bool(news.outcomes)
+            self._has_changed |= bool(report.outcomes)
             self.lock.notify_all()
 
     def cancel(self, groups: Iterable[Group]) -> list[str]:
@@ -169,14 +169,14 @@ class GroupBook:
         round_ = self.plan.next_round(group)
         if round_ is None and group.rounds:
             return None
-        if not (round_ and self._can_end(round_, is_first=not group.rounds)):
+        if not (round_ and self._is_valid_round(round_, is_first=not group.rounds)):
             raise UsageError(
                 f"brorl.plan={self.settings.plan} asked for {round_} as round {group.rounds + 1} of a group. Every "
                 "group needs a round, a round needs a place, and experts need places and brorl.expert.key."
             )
         return round_
 
-    def _can_end(self, round_: Round, is_first: bool) -> bool:
+    def _is_valid_round(self, round_: Round, is_first: bool) -> bool:
         places = round_.size if is_first else round_.size or round_.experts
         return places >= 1 and 0 <= round_.experts <= places * bool(self.settings.expert.key)
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from tensordict import NonTensorData, TensorDict
 
+from verl_brorl.config.settings import ExpertSettings
 from verl_brorl.dataset_columns import cell
 from verl_brorl.methods import Round
 from verl_brorl.rows import TRAIN, Group, Outcome
-from verl_brorl.settings import ExpertSettings
 
 # A job's rows are scored in one call and stored in one write. Larger jobs would save little and spread less evenly.
 ROWS_PER_JOB = 64
@@ -36,9 +36,9 @@ class Job:
 
 
 @dataclass
-class News:
+class WorkerReport:
     outcomes: list[tuple[str, Outcome]]  # of the jobs that ended, each with its group's uid
-    generated: int  # rollouts, since the last news
+    generated: int  # rollouts, since the last report
     rested: dict[str, str] = field(default_factory=dict)  # the servers that keep failing, each with its last error
 
 

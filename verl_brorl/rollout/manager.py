@@ -1,4 +1,4 @@
-"""The rollout manager: it starts the workers, and carries jobs to them and their news to the book of groups."""
+"""The rollout manager: it starts the workers, and carries jobs to them and their reports to the tracker of groups."""
 
 import operator
 import threading
@@ -13,15 +13,14 @@ from omegaconf import DictConfig
 from ray.exceptions import RayActorError
 from tensordict import TensorDict
 
-from verl_brorl.config import load_settings
-from verl_brorl.rollout.async_sampler import AsyncSampler
-from verl_brorl.rollout.client import requests_admitted
-from verl_brorl.rollout.groups import GroupBook
+from verl_brorl.config.derived import load_settings
+from verl_brorl.rollout.groups import GroupTracker
 from verl_brorl.rollout.jobs import Job, prompts_of
-from verl_brorl.rollout.reward_actor import Compressed, RewardActor
-from verl_brorl.rollout.sync_sampler import SyncSampler
+from verl_brorl.rollout.samplers import AsyncSampler, SyncSampler
+from verl_brorl.rollout.scoring.actor import Compressed, RewardActor
+from verl_brorl.rollout.servers.client import count_servers, requests_admitted
 from verl_brorl.rollout.worker import RolloutWorker
-from verl_brorl.rows import Group, Sampler
+from verl_brorl.rows import Group, GroupSampler
 
 _UNBOUNDED = 1_000_000
 
@@ -49,9 +48,8 @@ class LargeNRolloutManager:
     ) -> None:
         self.config, self.settings = config, load_settings(config)
         rollout = config.actor_rollout_ref.rollout
-        self.book = GroupBook(self.settings, rollout.n, rollout.val_kwargs.n, self._deal)
-        self.groups = self.book.groups
-        replicas = len(ray.get(llm_client._load_balancer.get_all_servers.remote()))
+        self.tracker = GroupTracker(self.settings, rollout.n, rollout.val_kwargs.n, self._deal)
+        replicas = count_servers(llm_client)
         in_flight = self.settings.rollout.max_in_flight or default_max_in_flight(rollout, replicas)
         count = min(rollout.agent.num_workers, in_flight)
         actors = self._start_reward_actors(count, reward_loop_worker_handles)
@@ -77,19 +75,17 @@ class LargeNRolloutManager:
         config = Compressed(self.config)
         return [actor_class.remote(config, router) for _ in range(max(workers, self.config.reward.num_workers))]
 
-    @property
-    def generated(self) -> int:
-        return self.book.generated
-
-    def sampler(self, stock_buffer: Any, abort_requests: Callable[[], None]) -> Sampler:
+    def sampler(self, stock_buffer: Any, abort_requests: Callable[[], None]) -> GroupSampler:
         """The replacement of verl's replay buffer. `abort_requests` ends all that the servers are generating."""
         if self.settings.mode == "sync":
-            return SyncSampler(self.config, self.book, stock_buffer, self.cancel, partial(self._drain, abort_requests))
-        return AsyncSampler(self.config, self.book, stock_buffer)
+            return SyncSampler(
+                self.config, self.tracker, stock_buffer, self.cancel, partial(self._drain, abort_requests)
+            )
+        return AsyncSampler(self.config, self.tracker, stock_buffer)
 
     def generate_sequences(self, prompts: TensorDict) -> None:
         """Starts a group for each prompt, and returns at once."""
-        self.book.open(prompts_of(prompts))
+        self.tracker.open(prompts_of(prompts))
         self._await_submissions()
 
     def _deal(self, jobs: list[Job]) -> None:
@@ -101,18 +97,15 @@ class LargeNRolloutManager:
         self._submissions += [self._workers[number].submit.remote(share) for number, share in shares.items()]
 
     def _await_submissions(self) -> None:
-        """Apart from `_deal`, which runs under the book's lock."""
-        with self.book.lock:
+        """Apart from `_deal`, which runs under the tracker's lock."""
+        with self.tracker.lock:
             submissions, self._submissions = self._submissions, []
         self._call(submissions)
 
     def cancel(self, groups: Iterable[Group]) -> None:
         """The groups end soon after. Their requests may still be in the servers: see `is_idle`."""
-        if uids := self.book.cancel(groups):
+        if uids := self.tracker.cancel(groups):
             self._call([worker.cancel.remote(uids) for worker in self._workers])
-
-    def wait(self, timeout_s: float) -> None:
-        self.book.wait(timeout_s)
 
     def is_idle(self, wait_s: float = 0) -> bool:
         return all(self._call([worker.is_idle.remote(wait_s) for worker in self._workers]))
@@ -139,12 +132,12 @@ class LargeNRolloutManager:
             while True:
                 (ready,), _ = ray.wait(list(calls))
                 worker = calls.pop(ready)
-                (news,) = self._call([ready])
+                (report,) = self._call([ready])
                 calls[worker.collect.remote()] = worker
-                self.book.record(news, _publish)
+                self.tracker.record(report, _publish)
                 self._await_submissions()
         except Exception as error:
-            self.book.fail(error)
+            self.tracker.fail(error)
 
 
 def _publish(ended: list[Group]) -> None:

@@ -11,16 +11,14 @@ from typing import Any
 import transfer_queue as tq
 from omegaconf import DictConfig
 
-from verl_brorl.config import filter_metric, load_settings
-from verl_brorl.rollout.client import reliable_client
+from verl_brorl.config.derived import filter_metric, load_settings
 from verl_brorl.rollout.experts import ExpertRows
 from verl_brorl.rollout.generation import Generator
-from verl_brorl.rollout.jobs import Job, News
-from verl_brorl.rollout.reward_client import RewardPool
-from verl_brorl.rollout.settling import Settler
+from verl_brorl.rollout.jobs import Job, WorkerReport
+from verl_brorl.rollout.scoring.client import RewardPool, Unfinished
+from verl_brorl.rollout.servers.client import reliable_client
 from verl_brorl.rollout.traces import stop_token_ids
-from verl_brorl.rollout.trajectory import Trajectory, store
-from verl_brorl.rollout.unfinished import Unfinished
+from verl_brorl.rollout.trajectories import RowFinalizer, Trajectory, store
 from verl_brorl.rows import Outcome
 
 _LONGEST_SILENCE_S = 5.0
@@ -40,13 +38,13 @@ class RolloutWorker:
         unfinished = Unfinished(tokenizer, stop_ids, limit, context, settings.cut_off_is_wrong)
         self._rewards = RewardPool(reward_actors, unfinished, filter_metric(config))
         self._experts = ExpertRows(self._generator, self._rewards) if settings.expert.key else None
-        self._settler = Settler(config, settings, context)
+        self._finalizer = RowFinalizer(config, settings, context)
         self._slots = asyncio.Semaphore(max_in_flight)
         self._starting = asyncio.Lock()  # first come, first served: groups start in the order of their submission
         self._generating: dict[str, set[asyncio.Task[Any]]] = {}
         self._jobs: set[asyncio.Task[None]] = set()
         self._outcomes: list[tuple[str, Outcome]] = []
-        self._has_news = asyncio.Event()
+        self._has_report = asyncio.Event()
         self._error: BaseException | None = None
 
     async def submit(self, jobs: list[Job]) -> None:
@@ -70,15 +68,15 @@ class RolloutWorker:
             await asyncio.wait(self._client.in_flight, timeout=wait_s)
         return not self._client.in_flight
 
-    async def collect(self) -> News:
+    async def collect(self) -> WorkerReport:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._has_news.wait(), _LONGEST_SILENCE_S)
+            await asyncio.wait_for(self._has_report.wait(), _LONGEST_SILENCE_S)
         if self._error:
             raise self._error
-        self._has_news.clear()
-        news = News(self._outcomes, self._generator.generated, self._client.health.rested())
+        self._has_report.clear()
+        report = WorkerReport(self._outcomes, self._generator.generated, self._client.health.rested())
         self._outcomes, self._generator.generated = [], 0
-        return news
+        return report
 
     async def _finish(self, job: Job, outcome: Outcome, generating: "asyncio.Task[list[Trajectory]]") -> None:
         try:
@@ -86,12 +84,12 @@ class RolloutWorker:
             self._generating[job.uid].discard(generating)
             if not self._generating[job.uid]:
                 del self._generating[job.uid]
-            if not generating.cancelled() and (fields := self._settler.settle(job, generating.result(), outcome)):
+            if not generating.cancelled() and (fields := self._finalizer.finalize(job, generating.result(), outcome)):
                 await store(job.partition, outcome.rows, fields)
             self._outcomes.append((job.uid, outcome))
         except Exception as error:
             self._error = self._error or error
-        self._has_news.set()
+        self._has_report.set()
 
     async def _generate(self, job: Job, outcome: Outcome) -> list[Trajectory]:
         """The job's experts and rollouts, scored."""

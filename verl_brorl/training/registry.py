@@ -1,13 +1,12 @@
 """Our estimators and policy losses under verl's names and signatures. Every `import verl` loads this: keep it light.
 
-verl hands these no custom field, so they cover the policy's own tokens. `training.loss` adds the experts' term.
+verl hands these no custom field, so they cover the policy's own tokens. `ranks.loss` adds the experts' term.
 """
 
 import functools
 import logging
 from typing import Any
 
-import numpy as np
 import ray
 import torch
 from ray.experimental.internal_kv import _internal_kv_put
@@ -18,6 +17,7 @@ from verl.utils.torch_functional import masked_mean
 from verl_brorl import core
 from verl_brorl.errors import UsageError
 from verl_brorl.methods import ESTIMATORS, Estimator, Scores
+from verl_brorl.methods.estimators import group_numbers
 
 logger = logging.getLogger(__name__)
 
@@ -37,10 +37,6 @@ def warn_without_experts() -> None:
             "No experts are in use, so exploration, mis and luffy train on-policy. "
             "To use experts, add +recipe=plugin brorl.expert.key=COLUMN."
         )
-
-
-def group_numbers(uids: Any) -> Tensor:
-    return torch.from_numpy(np.unique(uids, return_inverse=True)[1])
 
 
 def _on_padded_batch(

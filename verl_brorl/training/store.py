@@ -1,8 +1,8 @@
-"""Access to the rows in TransferQueue."""
+"""Access to the rows in TransferQueue, as tensors and as text."""
 
+import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import transfer_queue as tq
 from tensordict import TensorDict
@@ -11,30 +11,13 @@ from torch.nn.utils.rnn import pad_sequence
 from transfer_queue import KVBatchMeta
 from verl.utils import tensordict_utils as tu
 
-from verl_brorl.rows import TRAIN, Row, ragged
+from verl_brorl.rows import TRAIN, Row, TrainRow, ragged
 
 # With its padding. The processor's cache holds a chunk of this size, which makes work on it several times faster.
 CHUNK_TOKENS = 1 << 16
 CHUNK_ROWS = 1024
 
 AnyRow = TypeVar("AnyRow", bound=Row)
-
-
-@dataclass(slots=True)
-class TrainRow(Row):
-    """A row, with what the driver works out about it."""
-
-    reward: float = 0.0  # the score, less any KL penalty
-    advantage: float = 0.0
-    policy_tokens: int = 0  # those in its response_mask, after rejection sampling
-    share_weight: float = 1.0  # from brorl.expert.share
-    group_weight: float = 1.0  # its group's first round over the whole group, or 0 if that is not trained on
-    sampling_weight: float = 1.0  # 1 / its chance of being trained on, or 0 if it was not drawn
-    token_denominator: float = 0.0  # of its mini-batch's token-mean
-
-    @property
-    def weight(self) -> float:
-        return self.share_weight * self.group_weight * self.sampling_weight
 
 
 def train_rows(batch: KVBatchMeta) -> list[TrainRow]:
@@ -93,3 +76,23 @@ def write(rows: Sequence[Row], **fields: list[Tensor]) -> None:
 def clear(rows: Sequence[Row]) -> None:
     if rows:
         tq.kv_clear([row.key for row in rows], TRAIN)
+
+
+class Transcript(NamedTuple):
+    prompt: str
+    response: str
+    ground_truth: Any
+
+
+def transcripts(rows: Sequence[Row], partition: str, tokenizer: Any) -> list[Transcript]:
+    found = []
+    for first in range(0, len(rows), CHUNK_ROWS):
+        chunk = rows[first : first + CHUNK_ROWS]
+        data = fetch(chunk, "input_ids", "reward_model", partition=partition)
+        golds = [item.get("ground_truth") for item in data["reward_model"]] if "reward_model" in data else None
+        for index, (row, ids) in enumerate(zip(chunk, unpack(data["input_ids"]), strict=True)):
+            parts = ids[: row.prompt_len], ids[row.prompt_len :]
+            prompt, response = (tokenizer.decode(part, skip_special_tokens=True) for part in parts)
+            # Interned, since a group's rows share their prompt.
+            found.append(Transcript(sys.intern(prompt), response, golds and golds[index]))
+    return found

@@ -1,53 +1,54 @@
-"""The plugin's trainer: one mixin around each of verl's three. Importing this module registers them."""
+"""The plugin's trainer, in the order in which verl calls it. Importing this module registers it for each mode.
+
+Of the driver's code, only this file uses verl's private names. The objects that it calls know nothing of the trainer.
+"""
 
 import logging
-from typing import Any, Self
+from typing import Any
 
 import ray
 from omegaconf import DictConfig
+from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.utils import Role
-from verl.trainer.ppo.v1 import PPOTrainerColocateAsync, PPOTrainerSeparateAsync, PPOTrainerSync, register_trainer
-from verl.utils.config import omega_conf_to_dataclass
-
-from verl_brorl.batch_serving import register_vllm_replica
-from verl_brorl.config import (
-    estimator_of,
-    expert_loss_name,
-    filter_metric,
-    load_settings,
-    scores_after_sampling,
-    stock_path_cause,
+from verl.trainer.ppo.v1 import (
+    PPOTrainer,
+    PPOTrainerColocateAsync,
+    PPOTrainerSeparateAsync,
+    PPOTrainerSync,
+    register_trainer,
 )
-from verl_brorl.dataset_columns import column_names, has_column, missing_column
+
+from verl_brorl.config.derived import estimator_of, filter_metric, scores_after_sampling, stock_path_cause
+from verl_brorl.config.paths import agree_on_paths
+from verl_brorl.config.refusals import check_data, check_settings
+from verl_brorl.config.scoring import hand_over_settings
 from verl_brorl.errors import UsageError
-from verl_brorl.methods import EXPERT_LOSSES
-from verl_brorl.refusals import check_settings
-from verl_brorl.training.bounded_stages import BoundedStages
-from verl_brorl.training.cluster_paths import agree_on_paths
-from verl_brorl.training.idle_steps import IdleSteps
-from verl_brorl.training.loss import ActorLoss
-from verl_brorl.training.model_worker import DetachedModelWorker, ModelWorker
-from verl_brorl.training.reference import ReferenceResets
+from verl_brorl.rollout.servers.batching import register_vllm_replica
+from verl_brorl.rows import TRAIN, GroupSampler
+from verl_brorl.training.driver.stages import LogProbPasses, MetadataStages, PaddedStages, VerlsStages
+from verl_brorl.training.driver.step_log import IdleSteps, StepLog, Tally
+from verl_brorl.training.driver.validation import Validation
+from verl_brorl.training.ranks.loss import actor_loss
+from verl_brorl.training.ranks.workers import CriticWorker, DetachedModelWorker, ModelWorker
 from verl_brorl.training.registry import claim_expert_warning, register_estimators, warn_without_experts
-from verl_brorl.training.resuming import Resuming
-from verl_brorl.training.scorable_rows import hand_over_settings, require_scorable_rows
-from verl_brorl.training.stock_stages import StockStages
-from verl_brorl.training.supervision import Supervision
-from verl_brorl.training.validation import Validation
+from verl_brorl.training.state.checkpoints import Checkpoints
+from verl_brorl.training.state.reference import Reference
+from verl_brorl.training.state.resuming import Resumption, tidy_restored_rows
+from verl_brorl.training.state.watchdog import Liveness
 
 logger = logging.getLogger(__name__)
 
 TRAINER_PREFIX = "brorl_"
+_POLICY_ROLES = {Role.Actor, Role.ActorRollout, Role.ActorRolloutRef, Role.RefPolicy}
+
+Metrics = dict[str, Any]
+Timings = dict[str, float]
 
 
-class PluginTrainer(Supervision, ReferenceResets, Resuming, IdleSteps, Validation):
-    worker_class: type = ModelWorker
+class Trainer(PPOTrainer):
+    replay_buffer: GroupSampler
 
-    def __new__(cls, config: DictConfig) -> Self:
-        """Adds the stages as the last base, because verl's class for separate_async wraps one of them."""
-        load_settings(config)  # imports brorl.modules, which may add the estimator
-        stages = StockStages if stock_path_cause(config) else BoundedStages
-        return super().__new__(type(cls.__name__, (cls, stages), {}))
+    # The launch
 
     def __init__(self, config: DictConfig) -> None:
         self.settings = check_settings(config)
@@ -56,9 +57,11 @@ class PluginTrainer(Supervision, ReferenceResets, Resuming, IdleSteps, Validatio
         register_estimators()
         hand_over_settings(config, self.settings)
         config.trainer.val_before_train |= config.trainer.val_only  # or else verl would train
-        # verl reads the mode from the trainer's name.
-        config.trainer.v1.trainer_mode = self.settings.mode
+        config.trainer.v1.trainer_mode = self.settings.mode  # verl reads the mode from the trainer's name
         super().__init__(config)
+        self.checkpoints, self.tally = Checkpoints(config), Tally()
+        self.liveness = Liveness(self.settings.rollout.silence_timeout_s, self.how_to_resume)
+        self.idle_steps = IdleSteps(self.settings.max_idle_steps)
         if self.settings.expert.key:
             claim_expert_warning()
         elif estimator_of(config).explores:
@@ -68,76 +71,230 @@ class PluginTrainer(Supervision, ReferenceResets, Resuming, IdleSteps, Validatio
         if filter_metric(config) and config.algorithm.filter_groups.get("max_inflight_gen_batches", 1) != 1:
             logger.warning("brorl.rollout.max_in_flight replaces algorithm.filter_groups.max_inflight_gen_batches.")
 
-    def _init_dataloader(self) -> None:
-        super()._init_dataloader()
-        if not self.steps_per_epoch:
-            raise UsageError(
-                f"data.train_batch_size={self.config.data.train_batch_size} is more than the {len(self.train_dataset)} "
-                "prompts in data.train_files. Lower it."
-            )
-        require_scorable_rows(self.config, [self.train_dataset, self.val_dataset])
-        example = self.train_dataset[0]
-        for setting in ("key", "log_probs_key"):
-            column = getattr(self.settings.expert, setting)
-            if column and not has_column(example, column):
-                raise UsageError(missing_column(setting, column, column_names(example)))
+    def init(self) -> None:
+        with self.liveness.while_starting():
+            super().init()
 
-    def _init_resource_pool_mgr(self) -> None:
-        super()._init_resource_pool_mgr()
-        for role in self.role_worker_mapping.keys() & {
-            Role.Actor,
-            Role.ActorRollout,
-            Role.ActorRolloutRef,
-            Role.RefPolicy,
-        }:
-            self.role_worker_mapping[role] = ray.remote(self.worker_class)
+    def how_to_resume(self) -> str:
+        """The last sentence of a message that ends the run."""
+        return self.checkpoints.how_to_resume()
 
     def _setup(self) -> None:
         agree_on_paths(self.config)
+        self.checkpoints.claim_folder()
         if self.config.actor_rollout_ref.rollout.name == "vllm":
             register_vllm_replica()
         # The manager starts reward actors of its own, and needs one of verl's only to learn where a reward model is.
         reward, workers = self.config.reward, self.config.reward.num_workers
         if not scores_after_sampling(self.config):
             reward.num_workers = int(reward.reward_model.enable)
-        super()._setup()
+        super()._setup()  # reads the data, starts the models and servers, and loads verl's part of a checkpoint
         reward.num_workers = workers
+        self.connect_models()
+        self._load_our_state()
         if self.settings.expert.key or self.settings.weighs_rows:
-            self.actor_rollout_wg.set_loss_fn(self._actor_loss())
-        self._open_run_log()
+            self.actor_rollout_wg.set_loss_fn(actor_loss(self.config, self.settings))
+        self.step_log = StepLog(self.config, self.global_steps, self.total_training_steps, self.tally)
+        if self.checkpoints.resumed_in_place and self.step_log.catch_up(self.global_steps, self.checkpoints.loaded):
+            self.config.trainer.val_before_train = True
 
-    def _actor_loss(self) -> ActorLoss:
-        expert_loss = EXPERT_LOSSES[expert_loss_name(self.config, self.settings)]
-        explores = estimator_of(self.config).explores and expert_loss.reads_gamma
-        actor = omega_conf_to_dataclass(self.config.actor_rollout_ref.actor)
-        return ActorLoss(actor, self.settings.expert.gamma if explores else 0.0, expert_loss)
+    def _init_dataloader(self) -> None:
+        super()._init_dataloader()
+        check_data(self.config, self.settings, self.train_dataset, self.val_dataset)
+        # verl saves and validates after its last step, if it knows which that is and has any `save_freq`.
+        trainer = self.config.trainer
+        self.total_training_steps: int = min(self.total_training_steps, trainer.total_epochs * self.steps_per_epoch)
+        if trainer.save_freq <= 0:
+            trainer.save_freq = self.total_training_steps
+        self.on_data_loaded()
+
+    def on_data_loaded(self) -> None:
+        """For a subclass. No model has loaded yet."""
+
+    def _init_resource_pool_mgr(self) -> None:
+        super()._init_resource_pool_mgr()
+        _choose_workers(self.role_worker_mapping, ModelWorker)
+
+    def connect_models(self) -> None:
+        """Builds the objects that talk to the model workers."""
+        actor, has_reference = self.actor_rollout_wg, self.use_reference_policy
+        own_reference = self.ref_policy_wg if has_reference and not self.ref_in_actor else None
+        self.reference = Reference(actor, own_reference, has_reference, self.settings.reference_reset_every)
+        self.kl_controller = self.kl_ctrl_in_reward if self.config.algorithm.use_kl_in_reward else None
+        passes = LogProbPasses(self.config, actor, own_reference, _data_parallel_ranks, self.tally)
+        verls = VerlsStages(
+            balance=super()._balance_batch,
+            old_log_probs=super()._compute_old_log_prob,
+            advantages=super()._compute_advantage,
+            update_actor=super()._update_actor,
+            step_metrics=super()._compute_metrics,
+            dump_batch=super()._log_rollout_data,
+            dump_texts=self._dump_generations,
+            count_gpus=self._get_n_gpus_for_throughput,
+        )
+        self.stages: PaddedStages | MetadataStages = (
+            PaddedStages(self.config, passes, verls)
+            if stock_path_cause(self.config)
+            else MetadataStages(self.config, self.settings, passes, verls, self.tokenizer, self.kl_controller)
+        )
+
+    def _load_our_state(self) -> None:
+        self.resumption = Resumption(self.config, self.train_dataset, self.kl_controller)
+        self.reference.check_resettable()
+        if not self.global_steps:
+            return
+        folder, saved = self.checkpoints.load(self.global_steps)
+        self.reference.load(folder, saved)
+        self.checkpoints.take_over(folder, self.global_steps)
+        if not self.config.trainer.val_only:
+            critic = self.critic_wg if self.use_critic else None
+            self.resumption.apply_rates(
+                saved, self.global_steps, self.parameter_sync_step, self.actor_rollout_wg, critic
+            )
+            self.resumption.restore_kl_coefficient(saved)
+            self.train_dataloader_it = self.resumption.rest_of_the_pass(saved, self.train_dataloader)
+            self.resumption.warn_if_finished(self.global_steps, self.total_training_steps, self.steps_per_epoch)
 
     def fit(self, agent_loop_manager: Any) -> None:
-        self.replay_buffer = agent_loop_manager.sampler(self.replay_buffer, self._abort_requests)
-        if self._loaded_state:
-            self.replay_buffer.load_state_dict(self._loaded_state["sampler"])
-        super().fit(agent_loop_manager)
+        self.replay_buffer = sampler = agent_loop_manager.sampler(self.replay_buffer, self._abort_requests)
+        if state := self.checkpoints.loaded.get("sampler"):
+            sampler.load_state_dict(state)
+        submit = agent_loop_manager.generate_sequences
+        self.validation = Validation(self.config, sampler, submit, self.tokenizer, self.step_log.run_log)
+
+        def position() -> tuple[int, Any]:  # verl adds to its timings whenever a stage ends
+            return self.global_steps, (dict(getattr(self, "timing_raw", {})), agent_loop_manager.tracker.progress)
+
+        with self.liveness.while_training(self._rollout_server_managers(), self.actor_rollout_wg, position):
+            super().fit(agent_loop_manager)
 
     def _abort_requests(self) -> None:
         self.checkpoint_manager.abort_replicas(reject_request=True)
         self.checkpoint_manager.resume_generation_replicas()
 
+    def _reissue_inflight_prompts(self, partition_id: str = TRAIN) -> int:
+        if self.trainer_mode != "sync":
+            tidy_restored_rows(partition_id)
+        return super()._reissue_inflight_prompts(partition_id)
+
+    # A step
+
+    def step(self, metrics: Metrics, timing_raw: Timings) -> KVBatchMeta:
+        self.step_log.begin_step()
+        self.stages.begin_step()
+        batch = super().step(metrics, timing_raw)  # one update, or several in separate_async
+        had_signal = self.stages.end_step(self.global_steps, metrics)
+        self.step_log.report = report = self.replay_buffer.report_step()
+        if self.idle_steps.runs_out(had_signal, report) and self.global_steps < self.total_training_steps:
+            if self.idle_steps.has_learnt:
+                self._save_checkpoint()
+            raise self.idle_steps.error()
+        return batch
+
+    def _step_once(self, metrics: Metrics, timing_raw: Timings, sample_batch_size: int) -> KVBatchMeta:
+        """verl takes groups from the sampler, and calls the stages below, each with what the one before returned."""
+        batch = super()._step_once(metrics, timing_raw, sample_batch_size)
+        self.liveness.allow_passes(tokens_a_gpu=0)
+        return self.stages.rows_to_clear(batch)
+
+    def _balance_batch(self, batch: KVBatchMeta, metrics: Metrics) -> Any:
+        self.liveness.allow_passes(sum(tag["seq_len"] for tag in batch.tags) / self.actor_rollout_wg.world_size)
+        return self.stages.balance(batch, metrics, seed=(self.global_steps, self.local_trigger_step))
+
+    def _compute_old_log_prob(self, batch: Any, metrics: Metrics) -> Any:
+        return self.stages.old_log_probs(batch, metrics)
+
+    def _compute_ref_log_prob(self, batch: Any, metrics: Metrics) -> Any:
+        # Here rather than between steps, because now the rollout servers have given up their GPU memory.
+        metrics |= self.reference.reset_if_due(self.global_steps)
+        return self.stages.reference_log_probs(batch)
+
+    def _compute_values(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
+        self.tally.add_batch("values", batch)
+        return super()._compute_values(batch, metrics)
+
+    def _compute_advantage(self, batch: Any, metrics: Metrics) -> Any:
+        return self.stages.advantages(batch, metrics)
+
+    def _update_critic(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
+        self.tally.add_batch("critic_update", batch, self.config.critic.ppo_epochs)
+        return super()._update_critic(batch, metrics)
+
+    def _update_actor(self, batch: Any, metrics: Metrics) -> Any:
+        return self.stages.update_actor(batch, metrics)
+
+    # After a step
+
+    def _save_checkpoint(self) -> None:
+        # Megatron cannot load an optimiser that was saved before its first step.
+        if self.stages.skipped_every_update and self.config.actor_rollout_ref.actor.strategy == "megatron":
+            logger.warning("Step %d is not saved, because no step has changed the weights yet.", self.global_steps)
+            return
+        state = {"sampler": self.replay_buffer.state_dict()} | self.resumption.state() | self.reference.state()
+        with self.checkpoints.saving(self.global_steps, state | self.step_log.state(self.global_steps)) as folder:
+            self.reference.save(folder)
+            super()._save_checkpoint()
+
+    def _validate(self) -> dict[str, float]:
+        if scores_after_sampling(self.config):
+            return super()._validate()  # which ends in `_val_metrics_update` too
+        samples = self.validation.sample(self.val_dataloader, self.global_steps)
+        if samples.texts:
+            self._maybe_log_val_generations(*samples.for_the_logger())
+            if folder := self.config.trainer.validation_data_dir:
+                self._dump_generations(*samples.for_the_dump(), folder)
+        return self._val_metrics_update(*samples.for_the_metrics())
+
+    def _val_metrics_update(
+        self, data_sources: Any, sample_uids: Any, results: Any, sample_turns: Any, expected_acc_counts: Any = None
+    ) -> dict[str, float]:
+        of_turns = super()._val_metrics_update([], [], {}, sample_turns)
+        ours = self.validation.measure(self.global_steps, data_sources, sample_uids, results, expected_acc_counts)
+        return of_turns | ours
+
+    def _compute_metrics(
+        self, batch: KVBatchMeta, metrics: Metrics, timing_raw: Timings, global_steps: int, epoch: int
+    ) -> None:
+        self.stages.step_metrics(batch, metrics, timing_raw, global_steps, epoch)
+        self.step_log.end_step(global_steps, metrics, timing_raw["step"])
+
+    def _log_rollout_data(self, batch: KVBatchMeta, timing_raw: Timings, rollout_data_dir: str) -> None:
+        self.stages.dump(batch, timing_raw, rollout_data_dir)
+
+
+def _choose_workers(classes: dict[Role, Any], policy_worker: type) -> None:
+    classes |= {role: ray.remote(policy_worker) for role in classes.keys() & _POLICY_ROLES}
+    if Role.Critic in classes:
+        classes[Role.Critic] = ray.remote(CriticWorker)
+
+
+def _data_parallel_ranks(workers: Any, role: str) -> list[int]:
+    """Of each of the group's processes. verl collects no result from a group that has not noted them."""
+    if role not in workers._dispatch_info:
+        workers._dispatch_info[role] = workers._query_dispatch_info(role)
+    return workers._dispatch_info[role]
+
+
+# verl's class for a mode comes first, because that of separate_async wraps the old log-probabilities' stage.
+
 
 @register_trainer(f"{TRAINER_PREFIX}sync")
-class SyncTrainer(PluginTrainer, PPOTrainerSync):
-    def prepare_step(self) -> dict[str, Any]:
+class SyncTrainer(PPOTrainerSync, Trainer):
+    def prepare_step(self) -> Metrics:
         """The sampler starts the groups, since it knows how many will be needed."""
         return {}
 
 
 @register_trainer(f"{TRAINER_PREFIX}colocate_async")
-class ColocateAsyncTrainer(PluginTrainer, PPOTrainerColocateAsync):
+class ColocateAsyncTrainer(PPOTrainerColocateAsync, Trainer):
     pass
 
 
 @register_trainer(f"{TRAINER_PREFIX}separate_async")
-class SeparateAsyncTrainer(PluginTrainer, PPOTrainerSeparateAsync):
-    worker_class = DetachedModelWorker
+class SeparateAsyncTrainer(PPOTrainerSeparateAsync, Trainer):
+    def _init_resource_pool_mgr(self) -> None:
+        super()._init_resource_pool_mgr()
+        _choose_workers(self.role_worker_mapping, DetachedModelWorker)
 
     def _setup(self) -> None:
         # With hybrid_engine=false, verl passes one info line an argument that logging rejects, unless the line is off.

@@ -1,0 +1,170 @@
+"""Reads the `brorl:` node, and works out what follows from verl's own keys."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from importlib import import_module
+from typing import Any, cast
+
+from omegaconf import DictConfig, OmegaConf
+from pydantic import ValidationError
+
+from verl_brorl.config.settings import Settings, explain
+from verl_brorl.errors import UsageError, nearest
+from verl_brorl.methods import ESTIMATORS, EXPERT_LOSSES, PLANS, Estimator
+
+OUR_REWARD = "pkg://verl_brorl.rewards"
+_TOKEN_LEVEL = Estimator(None, counts_each_output=True)
+PIPELINE_GROUP_KEY = "microbatch_group_size_per_vp_stage"
+# Each is a sum over rows with batch-wide denominators, so scaling a row's gradient weighs that row exactly.
+ROW_SEPARABLE_LOSSES = ("mis", "luffy", "vanilla", "gspo", "cispo", "sapo", "gpg", "dppo_tv", "dppo_kl", "dro")
+
+
+def load_settings(config: DictConfig) -> Settings:
+    """The settings under `config.brorl`, each of a valid type and in its range. Imports `brorl.modules`."""
+    if config.get("brorl") is None:
+        raise UsageError("The brorl: settings are missing. Add +recipe=plugin, or a recipe that builds on it.")
+    given = cast(dict[str, Any], OmegaConf.to_container(config.brorl, resolve=True))
+    _refuse_unknown_keys(given)
+    try:
+        settings = Settings(**given)
+    except ValidationError as error:
+        raise UsageError(explain(error)) from None
+    for name in settings.modules:  # they add methods to the tables
+        try:
+            import_module(name)
+        except (ImportError, TypeError, ValueError) as error:
+            raise UsageError(f"brorl.modules: cannot import {name} ({error}). Put it on PYTHONPATH.") from error
+    if settings.plan not in PLANS:
+        raise UsageError(f"brorl.plan must be one of {', '.join(PLANS)} (brorl.modules may add others).")
+    if settings.expert.ratio not in EXPERT_LOSSES:
+        raise UsageError(f"brorl.expert.ratio must be one of {', '.join(EXPERT_LOSSES)}.")
+    return settings
+
+
+def dotted_keys(node: Mapping[str, Any], prefix: str = "brorl") -> Iterator[str]:
+    for key, value in node.items():
+        if isinstance(value, Mapping):
+            yield from dotted_keys(value, f"{prefix}.{key}")
+        else:
+            yield f"{prefix}.{key}"
+
+
+def _refuse_unknown_keys(given: Mapping[str, Any]) -> None:
+    known = list(dotted_keys(asdict(Settings())))
+    for key in dotted_keys(given):
+        if key not in known:
+            raise UsageError(f"{key} is not a setting. Did you mean {nearest(key, known)}?")
+
+
+def estimator_of(config: DictConfig) -> Estimator:
+    """A name that the table lacks is left to verl, and has none of the properties that the table records."""
+    return ESTIMATORS.get(config.algorithm.adv_estimator, _TOKEN_LEVEL)
+
+
+def expert_loss_name(config: DictConfig, settings: Settings) -> str:
+    return "luffy" if config.actor_rollout_ref.actor.policy_loss.loss_mode == "luffy" else settings.expert.ratio
+
+
+def uses_lora(config: DictConfig) -> bool:
+    model = config.actor_rollout_ref.model
+    return model.lora_rank > 0 or model.lora.rank > 0 or bool(model.lora_adapter_path)
+
+
+def has_own_reference(config: DictConfig) -> bool:
+    """Under LoRA, the reference is the actor without its adapter."""
+    return (config.algorithm.use_kl_in_reward or config.actor_rollout_ref.actor.use_kl_loss) and not uses_lora(config)
+
+
+def uses_our_reward(config: DictConfig) -> bool:
+    function = config.reward.custom_reward_function
+    return function.path == OUR_REWARD and function.name == "compute_score"
+
+
+def verls_scorer_service(config: DictConfig) -> bool | None:
+    """Whether verl's own reward function gets the sandbox service. None if the run does not use that function."""
+    reward, function = config.reward, config.reward.custom_reward_function
+    if function.path:
+        is_verls = function.path.replace("/", ".") == "pkg:..verl.utils.reward_score"
+        return bool((function.get("reward_kwargs") or {}).get("sandbox_fusion_url")) if is_verls else None
+    return None if reward.reward_model.enable else bool(reward.sandbox_fusion.url)
+
+
+def filter_metric(config: DictConfig) -> str | None:
+    """What dynamic sampling compares within a group, or None if it is off."""
+    filter_groups = config.algorithm.get("filter_groups")
+    return filter_groups.metric if filter_groups and filter_groups.enable else None
+
+
+def scores_after_sampling(config: DictConfig) -> bool:
+    """Whether a reward model shares the GPUs, and so scores only once generation has stopped."""
+    return config.reward.reward_model.enable and not config.reward.reward_model.enable_resource_pool
+
+
+def has_deterministic_sglang(config: DictConfig) -> bool:
+    """Only then does SGLang read a request's seed, and it gives one seed to all requests that bring none."""
+    rollout = config.actor_rollout_ref.rollout
+    flag = OmegaConf.select(rollout, "engine_kwargs.sglang.enable_deterministic_inference")
+    return rollout.name == "sglang" and bool(flag)
+
+
+def stock_path_cause(config: DictConfig) -> str | None:
+    """The setting, if any, that needs the whole batch token by token, and so verl's own padded stages."""
+    if config.algorithm.adv_estimator not in ESTIMATORS:
+        return f"algorithm.adv_estimator={config.algorithm.adv_estimator}"
+    if config.critic.enable:
+        return "critic.enable=true"
+    if scores_after_sampling(config):
+        return "reward.reward_model.enable_resource_pool=false"
+    if config.actor_rollout_ref.rollout.moe_load_balance_metrics_interval > 0:
+        return "actor_rollout_ref.rollout.moe_load_balance_metrics_interval"
+    return None
+
+
+def shows_validation(config: DictConfig) -> bool:
+    return bool(config.trainer.validation_data_dir or config.trainer.log_val_generations)
+
+
+def need_for_rollout_log_probs(config: DictConfig) -> str | None:
+    """The setting, if any, under which the update reads the log-probabilities that the server gave."""
+    keys = [f"algorithm.rollout_correction.{name}" for name in ("rollout_is", "rollout_rs", "bypass_mode")]
+    return next((key for key in (*keys, "brorl.expert.log_probs_key") if OmegaConf.select(config, key)), None)
+
+
+def virtual_pipelines(config: DictConfig) -> dict[str, DictConfig]:
+    """The Megatron settings of each role that has virtual stages."""
+    engines: dict[str, Any] = {role: config.actor_rollout_ref[role].get("megatron") or {} for role in ("actor", "ref")}
+    return {role: node for role, node in engines.items() if (node.get("virtual_pipeline_model_parallel_size") or 1) > 1}
+
+
+def pipeline_group(engine: DictConfig) -> int:
+    return engine.override_transformer_config.get(PIPELINE_GROUP_KEY) or engine.pipeline_model_parallel_size
+
+
+def micro_batch_group(config: DictConfig) -> int:
+    """Every pass needs a multiple of this many micro-batches on each rank. It is 1 without virtual stages.
+
+    One number serves the actor and the reference, because Megatron keeps one parallel layout for a process.
+    """
+    return math.lcm(*map(pipeline_group, virtual_pipelines(config).values()))
+
+
+def loss_sums_over_rows(actor_rollout_ref: DictConfig) -> bool:
+    """Whether the gradient is the same however the rows are packed into micro-batches."""
+    return not any(obstacles_to_row_weights(actor_rollout_ref))
+
+
+def obstacles_to_row_weights(actor_rollout_ref: DictConfig) -> Iterator[str]:
+    actor = actor_rollout_ref.actor
+    if actor.policy_loss.loss_mode not in ROW_SEPARABLE_LOSSES:
+        yield (
+            "rows have weights, which are not exact for actor_rollout_ref.actor.policy_loss.loss_mode="
+            f"{actor.policy_loss.loss_mode}. Use one of {', '.join(ROW_SEPARABLE_LOSSES)}"
+        )
+    if actor.loss_agg_mode == "seq-mean-token-sum-norm" and actor.loss_scale_factor is None:
+        yield (
+            "the loss needs a fixed denominator, and seq-mean-token-sum-norm divides by each micro-batch's width. "
+            "Set actor_rollout_ref.actor.loss_scale_factor"
+        )
+    if actor_rollout_ref.model.mtp.enable_train:
+        yield "rows have weights, which the loss of actor_rollout_ref.model.mtp.enable_train ignores. Turn it off"

@@ -1,0 +1,255 @@
+"""The models, files and folders that a command names.
+
+A mistyped one is found before Ray starts, and a relative one names the same place on every node.
+"""
+
+import difflib
+import glob
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+import pyarrow as pa
+import ray
+from huggingface_hub.errors import (
+    CacheNotFound,
+    GatedRepoError,
+    HFValidationError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+)
+from omegaconf import DictConfig, OmegaConf
+from pyarrow import parquet
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from verl_brorl.config.recipes import OVERLAYS, chosen_recipes
+from verl_brorl.dataset_columns import column_names, missing_column
+
+logger = logging.getLogger(__name__)
+
+_MODEL_KEY = "actor_rollout_ref.model.path"
+_MODELSCOPE = "VERL_USE_MODELSCOPE"
+_ENDINGS = (".parquet", ".json", ".jsonl")
+_VARIABLES = "ray_kwargs.ray_init.runtime_env.env_vars"
+LAUNCH_FOLDER_VARIABLE = "BRORL_LAUNCH_FOLDER"
+RECIPE_KEY = f"{_VARIABLES}.BRORL_RECIPE"
+
+_CONFIG = "config.json"
+_PATIENCE_S = 10
+
+_FOLDERS = [
+    f"trainer.{key}" for key in ("default_local_dir", "resume_from_path", "rollout_data_dir", "validation_data_dir")
+]
+# These may also be names on the Hub, URLs or modules, so they change only if they name a file.
+_INPUTS = [
+    *("data.train_files", "data.val_files", "data.custom_cls.path", "reward.custom_reward_function.path"),
+    *(
+        f"{model}.{key}"
+        for model in ("actor_rollout_ref.model", "critic.model")
+        for key in ("path", "tokenizer_path", "hf_config_path", "lora_adapter_path")
+    ),
+]
+
+
+def record_launch(config: DictConfig) -> None:
+    """For the trainer, which sees no flags, and on a cluster runs in another folder."""
+    OmegaConf.update(config, f"{_VARIABLES}.{LAUNCH_FOLDER_VARIABLE}", os.getcwd(), force_add=True)
+    names = [name for name in chosen_recipes(config.hydra.overrides.task) if name not in OVERLAYS]
+    OmegaConf.update(config, RECIPE_KEY, ",".join(names), force_add=True)
+
+
+def path_problems(config: DictConfig) -> Iterator[str]:
+    has_critic = config.algorithm.adv_estimator == "gae" if config.critic.enable is None else config.critic.enable
+    for key in (_MODEL_KEY, "critic.model.path")[: 1 + has_critic]:
+        if problem := _model_problem(config, OmegaConf.select(config, key.removesuffix(".path"))):
+            yield f"{key}={OmegaConf.select(config, key)} {problem}."
+    if config.data.custom_cls.path:  # It may read the names in a way of its own.
+        return
+    yield from _column_problems(config)
+    if not _workers_see_these_files(config):
+        return
+    for key in ("data.train_files", "data.val_files"):
+        for file in _files(config, key):
+            if "://" not in file and not _exists(file):
+                yield f"{key} names {file}, which does not exist. Set it to a file, as `verl-brorl prepare` writes."
+            elif not file.endswith(_ENDINGS):
+                yield (
+                    f"{key} names {file}, but verl reads only files that end in {', '.join(_ENDINGS)}. "
+                    "Convert it with `verl-brorl prepare`."
+                )
+
+
+def _model_problem(config: DictConfig, model: DictConfig) -> str | None:
+    name = str(model.path)
+    if name.endswith("/"):
+        return "ends with a slash, which verl rejects. Remove the slash"
+    if "://" in name or (model.hf_config_path and _exists(name)):
+        return None
+    if is_path(name):
+        return folder_problem(name) if _workers_see_these_files(config) else None
+    workers = config.ray_kwargs.ray_init.runtime_env
+    own_source = [variable for variable in workers.get("env_vars") or () if variable.startswith(("HF_", _MODELSCOPE))]
+    return None if own_source or "working_dir" in workers or os.getenv(_MODELSCOPE) else hub_problem(name)
+
+
+def _files(config: DictConfig, key: str) -> list[str]:
+    files = OmegaConf.select(config, key)
+    return list(map(str, files if OmegaConf.is_list(files) else [files]))
+
+
+def _column_problems(config: DictConfig) -> Iterator[str]:
+    """Files that cannot be read here are left to the trainer, which checks again before any model loads."""
+    wanted = {key: name for key in ("key", "log_probs_key") if (name := config.brorl.expert[key])}
+    if not wanted:
+        return
+    found: dict[str, None] = {}
+    try:
+        for pattern in map(os.path.expanduser, _files(config, "data.train_files")):
+            for file in sorted(glob.iglob(pattern, recursive=True)) or [pattern]:
+                for names in _names_in(file):
+                    found |= dict.fromkeys(names)
+                    if found.keys() >= set(wanted.values()):
+                        return
+    except (OSError, ValueError):
+        return
+    yield from (missing_column(key, name, found) for key, name in wanted.items() if found and name not in found)
+
+
+def _names_in(file: str) -> Iterator[list[str]]:
+    if file.endswith(".parquet"):
+        yield column_names(_outline(pa.struct(parquet.read_schema(file))))
+        return
+    with open(file, encoding="utf-8-sig") as lines:  # a record may leave out a field that is null
+        yield from (column_names(json.loads(line)) for line in lines if line.strip())
+
+
+def _outline(kind: pa.DataType) -> dict[str, Any] | None:
+    return {field.name: _outline(field.type) for field in kind} if pa.types.is_struct(kind) else None
+
+
+def _workers_see_these_files(config: DictConfig) -> bool:
+    """A cluster's workers may have mounts, or a working folder, that the launching machine lacks."""
+    if config.brorl.rehearse:
+        return True
+    ray_init = config.ray_kwargs.ray_init
+    address = ray_init.get("address") or os.getenv("RAY_ADDRESS") or "local"
+    return (
+        config.trainer.nnodes == 1 and address == "local" and not OmegaConf.select(ray_init, "runtime_env.working_dir")
+    )
+
+
+def _exists(pattern: str) -> bool:
+    path = os.path.expanduser(pattern)
+    return os.path.exists(path) or any(glob.iglob(path, recursive=True))
+
+
+def is_path(name: str) -> bool:
+    """Any other text may name a model on the Hub."""
+    return name.startswith(("/", "./", "../", "~")) or name.count("/") > 1 or os.path.exists(name)
+
+
+def folder_problem(name: str) -> str | None:
+    folder = Path(name).expanduser()
+    if not folder.exists():
+        return f"does not exist. {_did_you_mean(name, _neighbours(name))}Name a model's folder, or a model on the Hub"
+    if not (folder / _CONFIG).exists():
+        return f"has no {_CONFIG}. Name a model's folder. A checkpoint of verl's must be merged into one first"
+    return None
+
+
+def hub_problem(name: str) -> str | None:
+    """None also if the Hub cannot be reached, since the workers may reach it or have the model already."""
+    try:
+        if not isinstance(hub.try_to_load_from_cache(name, _CONFIG), str):
+            hub.get_hf_file_metadata(hub.hf_hub_url(name, _CONFIG), timeout=_PATIENCE_S)
+    except GatedRepoError:
+        return "is gated. Accept its terms on the Hub, and run `hf auth login` here"
+    except RemoteEntryNotFoundError:
+        return f"has no {_CONFIG} on the Hub. Name a model in the format of transformers"
+    except (RepositoryNotFoundError, HFValidationError):
+        return (
+            f"is no folder here, and no model on the Hub. {_did_you_mean(name, _neighbours(name) + _on_the_hub(name))}"
+            "For a private model, run `hf auth login` here. Give a folder that only the workers have by its whole path"
+        )
+    except Exception:  # the network, a proxy or offline mode, each with its own kinds
+        return None
+    return None
+
+
+def _neighbours(name: str) -> list[str]:
+    parent = os.path.dirname(name)
+    return [os.path.join(parent, file.parent.name) for file in Path(parent).expanduser().glob(f"*/{_CONFIG}")]
+
+
+def _on_the_hub(name: str) -> list[str]:
+    """Those that this machine has used, the most downloaded of the same owner, and those that a search finds."""
+    owner, _, model = name.rpartition("/")
+    names: list[str] = []
+    with suppress(CacheNotFound):
+        names += [repo.repo_id for repo in hub.scan_cache_dir().repos if repo.repo_type == "model"]
+    for query in [{"author": owner}] * bool(owner) + [{"search": model}]:
+        with suppress(Exception):  # a mirror may have no search
+            names += [found.id for found in hub.HfApi().list_models(sort="downloads", limit=500, **query)]
+    return names
+
+
+def _did_you_mean(name: str, names: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, set(names) - {name}, n=1, cutoff=0.7)
+    return f"Did you mean {close[0]}? " if close else ""
+
+
+def agree_on_paths(config: DictConfig) -> None:
+    """Ray's processes run where their node was started."""
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].keys() & {"CPU", "GPU"}]
+    if len(nodes) < 2:
+        return
+    # If all nodes have one working folder, relative paths start from it, as in stock verl.
+    if len(set(_on_each(nodes, os.getcwd))) > 1:
+        base = os.getenv(LAUNCH_FOLDER_VARIABLE, os.getcwd())
+        if changed := anchor_paths(config, base):
+            logger.info("The nodes' working folders differ, so these start from %s: %s", base, ", ".join(changed))
+    if not config.trainer.val_only:
+        _warn_unless_shared(nodes, Path(config.trainer.default_local_dir).absolute())
+
+
+def anchor_paths(config: DictConfig, base: str) -> list[str]:
+    """Makes the relative paths start from `base`, and returns their keys."""
+
+    def anchored(key: str, path: Any) -> Any:
+        if OmegaConf.is_list(path):
+            return [anchored(key, each) for each in path]
+        if not isinstance(path, str) or not path or path.startswith("~"):
+            return path
+        joined = os.path.join(base, path)
+        return joined if key in _FOLDERS or os.path.exists(joined) else path
+
+    paths = {key: OmegaConf.select(config, key) for key in _FOLDERS + _INPUTS}
+    changed = [key for key, path in paths.items() if anchored(key, path) != path]
+    for key in changed:
+        OmegaConf.update(config, key, anchored(key, paths[key]))
+    return changed
+
+
+def _warn_unless_shared(nodes: list[dict[str, Any]], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=folder) as probe:
+        seen = _on_each(nodes, os.path.exists, probe.name)
+    if blind := [node["NodeManagerHostname"] for node, sees in zip(nodes, seen, strict=True) if not sees]:
+        logger.warning(
+            "trainer.default_local_dir=%s is not shared with the nodes %s. Each rank saves on its own node, so the "
+            "run may be unable to resume. Set it to a folder that all nodes share.",
+            folder,
+            ", ".join(blind),
+        )
+
+
+def _on_each(nodes: list[dict[str, Any]], function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    task = ray.remote(num_cpus=0)(lambda: function(*arguments))
+    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
+    return ray.get([task.options(scheduling_strategy=place).remote() for place in places])

@@ -1,0 +1,393 @@
+"""Refuses combinations of settings that cannot work, before Ray starts. Each message names the keys and the cure."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from verl.trainer.ppo import core_algos
+from verl.trainer.ppo.utils import need_reference_policy
+from verl.utils.import_utils import load_class_from_fqn
+
+from verl_brorl.config.derived import (
+    OUR_REWARD,
+    PIPELINE_GROUP_KEY,
+    estimator_of,
+    expert_loss_name,
+    filter_metric,
+    has_deterministic_sglang,
+    load_settings,
+    need_for_rollout_log_probs,
+    obstacles_to_row_weights,
+    pipeline_group,
+    scores_after_sampling,
+    stock_path_cause,
+    uses_lora,
+    virtual_pipelines,
+)
+from verl_brorl.config.scoring import require_scorable_rows
+from verl_brorl.config.settings import GrowSettings, Settings
+from verl_brorl.dataset_columns import column_names, has_column, missing_column
+from verl_brorl.errors import UsageError, nearest
+from verl_brorl.methods import ESTIMATORS, EXPERT_LOSSES, PLANS, AdaptivePlan
+from verl_brorl.methods.estimators import k_of_pass_at_k
+
+MANAGER = "verl_brorl.rollout.LargeNRolloutManager"
+_LOSS_KEY = "actor_rollout_ref.actor.policy_loss.loss_mode"
+_MANAGER_KEY = "actor_rollout_ref.rollout.agent.agent_loop_manager_class"
+_SHARDING_KEYS = {
+    "fsdp_config": ("fsdp_size", "wrap_policy", "use_orig_params"),
+    "megatron": (
+        "tensor_model_parallel_size",
+        "pipeline_model_parallel_size",
+        "virtual_pipeline_model_parallel_size",
+        "expert_model_parallel_size",
+        "expert_tensor_parallel_size",
+    ),
+}
+
+
+def check_launch(config: DictConfig) -> None:
+    """`check_settings`, and that verl will build both our trainer and our manager."""
+    settings = load_settings(config)
+    if not config.trainer.use_v1:
+        raise UsageError("trainer.use_v1=false selects verl's legacy trainer, which cannot run the plugin. Remove it.")
+    # Unresolved, because resolving imports the trainer, which only Ray's driver actor needs.
+    mode = OmegaConf.to_container(config.trainer.v1)["trainer_mode"]  # type: ignore[call-overload,index]
+    our_trainer, our_manager = "brorl" in mode, uses_our_manager(config)
+    if not our_trainer and (our_manager or settings != Settings()):
+        raise UsageError(
+            f"trainer.v1.trainer_mode={mode} replaces the plugin's trainer, which the brorl: settings and the "
+            f"plugin's rollout manager need. Remove it, and choose the mode with brorl.mode."
+        )
+    if our_trainer:
+        check_settings(config)
+
+
+def check_settings(config: DictConfig) -> Settings:
+    """The settings, if the plugin's trainer can run with them."""
+    settings = load_settings(config)
+    problems = [*_general(config, settings), *_experts(config, settings), *pipeline_problems(config)]
+    problems += [*_estimator(config, settings), *weighting_problems(config, settings)]
+    if settings.reference_reset_every:
+        problems += _reference_reset(config)
+    if problems:
+        raise UsageError("\n".join(problems))
+    return settings
+
+
+def check_data(config: DictConfig, settings: Settings, training: Any, validation: Any) -> None:
+    """In the trainer, which has read the datasets and has yet to load a model."""
+    if config.data.train_batch_size > len(training):
+        raise UsageError(
+            f"data.train_batch_size={config.data.train_batch_size} is more than the {len(training)} "
+            "prompts in data.train_files. Lower it."
+        )
+    require_scorable_rows(config, [training, validation])
+    example = training[0]
+    for setting in ("key", "log_probs_key"):
+        column = getattr(settings.expert, setting)
+        if column and not has_column(example, column):
+            raise UsageError(missing_column(setting, column, column_names(example)))
+
+
+def uses_our_manager(config: DictConfig) -> bool:
+    name = OmegaConf.select(config, _MANAGER_KEY)
+    return name == MANAGER or (bool(name) and issubclass(load_class_from_fqn(name), load_class_from_fqn(MANAGER)))
+
+
+def _general(config: DictConfig, settings: Settings) -> Iterator[str]:
+    if not uses_our_manager(config):
+        yield (
+            f"{_MANAGER_KEY} replaces the plugin's rollout manager, which its trainer needs. Remove the flag or name "
+            f"a subclass of {MANAGER}. To change the trainer's mode, use brorl.mode."
+        )
+    for key, registry in (
+        ("algorithm.adv_estimator", core_algos.ADV_ESTIMATOR_REGISTRY | ESTIMATORS),
+        (_LOSS_KEY, core_algos.POLICY_LOSS_REGISTRY),
+    ):
+        # A user's external_lib may register more names later.
+        if OmegaConf.select(config, key) not in registry and not _has_own_library(config):
+            name = str(OmegaConf.select(config, key))
+            choices = f"Did you mean {nearest(name, registry)}? Choose one of {', '.join(registry)}."
+            yield f"{key}={name} is not registered. {choices}"
+    reward_file = (config.reward.custom_reward_function.path or "").removeprefix("file://")
+    if reward_file.startswith("/") and not Path(reward_file).exists():  # Ray's working_dir may hold a relative one
+        yield f"reward.custom_reward_function.path={reward_file} does not exist. Correct it."
+    if reward_file.replace("/", ".").startswith(OUR_REWARD.replace("/", ".")) and reward_file != OUR_REWARD:
+        yield f"reward.custom_reward_function.path={reward_file} would not get the brorl: settings. Write {OUR_REWARD}."
+    if config.trainer.v1.sampler.custom_sampler.path:
+        yield "trainer.v1.sampler.custom_sampler would replace the plugin's sampler and its fault handling. Remove it."
+    if config.skip.rollout_tq.enable:
+        yield "skip.rollout_tq.enable replays rows that the plugin's manager has not seen. Set it to false."
+    for key, is_on in (
+        ("length_term.weight", settings.length_term.weight),
+        ("cut_off_is_wrong", settings.cut_off_is_wrong),
+    ):
+        if is_on and scores_after_sampling(config):
+            yield (
+                f"brorl.{key} needs rewards during generation. "
+                "Set reward.reward_model.enable_resource_pool=true, or turn it off."
+            )
+    rollout = config.actor_rollout_ref.rollout
+    if rollout.name == "sglang" and rollout.full_determinism and not has_deterministic_sglang(config):
+        yield (
+            "SGLang ignores the seeds that actor_rollout_ref.rollout.full_determinism needs. Set it to false, or add "
+            "+actor_rollout_ref.rollout.engine_kwargs.sglang.enable_deterministic_inference=true."
+        )
+    if (reader := need_for_rollout_log_probs(config)) and not rollout.calculate_log_probs:
+        yield f"{reader} needs actor_rollout_ref.rollout.calculate_log_probs=true."
+    if rollout.n == 1 and not config.trainer.val_only:
+        yield from _groups_of_one(config)
+    if settings.mode == "separate_async":
+        yield from _separate_async(config)
+
+
+def _groups_of_one(config: DictConfig) -> Iterator[str]:
+    if estimator_of(config).needs_two_rollouts:
+        yield (
+            f"algorithm.adv_estimator={config.algorithm.adv_estimator} compares a prompt's rollouts, so with "
+            "actor_rollout_ref.rollout.n=1 nothing would be learnt. Raise n."
+        )
+    if filter_metric(config):
+        yield (
+            "algorithm.filter_groups.enable drops every group of actor_rollout_ref.rollout.n=1, since its rewards "
+            "are all equal. Raise n, or set it to false."
+        )
+
+
+def _estimator(config: DictConfig, settings: Settings) -> Iterator[str]:
+    algorithm = config.algorithm
+    additions = {
+        "brorl.length_term.weight": settings.length_term.weight,
+        "algorithm.use_kl_in_reward": algorithm.use_kl_in_reward,
+    }
+    for key, is_on in additions.items():
+        # verl's own stages hand an estimator no verdict, so there maxrl reads it from the reward.
+        reads_verdict = algorithm.adv_estimator == "maxrl" and stock_path_cause(config)
+        if is_on and (estimator_of(config).needs_plain_rewards or reads_verdict):
+            yield (
+                f"{key} adds a term to the rewards, which algorithm.adv_estimator={algorithm.adv_estimator} cannot "
+                "take. Turn it off, or choose another estimator, such as brorl."
+            )
+    if algorithm.adv_estimator == "pass_at_k":
+        k_of_pass_at_k(algorithm, config.actor_rollout_ref.rollout.n)
+    elif "pass_at_k" in algorithm and algorithm.adv_estimator in ESTIMATORS:
+        yield "algorithm.pass_at_k applies to algorithm.adv_estimator=pass_at_k only. Choose that, or remove it."
+
+
+def _has_own_library(config: DictConfig) -> bool:
+    library = config.actor_rollout_ref.model.external_lib
+    return library is not None and not str(library).startswith("verl_brorl.")
+
+
+def _separate_async(config: DictConfig) -> Iterator[str]:
+    rollout, actor = config.actor_rollout_ref.rollout, config.actor_rollout_ref.actor
+    updates = config.trainer.v1.separate_async.parameter_sync_step
+    if config.data.train_batch_size != updates * actor.ppo_mini_batch_size:
+        yield (
+            f"brorl.mode=separate_async needs trainer.v1.separate_async.parameter_sync_step ({updates}) x "
+            f"actor_rollout_ref.actor.ppo_mini_batch_size ({actor.ppo_mini_batch_size}) to equal "
+            f"data.train_batch_size ({config.data.train_batch_size}). Change one of them."
+        )
+    if rollout.nnodes < 1:
+        yield "brorl.mode=separate_async generates on nodes of its own. Set actor_rollout_ref.rollout.nnodes."
+    if rollout.checkpoint_engine.backend == "naive":
+        yield (
+            "brorl.mode=separate_async sends weights between nodes. "
+            "Set actor_rollout_ref.rollout.checkpoint_engine.backend=nccl."
+        )
+    if uses_lora(config) and not config.actor_rollout_ref.model.lora.merge:
+        yield (
+            "brorl.mode=separate_async sends its servers no LoRA adapter, so they would never follow the training. "
+            "Set actor_rollout_ref.model.lora.merge=true."
+        )
+
+
+def _experts(config: DictConfig, settings: Settings) -> Iterator[str]:
+    expert, rollout = settings.expert, config.actor_rollout_ref.rollout
+    estimator, loss = config.algorithm.adv_estimator, OmegaConf.select(config, _LOSS_KEY)
+    if expert.divide_by_std and not estimator_of(config).explores:
+        yield "brorl.expert.divide_by_std applies to algorithm.adv_estimator=exploration only. Set it to false."
+    if expert.key is None:
+        if expert.log_probs_key:
+            yield "brorl.expert.log_probs_key has no effect without experts. Set brorl.expert.key too."
+        return
+    cure = "or turn experts off with brorl.expert.key=null."
+    if expert.per_prompt >= rollout.n and not settings.experts_wait:
+        yield (
+            f"brorl.expert.per_prompt={expert.per_prompt} leaves no rollout in a group of "
+            f"actor_rollout_ref.rollout.n={rollout.n}. Raise n, {cure}"
+        )
+    if _bypasses_old_policy(config) or loss == "bypass_mode":
+        yield (
+            "algorithm.rollout_correction.bypass_mode leaves experts without the old policy's log-probabilities. "
+            f"Set it to false, with an on-policy {_LOSS_KEY}, {cure}"
+        )
+    if key := _routing_replay_key(config):
+        yield f"{key} turns on routing replay, and experts have no routes to replay. Turn it off, {cure}"
+    if config.distillation.enabled:
+        yield f"distillation.enabled and experts each replace verl's loss. Set it to false, {cure}"
+    if cause := stock_path_cause(config):
+        yield f"{cause} needs verl's padded stages, which give experts no advantage. Change it, {cure}"
+    if expert.share is not None and not estimator_of(config).reads_weights:
+        yield (
+            f"brorl.expert.share weighs the baseline, which algorithm.adv_estimator={estimator} cannot do. "
+            "Use exploration (with brorl.expert.gamma=0 for no exploration weight) or brorl, or set the share to null."
+        )
+    if loss == "luffy" and expert.ratio not in ("mis", "luffy"):
+        yield f"{_LOSS_KEY}=luffy has a ratio of its own. Remove brorl.expert.ratio, or choose the loss mis."
+    if expert.log_probs_key and not EXPERT_LOSSES[expert_loss_name(config, settings)].reads_teacher:
+        yield "brorl.expert.log_probs_key is not used by this loss's ratio. Set it to null, or use the ratio mis."
+
+
+def _bypasses_old_policy(config: DictConfig) -> bool:
+    return bool(OmegaConf.select(config, "algorithm.rollout_correction.bypass_mode"))
+
+
+def _routing_replay_key(config: DictConfig) -> str | None:
+    keys = [f"actor_rollout_ref.actor.{engine}.router_replay.mode" for engine in ("megatron", "veomni")]
+    keys.append("actor_rollout_ref.rollout.enable_rollout_routing_replay")
+    return next((key for key in keys if OmegaConf.select(config, key) not in (None, False, "disabled")), None)
+
+
+def _reference_reset(config: DictConfig) -> Iterator[str]:
+    node, cure = config.actor_rollout_ref, "or set brorl.reference_reset_every=null."
+    if not need_reference_policy(config):
+        yield f"There is no reference to reset. Set actor_rollout_ref.actor.use_kl_loss=true, {cure}"
+    if uses_lora(config):
+        yield (
+            "Under LoRA (actor_rollout_ref.model.lora_rank, lora.rank or lora_adapter_path) the reference is the "
+            f"frozen base model, which cannot be reset. Train all weights, {cure}"
+        )
+    if config.brorl.mode == "separate_async" and not node.hybrid_engine:
+        yield f"actor_rollout_ref.hybrid_engine=false parts the reference from the actor. Set it to true, {cure}"
+    if node.actor.strategy not in ("fsdp", "fsdp2", "megatron") or OmegaConf.select(
+        node, "actor.megatron.use_megatron_fsdp"
+    ):
+        yield f"The reference can be reset under actor.strategy fsdp, fsdp2 or plain megatron. Use one, {cure}"
+    for key in ("strategy", *(f"{engine}.{name}" for engine, names in _SHARDING_KEYS.items() for name in names)):
+        if OmegaConf.select(node.ref, key) != OmegaConf.select(node.actor, key):
+            yield (
+                f"A reset copies shard to shard, so actor_rollout_ref.ref.{key} must equal "
+                f"actor_rollout_ref.actor.{key}. Make them equal, {cure}"
+            )
+
+
+def pipeline_problems(config: DictConfig) -> Iterator[str]:
+    """Megatron's virtual pipeline runs micro-batches in groups, and fails on a pass that ends with part of one."""
+    engines = virtual_pipelines(config)
+    for role, engine in engines.items():
+        if pipeline_group(engine) < engine.pipeline_model_parallel_size:
+            yield (
+                f"actor_rollout_ref.{role}.megatron.override_transformer_config.{PIPELINE_GROUP_KEY}="
+                f"{pipeline_group(engine)} is less than pipeline_model_parallel_size="
+                f"{engine.pipeline_model_parallel_size}. Raise it, or remove it."
+            )
+    if "actor" in engines and (cause := stock_path_cause(config)):
+        yield from _stock_mini_batch(config, engines["actor"], cause)
+
+
+def _stock_mini_batch(config: DictConfig, engine: DictConfig, cause: str) -> Iterator[str]:
+    """The plugin's own stages pad each mini-batch to whole groups. verl's do not."""
+    actor, n = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout.n
+    replica = engine.tensor_model_parallel_size * engine.pipeline_model_parallel_size * engine.context_parallel_size
+    ranks = max(1, config.trainer.nnodes * config.trainer.n_gpus_per_node // replica)
+    micro_batch = 1 if actor.use_dynamic_bsz else actor.ppo_micro_batch_size_per_gpu or 1
+    rows, multiple = actor.ppo_mini_batch_size * n, ranks * micro_batch * pipeline_group(engine)
+    # With dynamic sizes, verl can pack any larger number of rows into whole groups, if they are short enough.
+    if rows < multiple or (rows % multiple and not actor.use_dynamic_bsz):
+        yield (
+            f"{cause} needs verl's own stages, which do not pad a mini-batch for Megatron's virtual pipeline. Make "
+            f"actor_rollout_ref.actor.ppo_mini_batch_size x actor_rollout_ref.rollout.n, now {rows}, a multiple of "
+            f"{multiple}, or set actor_rollout_ref.actor.megatron.virtual_pipeline_model_parallel_size=null."
+        )
+
+
+def weighting_problems(config: DictConfig, settings: Settings) -> Iterator[str]:
+    """The settings under which growing groups, drawing rows or weighing them would not give the exact gradient."""
+    grow, expert = settings.grow, settings.expert
+    # Each holds its key, with the value that turns it off, if it is on.
+    fraction = {"brorl.train_fraction": "1"} if settings.train_fraction < 1 else {}
+    train_rows = {"brorl.grow.train_rows": "null"} if grow.train_rows else {}
+    growth = {"brorl.grow.max_n": "null"} if grow.max_n else {}
+    unsolved = {"brorl.expert.when": "always"} if settings.experts_wait else {}
+    share = {"brorl.expert.share": "null"} if expert.key and expert.share else {}
+    for keys, problems in (
+        (fraction | train_rows | growth | unsolved | share, _row_weights(config)),
+        (fraction | train_rows, _drawn_rows(config)),
+        (train_rows | growth | unsolved, _whole_groups(config, settings)),
+        (growth | unsolved, _later_rounds(settings)),
+    ):
+        if keys:
+            cure = " ".join(f"{key}={off}" for key, off in keys.items())
+            yield from (f"Under {' and '.join(keys)}, {problem}, or set {cure}." for problem in problems)
+    yield from _growth(config, settings)
+    n, experts = config.actor_rollout_ref.rollout.n, expert.per_prompt
+    if expert.key and settings.train_fraction < 1 and settings.train_fraction * n <= experts:
+        yield (
+            f"brorl.train_fraction={settings.train_fraction} leaves no room beside the experts, which always stay. "
+            f"Raise it above {experts}/{n}."
+        )
+    if settings.experts_wait and expert.share is not None:
+        yield (
+            "brorl.expert.share is for an expert in every group, and brorl.expert.when=unsolved adds one only to small "
+            "groups that failed. Set the share to null, or brorl.expert.when=always."
+        )
+
+
+def _row_weights(config: DictConfig) -> Iterator[str]:
+    yield from obstacles_to_row_weights(config.actor_rollout_ref)
+    if config.distillation.enabled:
+        yield "the plugin's loss would replace that of distillation.enabled. Turn it off"
+    if cause := stock_path_cause(config):
+        yield f"rows have weights, and {cause} needs verl's padded stages, which have none. Change that"
+
+
+def _drawn_rows(config: DictConfig) -> Iterator[str]:
+    correction = config.algorithm.get("rollout_correction") or {}
+    needs_every_row = {
+        "algorithm.use_kl_in_reward": config.algorithm.use_kl_in_reward,
+        "algorithm.rollout_correction.rollout_is_batch_normalize": correction.get("rollout_is_batch_normalize"),
+        f"algorithm.rollout_correction.rollout_rs with {config.algorithm.adv_estimator}": correction.get("rollout_rs")
+        and estimator_of(config).reads_tokens,
+    }
+    for cause in (cause for cause, applies in needs_every_row.items() if applies):
+        yield f"some rows skip the model's passes, and {cause} needs all of them there. Change that"
+
+
+def _whole_groups(config: DictConfig, settings: Settings) -> Iterator[str]:
+    if config.actor_rollout_ref.actor.shuffle:
+        yield "mini-batches hold whole groups, which actor_rollout_ref.actor.shuffle would break up. Set it to false"
+    if settings.train_fraction < 1:
+        yield "mini-batches hold whole groups, which brorl.train_fraction would break up. Set it to 1"
+
+
+def _later_rounds(settings: Settings) -> Iterator[str]:
+    if not issubclass(PLANS[settings.plan], AdaptivePlan):
+        yield f"groups need later rounds that brorl.plan={settings.plan} does not know. Derive it from AdaptivePlan"
+
+
+def _growth(config: DictConfig, settings: Settings) -> Iterator[str]:
+    grow, n, sampler = settings.grow, config.actor_rollout_ref.rollout.n, config.trainer.v1.sampler
+    cure = "or set brorl.grow.max_n=null."
+    if grow.train_rows and n == 1 and not (grow.max_n or settings.experts_wait):
+        yield "brorl.grow.train_rows trains on no group of actor_rollout_ref.rollout.n=1. Raise n, or set it to null."
+    if grow.max_n is None:
+        for key in ("factor", "budget"):
+            if getattr(grow, key) != getattr(GrowSettings, key):
+                yield f"brorl.grow.{key} has no effect while groups do not grow. Set brorl.grow.max_n too."
+        return
+    if grow.max_n <= n:
+        yield f"brorl.grow.max_n={grow.max_n} must be above actor_rollout_ref.rollout.n={n}. Raise it, {cure}"
+    if estimator_of(config).reads_tokens:
+        yield (
+            f"algorithm.adv_estimator={config.algorithm.adv_estimator} reads lengths, which biases the gradient of a "
+            f"group that has grown. Use one that reads rewards only, such as maxrl, {cure}"
+        )
+    drops = sampler.max_off_policy_strategy == "drop" and sampler.max_off_policy_threshold is not None
+    if drops and settings.mode != "sync":
+        yield (
+            f"brorl.mode={settings.mode} would drop the oldest groups, and those are the ones that have grown. "
+            f"Set trainer.v1.sampler.max_off_policy_strategy=wait, {cure}"
+        )

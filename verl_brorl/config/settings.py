@@ -1,0 +1,110 @@
+"""The `brorl:` node, with each key's type and range. docs/settings.md explains the keys."""
+
+from dataclasses import field
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic.dataclasses import dataclass
+
+MAX_GROUP = 65_536
+
+# pydantic would take true for 1.
+_NO_TRUTH_VALUE = BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)
+_Whole = Annotated[int, _NO_TRUTH_VALUE]
+_Real = Annotated[float, _NO_TRUTH_VALUE]
+_Finite = Annotated[float, Field(allow_inf_nan=False), _NO_TRUTH_VALUE]
+_TEXT_MAY_BE_DIGITS = ConfigDict(coerce_numbers_to_str=True)
+
+
+@dataclass
+class RolloutSettings:
+    max_in_flight: Annotated[_Whole | None, Field(ge=1, description="null or at least 1")] = None
+    retries: Annotated[_Whole, Field(ge=0, description="0 or more")] = 2
+    reward_timeout_s: Annotated[_Real, Field(gt=0, le=86_400, description="above 0 and at most 86400")] = 120.0
+    max_lost_share: Annotated[_Real, Field(ge=0, lt=1, description="0 or more, and below 1")] = 0.25
+    max_prompts_factor: Annotated[_Whole, Field(ge=1, description="at least 1")] = 20
+    silence_timeout_s: Annotated[_Real, Field(gt=0, description="above 0")] = 14_400.0
+
+
+@dataclass
+class GrowSettings:
+    max_n: Annotated[_Whole | None, Field(ge=2, le=MAX_GROUP, description=f"null, or from 2 to {MAX_GROUP}")] = None
+    factor: Annotated[_Whole, Field(ge=2, description="at least 2")] = 8
+    budget: Annotated[_Finite, Field(gt=0, description="above 0 (brorl.grow.max_n=null turns growth off)")] = 1.0
+    train_rows: Annotated[_Whole | None, Field(ge=1, description="null or at least 1")] = None
+
+
+@dataclass(config=_TEXT_MAY_BE_DIGITS)
+class ExpertSettings:
+    key: Annotated[str | None, Field(min_length=1, description="null or a column's name")] = None
+    log_probs_key: str | None = None
+    when: Annotated[Literal["always", "unsolved"], Field(description="always or unsolved")] = "always"
+    per_prompt: Annotated[_Whole, Field(ge=1, description="at least 1 (brorl.expert.key=null turns experts off)")] = 1
+    share: Annotated[_Real | None, Field(gt=0, lt=1, description="null, or between 0 and 1")] = None
+    gamma: Annotated[_Finite, Field(ge=0, description="0 or more")] = 0.5
+    ratio: str = "mis"
+    divide_by_std: bool = False
+
+
+@dataclass
+class LengthTermSettings:
+    weight: Annotated[_Finite, Field(ge=0, description="0 or more")] = 0.0
+    eta_min: Annotated[_Finite, Field(description="a finite number")] = 0.0
+    eta_max: Annotated[_Finite, Field(description="at least eta_min", validate_default=True)] = 1.0
+    steps_on: Annotated[_Whole, Field(ge=1, description="at least 1 (a weight of 0 turns the term off)")] = 100
+    steps_off: Annotated[_Whole, Field(ge=0, description="0 or more")] = 500
+
+    @field_validator("eta_max")
+    @classmethod
+    def _is_the_larger(cls, value: float, earlier: ValidationInfo) -> float:
+        if value < earlier.data.get("eta_min", value):
+            raise ValueError("below eta_min")
+        return value
+
+
+@dataclass(config=_TEXT_MAY_BE_DIGITS)
+class Settings:
+    mode: Annotated[
+        Literal["sync", "colocate_async", "separate_async"],
+        Field(description="one of sync, colocate_async, separate_async"),
+    ] = "sync"
+    rehearse: bool = False
+    modules: list[str] = field(default_factory=list)
+    plan: str = "default"
+    train_fraction: Annotated[_Real, Field(gt=0, le=1, description="above 0 and at most 1")] = 1.0
+    right_at: Annotated[_Finite, Field(description="a finite number")] = 1.0
+    cut_off_is_wrong: bool = False
+    unconfined_code: bool = False
+    max_idle_steps: Annotated[_Whole, Field(ge=1, description="at least 1")] = 20
+    reference_reset_every: Annotated[_Whole | None, Field(ge=1, description="null or at least 1")] = None
+    rollout: RolloutSettings = field(default_factory=RolloutSettings)
+    grow: GrowSettings = field(default_factory=GrowSettings)
+    expert: ExpertSettings = field(default_factory=ExpertSettings)
+    length_term: LengthTermSettings = field(default_factory=LengthTermSettings)
+
+    @property
+    def experts_wait(self) -> bool:
+        """Whether an expert joins a group only after its first round has failed."""
+        return self.expert.key is not None and self.expert.when == "unsolved"
+
+    @property
+    def adapts(self) -> bool:
+        """Whether rewards decide a group's size or the rows trained on. Mini-batches then hold whole groups."""
+        return self.grow.max_n is not None or self.grow.train_rows is not None or self.experts_wait
+
+    @property
+    def weighs_rows(self) -> bool:
+        return self.train_fraction < 1 or self.adapts or (self.expert.key is not None and self.expert.share is not None)
+
+
+def explain(refusal: ValidationError) -> str:
+    """Its first error, with the key as a flag has it."""
+    error = refusal.errors()[0]
+    key = ".".join(["brorl", *map(str, error["loc"])])
+    if error["type"].endswith(("_type", "_parsing", "_from_float")):
+        return f"{key} has the wrong type: {error['msg']}."
+    node: Any = Settings
+    for name in error["loc"]:
+        described = node.__pydantic_fields__[name]
+        node = described.annotation
+    return f"{key} must be {described.description}."

@@ -1,0 +1,178 @@
+"""Which rows are trained on, at what weight, and in which mini-batch.
+
+Unless mini-batches hold whole groups, a step takes as many optimiser steps as its full batch would, however many rows
+are lost or dropped.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import accumulate, groupby, pairwise
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from verl_brorl import core
+from verl_brorl.config.settings import Settings
+from verl_brorl.methods.estimators import group_numbers
+from verl_brorl.rows import TrainRow
+
+Item = TypeVar("Item")
+
+
+def weigh_and_split(
+    rows: Sequence[TrainRow],
+    settings: Settings,
+    proportions: Sequence[int],
+    multiple: int,
+    shuffles: bool,
+    advantages: Callable[[], Sequence[float]],
+    rng: np.random.Generator,
+) -> list[list[TrainRow]]:
+    """Sets each row's weights and denominator, and returns one mini-batch for each of the `proportions`.
+
+    `rows` come group by group. A draw of rows fills each mini-batch to a `multiple`.
+    """
+    if (share := settings.expert.share) is not None:
+        for row, weight in zip(rows, share_weights(rows, share), strict=True):
+            row.share_weight = weight
+    if settings.adapts:
+        return split_whole_groups(rows, proportions, settings.grow.train_rows, rng)
+    parts, fraction = split(rows, proportions), settings.train_fraction
+    if fraction < 1:
+        parts = subsample(rows, advantages(), fraction, len(parts), multiple, rng)
+    assign_denominators(parts, rows, evenly=fraction < 1 or shuffles)
+    return parts
+
+
+def round_up(count: float, multiple: int) -> int:
+    return math.ceil(count / multiple) * multiple
+
+
+def by_group(rows: Sequence[TrainRow]) -> list[TrainRow]:
+    first_seen = {uid: index for index, uid in enumerate(dict.fromkeys(row.uid for row in rows))}
+    return sorted(rows, key=lambda row: (first_seen[row.uid], row.position))
+
+
+def prompts_per_mini_batch(prompts: int, size: int, rows: Sequence[TrainRow]) -> list[int]:
+    """As in verl, the last may be smaller, and agent loops with several outputs make for more mini-batches."""
+    if (rollouts := sum(row.is_final for row in rows)) < len(rows):
+        return [1] * math.ceil(prompts * len(rows) / (size * rollouts))
+    return [min(size, prompts - first) for first in range(0, prompts, size)]
+
+
+def split(rows: Sequence[Item], proportions: Sequence[int]) -> list[list[Item]]:
+    """Consecutive rows, as in verl. Missing rows shorten all mini-batches alike, not the last alone."""
+    edges = [edge * len(rows) // sum(proportions) for edge in accumulate(proportions, initial=0)]
+    return [list(rows[start:end]) for start, end in pairwise(edges) if start < end]
+
+
+def subsample(
+    rows: Sequence[TrainRow],
+    advantages: Sequence[float],
+    fraction: float,
+    mini_batches: int,
+    multiple: int,
+    rng: np.random.Generator,
+) -> list[list[TrainRow]]:
+    """Draws rows by the size of their advantage, sets their weights, and deals them out at random.
+
+    The draw is rounded up to fill the mini-batches, since padding would cost nearly as much. Experts always stay.
+    """
+    experts, rollouts = [row for row in rows if row.is_expert], [row for row in rows if not row.is_expert]
+    count = round_up(max(fraction * len(rows), len(experts) + 1), mini_batches * multiple) - len(experts)
+    sizes = np.abs(advantages) * [row.share_weight for row in rows]
+    probabilities = core.inclusion_probabilities(sizes[[not row.is_expert for row in rows]], count)
+    kept = experts
+    for row in rollouts:
+        row.sampling_weight = 0.0
+    for index in core.systematic_sample(probabilities, rng):
+        rollouts[index].sampling_weight = 1 / float(probabilities[index])
+        kept.append(rollouts[index])
+    kept = [kept[index] for index in rng.permutation(len(kept))]
+    return [kept[first::mini_batches] for first in range(min(mini_batches, len(kept)))]
+
+
+def assign_denominators(parts: list[list[TrainRow]], sampled: Sequence[TrainRow], evenly: bool) -> None:
+    """The tokens that a token-mean divides by, counting the rows that were dropped and each row's share.
+
+    `evenly` is for mini-batches drawn at random, each of which stands for an equal part of the whole batch.
+    """
+    even_share = _weighted_tokens(sampled) / len(parts)
+    for part in parts:
+        denominator = even_share if evenly else _weighted_tokens(part)
+        for row in part:
+            row.token_denominator = denominator
+
+
+def _weighted_tokens(rows: Sequence[TrainRow]) -> float:
+    return sum(row.share_weight * row.loss_tokens for row in rows)
+
+
+def share_weights(rows: Sequence[TrainRow], share: float) -> list[float]:
+    finals = [row for row in rows if row.is_final]
+    weights = core.expert_share_weights(torch.tensor([row.is_expert for row in finals]), groups_of(finals), share)
+    return for_all_outputs(weights, finals, rows)
+
+
+def groups_of(rows: Sequence[TrainRow]) -> Tensor:
+    return group_numbers([row.uid for row in rows])
+
+
+def for_all_outputs(values: Tensor, finals: Sequence[TrainRow], rows: Sequence[TrainRow]) -> list[float]:
+    of_rollout = {row.rollout: value for row, value in zip(finals, values.tolist(), strict=True)}
+    return [of_rollout[row.rollout] for row in rows]
+
+
+def split_whole_groups(
+    rows: Sequence[TrainRow], proportions: Sequence[int], train_rows: int | None, rng: np.random.Generator
+) -> list[list[TrainRow]]:
+    """For groups whose size or trained rows follow from their rewards.
+
+    A mini-batch divides by its own weighted tokens. A rescued row that was parted from its group's many wrong ones
+    would cancel its own small weight there, and keep its large advantage.
+    """
+    groups = [_weigh(list(group), train_rows, rng) for _, group in groupby(rows, key=lambda row: row.uid)]
+    groups = [group for group in groups if group]
+    parts = [[row for group in part for row in group] for part in _deal(groups, proportions)]
+    for part in parts:
+        denominator = sum(row.weight * row.loss_tokens for row in part)
+        for row in part:
+            row.token_denominator = denominator
+    return parts
+
+
+def _deal(groups: list[list[TrainRow]], proportions: Sequence[int]) -> list[list[list[TrainRow]]]:
+    """No mini-batch is empty, and there are fewer than configured only if there are fewer groups."""
+    parts = split(groups, proportions)
+    count = min(len(groups), len(proportions))
+    return parts if len(parts) == count else split(groups, [1] * count)
+
+
+def _weigh(group: list[TrainRow], train_rows: int | None, rng: np.random.Generator) -> list[TrainRow]:
+    """Returns the rows to be trained on. A rollout's several outputs count once, and stay or go together."""
+    finals = [row for row in group if row.is_final]
+    weight = sum(not row.is_later for row in finals) / len(finals)  # so that growing does not make a prompt count more
+    if train_rows and len({(row.correct, row.score) for row in finals}) == 1:  # it has no gradient
+        weight = 0.0
+    drawn = _draw(finals, train_rows, rng) if train_rows and weight else None
+    for row in group:
+        row.group_weight = weight
+        if drawn is not None and not row.is_expert:
+            row.sampling_weight = drawn.get(row.number, 0.0)
+    return [row for row in group if row.weight]
+
+
+def _draw(finals: list[TrainRow], count: int, rng: np.random.Generator) -> dict[int, float]:
+    """Up to `count` right rollouts and as many wrong ones, by number, each with the rollouts that it stands for."""
+    kinds = defaultdict(list)
+    for row in finals:
+        if not row.is_expert:
+            kinds[row.correct].append(row.number)
+    return {
+        number: max(1.0, len(numbers) / count)
+        for numbers in kinds.values()
+        for number in rng.permutation(numbers)[:count].tolist()
+    }

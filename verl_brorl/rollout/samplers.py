@@ -1,0 +1,276 @@
+"""What the trainer takes its groups from, in place of verl's replay buffer: one sampler for each kind of mode."""
+
+import logging
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import transfer_queue as tq
+from omegaconf import DictConfig
+from transfer_queue import KVBatchMeta
+from verl.trainer.ppo.v1.replay_buffer import DAPO_FILTERED_REWARD_COUNTS_KEY, ReplayBufferAsync
+
+from verl_brorl.config.derived import filter_metric, scores_after_sampling
+from verl_brorl.methods.prorl import KeepRate, needed_prefix
+from verl_brorl.rollout import group_metrics
+from verl_brorl.rollout.groups import GroupTracker
+from verl_brorl.rows import TRAIN, VALIDATION, Group, Row, StepReport, parse_key
+
+logger = logging.getLogger(__name__)
+
+PROGRESS_INTERVAL_S = 30.0
+_STEPS_TO_DOUBT_RIGHT_AT = 3
+
+_BUFFER_ARGUMENTS = (
+    *("trainer_mode", "trainer_config", "max_off_policy_threshold", "max_off_policy_strategy", "sampler_kwargs"),
+    *("poll_interval", "refill_fn", "filter_groups_metric", "sync_refill_failed_groups"),
+)
+
+
+def batch_of(partition: str, groups: Sequence[Group]) -> KVBatchMeta:
+    rows = [row for group in groups for row in sorted(group.outcome.rows, key=lambda row: row.position)]
+    return KVBatchMeta([row.key for row in rows], [row.tag() for row in rows], partition)
+
+
+class BaseSampler:
+    """What all modes share: waiting with an eye on faults and progress, and validation."""
+
+    def __init__(self, config: DictConfig, tracker: GroupTracker) -> None:
+        self.config, self.tracker, self.limits = config, tracker, tracker.settings.rollout
+        self.validated: dict[str, Group] = {}
+        self._filters = filter_metric(self.config) is not None
+        self._keep_rate = KeepRate()
+        self._judged: list[Group] = []  # since the last report
+        self._counts: Counter[str] = Counter()
+        self._steps_short = 0  # since the last right answer: those whose scores varied
+        self._last_progress = time.monotonic(), 0
+
+    def state_dict(self) -> dict[str, Any]:
+        with self.tracker.lock:
+            return asdict(self._keep_rate) | {"plans": {self.tracker.settings.plan: self.tracker.plan.state_dict()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A plan that the checkpoint's run did not use starts afresh."""
+        self._keep_rate = KeepRate(state["kept"], state["judged"])
+        if plan_state := state["plans"].get(self.tracker.settings.plan):
+            self.tracker.plan.load_state_dict(plan_state)
+
+    def report_step(self) -> StepReport:
+        with self.tracker.lock:
+            of_plan = self.tracker.plan.observe(self._judged) or {}
+        report = group_metrics.report(
+            self._judged,
+            n=self.config.actor_rollout_ref.rollout.n,
+            with_experts=self.tracker.settings.expert.key is not None,
+            scored=not scores_after_sampling(self.config),
+        )
+        report.metrics |= of_plan
+        report.metrics |= {f"brorl/sampling/{name}": count for name, count in self._counts.items()}
+        report.metrics["brorl/rollout/rested_replicas"] = self.tracker.count_rested()
+        kept = [group for group in self._judged if self._is_kept(group)]
+        report.metrics["brorl/sampling/distinct_prompts"] = group_metrics.count_distinct_prompts(
+            kept, warn=self._filters
+        )
+        self._watch_grades()
+        self._judged, self._counts = [], Counter()
+        return report
+
+    def _watch_grades(self) -> None:
+        """A reward whose best is below 1, as a judge's often is, would otherwise look like a task that is too hard."""
+        grades = set().union(*(group.outcome.grades for group in self._judged))
+        any_right = any(row.correct for group in self._judged for row in group.outcome.rollouts)
+        self._steps_short = 0 if any_right else self._steps_short + (len(grades) > 1)
+        if self._steps_short == _STEPS_TO_DOUBT_RIGHT_AT and len(grades) > 1:
+            logger.warning(
+                "For %d steps the scores have varied, now from %g to %g, but none has reached brorl.right_at=%g, so "
+                "every response counts as wrong. Set that key to the score of a right answer, or return acc.",
+                *(self._steps_short, min(grades), max(grades), self.tracker.settings.right_at),
+            )
+
+    def validation_groups(self) -> Iterator[Group]:
+        groups = self._groups_of(VALIDATION)
+        planned = sum(group.size for group in groups)
+        self._start_progress()
+        for group in groups:
+            while not group.done:
+                self._wait("validation", groups, planned, f"of {len(groups)}")
+            self.validated[group.uid] = self.tracker.groups.pop(group.uid)
+            yield group
+        tq.kv_clear(keys=[group.uid for group in groups], partition_id=VALIDATION)
+        group_metrics.check_lost_rows(groups, planned, self.limits.max_lost_share)
+        group_metrics.warn_of_lost_rows(groups)
+
+    def _sample_validation(self) -> tuple[KVBatchMeta, dict[str, Any]]:
+        return batch_of(VALIDATION, list(self.validation_groups())), {}
+
+    def _groups_of(self, partition: str) -> list[Group]:
+        return [group for group in self.tracker.groups.values() if group.partition == partition]
+
+    def _is_kept(self, group: Group) -> bool:
+        return group.is_usable and (not self._filters or group_metrics.is_informative(group.outcome.rows))
+
+    def _start_progress(self) -> None:
+        self._last_progress = time.monotonic(), self.tracker.generated
+
+    def _wait(self, label: str, groups: Sequence[Group], planned: int, detail: str, timeout_s: float = 2.0) -> None:
+        group_metrics.check_lost_rows(groups, planned, self.limits.max_lost_share)
+        self.tracker.wait(timeout_s)
+        since, generated = self._last_progress
+        if (seconds := time.monotonic() - since) >= PROGRESS_INTERVAL_S:
+            done, rate = sum(group.done for group in groups), (self.tracker.generated - generated) / seconds
+            logger.info("%s: %d groups done %s, %.1f rollouts/s", label, done, detail, rate)
+            self._start_progress()
+
+
+class SyncSampler(BaseSampler):
+    """It starts a step's groups, and leaves nothing running or stored but its batch."""
+
+    def __init__(
+        self,
+        config: DictConfig,
+        tracker: GroupTracker,
+        stock_buffer: Any,
+        cancel: Callable[[list[Group]], None],
+        drain_servers: Callable[[], None],
+    ) -> None:
+        super().__init__(config, tracker)
+        self._start_groups: Callable[[int], int] = stock_buffer.refill_fn
+        self._refills = self._filters or stock_buffer.sync_refill_failed_groups
+        self._cancel, self._drain_servers = cancel, drain_servers
+        self._freed: set[str] = set()  # uids, in this step
+
+    def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[KVBatchMeta, dict[str, Any]]:
+        if partition_id != TRAIN:
+            return self._sample_validation()
+        judged, verdicts = self._generate(global_steps, batch_size)
+        started = self._groups_of(TRAIN)
+        surplus = started[len(judged) :]
+        self._stop(surplus)
+        kept = [group for group, verdict in zip(judged, verdicts, strict=True) if verdict]
+        dropped = [group for group, verdict in zip(judged, verdicts, strict=True) if not verdict]
+        if not kept:
+            raise RuntimeError("No group of this step has enough rows left to train on. See the lost rollouts above.")
+        self._free(dropped + surplus)
+        tq.kv_clear(keys=[self.tracker.groups.pop(group.uid).uid for group in started], partition_id=TRAIN)
+        self._freed.clear()
+        self._judged += judged
+        self._keep_rate.remember(verdicts)
+        self._counts.update(started=len(started), kept=len(kept), cancelled=len(surplus))
+        return batch_of(TRAIN, kept), _stock_metrics(dropped, surplus)
+
+    def _generate(self, step: int, wanted: int) -> tuple[list[Group], list[bool | None]]:
+        """The first groups, up to the one that completes the batch, with their verdicts."""
+        planned = wanted * self.config.actor_rollout_ref.rollout.n
+        groups: list[Group] = []
+        verdicts: list[bool | None] = []
+        self._start_progress()
+        while True:
+            verdicts = [
+                self._is_kept(group) if verdict is None and group.done else verdict
+                for group, verdict in zip(groups, verdicts, strict=True)
+            ]
+            self._free([group for group, verdict in zip(groups, verdicts, strict=True) if verdict is False])
+            if (needed := needed_prefix(verdicts, wanted)) is not None:
+                self._cancel(groups[needed:])
+                groups, verdicts = groups[:needed], verdicts[:needed]
+            elif count := self._groups_to_start(verdicts, wanted):
+                self._start_groups(count)
+                self._counts["rounds"] += 1
+                groups, verdicts = self._groups_of(TRAIN), verdicts + [None] * count
+            if None not in verdicts:
+                break
+            detail = f"of {len(groups)}, {verdicts.count(True)} kept of the {wanted} needed"
+            self._wait(f"step {step}", groups, planned, detail)
+        group_metrics.check_lost_rows(groups, planned, self.limits.max_lost_share)
+        if self._refills and needed is None:
+            raise group_metrics.nothing_found(groups, verdicts.count(True), wanted, self.limits.max_prompts_factor)
+        return groups, verdicts
+
+    def _free(self, groups: list[Group]) -> None:
+        """Their tokens leave TransferQueue. The metrics need only their rows' numbers."""
+        groups = [group for group in groups if group.uid not in self._freed]
+        self._freed.update(group.uid for group in groups)
+        if keys := [row.key for group in groups for row in group.outcome.rows]:
+            tq.kv_clear(keys=keys, partition_id=TRAIN)
+
+    def _groups_to_start(self, verdicts: list[bool | None], wanted: int) -> int:
+        if not self._refills:
+            return wanted - len(verdicts)
+        allowed = self.limits.max_prompts_factor * wanted - len(verdicts)
+        return min(self._keep_rate.groups_to_start(verdicts, wanted), allowed)
+
+    def _stop(self, surplus: list[Group]) -> None:
+        """verl puts the servers to sleep next, which waits for every request that they hold."""
+        while not all(group.done for group in surplus):
+            self.tracker.wait(1.0)
+        if surplus:
+            self._drain_servers()
+
+
+def _stock_metrics(dropped: list[Group], surplus: list[Group]) -> dict[str, Any]:
+    """What verl's own buffer reports, under the same names."""
+    filtered = Counter(group.outcome.rows[0].filter_value for group in dropped if group.is_usable)
+    metrics = {
+        "training/filter_groups/evicted_samples": filtered.total(),
+        "training/filter_groups/discarded_surplus_samples": len(surplus),
+        "training/rollout_failure/evicted_samples": len(dropped) - filtered.total(),
+        DAPO_FILTERED_REWARD_COUNTS_KEY: dict(filtered),
+    }
+    return {name: value for name, value in metrics.items() if value}
+
+
+class AsyncSampler(BaseSampler, ReplayBufferAsync):
+    """verl's own buffer, with its staleness rules, and our filter, limits and figures."""
+
+    def __init__(self, config: DictConfig, tracker: GroupTracker, stock_buffer: ReplayBufferAsync) -> None:
+        BaseSampler.__init__(self, config, tracker)
+        ReplayBufferAsync.__init__(self, **{name: getattr(stock_buffer, name) for name in _BUFFER_ARGUMENTS})
+        self._batch_size = self.config.data.train_batch_size
+        self._planned = self._batch_size * self.config.actor_rollout_ref.rollout.n
+        self._listing_s = 0.0
+        self._step = 0
+
+    def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[KVBatchMeta, dict[str, Any]]:
+        if partition_id != TRAIN:
+            return self._sample_validation()
+        self._step = global_steps
+        self._start_progress()
+        return ReplayBufferAsync.sample(self, global_steps=global_steps, partition_id=TRAIN, batch_size=batch_size)
+
+    def _sync_metadata_from_transfer_queue(self) -> None:
+        self.tracker.wait(0)
+        start = time.monotonic()
+        super()._sync_metadata_from_transfer_queue()
+        self._listing_s = time.monotonic() - start
+        published = self.finished_keys[TRAIN] | self.failure_keys[TRAIN]
+        for group in self._groups_of(TRAIN):
+            if group.uid in published:
+                self._judged.append(self.tracker.groups.pop(group.uid))
+                self._counts.update(started=1, kept=int(self._is_kept(group)))
+        group_metrics.check_lost_rows(self._judged, self._planned, self.limits.max_lost_share)
+        if self._counts["started"] - self._counts["kept"] >= self.limits.max_prompts_factor * self._batch_size:
+            raise group_metrics.nothing_found(
+                self._judged, self._counts["kept"], self._batch_size, self.limits.max_prompts_factor
+            )
+
+    def _dapo_filtered_keys(self, partition_id: str) -> tuple[set[str], Counter[float]]:
+        """From the tags, which hold the value from before the length term."""
+        finished = defaultdict(list)
+        if self._filters:
+            for key, tag in self.partitions[partition_id].items():
+                if (uid := parse_key(key)[0]) in self.finished_keys[partition_id]:
+                    finished[uid].append(Row.from_tag(key, tag))
+        dropped = {
+            uid: rows[0].filter_value for uid, rows in finished.items() if not group_metrics.is_informative(rows)
+        }
+        return set(dropped), Counter(dropped.values())
+
+    def _wait_for_next_poll(self, partition_id: str, last_debug_time: float) -> float:
+        # Listing a large queue keeps its controller from serving the workers' writes.
+        time.sleep(3 * self._listing_s)
+        groups = self._judged + self._groups_of(TRAIN)
+        detail = f"of {len(groups)}, {self._counts['kept']} kept"
+        self._wait(f"step {self._step}", groups, self._planned, detail, self.poll_interval)
+        return last_debug_time

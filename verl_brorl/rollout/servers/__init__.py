@@ -1,0 +1,1 @@
+"""A rollout worker's way to the rollout servers."""

@@ -1,0 +1,1 @@
+"""What the driver does in a step and in a validation."""

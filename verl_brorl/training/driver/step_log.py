@@ -1,0 +1,201 @@
+"""What a step has done: its metrics, its line in the run log, and whether it had anything to learn from."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from omegaconf import DictConfig
+from transfer_queue import KVBatchMeta
+from verl.protocol import DataProto
+from verl.trainer.ppo.metric_utils import compute_data_metrics, compute_throughout_metrics, compute_timing_metrics
+from verl.trainer.ppo.ray_trainer import compute_spec_decode_metrics
+
+from verl_brorl.errors import UsageError
+from verl_brorl.rows import Row, StepReport, TrainRow
+from verl_brorl.run_log import RunLog, read_history
+from verl_brorl.training.store import train_rows
+
+logger = logging.getLogger(__name__)
+
+
+class Tally:
+    """What the models' passes add up to in one step, over all of its updates."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.tokens = Counter[str]()  # by pass
+        self.entropy = np.zeros(2)  # its weighted sum, and that of the tokens
+
+    def add(self, name: str, rows: Iterable[Row], epochs: int = 1) -> None:
+        """Each row's prompt is computed with it. Padding is left out, as it follows from the layout of the GPUs."""
+        self.tokens[name] += epochs * sum(row.seq_len for row in rows if not row.is_padding)
+
+    def add_batch(self, name: str, batch: KVBatchMeta, epochs: int = 1) -> None:
+        self.add(name, train_rows(batch), epochs)
+
+    @property
+    def token_entropy(self) -> float | None:
+        total, tokens = self.entropy.tolist()
+        return total / tokens if tokens else None
+
+    def metrics(self) -> dict[str, float]:
+        metrics: dict[str, float] = {f"brorl/trained/tokens/{name}": count for name, count in self.tokens.items()}
+        return metrics if self.token_entropy is None else metrics | {"brorl/token_entropy": self.token_entropy}
+
+
+class StepLog:
+    """Each step's line in the run log. It follows the step's checkpoint, so the checkpoint holds a copy."""
+
+    report: StepReport  # of the latest step's groups
+
+    def __init__(self, config: DictConfig, resumed_step: int, last_step: int, tally: Tally) -> None:
+        trainer, folder = config.trainer, Path(config.trainer.default_local_dir)
+        source = Path(trainer.resume_from_path).resolve().parent if trainer.resume_mode == "resume_path" else None
+        parent = None if source == folder.resolve() else source
+        self.run_log = RunLog(folder, resumed_step, parent=parent, val_only=trainer.val_only)
+        self._validate_every, self._last_step, self._tally = trainer.test_freq, last_step, tally
+
+    def catch_up(self, step: int, saved: Mapping[str, Any]) -> bool:
+        """Writes the line that a kill just after this checkpoint has cost. Says whether it cost a validation too."""
+        if not saved["step_figures"]:
+            return False
+        try:
+            history = read_history(self.run_log.path)
+        except UsageError as error:
+            logger.warning("The run goes on, but `verl-brorl report` will not read its log: %s", error)
+            return False
+        if step not in history.steps:
+            self.run_log.record_step(step, **saved["step_figures"])
+        return saved["validation_due"] and step not in history.validations
+
+    def begin_step(self) -> None:
+        self._started = time.monotonic()
+        self._tally.clear()
+
+    def state(self, step: int) -> dict[str, Any]:
+        every = self._validate_every
+        return {
+            "step_figures": self._figures(time.monotonic() - self._started),
+            "validation_due": every > 0 and (step % every == 0 or step >= self._last_step),
+        }
+
+    def end_step(self, step: int, metrics: dict[str, Any], seconds: float) -> None:
+        metrics |= self.report.metrics | self._tally.metrics()
+        self.run_log.record_step(step, entropy=metrics.get("actor/entropy"), **self._figures(seconds))
+
+    def _figures(self, seconds: float) -> dict[str, Any]:
+        names = ("generated_tokens", "rollouts", "accuracy")
+        metrics, kinds = self.report.metrics, ("all_wrong", "mixed", "all_right")
+        shares = {kind: metrics[key] for kind in kinds if (key := f"brorl/groups/{kind}") in metrics}
+        return {name: getattr(self.report, name) for name in names} | {
+            "seconds": seconds,
+            "cap": metrics.get("brorl/grow/cap"),
+            "groups": shares or None,
+            "trained_tokens": dict(self._tally.tokens),
+            "token_entropy": self._tally.token_entropy,
+        }
+
+
+def _summary(prefix: str, values: np.ndarray) -> dict[str, float]:
+    return {f"{prefix}/mean": values.mean(), f"{prefix}/max": values.max(), f"{prefix}/min": values.min()}
+
+
+def _as_batch(rows: Sequence[TrainRow]) -> DataProto:
+    def column(name: str) -> torch.Tensor:
+        return torch.tensor([float(getattr(row, name)) for row in rows])
+
+    def of_width(lengths: torch.Tensor) -> torch.Tensor:
+        # verl reads only the width of these, so they need no storage.
+        return torch.zeros(()).expand(len(rows), int(lengths.max()))
+
+    prompt_length, response_length, advantages = column("prompt_len"), column("response_len"), column("advantage")
+    tensors = {
+        "token_level_scores": column("score")[:, None],
+        "token_level_rewards": column("reward")[:, None],
+        "advantages": advantages[:, None],
+        "returns": advantages[:, None],
+        "response_mask": column("policy_tokens")[:, None],
+        "prompt_length": prompt_length,
+        "response_length": response_length,
+        "prompts": of_width(prompt_length),
+        "responses": of_width(response_length),
+    }
+    turns = {"__num_turns__": np.array([row.num_turns for row in rows])}
+    return DataProto.from_dict(tensors, turns, meta_info={"global_token_num": [row.seq_len for row in rows]})
+
+
+def data_metrics(rows: Sequence[TrainRow], timing: dict[str, float], gpus: int, step: int) -> dict[str, Any]:
+    """verl's metrics of a step's data, from one number a row. They describe the policy's rollouts, trained on or not.
+
+    Those of rewards, advantages and lengths describe first rounds, since only hard prompts get later ones.
+    """
+    rollouts = [row for row in rows if row.is_rollout]
+    first = [row for row in rollouts if not row.is_later] or rollouts
+    batch = _as_batch(first)
+    metrics = compute_data_metrics(batch, use_critic=False)
+    if tokens := sum(row.policy_tokens for row in first):
+        over_tokens = sum(row.advantage * row.policy_tokens for row in first) / tokens
+        metrics["critic/advantages/mean"] = metrics["critic/returns/mean"] = over_tokens
+    all_rows = batch if len(first) == len(rows) else _as_batch(rows)
+    metrics |= compute_timing_metrics(all_rows, timing) | compute_throughout_metrics(all_rows, timing, gpus)
+    if all(row.speculation for row in rollouts):
+        drafted, accepted, steps = np.array([row.speculation for row in rollouts]).T.tolist()
+        metrics |= compute_spec_decode_metrics(drafted, accepted, steps, np.ones(len(rollouts), dtype=bool))
+    trained = [row for row in rows if row.weight]
+    trained_tokens, all_tokens = (sum(row.loss_tokens for row in each) for each in (trained, rows))
+    metrics["brorl/trained/row_share"] = len(trained) / len(rows)
+    metrics["brorl/trained/token_share"] = trained_tokens / max(1, all_tokens)
+    oldest, newest = np.array([(row.min_global_steps, row.max_global_steps) for row in rollouts]).T
+    return (
+        metrics
+        | _summary("training/num_turns", np.array([row.num_turns for row in rollouts]))
+        | _summary("training/off_policy/trajectory_spans", newest - oldest + 1)
+        | _summary("training/off_policy/trajectory_staleness", step - 1 - newest)
+        | _summary("training/off_policy/trajectory_staleness_worst", step - 1 - oldest)
+    )
+
+
+class IdleSteps:
+    """Stops a run whose steps have long had nothing to learn from, and says why."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._idle: list[Mapping[str, float]] = []  # the metrics of the latest steps in a row that were idle
+        self.has_learnt = False  # since the launch
+
+    def runs_out(self, had_signal: bool, report: StepReport) -> bool:
+        """Counts a step, and says whether the limit is reached."""
+        self._idle = [] if had_signal else [*self._idle, report.metrics]
+        self.has_learnt |= had_signal
+        return len(self._idle) >= self._limit
+
+    def error(self) -> UsageError:
+        return UsageError(
+            f"The last {len(self._idle)} steps had nothing to learn from, so the run stops"
+            f"{', with this step saved' * self.has_learnt}. {likely_cause(self._idle)} "
+            f"To wait longer, raise brorl.max_idle_steps."
+        )
+
+
+def likely_cause(steps: Sequence[Mapping[str, float]]) -> str:
+    def mean(name: str) -> float:
+        return fmean(step.get(f"brorl/{name}", 0) for step in steps)
+
+    if (share := mean("rollout/unfinished_share")) > 0.5:
+        return (
+            f"{share:.0%} of the responses were cut off or never ended their thinking. Raise data.max_response_length."
+        )
+    if mean("groups/all_right") > mean("groups/all_wrong"):
+        return f"{mean('groups/all_right'):.0%} of the groups were all right. Use harder prompts, or check the reward."
+    return (
+        f"{mean('groups/all_wrong'):.0%} of the groups were all wrong. Check with brorl.rehearse=true that the reward "
+        "pays a right answer, or use easier prompts or experts."
+    )

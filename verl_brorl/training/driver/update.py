@@ -1,0 +1,122 @@
+"""One update of the actor: its rows, their mini-batches and their advantages. verl passes it from stage to stage."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from omegaconf import DictConfig
+from torch import Tensor
+from verl.protocol import DataProto
+from verl.trainer.ppo.v1.utils import compute_advantage_for_multi_trajectories
+from verl.utils.seqlen_balancing import calculate_workload, get_seqlen_balanced_partitions, log_seqlen_unbalance
+
+from verl_brorl.config.settings import ExpertSettings, Settings
+from verl_brorl.methods import ESTIMATORS, Scores, minibatches
+from verl_brorl.rows import TrainRow
+from verl_brorl.training.ranks.passes import PassStats
+
+
+class Update:
+    def __init__(self, rows: Sequence[TrainRow], config: DictConfig, settings: Settings) -> None:
+        self._config, self._settings = config, settings
+        self.sampled = minibatches.by_group(rows)  # every row of the kept groups
+        self.mini_batches: list[list[TrainRow]] = []  # the rows that reach the model, if any do, with their weights
+        self.trained: list[TrainRow] = []  # the same rows, in the order in which verl hands them to the ranks
+        self.stats = PassStats()  # of the model's passes over them
+
+    def split(self, proportions: Sequence[int], multiple: int, rng: np.random.Generator) -> None:
+        # Settings under which the model's passes would change the advantages are refused where rows are drawn by them.
+        shuffles = self._config.actor_rollout_ref.actor.shuffle
+        self.mini_batches = minibatches.weigh_and_split(
+            self.sampled, self._settings, proportions, multiple, shuffles, self._advantages, rng
+        )
+
+    def deal(self, ranks: int, multiple: int, padding_rows: Callable[[int], list[TrainRow]]) -> dict[str, float]:
+        """Pads the mini-batches to one size, as verl needs, and balances each over the ranks. Returns metrics."""
+        if not self.mini_batches:
+            return {}
+        size = minibatches.round_up(max(map(len, self.mini_batches)), multiple)
+        padding = padding_rows(sum(size - len(part) for part in self.mini_batches))
+        for part in self.mini_batches:
+            part += [padding.pop() for _ in range(size - len(part))]
+        rows = [row for part in self.mini_batches for row in part]
+        partitions = rank_partitions(self.mini_batches, ranks)
+        self.trained = [rows[index] for partition in partitions for index in partition]
+        return log_seqlen_unbalance([row.seq_len for row in rows], partitions, prefix="global_seqlen")
+
+    @property
+    def stored(self) -> list[TrainRow]:
+        """The rows that stay in TransferQueue until the step ends. verl fails if it finds none to clear."""
+        return self.trained or self.sampled[:1]
+
+    def penalise_kl(self, controller: Any) -> dict[str, float]:
+        """Takes `algorithm.use_kl_in_reward`'s penalty off each rollout's reward."""
+        rollouts, beta, total = [row for row in self.trained if row.is_rollout], controller.value, 0.0
+        for row in rollouts:
+            if row.policy_tokens:
+                row.reward = row.score - beta * self.stats.divergences[row.key]
+                total += self.stats.divergences[row.key] / row.policy_tokens
+        controller.update(current_kl=total / len(rollouts), n_steps=len(rollouts))
+        return {"actor/reward_kl_penalty": total / len(rollouts), "actor/reward_kl_penalty_coeff": beta}
+
+    def assign_advantages(self) -> None:
+        """As in verl, rejected tokens count for the KL penalty, but not from here on."""
+        for row in self.trained:
+            row.policy_tokens = self.stats.accepted_tokens.get(row.key, row.policy_tokens)
+        for row, advantage in zip(self.sampled, self._advantages(), strict=True):
+            row.advantage = advantage
+
+    def _advantages(self) -> list[float]:
+        return advantages_of(self.sampled, self._config.algorithm, self._settings.expert)
+
+
+def rank_partitions(parts: list[list[TrainRow]], ranks: int) -> list[list[int]]:
+    """For each rank, its indices into the joined parts: an equal and balanced piece of each, in their order."""
+    partitions: list[list[int]] = [[] for _ in range(ranks)]
+    offset = 0
+    for part in parts:
+        # As a list: verl's partitioner is pure Python, and 12 times slower on a tensor.
+        workloads = calculate_workload(torch.tensor([row.seq_len for row in part])).tolist()
+        for partition, piece in zip(partitions, get_seqlen_balanced_partitions(workloads, ranks, True), strict=True):
+            partition += [offset + index for index in piece]
+        offset += len(part)
+    return partitions
+
+
+def advantages_of(rows: Sequence[TrainRow], algorithm: DictConfig, expert: ExpertSettings) -> list[float]:
+    estimator = ESTIMATORS[algorithm.adv_estimator]
+    if estimator.function is None:
+        return _from_verl(rows, algorithm).tolist()
+    # As under verl's grpo, ours count a rollout with several outputs once.
+    counted = rows if estimator.counts_each_output else [row for row in rows if row.is_final]
+    weights = torch.tensor([row.share_weight for row in counted], dtype=torch.float64)
+    tokens = torch.tensor([row.loss_tokens if row.is_expert else row.policy_tokens for row in counted]).double()
+    options = {str(key): value for key, value in algorithm.items()} | {"divide_by_std": expert.divide_by_std}
+    is_right = torch.tensor([row.correct for row in counted])
+    scores = Scores(_rewards(counted), minibatches.groups_of(counted), weights, tokens, options, is_right=is_right)
+    advantages = estimator.function(scores)
+    if not estimator.counts_each_output and not (advantages.shape == weights.shape and advantages.isfinite().all()):
+        raise ValueError(f"algorithm.adv_estimator={algorithm.adv_estimator} must give each reward one finite number.")
+    return (
+        advantages.tolist() if estimator.counts_each_output else minibatches.for_all_outputs(advantages, counted, rows)
+    )
+
+
+def _rewards(rows: Sequence[TrainRow]) -> Tensor:
+    return torch.tensor([row.reward for row in rows], dtype=torch.float32)
+
+
+def _from_verl(rows: Sequence[TrainRow], algorithm: DictConfig) -> Tensor:
+    data = DataProto.from_dict(
+        tensors={"token_level_rewards": _rewards(rows)[:, None], "response_mask": torch.ones(len(rows), 1)},
+        non_tensors={"uid": np.array([row.uid for row in rows], dtype=object)},
+    )
+    data = compute_advantage_for_multi_trajectories(
+        data,
+        batch_keys=[row.key for row in rows],
+        adv_estimator=algorithm.adv_estimator,
+        norm_adv_by_std_in_grpo=algorithm.norm_adv_by_std_in_grpo,
+        config=algorithm,
+    )
+    return data.batch["advantages"][:, 0]

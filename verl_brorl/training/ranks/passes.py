@@ -1,0 +1,203 @@
+"""The old and the reference's log-probability passes, as each rank runs them.
+
+All work on their tokens is done here, by the ranks side by side. The driver gets back only `PassStats`.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from verl.trainer.ppo.core_algos import agg_loss, kl_penalty
+
+from verl_brorl.rows import TrainRow
+from verl_brorl.training import store
+from verl_brorl.training.ranks import inputs
+from verl_brorl.training.ranks.correction import ChunkMetrics, correct
+from verl_brorl.training.ranks.inputs import Work
+
+ROWS_PER_CALL = 256  # a call's outputs stay on the GPU until it ends
+
+Tokens = dict[str, list[Tensor]]  # for each field, a tensor a row
+
+
+class Agreement:
+    """verl's comparison of the actor's and the server's probabilities, from sums that ranks can add up."""
+
+    def __init__(self) -> None:
+        self._products = np.zeros((4, 4))  # sums of products of the columns in `add`
+        self._largest = 0.0
+
+    def add(self, actor_log_probs: Tensor, server_log_probs: Tensor, mask: Tensor) -> None:
+        actor, server = actor_log_probs.exp() * mask, server_log_probs.exp() * mask
+        difference = (actor - server).abs()
+        columns = torch.stack([mask, actor, server, difference]).flatten(1).double()
+        self._products += (columns @ columns.T).numpy()
+        self._largest = max(self._largest, difference.max().item())
+
+    def merge(self, other: "Agreement") -> None:
+        self._products += other._products
+        self._largest = max(self._largest, other._largest)
+
+    def metrics(self) -> dict[str, float]:
+        products = torch.from_numpy(self._products)
+        count, sums = products[0, 0], products[0]
+        if not count:
+            return {}
+        covariance = (products - sums.outer(sums) / count) / (count - 1)
+        correlation = covariance[1, 2] / (covariance[1, 1] * covariance[2, 2]).sqrt()
+        return {
+            "training/rollout_probs_diff_valid": 1,
+            "training/rollout_probs_diff_max": self._largest,
+            "training/rollout_probs_diff_mean": (sums[3] / count).item(),
+            "training/rollout_probs_diff_std": covariance[3, 3].clamp(min=0).sqrt().item(),
+            "training/rollout_actor_probs_pearson_corr": correlation.item(),
+        }
+
+
+@dataclass
+class PassStats:
+    """What a pass has learnt of some rows."""
+
+    entropy: float = 0.0  # aggregated as the loss is
+    token_entropy: np.ndarray = field(default_factory=lambda: np.zeros(2))  # its weighted sum, and that of the tokens
+    agreement: Agreement = field(default_factory=Agreement)
+    corrections: list[ChunkMetrics | None] = field(default_factory=list)  # None without the server's log-probabilities
+    accepted_tokens: dict[str, int] = field(default_factory=dict)  # by key, under rejection sampling
+    divergences: dict[str, float] = field(default_factory=dict)  # by key, summed over tokens
+
+    def add(self, other: "PassStats") -> None:
+        self.entropy += other.entropy
+        self.token_entropy = self.token_entropy + other.token_entropy
+        self.agreement.merge(other.agreement)
+        self.corrections += other.corrections
+        self.accepted_tokens |= other.accepted_tokens
+        self.divergences |= other.divergences
+
+
+@dataclass(kw_only=True)
+class Pass(Work):
+    micro_batch_size: int | None  # None under dynamic batching
+    group: int  # every call has a multiple of this many micro-batches
+
+    def run(self, model: Callable[[TensorDict], TensorDict | None]) -> PassStats:
+        """Of the processes that share these rows, only one gets the model's output, and stores it."""
+        stats, done = PassStats(), 0
+        for size in _call_sizes(len(self.rows), self.micro_batch_size, self.group):
+            # verl's own stages may leave too few rows for the last group. Some of the call before it then run again.
+            end = min(done + size, len(self.rows))
+            rows, options = self.rows[max(0, end - size) : end], dict(self.extra_info, compute_loss=False)
+            if self.micro_batch_size:  # lost or dropped rows may leave a last call that the size does not divide
+                options["micro_batch_size_per_gpu"] = min(self.micro_batch_size, len(rows) // self.group)
+            data = inputs.for_model(rows, options, *self._more_fields())
+            tokens = {name: store.unpack(data.pop(name)) for name in self._more_fields() if name in data}
+            tokens["mask"] = store.unpack(data["response_mask"])
+            if (output := model(data)) is not None:
+                new = slice(done - end, None)
+                tokens |= _outputs(output, rows)
+                self._keep(rows[new], {name: values[new] for name, values in tokens.items()}, stats)
+            done = end
+        return stats
+
+    def _more_fields(self) -> list[str]:
+        raise NotImplementedError
+
+    def _keep(self, rows: Sequence[TrainRow], tokens: Tokens, stats: PassStats) -> None:
+        raise NotImplementedError
+
+
+def _call_sizes(rows: int, micro_batch_size: int | None, group: int) -> Iterator[int]:
+    """Multiples of `group`, and nearly equal, because a pipeline needs several micro-batches in every call."""
+    unit = (micro_batch_size or 1) * group
+    units, remainder = divmod(rows, unit)
+    if units:
+        calls = min(units, math.ceil(rows / ROWS_PER_CALL))
+        yield from (len(part) * unit for part in np.array_split(np.arange(units), calls))
+    groups, odd_rows = divmod(remainder, group)
+    if groups:
+        yield groups * group
+    if odd_rows:
+        yield group
+
+
+def _outputs(output: TensorDict, rows: Sequence[TrainRow]) -> Tokens:
+    tokens = {name: list(output[name].unbind()) for name in output.keys() & {"routed_experts"}}
+    for name in output.keys() & {"log_probs", "entropy"}:
+        # A model's output at one position is about the next token.
+        sequences = zip(store.unpack(output[name]), rows, strict=True)
+        tokens[name] = [values[-row.response_len - 1 : -1] for values, row in sequences]
+    return tokens
+
+
+def _padded_chunks(rows: Sequence[TrainRow], tokens: Tokens) -> Iterator[tuple[list[TrainRow], dict[str, Tensor]]]:
+    """Of the rows that have tokens of the policy's own, which experts and padding have not."""
+    indices = {row.key: index for index, row in enumerate(rows)}
+    for chunk in store.chunks([row for row in rows if row.policy_tokens]):
+        padded = {name: store.pad([values[indices[row.key]] for row in chunk]) for name, values in tokens.items()}
+        yield chunk, padded | {"mask": padded["mask"].float()}  # which spares a conversion in every product
+
+
+@dataclass(kw_only=True)
+class OldPass(Pass):
+    entropy_aggregation: dict[str, Any]  # arguments of verl's agg_loss
+    correction: dict[str, Any] | None  # verl's options, or None if this pass is not to correct rollouts
+
+    def _more_fields(self) -> list[str]:
+        return ["rollout_log_probs"]
+
+    def _keep(self, rows: Sequence[TrainRow], tokens: Tokens, stats: PassStats) -> None:
+        stored = {"old_log_probs": tokens["log_probs"]}
+        if "routed_experts" in tokens:  # recorded, for the update to replay
+            stored["routed_experts"] = tokens.pop("routed_experts")
+        corrected = self._zeros(rows)
+        for chunk, data in _padded_chunks(rows, tokens):
+            weights = torch.tensor([[row.group_weight * row.sampling_weight] for row in chunk])
+            stats.entropy += agg_loss(data["entropy"] * weights, data["mask"], **self.entropy_aggregation).item()
+            counted = data["mask"] * weights
+            stats.token_entropy += [(data["entropy"] * counted).sum().item(), counted.sum().item()]
+            if "rollout_log_probs" not in data:
+                if corrected:  # its zeros would silently leave no gradient
+                    raise RuntimeError("algorithm.rollout_correction needs rollout_log_probs, which some rows lack.")
+                stats.corrections.append(None)
+                continue
+            arguments = data["log_probs"], data["rollout_log_probs"], data["mask"]
+            stats.agreement.add(*arguments)
+            if self.correction is not None:
+                importance, accepted, metrics = correct(*arguments, self.correction)
+                stats.corrections.append(metrics)
+                for name, padded in ("rollout_is_weights", importance), (inputs.ACCEPTED, accepted):
+                    if name in corrected:
+                        corrected[name] |= zip((row.key for row in chunk), store.unpad(padded, chunk), strict=True)
+        for key, accepted in corrected.get(inputs.ACCEPTED, {}).items():
+            stats.accepted_tokens[key] = int(accepted.sum())
+        store.write(rows, **stored, **{name: list(by_key.values()) for name, by_key in corrected.items()})
+
+    def _zeros(self, rows: Sequence[TrainRow]) -> dict[str, dict[str, Tensor]]:
+        """The fields that the correction writes, by key, as they stay for experts and padding."""
+        options, dtypes = self.correction or {}, {}
+        if options.get("rollout_is") and options["rollout_is_threshold"] is not None:
+            dtypes["rollout_is_weights"] = torch.float32
+        if options.get("rollout_rs"):
+            dtypes[inputs.ACCEPTED] = torch.bool
+        longest = max(row.response_len for row in rows)
+        zeros = {name: torch.zeros(longest, dtype=dtype) for name, dtype in dtypes.items()}
+        return {name: {row.key: values[: row.response_len] for row in rows} for name, values in zeros.items()}
+
+
+@dataclass(kw_only=True)
+class ReferencePass(Pass):
+    kl_penalty: str | None  # the kind of divergence to measure, if rewards are penalised by it
+    old_field: str  # that holds the old log-probabilities
+
+    def _more_fields(self) -> list[str]:
+        return [self.old_field] if self.kl_penalty else []
+
+    def _keep(self, rows: Sequence[TrainRow], tokens: Tokens, stats: PassStats) -> None:
+        store.write(rows, ref_log_prob=tokens["log_probs"])
+        for chunk, data in _padded_chunks(rows, tokens) if self.kl_penalty else ():
+            sums = (kl_penalty(data[self.old_field], data["log_probs"], self.kl_penalty) * data["mask"]).sum(-1)
+            stats.divergences |= zip((row.key for row in chunk), sums.tolist(), strict=True)

@@ -1,0 +1,1 @@
+"""What lets a run stop and go on: checkpoints, resumes, the reference and the watchdog."""

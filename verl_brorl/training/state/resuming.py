@@ -1,0 +1,119 @@
+"""What may differ between a checkpoint and the run that resumes from it: N, the learning rate and the data."""
+
+import functools
+import hashlib
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import transfer_queue as tq
+from omegaconf import DictConfig
+
+from verl_brorl.rows import parse_key
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class DataOrder:
+    """A checkpoint's position in the training data is a count into one order of prompts."""
+
+    prompts: int
+    digest: str  # of the prompts, in the files' order
+    shuffle: bool
+    loader_workers: int
+
+    @classmethod
+    def of(cls, dataset: Any, data: DictConfig) -> "DataOrder":
+        digest = hashlib.sha256()
+        # A user's own dataset class may hold no such table. Then only its length is compared.
+        table = getattr(dataset, "dataframe", None)
+        if data.prompt_key in getattr(table, "column_names", ()):
+            for batch in table.select_columns([data.prompt_key]).iter(1024):  # type: ignore[union-attr]
+                digest.update(json.dumps(batch[data.prompt_key], sort_keys=True, default=str).encode())
+        return cls(len(dataset), digest.hexdigest()[:16], bool(data.shuffle), data.dataloader_num_workers)
+
+    def change_since(self, saved: "DataOrder") -> str | None:
+        if self.prompts != saved.prompts:
+            return f"it had {saved.prompts} prompts, and now has {self.prompts}"
+        if self.digest != saved.digest:
+            return f"its {self.prompts} prompts are others, or in another order"
+        if self.shuffle != saved.shuffle:
+            return f"data.shuffle was {saved.shuffle}"
+        if self.loader_workers != saved.loader_workers:
+            return f"data.dataloader_num_workers was {saved.loader_workers}"
+        return None
+
+
+class Resumption:
+    """`saved` is the plugin's state in the checkpoint."""
+
+    def __init__(self, config: DictConfig, dataset: Any, kl_controller: Any) -> None:
+        self._config, self._dataset = config, dataset
+        self._adaptive_kl = kl_controller if kl_controller and config.algorithm.kl_ctrl.type == "adaptive" else None
+
+    @functools.cached_property
+    def _data_order(self) -> DataOrder:
+        return DataOrder.of(self._dataset, self._config.data)
+
+    def state(self) -> dict[str, Any]:
+        state = {"n": self._config.actor_rollout_ref.rollout.n, "data_order": asdict(self._data_order)}
+        if self._adaptive_kl:
+            state["kl"] = {"start": self._config.algorithm.kl_ctrl.kl_coef, "now": float(self._adaptive_kl.value)}
+        return state
+
+    def apply_rates(self, saved: Mapping[str, Any], step: int, updates_a_step: int, actor: Any, critic: Any) -> None:
+        """The configured learning rates, in place of the checkpoint's."""
+        old_rate, rate = actor.restore_configured_optimizer(step * updates_a_step)[0]
+        old_n, n = saved["n"], self._config.actor_rollout_ref.rollout.n
+        logger.log(
+            logging.INFO if old_n in (n, None) and old_rate == rate else logging.WARNING,
+            "Resuming after step %d. N was %s and is now %d. The learning rate was %s and is now %s.",
+            *(step, old_n or "not recorded", n, _shown(old_rate), _shown(rate)),
+        )
+        if critic is not None:
+            rates = critic.restore_configured_optimizer(step * updates_a_step)[0]
+            logger.info("The critic's learning rate was %s and is now %s.", *map(_shown, rates))
+
+    def restore_kl_coefficient(self, saved: Mapping[str, Any]) -> None:
+        """A changed `kl_coef` applies, as a changed learning rate does."""
+        if saved["kl"] and self._adaptive_kl and saved["kl"]["start"] == self._config.algorithm.kl_ctrl.kl_coef:
+            self._adaptive_kl.value = saved["kl"]["now"]
+
+    def rest_of_the_pass(self, saved: Mapping[str, Any], loader: Any) -> Iterator[Any] | None:
+        """None if the data has changed. The loader then starts a new pass."""
+        change = self._data_order.change_since(DataOrder(**saved["data_order"])) if saved["data_order"] else None
+        if not change:
+            try:
+                return iter(loader)
+            except StopIteration:  # a checkpoint without a record of its data can only show that it had more
+                change = f"it had more than the {len(self._dataset)} prompts that it has now"
+        logger.warning("The training data has changed since the checkpoint: %s. A new pass over it starts.", change)
+        loader.next_iter_state = None
+        return None
+
+    def warn_if_finished(self, step: int, last_step: int, steps_an_epoch: int) -> None:
+        trainer = self._config.trainer
+        if step >= last_step:
+            logger.warning(
+                "No step is left after step %d. To train on, raise trainer.total_training_steps (%s) or "
+                "trainer.total_epochs (%d, of %d steps each), whichever ends the run.",
+                *(step, trainer.total_training_steps or "null", trainer.total_epochs, steps_an_epoch),
+            )
+
+
+def tidy_restored_rows(partition: str) -> None:
+    """Of an async checkpoint. Groups that stock verl left in one lack our tags, so they are generated again."""
+    tags = tq.kv_list(partition).get(partition, {})
+    uid_of = {key: parse_key(key)[0] for key, tag in tags.items() if not tag.get("is_prompt")}
+    if uids := list({uid for key, uid in uid_of.items() if "loss_tokens" not in tags[key]} & tags.keys()):
+        tq.kv_batch_put(uids, partition, tags=[{"status": "pending"}] * len(uids))
+    # verl saves the step's own rows too, though their groups are gone and nothing will ever clear them.
+    if orphans := [key for key, uid in uid_of.items() if uid not in tags]:
+        tq.kv_clear(orphans, partition)
+
+
+def _shown(rate: float | None) -> str:
+    return "unknown" if rate is None else f"{rate:.4g}"
