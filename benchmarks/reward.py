@@ -17,7 +17,7 @@ from itertools import combinations
 from pathlib import Path
 
 from verl_brorl.rewards import compute_score, extract_answer
-from verl_brorl.rewards.math.verdicts import Limits
+from verl_brorl.rewards.math.pool import Limits
 
 ROLLOUTS = 512
 THREADS = 32  # the most that verl's reward worker gets from asyncio

@@ -6,7 +6,7 @@ from statistics import median
 import numpy as np
 from verl.trainer.ppo.v1 import PPOTrainer
 
-from verl_brorl.training.driver.validation_metrics import validation_metrics
+from verl_brorl.training.driver.validation import validation_metrics
 
 
 def cpu_ms_a_prompt(measure, prompts, n):

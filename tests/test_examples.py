@@ -15,8 +15,7 @@ from verl.utils.config import omega_conf_to_dataclass, validate_config
 
 from support.manual import ROOT
 from verl_brorl.config.refusals import check_launch
-from verl_brorl.rehearsal.estimate import CARD, GIB, estimate
-from verl_brorl.rehearsal.real_model import ModelSizes
+from verl_brorl.rehearsal.estimate import CARD, GIB, ModelSizes, estimate
 
 EXAMPLES = ROOT / "examples"
 SCRIPTS = sorted(file.name for file in EXAMPLES.glob("*.sh") if file.name != "common.sh")

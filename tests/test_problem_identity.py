@@ -12,12 +12,13 @@ from PIL import Image
 
 from support.chat_server import chat_server
 from verl_brorl.cli import main
-from verl_brorl.data.prompts import ASK_FOR_LETTER
-from verl_brorl.problem_identity import problem_id, prompt_hash
-from verl_brorl.rewards.code.reward import ASK_FOR_CODE
+from verl_brorl.files.migrations import prompt_hash
+from verl_brorl.rewards.code import ASK_FOR_CODE
 from verl_brorl.rewards.gym.reward import ASK_FOR_TAGS
 from verl_brorl.rewards.math.reward import ASK_FOR_BOX, ASK_FOR_HASHES
 from verl_brorl.run_log import ProblemCount, RunLog, read_history
+from verl_brorl.text.identity import problem_id
+from verl_brorl.text.prompts import ASK_FOR_LETTER
 
 RELEASED = Path(__file__).parent / "evaluation" / "released"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import verl
 
-from verl_brorl.config.spelling import misspellings
+from verl_brorl.config.recipes import misspellings
 from verl_brorl.local_ray import MAIN_PPO
 
 CONFIGS = Path(verl.__file__).parent / "trainer/config"

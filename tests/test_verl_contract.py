@@ -1,6 +1,7 @@
 """What we assume of verl beyond its public seams. A new release of verl should fail here first."""
 
 import ast
+import functools
 import inspect
 import json
 import os
@@ -14,15 +15,23 @@ from itertools import chain
 from pathlib import Path
 
 import pytest
+import torch
 import verl
 from packaging.requirements import Requirement
+from tensordict import TensorDict
+from verl.single_controller.base.worker_group import WorkerGroup
+from verl.trainer.ppo.v1 import PPOTrainer, PPOTrainerSeparateAsync
+
+from verl_brorl.training import trainer
+from verl_brorl.training.ranks import micro_batches
+from verl_brorl.training.ranks.inputs import by_rank
 
 SOURCE, VERL = Path(__file__).parents[1] / "verl_brorl", Path(verl.__file__).parent
 
 # Every private name that we call, read or override, with the parameters that we rely on.
 PRIVATE_NAMES = {
     "verl.trainer.ppo.v1:PPOTrainer": """
-        _setup() _init_dataloader() _init_resource_pool_mgr() _save_checkpoint() _load_checkpoint() _validate()
+        _setup() _init_dataloader() _init_resource_pool_mgr() _save_checkpoint() _validate()
         _step_once(metrics,timing_raw,sample_batch_size) _balance_batch(batch,metrics)
         _compute_old_log_prob(batch,metrics) _compute_ref_log_prob(batch,metrics) _compute_advantage(batch,metrics)
         _update_actor(batch,metrics) _compute_metrics(batch,metrics,timing_raw,global_steps,epoch)
@@ -44,12 +53,12 @@ PRIVATE_NAMES = {
     "verl.workers.rollout.llm_server:LLMServerClient": """
         _acquire_server(request_id) _release_server(server_id,request_id) _vllm_request_id(request_id)
         _load_balancer""",
-    "verl.utils.dataset.multiturn_sft_dataset:MultiTurnSFTDataset": "_read_files_and_process()",
     "verl.workers.rollout.router:GlobalRequestLoadBalancer": "_servers _inflight_requests",
     "verl.workers.rollout.base": "_ROLLOUT_REGISTRY",
     "verl.workers.rollout.replica:RolloutReplica": "_server_handle _server_address",
     "verl.workers.engine.fsdp:FSDPEngine": "_build_module() _build_fsdp_module(module) _autocast_dtype",
     "verl.single_controller.base.worker:Worker": "_query_dispatch_info(mesh_name)",
+    "verl.single_controller.base.worker_group:WorkerGroup": "_dispatch_info",
     "ray.experimental.internal_kv": "_internal_kv_put(key,value,overwrite)",
 }
 LISTED = [(owner, entry) for owner, entries in PRIVATE_NAMES.items() for entry in entries.split()]
@@ -76,20 +85,81 @@ def test_the_package_requires_the_verl_that_is_tested():
     assert {str(each.specifier) for each in listed if each.name == "verl"} == {f"=={version('verl')}"}
 
 
-def test_no_private_name_is_missing_from_the_list():
-    """Any private attribute, method or import of ours that verl's trainer, rollout or engine code has too."""
-    used = set()
-    for file in SOURCE.rglob("*.py"):
-        if file.parent.name in ("rollout", "training", "cpu") or "verl." in file.read_text():
-            for node in ast.walk(ast.parse(file.read_text())):
-                if isinstance(node, ast.Attribute | ast.FunctionDef | ast.AsyncFunctionDef | ast.alias):
-                    used.add(getattr(node, "attr", None) or node.name)
+@functools.cache
+def private_names_in_use():
+    """By file: any private attribute, method or import of ours that verl's trainer, rollout or engine code has too."""
     holders = [owner.partition(":") for owner in PRIVATE_NAMES if owner.startswith("verl")]
     sources = [
         inspect.getsource(getattr(import_module(m), name) if name else import_module(m)) for m, _, name in holders
     ]
-    verls = set(re.findall(r"(?:def |self\.|^)(_[A-Za-z]\w*)", "\n".join(sources), re.MULTILINE))
-    assert used & verls - NOT_VERLS <= {entry.partition("(")[0] for _, entry in LISTED}
+    verls = set(re.findall(r"(?:def |self\.|^)(_[A-Za-z]\w*)", "\n".join(sources), re.MULTILINE)) - NOT_VERLS
+    found = {}
+    for file in SOURCE.rglob("*.py"):
+        if {"rollout", "training", "cpu"} & set(file.relative_to(SOURCE).parts) or "verl." in file.read_text():
+            nodes = ast.walk(ast.parse(file.read_text()))
+            kinds = ast.Attribute | ast.FunctionDef | ast.AsyncFunctionDef | ast.alias
+            if used := verls & {getattr(node, "attr", None) or node.name for node in nodes if isinstance(node, kinds)}:
+                found[str(file.relative_to(SOURCE.parent))] = used
+    return found
+
+
+def test_no_private_name_is_missing_from_the_list():
+    assert set().union(*private_names_in_use().values()) <= {entry.partition("(")[0] for _, entry in LISTED}
+
+
+def test_private_names_are_in_the_six_files_that_the_import_rules_name():
+    ignores = tomllib.loads((SOURCE.parent / "pyproject.toml").read_text())["tool"]["ruff"]["lint"]["per-file-ignores"]
+    doors = {name for name, rules in ignores.items() if name.startswith("verl_brorl/") and "TID251" in rules}
+    assert {name: used for name, used in private_names_in_use().items() if name not in doors} == {}
+    assert len(doors) <= 6
+
+
+def test_verl_collects_by_the_ranks_that_the_trainer_has_noted():
+    group = WorkerGroup(resource_pool=None)
+    group._workers, group._query_collect_info = [None, None], lambda role: [True, False]
+    group._query_dispatch_info = lambda role: [0, 0]
+    collect, outputs = by_rank("actor")["collect_fn"], [TensorDict({"x": torch.ones(1)}, 1), None]
+    with pytest.raises(AssertionError):
+        collect(group, outputs)
+    assert trainer._data_parallel_ranks(group, "actor") == [0, 0]
+    assert collect(group, outputs)["x"].tolist() == [1]
+
+
+def test_the_engines_that_we_match_by_name_still_pack_in_that_method():
+    files = {"FSDPEngine": "fsdp", "MegatronEngine": "megatron"}
+    assert set(micro_batches._PACKINGS) == {f"{engine}.forward_backward_batch" for engine in files}
+    for engine, folder in files.items():
+        path = f"workers/engine/{folder}/transformer_impl.py"
+        assert parameters_in(path, engine, "forward_backward_batch") == {
+            "self",
+            "data",
+            "loss_function",
+            "forward_only",
+        }
+        assert parameters_in(path, f"{engine}WithLMHead", "forward_backward_batch") is None
+
+
+def test_an_unknown_engine_is_named(monkeypatch, caplog):
+    engine = type("OwnEngine", (), {"forward_backward_batch": lambda self: None})
+    monkeypatch.setattr(micro_batches.EngineRegistry, "get_engine_cls", lambda *_: engine)
+    assert micro_batches._packing_model_type.__wrapped__("language_model", "own") == "language_model"
+    assert "OwnEngine" in caplog.text
+
+
+def read_of_the_batch(method, after=""):
+    """The attributes of `batch` that this method of verl's reads, and the calls to which it hands the whole."""
+    source = inspect.getsource(method)
+    source = source[source.index(after) :]
+    return set(re.findall(r"\bbatch\.(\w+)", source)), set(re.findall(r"(\w+)\(batch\b", source))
+
+
+def test_verl_only_hands_on_what_we_pass_as_its_batch():
+    """After the first stage that is an `Update`, and in `_update_actor` an `UpdateWork`."""
+    stages = "balance_batch compute_old_log_prob compute_ref_log_prob compute_values compute_advantage update_critic"
+    calls = {f"_{name}" for name in (*stages.split(), "update_actor")}
+    assert read_of_the_batch(PPOTrainer._step_once, "self._balance_batch") == (set(), calls)
+    assert read_of_the_batch(PPOTrainerSeparateAsync._compute_old_log_prob) == (set(), {"_compute_old_log_prob"})
+    assert read_of_the_batch(PPOTrainer._update_actor) == ({"extra_info"}, {"update_actor"})
 
 
 def parameters_in(path, class_name, method):

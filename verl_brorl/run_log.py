@@ -1,4 +1,4 @@
-"""The record that a run keeps of itself, in its folder, for `verl-brorl report`. docs/reports.md gives the format.
+"""The record that a run keeps of itself, in its folder, for `verl-brorl report`. docs/metrics.md gives the format.
 
 The file is only ever appended to. Which records still count after a resume is decided on reading.
 Every line names its version, as a run may be resumed under another release. New fields and new kinds of record do
@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from verl_brorl.errors import UsageError
-from verl_brorl.nesting import MAX_NESTING, TooDeep, check_nesting
+from verl_brorl.files.migrations import under_problem_ids
+from verl_brorl.text.cells import MAX_NESTING, TooDeep, check_nesting
 
 __all__ = ["Gaps", "History", "ProblemCount", "Step", "read_history"]
 
@@ -90,17 +91,6 @@ class History:
     gaps: dict[int, dict[str, Gaps]] = field(default_factory=dict)  # by source
     sampling: dict[int, list[dict[str, float | None]]] = field(default_factory=dict)  # several, if launches differed
     problem_ids: dict[str, str] = field(default_factory=dict)  # by the hash under which earlier releases logged each
-
-
-def under_problem_ids(counts: list[ProblemCount], ids: Mapping[str, str]) -> list[ProblemCount]:
-    """Earlier releases named a problem by a hash of its prompt. `ids` gives today's name for such a hash."""
-    if ids.keys().isdisjoint(count.problem for count in counts):
-        return counts
-    totals: dict[tuple[str, str], tuple[int, int]] = {}
-    for count in counts:
-        samples, correct = totals.get(key := (count.source, ids.get(count.problem, count.problem)), (0, 0))
-        totals[key] = samples + count.samples, correct + count.correct
-    return [_problem_count(*key, *total) for key, total in totals.items()]
 
 
 class RunLog:

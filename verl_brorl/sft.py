@@ -9,13 +9,10 @@ from jinja2 import TemplateError
 from verl.tools.tool_registry import load_all_tools
 from verl.utils.dataset.multiturn_sft_dataset import MultiTurnSFTDataset
 
-from verl_brorl.data.chat_tokens import read_configs
 from verl_brorl.errors import UsageError
-from verl_brorl.rollout.context import context_of, model_positions
-from verl_brorl.rollout.prompt_builder import prompt_builder
-from verl_brorl.rollout.replay import Replay, Unreplayable
-from verl_brorl.rollout.traces import TraceEncoder, read_traces
-from verl_brorl.rollout.turns import Turns, after_last_question, json_or_text, read_calls, role_of, without_nulls
+from verl_brorl.text.chat_tokens import context_of, model_positions, prompt_builder, read_configs
+from verl_brorl.text.traces import Replay, TraceEncoder, Unreplayable, read_traces
+from verl_brorl.text.turns import Turns, after_last_question, json_or_text, read_calls, role_of, without_nulls
 
 __all__ = ["TraceDataset"]
 

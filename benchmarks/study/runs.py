@@ -13,7 +13,7 @@ from benchmarks.study.arms import ARMS, GOAL, SEEDS, STUDIES, TUNING_SEEDS
 from benchmarks.study.loop import Loop
 from benchmarks.study.sampling import count_correct, scores
 from benchmarks.study.task import load_model
-from verl_brorl.output_files import write_whole
+from verl_brorl.files.writing import write_whole
 
 FILE, STALLED = "runs.jsonl", "stalled"
 COLUMNS = ("steps", "rollouts", "rows", "pass@1", "pass@64")

@@ -14,8 +14,8 @@ from benchmarks.study.arms import ARMS, GOAL, SEEDS, STUDIES
 from benchmarks.study.sampling import scores
 from benchmarks.study.task import POOL
 from benchmarks.study.trainer_runs import CHECKS
-from verl_brorl.analysis.style import COLOURS, tidy
-from verl_brorl.output_files import write_whole
+from verl_brorl.analysis.plots import COLOURS, tidy
+from verl_brorl.files.writing import write_whole
 
 ROOT = Path(__file__).absolute().parents[2]
 PUBLISHED, PAGE = ROOT / "benchmarks/results", ROOT / "benchmarks/README.md"

@@ -15,8 +15,8 @@ from benchmarks.study.loop import Loop
 from benchmarks.study.multiplication import MULTIPLICATION
 from benchmarks.study.sampling import count_correct
 from benchmarks.study.task import Task, load_model
+from verl_brorl.files.writing import write_whole
 from verl_brorl.local_ray import MAIN_PPO, private_ray
-from verl_brorl.output_files import write_whole
 
 sys.path.append(str(Path(__file__).absolute().parents[2] / "tests"))
 

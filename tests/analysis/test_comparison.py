@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from verl_brorl.analysis.comparison import paired_test
+from verl_brorl.analysis.comparisons import paired_test
 
 
 def test_agrees_with_students_sleep_data():

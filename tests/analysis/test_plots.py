@@ -4,9 +4,8 @@ from dataclasses import replace
 import pytest
 from matplotlib.collections import PathCollection
 
-from verl_brorl.analysis import plots, sections
-from verl_brorl.analysis.costs import COMPUTE, GENERATED
-from verl_brorl.analysis.runs import Run
+from verl_brorl.analysis import page, plots
+from verl_brorl.analysis.runs import COMPUTE, GENERATED, Run
 from verl_brorl.run_log import Gaps, History, ProblemCount, Step
 
 
@@ -27,11 +26,11 @@ def points(axes):
 
 def plots_of(runs, cost=COMPUTE):
     """By caption. Of two with the same one, the first."""
-    return dict(reversed([plot for part in sections.plot_sections(runs, cost) for row in part.rows for plot in row]))
+    return dict(reversed([plot for part in page.plot_sections(runs, cost) for row in part.rows for plot in row]))
 
 
 def test_plots_show_the_logged_figures(run):
-    before_and_after, validation, training = sections.plot_sections([run], GENERATED)
+    before_and_after, validation, training = page.plot_sections([run], GENERATED)
     panels = {caption: axes for row in before_and_after.rows for caption, axes in row}
     assert points(panels["big: pass@k"]) == [[[1, 0.25], [2, 0.5]], [[1, 0.75], [2, 1.0]]]
     assert [bar.get_height() for bar in panels["big: problems gained and lost"].patches] == [1, 0]
@@ -52,13 +51,13 @@ def test_scores_have_an_interval_and_no_negative_axis(run):
 
 def test_a_continued_run_is_drawn_after_its_parent(run):
     history = History({3: Step(60, 50, 8, 0.75)}, {3: [ProblemCount("big", "a", 2, 2)]})
-    validation = sections.plot_sections([run, Run("child", history, parent=run)], GENERATED)[1]
+    validation = page.plot_sections([run, Run("child", history, parent=run)], GENERATED)[1]
     assert points(dict(validation.rows[0])["Against generated tokens"])[1] == [[400, 0.875], [450, 1.0]]
 
 
 def test_says_so_when_small_sources_are_not_plotted(run, monkeypatch):
-    monkeypatch.setattr(sections, "MAX_PLOTTED_SOURCES", 1)
-    section = sections.plot_sections([run], COMPUTE)[0]
+    monkeypatch.setattr(page, "MAX_PLOTTED_SOURCES", 1)
+    section = page.plot_sections([run], COMPUTE)[0]
     assert {caption.split(":")[0] for row in section.rows for caption, _ in row} == {"(all sources)", "big"}
     assert "Only the 1 largest of 2 sources" in section.explanation
 
@@ -104,7 +103,7 @@ def test_a_validation_with_gaps_is_starred(run):
 
 
 def test_a_long_runs_points_are_means_of_steps(run, monkeypatch):
-    monkeypatch.setattr(sections, "MAX_POINTS", 2)
+    monkeypatch.setattr(page, "MAX_POINTS", 2)
     steps = {step: Step(1, 1, 1, step / 10) for step in range(1, 7)}
     (line,) = points(plots_of([Run("run", History(steps))])["Against steps"])
     assert line == [[2, pytest.approx(0.2)], [5, pytest.approx(0.5)]]

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from verl_brorl.cli import main
-from verl_brorl.rewards import compute_score, domains
+from verl_brorl.rewards import compute_score, routing
 from verl_brorl.rewards.spec import RewardSpec, result
 
 
@@ -126,7 +126,7 @@ def test_training_prepare_and_check_share_a_domain(monkeypatch, capsys):
         return None if gold.isalpha() else "no word"
 
     words = RewardSpec("words", ("word*",), score, fault, lambda *_: "End in the word.")
-    monkeypatch.setattr(domains, "DOMAINS", [*domains.DOMAINS, words])
+    monkeypatch.setattr(routing, "DOMAINS", [*routing.DOMAINS, words])
     records = [{"problem": "Say it.", "answer": answer, "solution": "It is proof"} for answer in ("proof", "7")]
     assert main(["prepare", save(records), "--data-source", "wordle", "--out", "out.parquet"]) == 0
     (prepared,) = pq.read_table("out.parquet").to_pylist()

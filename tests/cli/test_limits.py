@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from verl_brorl.cli import main
-from verl_brorl.nesting import MAX_NESTING
 from verl_brorl.run_log import ProblemCount, RunLog
+from verl_brorl.text.cells import MAX_NESTING
 
 ROW = {"prompt": [{"role": "user", "content": "1+1"}], "data_source": "sums", "reward_model": {"ground_truth": "2"}}
 

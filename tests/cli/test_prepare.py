@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from verl_brorl.cli import main
-from verl_brorl.data import spool
+from verl_brorl.prepare import spool
 
 PUBLIC_DATA = Path(__file__).parents[3] / "shared" / "data"
 

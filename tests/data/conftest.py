@@ -3,9 +3,9 @@ import json
 import pyarrow.parquet as pq
 import pytest
 
-from verl_brorl.data.options import ConvertOptions
-from verl_brorl.data.prepare import Outputs, prepare
-from verl_brorl.data.read import ReadOptions
+from verl_brorl.files.reading import ReadOptions
+from verl_brorl.prepare.options import ConvertOptions
+from verl_brorl.prepare.pipeline import Outputs, prepare
 
 
 @pytest.fixture

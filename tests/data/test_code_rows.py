@@ -11,7 +11,7 @@ import pytest
 
 from verl_brorl.cli import main
 from verl_brorl.rewards import compute_score
-from verl_brorl.rewards.code.reward import ASK_FOR_CODE
+from verl_brorl.rewards.code import ASK_FOR_CODE
 
 CASES = Path(__file__).parents[1] / "cases"
 HUMAN_EVAL = Path(__file__).parents[3] / "shared" / "data" / "HumanEval.jsonl.gz"

@@ -2,8 +2,8 @@
 
 import pytest
 
-from verl_brorl.data import spool
 from verl_brorl.errors import UsageError
+from verl_brorl.prepare import spool
 from verl_brorl.rewards.math.reward import ASK_FOR_BOX, ASK_FOR_HASHES
 
 

@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from verl_brorl.cli import main
-from verl_brorl.data.prompts import ASK_FOR_LETTER
 from verl_brorl.errors import UsageError
 from verl_brorl.rewards.math.reward import ASK_FOR_BOX
+from verl_brorl.text.prompts import ASK_FOR_LETTER
 
 FILES = Path(__file__).parents[1] / "cases" / "files"
 PRIME = f"Which of these is prime?\n\nA. 21\nB. 27\nC. 29\nD. 33\n\n{ASK_FOR_LETTER}"

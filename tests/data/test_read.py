@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from verl_brorl.data import read_json
-from verl_brorl.data.read import ReadOptions
 from verl_brorl.errors import UsageError
+from verl_brorl.files import reading
+from verl_brorl.files.reading import ReadOptions
 
 EXPECTED = [("Café, twice?", "025"), ("Line one\nline two", "0.50")]
 CSV = 'problem,answer\n"Café, twice?",025\n"Line one\nline two",0.50\n'
@@ -103,7 +103,7 @@ def test_a_decimal_comma_is_not_guessed(save, convert):
 
 
 def test_a_record_over_the_limit_is_refused(save, convert, monkeypatch):
-    monkeypatch.setattr(read_json, "MAX_RECORD_CHARS", 48)
+    monkeypatch.setattr(reading, "MAX_RECORD_CHARS", 48)
     with pytest.raises(UsageError, match=r"line 2 .* limit of 48 characters"):
         convert(save(JSONL))
 
@@ -138,10 +138,10 @@ def test_a_folder_is_read_like_a_hub_data_set(tmp_path, convert, monkeypatch):
 def test_json_records_are_read_across_reads_and_up_to_their_limit(save, convert, monkeypatch):
     source = save(json.dumps([{"problem": "[, " * size + "?", "answer": 0.25} for size in range(1, 30)]), "a.json")
     whole, _ = convert(source)
-    monkeypatch.setattr(read_json, "_READ_CHARS", 1)
-    monkeypatch.setattr(read_json, "MAX_RECORD_CHARS", 150)
+    monkeypatch.setattr(reading, "_READ_CHARS", 1)
+    monkeypatch.setattr(reading, "MAX_RECORD_CHARS", 150)
     assert convert(source)[0] == whole
     assert len(whole) == 29
-    monkeypatch.setattr(read_json, "MAX_RECORD_CHARS", 100)
+    monkeypatch.setattr(reading, "MAX_RECORD_CHARS", 100)
     with pytest.raises(UsageError, match="limit of 100 characters"):
         convert(source)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from verl_brorl.data.chat_tokens import ModelOptions
-from verl_brorl.data.check import CheckOptions, check
-from verl_brorl.data.tokens import think_disagreement
+from verl_brorl.check.tokens import think_disagreement
+from verl_brorl.check.verdict import CheckOptions, check
 from verl_brorl.errors import UsageError
+from verl_brorl.text.chat_tokens import ModelOptions
 
 
 def row(prompt, trace):
@@ -87,7 +87,7 @@ def test_verl_loads_what_prepare_writes(save, convert, tiny_model, tmp_path, mon
     from verl.utils.dataset.rl_dataset import RLHFDataset
     from verl.utils.tokenizer import hf_tokenizer
 
-    from verl_brorl.rollout.traces import read_traces
+    from verl_brorl.text.traces import read_traces
 
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)

@@ -6,10 +6,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from support import tiny
+from verl_brorl.check.verdict import CheckOptions, check
 from verl_brorl.cli import main
-from verl_brorl.data import spool
-from verl_brorl.data.chat_tokens import ModelOptions
-from verl_brorl.data.check import CheckOptions, check
+from verl_brorl.prepare import spool
+from verl_brorl.text.chat_tokens import ModelOptions
 
 
 def said(role, content, **more):

@@ -11,7 +11,7 @@ from support.engines import ENVIRONMENT, FSDP1_ON_TWO_RANKS, NO_CPU_PREFLIGHT, S
 from support.launcher import Launcher, wait_until
 from support.oracle import PLAIN_SGD
 from verl_brorl.local_ray import forked_python, private_ray
-from verl_brorl.rollout.context import context_of
+from verl_brorl.text.chat_tokens import context_of
 
 pytestmark = pytest.mark.e2e
 

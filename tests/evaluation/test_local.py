@@ -12,10 +12,10 @@ import torch
 from support import tiny
 from support.launcher import SUPPORT
 from verl_brorl.cli import main
-from verl_brorl.data.chat_tokens import ModelOptions
 from verl_brorl.errors import UsageError
 from verl_brorl.evaluation.evaluate import Evaluation, evaluate
 from verl_brorl.evaluation.samples import Sampling
+from verl_brorl.text.chat_tokens import ModelOptions
 
 REWARD = ["--reward-kwargs", json.dumps({"scorers": {"*": f"{SUPPORT}/reward.py:compute_score"}})]
 pytestmark = pytest.mark.costly

@@ -14,7 +14,7 @@ import pytest
 from support import tiny
 from support.chat_server import chat_server
 from verl_brorl.cli import main
-from verl_brorl.evaluation import writing
+from verl_brorl.evaluation import results
 
 
 def number(request):
@@ -144,7 +144,7 @@ def test_a_refusal_changes_no_file(capsys, flags, message):
 
 @pytest.mark.slow
 def test_responses_are_not_held_in_memory(monkeypatch):
-    monkeypatch.setattr(writing, "_BATCH_CHARS", 200_000)
+    monkeypatch.setattr(results, "_BATCH_CHARS", 200_000)
     with chat_server(lambda request: {"content": "word " * 20_000}) as server:
         assert main(command(server, "--out", "warm")) == 0
         tracemalloc.start()

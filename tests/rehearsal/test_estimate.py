@@ -3,8 +3,7 @@
 import pytest
 from transformers import Qwen2Config, Qwen3MoeConfig
 
-from verl_brorl.rehearsal.estimate import CARD, GIB, estimate
-from verl_brorl.rehearsal.real_model import ModelSizes
+from verl_brorl.rehearsal.estimate import CARD, GIB, ModelSizes, estimate
 
 pytestmark = pytest.mark.costly
 

@@ -7,9 +7,8 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl_brorl.cpu import preflight
 from verl_brorl.errors import UsageError
 from verl_brorl.rehearsal import Rehearsal
-from verl_brorl.rehearsal.failures import shortened
 from verl_brorl.rehearsal.miniature import Miniature
-from verl_brorl.rehearsal.observations import RewardTrial
+from verl_brorl.rehearsal.observations import RewardTrial, shortened
 from verl_brorl.rehearsal.rewards import right_answers, verdicts
 
 ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("actor", "model", "rollout"))

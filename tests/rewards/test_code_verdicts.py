@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from verl_brorl.rewards import compute_score
-from verl_brorl.rewards.code.programs import program_of
+from verl_brorl.rewards.code import program_of
 
 pytestmark = [pytest.mark.usefixtures("sandbox"), pytest.mark.costly]
 

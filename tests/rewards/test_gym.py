@@ -16,11 +16,11 @@ import reasoning_gym
 
 from support.puzzles import CONSTANTS, OR, SOLVERS, clauses, is_valid_syllogism, new_clauses, parts_of
 from verl_brorl.cli import main
-from verl_brorl.data.gym_rows import GymOptions, Puzzles
+from verl_brorl.prepare.gym_rows import GymOptions, Puzzles
 from verl_brorl.rewards import compute_score
 from verl_brorl.rewards.gym.reward import ASK_FOR_TAGS, GYM, gold_of
 from verl_brorl.rewards.gym.tasks import LAX, SANDBOXED, UNSAID, task_names
-from verl_brorl.rewards.sandbox.inside.values import pack, unpack
+from verl_brorl.rewards.sandbox.inside.link import pack, unpack
 
 OFFERED = [task for task in task_names() if task not in LAX]
 FAULTS = list(map(json.loads, (Path(__file__).parents[1] / "cases/code_faults.jsonl").read_text("utf-8").splitlines()))

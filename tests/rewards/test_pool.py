@@ -13,9 +13,8 @@ import psutil
 import pytest
 
 from verl_brorl.rewards import compute_score
-from verl_brorl.rewards.math import judging
-from verl_brorl.rewards.math.pool import QUICK_LANES, Verifier, VerifierPool
-from verl_brorl.rewards.math.verdicts import Limits, Verdict
+from verl_brorl.rewards.math import reward
+from verl_brorl.rewards.math.pool import QUICK_LANES, Limits, Verdict, Verifier, VerifierPool
 
 TOWER = ("7", "9^{9^{9^{9}}}")
 EASY = (r"\sqrt{4}", "2")
@@ -69,7 +68,7 @@ def test_equal_hanging_answers_cost_one_wait_and_are_all_counted(requests):
 
 
 def test_the_cache_is_bounded(requests, monkeypatch):
-    monkeypatch.setattr(judging, "_ask", judging.remembering(judging._ask.__wrapped__, size=2))
+    monkeypatch.setattr(reward, "_ask", reward.remembering(reward._ask.__wrapped__, size=2))
     for number in (2, 3, 2, 5, 6, 2):
         compute_score("", rf"\boxed{{\sqrt{{{number}}}}}", "1")
     assert [answer[-2] for _, answer in requests] == list("23562")

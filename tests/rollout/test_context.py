@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from verl_brorl.rollout.context import context_of, model_positions
+from verl_brorl.text.chat_tokens import context_of, model_positions
 
 
 @pytest.mark.parametrize(

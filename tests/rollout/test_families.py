@@ -14,12 +14,12 @@ from support import tiny
 from support.families import CHATML, FAMILIES, R1_ASSISTANT, R1_BOS, R1_EOS, R1_STYLE, R1_USER, save_family
 from support.launcher import SUPPORT
 from support.scripted import job_for, scripted_generator
-from verl_brorl.data.chat_tokens import ChatTokens, ModelOptions
 from verl_brorl.rollout import group_metrics
 from verl_brorl.rollout.experts import ExpertRows
 from verl_brorl.rollout.scoring.messages import Reward
 from verl_brorl.rows import TRAIN, Group, Outcome
 from verl_brorl.sft import TraceDataset
+from verl_brorl.text.chat_tokens import ChatTokens, ModelOptions
 
 pytestmark = pytest.mark.costly
 

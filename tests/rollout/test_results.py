@@ -15,7 +15,6 @@ import torch
 from verl_brorl.config.derived import load_settings
 from verl_brorl.errors import UsageError
 from verl_brorl.rollout import group_metrics
-from verl_brorl.rollout.context import context_of
 from verl_brorl.rollout.groups import GroupTracker
 from verl_brorl.rollout.jobs import Job
 from verl_brorl.rollout.samplers import BaseSampler
@@ -23,6 +22,7 @@ from verl_brorl.rollout.scoring.messages import Turn, checked_reward
 from verl_brorl.rollout.trajectories import RowFinalizer, Trajectory
 from verl_brorl.rows import TRAIN, VALIDATION, Group, Row
 from verl_brorl.run_log import Gaps
+from verl_brorl.text.chat_tokens import context_of
 from verl_brorl.training.driver.validation import Validation
 from verl_brorl.training.store import Transcript
 from verl_brorl.training.trainer import SyncTrainer

@@ -4,11 +4,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from support import tiny
-from verl_brorl.dataset_columns import cell
 from verl_brorl.errors import UsageError
-from verl_brorl.rollout.context import Context
 from verl_brorl.rollout.experts import Candidate, fitted
-from verl_brorl.rollout.traces import TraceEncoder, continuation, read_traces
+from verl_brorl.text.cells import cell
+from verl_brorl.text.chat_tokens import Context
+from verl_brorl.text.traces import TraceEncoder, continuation, read_traces
 
 
 def said(role, text, **more):

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from support import tiny
-from verl_brorl.rewards.thinking import opens_thinking
-from verl_brorl.rollout.context import context_of
+from verl_brorl.rewards.spec import opens_thinking
 from verl_brorl.rollout.jobs import Job
 from verl_brorl.rollout.scoring.client import RewardPool, Unfinished
 from verl_brorl.rollout.scoring.messages import Fault, Turn, checked_reward
 from verl_brorl.rollout.trajectories import Trajectory
 from verl_brorl.rows import TRAIN, VALIDATION, Row
+from verl_brorl.text.chat_tokens import context_of
 
 END = tiny.EOS
 

@@ -5,7 +5,7 @@ import random
 import pytest
 from verl.trainer.ppo.v1 import PPOTrainer
 
-from verl_brorl.training.driver.validation_metrics import validation_metrics
+from verl_brorl.training.driver.validation import validation_metrics
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -9,18 +9,27 @@ from io import BytesIO
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from verl_brorl.analysis.costs import TIME, Cost
-from verl_brorl.analysis.runs import Run, by_method
+from verl_brorl.analysis.runs import TIME, Cost, Run, by_method
 from verl_brorl.analysis.scores import Pairing, mean_with_margin
-from verl_brorl.analysis.style import COLOURS, tidy
-from verl_brorl.analysis.summary import problem_count
+from verl_brorl.analysis.summaries import problem_count
 from verl_brorl.core.coverage import powers_of_two
 
+_PAIRS = [to_hex(colormaps["tab20"](index)) for index in range(20)]
+COLOURS = _PAIRS[0::2] + _PAIRS[1::2]  # The ten strong ones first.
+
 MAX_POINTS = 500  # of one curve
+
+
+def tidy(axes: Axes) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", color="#e5e7eb")
+    axes.set_axisbelow(True)
 
 
 class Point(NamedTuple):

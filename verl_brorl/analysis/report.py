@@ -3,15 +3,13 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from verl_brorl.analysis import benchmarks
-from verl_brorl.analysis.comparison import comparison_table
-from verl_brorl.analysis.page import render_page
+from verl_brorl.analysis import summaries
+from verl_brorl.analysis.comparisons import comparison_table, seed_tables
+from verl_brorl.analysis.page import Section, plot_sections, render_page
 from verl_brorl.analysis.runs import EqualCost, Run, by_method, equal_cost, load_runs, usable_cost
-from verl_brorl.analysis.sections import Section, plot_sections
-from verl_brorl.analysis.seeds import seed_tables
-from verl_brorl.analysis.summary import training_table, validation_table
-from verl_brorl.analysis.table import Table
-from verl_brorl.output_files import check_output, write_whole
+from verl_brorl.analysis.summaries import training_table, validation_table
+from verl_brorl.files.writing import check_output, write_whole
+from verl_brorl.text.terminal import Table
 
 
 def write_report(
@@ -33,17 +31,17 @@ def write_report(
             check_output(path, suffixes)
     loaded = load_runs(runs, groups or {})
     measure = usable_cost(loaded, cost)
-    equal, scores = equal_cost(loaded, measure), benchmarks.final_scores(loaded)
+    equal, scores = equal_cost(loaded, measure), summaries.final_scores(loaded)
     trained = [run for run in loaded if not run.history.evaluated]
     alone = [seeds[0] for seeds in by_method(loaded).values() if len(seeds) == 1]
     headline = seed_tables(loaded, equal) if groups else []
     tables = [
         *(seed_tables(loaded) if groups and equal else []),
-        *benchmarks.final_tables(loaded, scores),
+        *summaries.final_tables(loaded, scores),
         *([training_table(trained)] if trained else []),
         *(validation_table(run) for run in trained if run.validated_steps),
         *(comparison_table(alone[0], run) for run in alone[1:]),
-        *([benchmarks.equal_cost_table(loaded, equal), *_tests_at_equal_cost(alone, equal)] if equal else []),
+        *([summaries.equal_cost_table(loaded, equal), *_tests_at_equal_cost(alone, equal)] if equal else []),
     ]
     sections = plot_sections(loaded, measure)
     # With groups, the page opens with the answer and the curves behind it.
@@ -55,7 +53,7 @@ def write_report(
         *(section for section in sections if section not in early),
     ]
     texts = {out: render_page(list(by_method(loaded)), parts)}
-    for path, render in (csv, benchmarks.as_csv), (json, benchmarks.as_json):
+    for path, render in (csv, summaries.as_csv), (json, summaries.as_json):
         if path:
             texts[path] = render([score for of_one_k in scores for score in of_one_k])
     for path, text in texts.items():

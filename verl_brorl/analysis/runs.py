@@ -1,7 +1,7 @@
-"""Run logs with names and groups, and what each had cost by a given step."""
+"""Run logs with names and groups: what each had cost by a step, and how far its validations can be trusted."""
 
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,16 +10,131 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
-from verl_brorl.analysis.costs import COMPUTE, COSTS, GENERATED, Cost
-from verl_brorl.analysis.validations import CAUTION, Validation
 from verl_brorl.errors import UsageError
-from verl_brorl.evaluation.results import PASS_RATES_FILE, SETTINGS_FILE, read_settings
-from verl_brorl.run_log import FILE_NAME, Gaps, History, read_history, under_problem_ids
+from verl_brorl.files.evaluations import PASS_RATES_FILE, SETTINGS_FILE, read_settings
+from verl_brorl.files.migrations import evaluation_notes, under_problem_ids
+from verl_brorl.run_log import FILE_NAME, Gaps, History, ProblemCount, Step, read_history
+
+# A token's arithmetic, where generating it is 1. A backward pass takes twice that of a forward pass.
+PASS_WEIGHTS = {"old_log_probs": 1, "reference": 1, "update": 3, "values": 1, "critic_update": 3}
+
+MARK = "*"
+CAUTION = "Caution:"
+_GYM = "reasoning_gym"
 
 MAX_METHODS = 20  # As many as the plots have colours.
 MAX_RUNS = 200
 _LISTED_RESUMES = 20
 _NEAR_THE_BUDGET = 0.9
+
+
+@dataclass(frozen=True)
+class Cost:
+    label: str
+    of: Callable[[Step], float]
+    text: Callable[[float], str]
+    meaning: str
+
+
+def _compute(step: Step) -> float:
+    passes = (step.trained_tokens or {}).items()
+    return step.generated_tokens + sum(PASS_WEIGHTS.get(name, 0) * tokens for name, tokens in passes)
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+COMPUTE = Cost(
+    "compute",
+    _compute,
+    "{:,.0f}".format,
+    "Compute is generated tokens, plus 1 for each token of a forward pass of training (old log-probabilities, "
+    "reference, values) and 3 for each token of an update. It takes the models to be of one size.",
+)
+GENERATED = Cost(
+    "generated tokens",
+    lambda step: step.generated_tokens,
+    "{:,.0f}".format,
+    "Generated tokens leave out what the passes of training cost.",
+)
+TIME = Cost("time", lambda step: step.seconds, _clock, "Time is that of the steps, so it needs equal hardware.")
+COSTS = {"compute": COMPUTE, "generated": GENERATED, "time": TIME}
+
+
+def benchmark_of(source: str) -> str:
+    """Reasoning Gym's tasks are one benchmark, or they would outvote all others."""
+    return _GYM if source.startswith(f"{_GYM}/") else source
+
+
+@dataclass(frozen=True)
+class Validation:
+    run: str
+    step: int | None  # None for a model that `evaluate` scored
+    counts: Sequence[ProblemCount]
+    gaps: Mapping[str, Gaps]  # by source
+    sampling: Sequence[Mapping[str, float | None]]  # empty if the log does not say
+
+    @property
+    def name(self) -> str:
+        return self.run if self.step is None else f"{self.run} (step {self.step:,})"
+
+    @property
+    def benchmark_gaps(self) -> dict[str, Gaps]:
+        totals: dict[str, Gaps] = defaultdict(Gaps)
+        for source, gaps in sorted(self.gaps.items()):
+            totals[benchmark_of(source)] += gaps
+        return dict(totals)
+
+    @property
+    def settings(self) -> str:
+        """Equal for settings that sample alike."""
+        return " and ".join(sorted(set(map(_settings, self.sampling))))
+
+    def mark(self, source: str | None) -> str:
+        """For a score on that source, or on all of them."""
+        return MARK * bool(self.gaps if source is None else self.gaps.get(source))
+
+
+def _settings(sampling: Mapping[str, float | None]) -> str:
+    temperature, top_p, top_k, tokens = map(sampling.get, ("temperature", "top_p", "top_k", "max_tokens"))
+    parts = ["greedy"]
+    if temperature != 0 and top_k != 1:
+        parts = ["the server's temperature" if temperature is None else f"temperature {temperature:g}"]
+        parts += [f"top_p {top_p:g}"] if top_p and top_p < 1 else []
+        parts += [f"top_k {top_k:.0f}"] if top_k and top_k > 0 else []
+    return ", ".join(parts + ([f"up to {tokens:,.0f} tokens"] if tokens else []))
+
+
+def sampled_differently(validations: Sequence[Validation]) -> bool:
+    return len({_settings(sampling) for each in validations for sampling in each.sampling}) > 1
+
+
+def cautions(validations: Sequence[Validation]) -> list[str]:
+    """The notes for a table or a plot that shows these together."""
+    return [*sampling_notes(validations), *filter(None, map(_gap_note, validations))]
+
+
+def sampling_notes(validations: Sequence[Validation]) -> Iterator[str]:
+    runs: dict[str, dict[str, None]] = defaultdict(dict)
+    for each in validations:
+        runs[each.settings].setdefault(each.run)
+    unknown = runs.pop("", {})
+    if sampled_differently(validations):
+        listed = "; ".join(f"{settings} in {', '.join(names)}" for settings, names in runs.items())
+        yield f"{CAUTION} the sampling settings differ, which alone can move a score: {listed}."
+    if unknown and len({each.run for each in validations}) > 1:
+        yield f"The sampling settings of {', '.join(unknown)} are not logged. Check that they are the same in all."
+
+
+def _gap_note(validation: Validation) -> str:
+    def counted(gaps: Gaps) -> str:
+        kinds = {"missing sample": gaps.missing, "verifier time-out": gaps.timeouts, "verifier error": gaps.errors}
+        return ", ".join(f"{count:,} {kind}(s)" for kind, count in kinds.items() if count)
+
+    listed = "; ".join(f"{counted(gaps)} in {name}" for name, gaps in validation.benchmark_gaps.items())
+    return listed and f"{CAUTION} {validation.name} is marked {MARK} for {listed}."
 
 
 @dataclass(frozen=True)
@@ -139,18 +254,17 @@ def _folder(path: Path) -> Path:
 
 
 def _read(path: Path) -> History:
-    """The log of an earlier release's evaluation lacks what its folder's other files can tell."""
     history, folder = read_history(path), _folder(path)
     has_files = all((folder / name).is_file() for name in (SETTINGS_FILE, PASS_RATES_FILE))
     if history.evaluated and has_files and not history.gaps:
-        settings, missing = read_settings(folder), Counter[str]()
+        settings = read_settings(folder)
         try:
-            for row in pq.read_table(folder / PASS_RATES_FILE, columns=["data_source", "samples"]).to_pylist():
-                missing[row["data_source"]] += settings["samples"] - row["samples"]
-            history.sampling[0] = [{name: settings[name] for name in ("temperature", "top_p", "top_k", "max_tokens")}]
+            rows = pq.read_table(folder / PASS_RATES_FILE, columns=["data_source", "samples"]).to_pylist()
+            sampling, missing = evaluation_notes(settings, rows)
         except (KeyError, TypeError, ValueError) as error:
             raise UsageError(f"{folder} is damaged ({error!r:.200}). Run its evaluation again") from error
-        history.gaps[0] = {source: Gaps(missing=count) for source, count in (+missing).items()}
+        history.sampling[0] = [sampling]
+        history.gaps[0] = {source: Gaps(missing=count) for source, count in missing.items()}
     return history
 
 

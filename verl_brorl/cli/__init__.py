@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from verl_brorl.errors import UsageError
-from verl_brorl.printing import printable
+from verl_brorl.text.terminal import printable
 
 __all__ = ["main"]
 

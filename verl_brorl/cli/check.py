@@ -2,10 +2,16 @@
 
 import argparse
 
-from verl_brorl.cli.model_flags import add_template_arguments, model_options
-from verl_brorl.cli.terminal import add_reward_arguments, positive_number, reward_settings, whole_number
+from verl_brorl.cli.options import (
+    add_reward_arguments,
+    add_template_arguments,
+    model_options,
+    positive_number,
+    reward_settings,
+    whole_number,
+)
 from verl_brorl.errors import UsageError
-from verl_brorl.printing import printable
+from verl_brorl.text.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from verl_brorl.data.check import CheckOptions, check
+    from verl_brorl.check.verdict import CheckOptions, check
 
     if args.max_model_len and args.model is None:
         raise UsageError("--max-model-len needs a tokenizer. Add --model")
@@ -67,14 +73,14 @@ def run(args: argparse.Namespace) -> int:
         max_model_len=args.max_model_len,
         **reward_settings(args),
     )
-    findings = check(args.file, options)
-    if findings.example:
+    report = check(args.file, options)
+    if report.example:
         print("One expert row, as it will be tokenised:")
-        for label, text in findings.example.items():
+        for label, text in report.example.items():
             print(f"  {label}: {printable(text)}")
-    for level, lines in ("note", findings.notes), ("warning", findings.warnings), ("error", findings.errors):
+    for level, lines in ("note", report.notes), ("warning", report.warnings), ("error", report.errors):
         for line in lines:
             print(f"{level}: {printable(line)}")
-    verdict = "Failed" if findings.errors else "Passed"
-    print(f"{verdict}: {len(findings.errors)} error(s), {len(findings.warnings)} warning(s).")
-    return 1 if findings.errors else 0
+    verdict = "Failed" if report.errors else "Passed"
+    print(f"{verdict}: {len(report.errors)} error(s), {len(report.warnings)} warning(s).")
+    return 1 if report.errors else 0

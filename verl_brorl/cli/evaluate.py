@@ -3,18 +3,18 @@
 import argparse
 from pathlib import Path
 
-from verl_brorl.cli.columns import print_tables
-from verl_brorl.cli.model_flags import add_template_arguments, model_options
-from verl_brorl.cli.terminal import (
+from verl_brorl.cli.options import (
     add_reward_arguments,
+    add_template_arguments,
     json_object,
+    model_options,
     positive_number,
     reward_settings,
     share,
     whole_number,
 )
 from verl_brorl.errors import UsageError
-from verl_brorl.printing import printable
+from verl_brorl.text.terminal import print_tables, printable
 
 _APPLIES_TO = {"dtype": ("cpu", "vllm"), "engine_kwargs": ("vllm",), "retries": ("server",)}
 _APPLIES_TO |= {"base_model": ("cpu", "vllm"), "same_model": ("server",)}
@@ -92,8 +92,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from verl_brorl.evaluation.evaluate import Evaluation, evaluate
+    from verl_brorl.evaluation.results import summary_tables
     from verl_brorl.evaluation.samples import Sampling
-    from verl_brorl.evaluation.summary import summary_tables
 
     if not (0 <= args.temperature <= 2 and args.top_p):
         raise UsageError("--temperature must lie between 0 and 2, and --top-p above 0")

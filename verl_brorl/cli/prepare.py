@@ -4,14 +4,20 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from verl_brorl.cli.model_flags import add_template_arguments, model_options
-from verl_brorl.cli.terminal import add_sandbox_argument, json_object, share, whole_number
+from verl_brorl.cli.options import (
+    add_sandbox_argument,
+    add_template_arguments,
+    json_object,
+    model_options,
+    share,
+    whole_number,
+)
 from verl_brorl.errors import UsageError
-from verl_brorl.printing import printable
+from verl_brorl.text.terminal import printable
 
 if TYPE_CHECKING:
-    from verl_brorl.data.refine import Refinements
-    from verl_brorl.data.sources import Summary
+    from verl_brorl.prepare.pipeline import Summary
+    from verl_brorl.prepare.refine import Refinements
 
 _COLUMNS = {
     "prompt": "the problem, as text or chat messages",
@@ -146,10 +152,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from verl_brorl.data.gym_rows import GymOptions
-    from verl_brorl.data.options import ConvertOptions
-    from verl_brorl.data.prepare import Outputs, prepare
-    from verl_brorl.data.read import ReadOptions
+    from verl_brorl.files.reading import ReadOptions
+    from verl_brorl.prepare.gym_rows import GymOptions
+    from verl_brorl.prepare.options import ConvertOptions
+    from verl_brorl.prepare.pipeline import Outputs, prepare
 
     out, validation = args.out.expanduser(), None
     if args.val_size is not None:
@@ -185,7 +191,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _refinements(args: argparse.Namespace) -> "Refinements":
-    from verl_brorl.data.refine import Refinements
+    from verl_brorl.prepare.refine import Refinements
 
     bounds = {name: value for name in ("min_pass_rate", "max_pass_rate") if (value := getattr(args, name)) is not None}
     if bool(bounds) != bool(args.pass_rates):

@@ -4,9 +4,8 @@ import argparse
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from verl_brorl.cli.columns import print_tables
 from verl_brorl.errors import UsageError
-from verl_brorl.printing import printable
+from verl_brorl.text.terminal import print_tables, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

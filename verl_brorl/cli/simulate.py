@@ -6,8 +6,7 @@ import sys
 from dataclasses import fields
 from pathlib import Path
 
-from verl_brorl.cli.columns import print_columns
-from verl_brorl.printing import printable
+from verl_brorl.text.terminal import print_columns, printable
 
 _COLUMNS = {
     "rollouts": ("N", ","),
@@ -40,9 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tqdm import tqdm
 
-    from verl_brorl.analysis.simulator import SimulationOptions, simulate
-    from verl_brorl.analysis.simulator_plot import SUFFIXES, write_plot
-    from verl_brorl.output_files import check_output
+    from verl_brorl.analysis.simulator import SUFFIXES, SimulationOptions, simulate, write_plot
+    from verl_brorl.files.writing import check_output
 
     settings = SimulationOptions(**{field.name: getattr(args, field.name) for field in fields(SimulationOptions)})
     check_output(args.out, SUFFIXES)

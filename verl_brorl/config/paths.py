@@ -29,7 +29,7 @@ from pyarrow import parquet
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from verl_brorl.config.recipes import OVERLAYS, chosen_recipes
-from verl_brorl.dataset_columns import column_names, missing_column
+from verl_brorl.text.cells import column_names, missing_column
 
 logger = logging.getLogger(__name__)
 

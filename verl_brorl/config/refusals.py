@@ -27,10 +27,10 @@ from verl_brorl.config.derived import (
 )
 from verl_brorl.config.scoring import require_scorable_rows
 from verl_brorl.config.settings import GrowSettings, Settings
-from verl_brorl.dataset_columns import column_names, has_column, missing_column
 from verl_brorl.errors import UsageError, nearest
 from verl_brorl.methods import ESTIMATORS, EXPERT_LOSSES, PLANS, AdaptivePlan
 from verl_brorl.methods.estimators import k_of_pass_at_k
+from verl_brorl.text.cells import column_names, has_column, missing_column
 
 MANAGER = "verl_brorl.rollout.LargeNRolloutManager"
 _LOSS_KEY = "actor_rollout_ref.actor.policy_loss.loss_mode"

@@ -9,7 +9,7 @@ from verl.utils.reward_score import default_compute_score
 from verl_brorl.config.derived import uses_our_reward, verls_scorer_service
 from verl_brorl.config.settings import Settings
 from verl_brorl.errors import UsageError
-from verl_brorl.rewards.scorers import VERLS_MEMORY_MB, require_confined
+from verl_brorl.rewards.routing import VERLS_MEMORY_MB, require_confined
 from verl_brorl.rewards.scoring import require_scorable
 
 _OPTIONS = "reward.custom_reward_function.reward_kwargs"

@@ -74,6 +74,9 @@ if "WG_PREFIX" in os.environ:
     initialize_global_process_group_ray(backend="gloo")
 
 
+# verl's critic over gloo.
+
+
 class CriticModelConfig(HFModelConfig):
     """A worker imports this module as it unpickles this class, which is before it starts its critic.
 

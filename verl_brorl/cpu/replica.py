@@ -75,6 +75,9 @@ def register_rollout(name: str, replica: type[CpuReplica]) -> None:
 register_rollout("cpu", CpuReplica)
 
 
+# Registers the checkpoint engine `cpu`, which carries weights to stand-alone servers through a temporary file.
+
+
 @CheckpointEngineRegistry.register("cpu")
 class FileCheckpointEngine(CheckpointEngine):
     def __init__(self, bucket_size: int, is_master: bool = False) -> None:

@@ -1,28 +1,37 @@
 """One evaluation, from its settings to its totals."""
 
 import asyncio
+import hashlib
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from verl_brorl.data.chat_tokens import ChatTokens, ModelOptions
-from verl_brorl.data.tally import Tally
+import numpy as np
+from tqdm import tqdm
+
 from verl_brorl.errors import UsageError
-from verl_brorl.evaluation import provenance
-from verl_brorl.evaluation.drawing import Drawing, Outage
-from verl_brorl.evaluation.journal import open_journal
+from verl_brorl.evaluation.journal import Journal, as_stored, open_journal, resumed, scorer_digest
 from verl_brorl.evaluation.local_samplers import CpuSampler, VllmSampler
 from verl_brorl.evaluation.models import Weights, locate
-from verl_brorl.evaluation.problems import Problems
-from verl_brorl.evaluation.samples import SampleFailed, Sampler, Sampling
+from verl_brorl.evaluation.problems import Problem, Problems
+from verl_brorl.evaluation.results import Totals, write_results
+from verl_brorl.evaluation.samples import Sample, SampleFailed, Sampler, Sampling
 from verl_brorl.evaluation.server_sampler import ServerSampler, describe_server
-from verl_brorl.evaluation.writing import Totals, write_results
-from verl_brorl.rewards.timed_reward import TIMEOUT_S, TimedReward
+from verl_brorl.rewards.scoring import TIMEOUT_S, TimedReward
+from verl_brorl.rewards.spec import is_right
+from verl_brorl.text.chat_tokens import ChatTokens, ModelOptions
+from verl_brorl.text.terminal import Tally
 
 MAX_SAMPLES, MAX_SAMPLES_IN_ALL, MAX_CONCURRENCY = 65_536, 10**9, 8192
 _CONCURRENCY = {"cpu": 32, "vllm": 512, "server": 64}
+
+# Then we ask whether anything works. One prompt's failures count once, since that prompt may be at fault.
+_FAILED_PROMPTS_IN_A_ROW = 16
+_CONTROLS = 4
 
 
 @dataclass(frozen=True)
@@ -65,10 +74,10 @@ def evaluate(job: Evaluation) -> tuple[Totals, Tally]:
             raise UsageError("the server does not answer. Start it or wait for it, and check --server")
         return _server_sampler(job, server) if job.server else _local_sampler(job, weights, problems, concurrency)
 
-    scorer = provenance.scorer_digest(job.reward_kwargs, problems.extra_info_digest)
-    resumed = partial(provenance.resumed, job.out, settings, job.same_model)
+    scorer = scorer_digest(job.reward_kwargs, problems.extra_info_digest)
+    on_resume = partial(resumed, job.out, settings, job.same_model)
     with (
-        open_journal(job.out, settings, (problems.count, job.samples), scorer, resumed) as journal,
+        open_journal(job.out, settings, (problems.count, job.samples), scorer, on_resume) as journal,
         closing(TimedReward(job.reward_kwargs, job.reward_timeout)) as reward,
     ):
         drawing = Drawing(journal, problems, job.sampling.seed, reward, one_model=not job.same_model)
@@ -92,7 +101,7 @@ def _settings(job: Evaluation, problems: Problems, weights: Weights | None, serv
     settings |= {"data": problems.digest, "samples": job.samples, **asdict(job.sampling)}
     tokenizer = replace(job.model, name=weights.tokenizer) if weights else job.model
     settings |= {"engine": job.engine, "dtype": job.dtype, "tokenizer": asdict(tokenizer)}
-    return provenance.as_stored(settings | {"reward_kwargs": job.reward_kwargs, "engine_kwargs": job.engine_kwargs})
+    return as_stored(settings | {"reward_kwargs": job.reward_kwargs, "engine_kwargs": job.engine_kwargs})
 
 
 def _server_sampler(job: Evaluation, server: dict[str, Any]) -> Sampler:
@@ -127,3 +136,121 @@ def _local_sampler(job: Evaluation, weights: Weights | None, problems: Problems,
     if job.engine == "vllm":
         return VllmSampler(model, job.dtype, job.engine_kwargs, chat, job.sampling, context)
     return CpuSampler(model, job.dtype, concurrency, chat, job.sampling, context)
+
+
+# Draws and scores the samples that a journal lacks, a bounded number at a time.
+
+
+class Outage(UsageError):
+    """The server, the engine or the reward fails on every prompt."""
+
+
+class _ScoringFailed(SampleFailed):
+    """The sample is kept, to be scored again."""
+
+
+class Drawing:
+    def __init__(self, journal: Journal, problems: Problems, seed: int, reward: TimedReward, one_model: bool) -> None:
+        """With `one_model`, every reply of a server must name the same model."""
+        self._journal, self._problems, self._seed, self._reward = journal, problems, seed, reward
+        self._one_model = one_model
+        self._sampler: Sampler | None = None
+        self._failing: set[int] = set()
+        self._control_lock = asyncio.Lock()
+        self.failures = Tally()
+
+    async def run(self, make_sampler: Callable[[], Sampler], concurrency: int) -> None:
+        scored, wanted = self._journal.scored, self._wanted()
+        if scored.all():
+            return
+        self._sampler = None if self._journal.is_drawn else make_sampler()
+        label, interval = "Sampling" if self._sampler else "Scoring again", 0.2 if sys.stderr.isatty() else 10
+        with tqdm(desc=label, total=scored.size, initial=int(scored.sum()), mininterval=interval) as bar:
+
+            async def work() -> None:
+                for problem, number in wanted:
+                    await self._complete(problem, number)
+                    bar.set_postfix(failed=self.failures.total, refresh=False)
+                    bar.update()
+
+            workers = [asyncio.create_task(work()) for _ in range(concurrency)]
+            try:
+                await asyncio.gather(*workers)
+            finally:
+                for worker in workers:
+                    worker.cancel()
+                await asyncio.gather(*workers, return_exceptions=True)
+                if self._sampler:
+                    await self._sampler.close()
+
+    def _wanted(self) -> Iterator[tuple[Problem, int]]:
+        for problem in self._problems:
+            yield from ((problem, int(number)) for number in np.flatnonzero(~self._journal.scored[problem.number]))
+
+    async def _complete(self, problem: Problem, number: int) -> None:
+        entry: dict[str, Any] = {"data_source": problem.data_source, "index": problem.row_index}
+        entry |= {"row": problem.number, "sample": number}
+        kept = self._journal.sample(problem.number, number)
+        try:
+            sample = kept or await self._draw(problem, number)
+            entry |= dict(sample)
+            self._journal.add(entry | await self._verdict(problem, sample))
+            self._failing.clear()
+        except SampleFailed as error:
+            if isinstance(error, _ScoringFailed) and not kept:  # drawing anew would favour what the reward can read
+                self._journal.add(entry)
+            reason = str(error)
+            known = reason in self.failures.counts or len(self.failures.counts) < 10
+            self.failures.add(reason if known else "other errors", f"{problem.data_source} {problem.row_index}")
+            self._failing.add(problem.number)
+            async with self._control_lock:
+                if len(self._failing) >= _FAILED_PROMPTS_IN_A_ROW:
+                    await self._require_a_control_to_work(error)
+
+    async def _draw(self, problem: Problem, number: int) -> Sample:
+        assert self._sampler
+        # A seed of its own, so that a sample does not depend on where an earlier run was killed.
+        seed = int.from_bytes(hashlib.sha256(f"{self._seed} {problem.number} {number}".encode()).digest()[:4]) >> 1
+        sample = await self._sampler.sample(problem.messages, seed)
+        self.require_same_model(sample.served_by)
+        return sample
+
+    def require_same_model(self, served_by: str | None) -> None:
+        self._journal.served_by = before = self._journal.served_by or served_by
+        if self._one_model and served_by and served_by != before:
+            raise UsageError(
+                f"the server's replies now come from {served_by[:80]}, but earlier ones came from {str(before)[:80]}. "
+                "Choose another --out, or add --same-model if both are one model"
+            )
+
+    async def _verdict(self, problem: Problem, sample: Sample) -> dict[str, Any]:
+        response = "" if sample.still_thinking else sample.response
+        try:
+            future = self._reward.submit(problem.data_source, response, problem.gold, problem.extra_info)
+            reward = await asyncio.wrap_future(future)
+        except (Exception, SystemExit) as error:
+            raise _ScoringFailed(self._reward.explain(error)) from error
+        correct = is_right(reward["score"], reward["acc"]) and not sample.still_thinking
+        faults = {name: bool(reward[name]) for name in ("verifier_timeout", "verifier_error")}
+        return {"score": reward["score"], "correct": correct, "scorer": self._journal.scorer, **faults}
+
+    async def _require_a_control_to_work(self, failure: SampleFailed) -> None:
+        """Tries prompts from all over the data: those that have worked, or else others than the failed ones."""
+        rows = np.flatnonzero(self._journal.scored.any(axis=1))
+        rows = rows if len(rows) else np.setdiff1d(np.arange(self._problems.count), list(self._failing))
+        chosen = {int(part[-1]) for part in np.array_split(rows, _CONTROLS) if len(part)}
+
+        async def works(problem: Problem) -> bool:
+            kept = self._journal.sample(problem.number, int(self._journal.scored[problem.number].argmax()))
+            try:
+                reusable = kept if isinstance(failure, _ScoringFailed) else None
+                return bool(await self._verdict(problem, reusable or await self._draw(problem, 0)))
+            except SampleFailed:
+                return False
+
+        if not any(await asyncio.gather(*(works(each) for each in self._problems if each.number in chosen))):
+            raise Outage(
+                f"{_FAILED_PROMPTS_IN_A_ROW} prompts in a row have failed, and so have others. The last error was: "
+                f"{failure}\nWhat was done is kept. Run the same command again once that is mended"
+            )
+        self._failing.clear()

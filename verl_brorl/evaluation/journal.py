@@ -1,23 +1,41 @@
-"""An evaluation's folder while it runs: its settings, and a line for each sample that is drawn or scored again."""
+"""An evaluation's folder while it runs: its settings, and a line for each sample that is drawn or scored again.
 
+It notes what the samples and verdicts came from, so that a resume cannot mix two models or two rewards.
+"""
+
+import ast
 import fcntl
+import hashlib
 import json
-from collections.abc import Callable, Iterator
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
+from verl_brorl import rewards
 from verl_brorl.errors import UsageError
-from verl_brorl.evaluation.results import SETTINGS_FILE, VERSION, read_settings
 from verl_brorl.evaluation.samples import Sample
-from verl_brorl.output_files import write_whole
+from verl_brorl.files.evaluations import SETTINGS_FILE, VERSION, read_settings
+from verl_brorl.files.writing import write_whole
 
 JOURNAL_FILE = "journal.jsonl"
 
 Entry = dict[str, Any]
-Settings = dict[str, Any]
+StoredSettings = dict[str, Any]
+
+# A resume may change these. vLLM's only spread the work, so that a run which was out of memory can go on.
+_FREE = {
+    "engine_kwargs": r"\w+_parallel_size|gpu_memory_utilization|max_num_seqs|max_num_batched_tokens|enforce_eager",
+    "reward_kwargs": "sandbox_fusion|unconfined_code|timeout_s|memory_mb",
+}
+_SECRET = re.compile(r"(?i)(?:.*[_-])?(?:token|key|secret|password|credentials?|authorization)")
+_PLAIN_WORD = re.compile(r"[\w.-]{0,16}|sha256:[0-9a-f]{16}")
 
 
 class Journal:
@@ -72,11 +90,15 @@ def _entries(file: IO[bytes]) -> Iterator[tuple[int, Entry]]:
 
 @contextmanager
 def open_journal(
-    folder: Path, settings: Settings, shape: tuple[int, int], scorer: str, resumed: Callable[[Settings], Settings]
+    folder: Path,
+    settings: StoredSettings,
+    shape: tuple[int, int],
+    scorer: str,
+    on_resume: Callable[[StoredSettings], StoredSettings],
 ) -> Iterator[Journal]:
     """Settings bind a folder from its first sample on, so a command that was mistyped can be corrected.
 
-    `resumed` takes the folder's settings, and gives those to go on with, or refuses.
+    `on_resume` takes the folder's settings, and gives those to go on with, or refuses.
     """
     settings, path = {"version": VERSION} | settings, folder / JOURNAL_FILE
     if not path.exists() and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -93,9 +115,102 @@ def open_journal(
             earlier = read_settings(folder)
             if not any("score" in entry for _, entry in _entries(file)):  # the reward may have been the mistake
                 earlier["reward_kwargs"] = settings["reward_kwargs"]
-            settings |= resumed(earlier)
+            settings |= on_resume(earlier)
             file.seek(size - 1)
             file.write(b"" if file.read(1) == b"\n" else b"\n")
             file.flush()
         write_whole(folder / SETTINGS_FILE, json.dumps(settings, indent=2).encode())
         yield Journal(file, shape, scorer)
+
+
+def as_stored(settings: StoredSettings) -> StoredSettings:
+    stored = json.loads(json.dumps(settings))
+    for part, free in _FREE.items():
+        stored[part] = {name: value for name, value in stored[part].items() if not re.fullmatch(free, name)}
+    return stored | {"engine_kwargs": _without_secrets(stored["engine_kwargs"])}
+
+
+def _without_secrets(value: Any) -> Any:
+    """Any longer text could be a key, or an address with one, so only its digest is kept."""
+    if isinstance(value, dict):
+        return {name: _without_secrets(each) for name, each in value.items() if not _SECRET.fullmatch(name)}
+    if isinstance(value, list):
+        return list(map(_without_secrets, value))
+    return digest(value) if isinstance(value, str) and not _PLAIN_WORD.fullmatch(value) else value
+
+
+def digest(text: str) -> str:
+    return f"sha256:{hashlib.sha256(text.encode(errors='surrogatepass')).hexdigest()[:16]}"
+
+
+def resumed(folder: Path, settings: StoredSettings, same_model: bool, earlier: StoredSettings) -> StoredSettings:
+    """The settings to go on with. Refuses any that could change a sample."""
+    earlier = as_stored(earlier)
+    if changed := [name for name in settings if name != "server" and settings[name] != earlier.get(name)]:
+        if changed == ["adapter"] and "adapter" not in earlier:
+            raise UsageError(f"{folder} holds samples that were drawn without the LoRA adapter. Choose another --out")
+        raise UsageError(
+            f"{folder} holds samples with other settings: {', '.join(changed)}. "
+            f"Choose another --out, or repeat the command that {SETTINGS_FILE} there describes"
+        )
+    if not ((now := settings.get("server")) and (before := earlier.get("server"))):
+        return settings
+    if changed := [name for name in before.keys() & now.keys() - {"address"} if before[name] != now[name]]:
+        raise UsageError(
+            f"the server now has another model under the name {settings['model']}, or serves it otherwise, than when "
+            f"{folder} was sampled. These differ: {', '.join(sorted(changed))}. Choose another --out"
+        )
+    if before["address"] != now["address"] and not (same_model or "root" in before.keys() & now.keys()):
+        raise UsageError(
+            f"{folder} was sampled from a server at another address, and nothing shows that this one has the same "
+            "model. Choose another --out, or add --same-model if it does"
+        )
+    return settings | {"server": before | now}
+
+
+def scorer_digest(reward_kwargs: Mapping[str, Any], extra_info_digest: str) -> str:
+    """It changes with the reward's limits and code, and with that of the modules that the code imports."""
+    pending, seen = sorted(Path(rewards.__file__).parent.rglob("*.py")), set()
+    for name in map(str, (reward_kwargs.get("scorers") or {}).values()):
+        path = ("pkg://verl:" if name == "verl" else name).rpartition(":")[0].removeprefix("file://")
+        if path.startswith("pkg://"):
+            pending += _files(re.split("[./]", path.removeprefix("pkg://"))[0], whole=True)
+        elif path:
+            pending.append(Path(path))
+    parts = [extra_info_digest, repr([reward_kwargs.get(name) for name in ("timeout_s", "memory_mb")])]
+    while pending:
+        if (file := pending.pop().resolve()) not in seen:
+            seen.add(file)
+            parts.append(hashlib.sha256(source := file.read_bytes()).hexdigest())
+            if not _is_installed(file) or file.is_relative_to(Path(rewards.__file__).resolve().parent):
+                pending += [each for module in _imports(source) for each in _files(module, beside=file.parent)]
+    return digest(" ".join(sorted(parts)))
+
+
+@cache
+def _imports(source: bytes) -> set[str]:
+    modules = set()
+    with suppress(SyntaxError, ValueError):  # a file that nothing imports may be broken
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                modules |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                modules.add(node.module)
+    return {module.partition(".")[0] for module in modules} - sys.stdlib_module_names - {"verl_brorl"}
+
+
+def _files(module: str, beside: Path | None = None, whole: bool = False) -> Iterator[Path]:
+    """A user's own package whole. Of an installed one, its record of files, which changes with its version."""
+    places = [beside / f"{module}.py", beside / module] if beside else []
+    with suppress(ValueError):  # a module that was made at run time
+        if spec := find_spec(module):
+            places += map(Path, spec.submodule_search_locations or filter(None, [spec.origin]))
+    for place in places:
+        if _is_installed(place) and not (whole and module != "verl"):
+            yield from place.parent.glob(f"{module}-*.dist-info/METADATA")
+        else:
+            yield from [place] if place.is_file() else place.rglob("*.py")
+
+
+def _is_installed(path: Path) -> bool:
+    return bool({"site-packages", "dist-packages"} & set(path.parts))

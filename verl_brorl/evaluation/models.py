@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from verl_brorl.errors import UsageError
-from verl_brorl.output_files import draft_of
+from verl_brorl.files.writing import draft_of
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".distcp")
 _LATEST = "latest_checkpointed_iteration.txt"

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from verl_brorl.data.prompts import Message, is_chat
-from verl_brorl.data.scan import verl_rows
 from verl_brorl.errors import UsageError
-from verl_brorl.problem_identity import given_fields, has_media
+from verl_brorl.files.reading import verl_rows
 from verl_brorl.rewards.scoring import require_scorable
+from verl_brorl.text.identity import given_fields, has_media
+from verl_brorl.text.prompts import Message, is_chat
 
 VALIDATE_ONLY = (
     "actor_rollout_ref.model.path=MODEL trainer.default_local_dir=FOLDER trainer.val_only=true "

@@ -1,74 +1,172 @@
-"""Reads what a finished evaluation has left in its folder. docs/evaluate.md gives the formats."""
+"""From the journal to the files that users and `report` read, and to the tables of pass@k and pass rates."""
 
-import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from verl_brorl.data.prompts import Message
-from verl_brorl.data.read import ReadOptions, open_records
-from verl_brorl.data.records import Record
-from verl_brorl.errors import UsageError
-from verl_brorl.problem_identity import fingerprint, problem_id, question_id
-from verl_brorl.run_log import read_history
+import pyarrow as pa
+import pyarrow.parquet as pq
 
-VERSION = 1
-SETTINGS_FILE, RESPONSES_FILE, PASS_RATES_FILE = "settings.json", "responses.parquet", "pass_rates.parquet"
+from verl_brorl.analysis.scores import Counts, Pairing, by_source, pass_rates
+from verl_brorl.core.coverage import mixed_share
+from verl_brorl.evaluation.journal import Journal
+from verl_brorl.evaluation.problems import Problems
+from verl_brorl.files.evaluations import PASS_RATES_FILE, RESPONSES_FILE
+from verl_brorl.files.migrations import prompt_hash
+from verl_brorl.files.writing import draft_of
+from verl_brorl.rewards.spec import after_thinking
+from verl_brorl.run_log import FILE_NAME, Gaps, ProblemCount, RunLog, read_history
+from verl_brorl.text.identity import problem_id
+from verl_brorl.text.prompts import message_text
+from verl_brorl.text.terminal import BLANK, Table, percent
 
+_BATCH_ROWS, _BATCH_CHARS = 2048, 2_000_000
 
-def read_settings(folder: Path) -> dict[str, Any]:
-    try:
-        settings = json.loads((folder / SETTINGS_FILE).read_bytes())
-        if settings["version"] <= VERSION:
-            return settings
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"{folder} is not a folder that `verl-brorl evaluate` wrote: {error}") from error
-    raise UsageError(f"{folder} was written by a newer verl-brorl. Upgrade it")
-
-
-def _rows(folder: Path, name: str) -> Iterator[Record]:
-    read_settings(folder)
-    if not (folder / name).exists():
-        raise UsageError(f"the evaluation in {folder} has not finished. Run its command again")
-    with open_records(str(folder / name), ReadOptions()) as records:
-        yield from (row for _, row in records.rows)
+_SMALL_N = 8
 
 
-class Evaluated:
-    """Finds a row's problem among those of a folder."""
+@dataclass
+class Totals:
+    counts: list[ProblemCount] = field(default_factory=list)
+    # By data source.
+    cut_off: Counter[str] = field(default_factory=Counter)
+    tokens: Counter[str] = field(default_factory=Counter)
+    only_thinking: Counter[str] = field(default_factory=Counter)
+    gaps: dict[str, Gaps] = field(default_factory=lambda: defaultdict(Gaps))
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._has_identities = folder, True
-        self._keys: list[str] = []
-        self._samples, self._correct = Counter[str](), Counter[str]()  # copies of a problem pool their samples
-        texts = set()
-        for row in _rows(folder, PASS_RATES_FILE):
-            self._has_identities = "problem" in row
-            self._keys.append(key := row.get("problem") or question_id([{"role": "user", "content": row["prompt"]}]))
-            self._samples[key] += row["samples"]
-            self._correct[key] += row["correct"]
-            if row["samples"] and not self._has_identities:
-                texts.add((row["data_source"], fingerprint(row["prompt"])))
-        # Earlier releases kept only the question here. Their log tells prompts apart by the system message too.
-        if texts and len(texts) < len(read_history(folder).validations[0]):
-            raise UsageError(
-                f"{folder} does not tell apart problems that differ in their system message. "
-                "Run its `evaluate` command again, which adds that and draws no sample twice"
+
+def write_results(folder: Path, journal: Journal, problems: Problems, settings: dict[str, Any]) -> Totals:
+    totals, samples, correct = Totals(), [0] * problems.count, [0] * problems.count
+    hashes: list[tuple[str, str]] = []
+    as_index = str if problems.has_text_index else int
+    names = [("data_source", pa.string()), ("index", pa.string() if problems.has_text_index else pa.int64())]
+
+    def responses() -> Iterable[dict[str, Any]]:
+        for entry in journal:
+            samples[entry["row"]] += 1
+            correct[entry["row"]] += entry["correct"]
+            source, is_cut_off, response = entry["data_source"], entry["finish_reason"] == "length", entry["response"]
+            only_thinking = entry["still_thinking"] or (response.strip() and not after_thinking(response).strip())
+            totals.cut_off[source] += is_cut_off
+            totals.only_thinking[source] += bool(only_thinking and not (is_cut_off or entry["correct"]))
+            totals.tokens[source] += entry["tokens"] or 0
+            totals.gaps[source] += Gaps(0, entry["verifier_timeout"], entry["verifier_error"])
+            yield entry | {"index": as_index(entry["index"])}
+
+    def pass_rates() -> Iterable[dict[str, Any]]:
+        for problem in problems:
+            n, right, source = samples[problem.number], correct[problem.number], problem.data_source
+            identity = problem_id(problem.messages, {"extra_info": problem.extra_info})
+            hashes.append((prompt_hash(problem.messages), identity))
+            totals.gaps[source] += Gaps(missing=settings["samples"] - n)
+            totals.counts += [ProblemCount(source, identity, n, right)] if n else []
+            text = "\n\n".join(message_text(message) for message in problem.messages if message["role"] != "system")
+            row = {"data_source": source, "index": as_index(problem.row_index), "prompt": text, "problem": identity}
+            yield row | {"samples": n, "correct": right, "pass_rate": right / n if n else None}
+
+    columns = [("response", pa.string()), ("correct", pa.bool_()), ("finish_reason", pa.string())]
+    columns += [("score", pa.float64()), ("tokens", pa.int64()), ("row", pa.int64()), ("sample", pa.int64())]
+    columns += [("verifier_timeout", pa.bool_()), ("verifier_error", pa.bool_())]
+    columns += [("token_ids", pa.list_(pa.int64())), ("log_probs", pa.list_(pa.float64()))] * settings["log_probs"]
+    _write(folder / RESPONSES_FILE, pa.schema(names + columns), responses(), "response")
+    columns = [("prompt", pa.string()), ("samples", pa.int64()), ("correct", pa.int64()), ("pass_rate", pa.float64())]
+    _write(folder / PASS_RATES_FILE, pa.schema([*names, *columns, ("problem", pa.string())]), pass_rates(), "prompt")
+    sampling = {name: settings[name] for name in ("temperature", "top_p", "top_k", "max_tokens")}
+    with draft_of(folder / FILE_NAME) as draft:
+        log = RunLog(draft.parent, 0, evaluated=settings["model"])
+        log.record_validation(0, totals.counts, sampling=sampling, gaps=totals.gaps, prompt_hashes=hashes)
+    totals.counts = read_history(folder).validations[0]  # where copies of a prompt are one problem
+    return totals
+
+
+def _write(path: Path, schema: pa.Schema, rows: Iterable[dict[str, Any]], longest: str) -> None:
+    with draft_of(path) as draft, pq.ParquetWriter(draft, schema) as writer:
+        batch, chars = [], 0
+        for row in rows:
+            row[longest] = row[longest].encode(errors="replace").decode()  # a cut can leave half of a character
+            batch.append(row)
+            if (chars := chars + len(row[longest])) > _BATCH_CHARS or len(batch) == _BATCH_ROWS:
+                writer.write_table(pa.Table.from_pylist(batch, schema))
+                batch, chars = [], 0
+        writer.write_table(pa.Table.from_pylist(batch, schema))
+
+
+def summary_tables(totals: Totals) -> list[Table]:
+    sources = dict(sorted(by_source(totals.counts).items()))
+    most = max(count.samples for count in totals.counts)
+    ks = sorted({k for counts in sources.values() for k in Pairing([], counts).ks})
+    marked = {source: f"{source} *" if gaps else source for source, gaps in totals.gaps.items()}
+    scores = [
+        [marked[source], f"{len(counts):,}", f"{(n := sum(count.samples for count in counts)):,}"]
+        + [percent(pass_rates(counts, k).mean()) if k <= _fewest(counts) else BLANK for k in ks]
+        + [f"{totals.tokens[source] / n:,.0f}" if totals.tokens[source] else BLANK]
+        + [f"{totals.cut_off[source]:,}", f"{totals.gaps[source].missing:,}"]
+        for source, counts in sources.items()
+    ]
+    scores += [
+        [marked[source], "0", "0", *[BLANK] * (len(ks) + 2), f"{gaps.missing:,}"]
+        for source, gaps in sorted(totals.gaps.items())
+        if source not in sources
+    ]
+    header = ["source", "problems", "samples", *(f"pass@{k}" for k in ks), "mean tokens", "cut off", "failed"]
+    tables = [Table("Scores", header, scores, notes=list(_caveats(totals)))]
+    if most == 1:
+        return tables
+    sizes = [k for k in ks if k > 1]
+    rows = [
+        [marked[source], percent(_dead(counts)), percent(_always_right(counts))]
+        + [percent(_useful(counts, n)) if n <= _fewest(counts) else BLANK for n in sizes]
+        for source, counts in sources.items()
+    ]
+    header = ["source", "never right", "always right", *(f"useful at N={n}" for n in sizes)]
+    notes = ["A group is useful if it has both a right and a wrong rollout.", suggestion(totals.counts)]
+    return [*tables, Table("Prompts, for training", header, rows, notes=notes)]
+
+
+def _caveats(totals: Totals) -> Iterator[str]:
+    for source, gaps in sorted(totals.gaps.items()):
+        if gaps.missing:
+            yield f"{source}: {gaps.missing:,} sample(s) are missing, so the score is of the others only."
+        if gaps.timeouts or gaps.errors:
+            yield f"{source}: {gaps.timeouts:,} verifier time-out(s) and {gaps.errors:,} error(s) count as wrong."
+        if count := totals.only_thinking[source]:
+            yield (
+                f"{source}: {count:,} finished response(s) are all reasoning, and count as wrong. "
+                "A server's reasoning parser that does not fit the model can cause that."
             )
 
-    def key(self, row: Record, prompts: Iterable[list[Message]]) -> str | None:
-        """Of the first of the row's `prompts` that has samples."""
-        keys = ((problem_id if self._has_identities else question_id)(prompt, row) for prompt in prompts)
-        return next((key for key in keys if self._samples[key]), None)
 
-    def pass_rate(self, key: str) -> float:
-        return self._correct[key] / self._samples[key]
+def _fewest(counts: Counts) -> int:
+    return min(count.samples for count in counts)
 
-    def right_responses(self, most: int) -> Iterator[tuple[str, Record]]:
-        """Those that ended by themselves, up to `most` for each key."""
-        taken = Counter[str]()
-        for row in _rows(self._folder, RESPONSES_FILE):
-            if row["correct"] and row["finish_reason"] == "stop" and taken[key := self._keys[row["row"]]] < most:
-                taken[key] += 1
-                yield key, row
+
+def _dead(counts: Counts) -> float:
+    return fmean(count.correct == 0 for count in counts)
+
+
+def _always_right(counts: Counts) -> float:
+    return fmean(count.correct == count.samples for count in counts)
+
+
+def _useful(counts: Counts, n: int) -> float:
+    return fmean(mixed_share(count.samples, count.correct, min(n, count.samples)) for count in counts)
+
+
+def suggestion(counts: Counts) -> str:
+    """The rules of thumb of docs/training.md."""
+    most = max(count.samples for count in counts)
+    if most < _SMALL_N:
+        return f"For a suggested recipe, draw at least {_SMALL_N} samples a prompt, and better 64."
+    if _always_right(counts) >= 0.5:
+        return "Suggestion: most prompts are always right. Drop them with `prepare --pass-rates --max-pass-rate 0.9`."
+    if _dead(counts) >= 0.5:
+        return (
+            "Suggestion: most prompts are never right. Get traces with `prepare --traces-from`, train on them with "
+            "supervision, and then use +recipe=adaptive with brorl.expert.key=target."
+        )
+    if _dead(counts) >= 0.1 or _useful(counts, most) - _useful(counts, _SMALL_N) >= 0.1:
+        return "Suggestion: +recipe=adaptive, since some prompts need more rollouts than a small group has."
+    return "Suggestion: +recipe=prorl or +recipe=grpo. Small groups are already useful, so a large N would add little."

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from verl_brorl.data.prompts import Message
+from verl_brorl.text.prompts import Message
 
 # Servers' words for a response that the model has ended, or that has met a limit. Any other is no answer.
 ENDINGS = dict.fromkeys(("stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls", ""), "stop")

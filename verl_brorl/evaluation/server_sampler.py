@@ -16,14 +16,14 @@ from urllib.parse import urlsplit
 import openai
 from pydantic import ValidationError
 
-from verl_brorl.data.chat_tokens import ChatTokens
-from verl_brorl.data.prompts import Message
 from verl_brorl.errors import UsageError
 from verl_brorl.evaluation import models
-from verl_brorl.evaluation.provenance import digest
+from verl_brorl.evaluation.journal import digest
 from verl_brorl.evaluation.samples import ENDINGS, Sample, SampleFailed, Sampling
-from verl_brorl.printing import printable
-from verl_brorl.rewards.thinking import ends_thinking, opens_thinking
+from verl_brorl.rewards.spec import ends_thinking, opens_thinking
+from verl_brorl.text.chat_tokens import ChatTokens
+from verl_brorl.text.prompts import Message
+from verl_brorl.text.terminal import printable
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 _TIMEOUT_S = 3600  # a long response on a busy server

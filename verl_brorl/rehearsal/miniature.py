@@ -115,7 +115,7 @@ class Miniature:
             trainer[key] = trainer[key] and str(run / key)
         if self._real.trainer.resume_mode == "resume_path":
             self.replaced.append("a fresh start in place of trainer.resume_from_path")
-        failures = {"_target_": "verl_brorl.rehearsal.failures.RecordFailure"}
+        failures = {"_target_": "verl_brorl.rehearsal.observations.RecordFailure"}
         self.config.hydra = {"run": {"dir": str(self._folder / "hydra")}, "callbacks": {"failures": failures}}
 
     def _shrink(self) -> None:

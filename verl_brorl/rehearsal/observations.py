@@ -1,13 +1,33 @@
-"""What the processes of the miniature run have seen. They append it to a file, which the rehearsal reads afterwards."""
+"""What the processes of the miniature run have seen, and why it failed. The rehearsal reads their file afterwards."""
 
 import json
 import os
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig
+
+from verl_brorl.config.preflight import error_of
+from verl_brorl.errors import UsageError
 
 FOLDER_VARIABLE = "BRORL_REHEARSAL_FOLDER"
 Observation = TypeVar("Observation", "DataSet", "RewardTrial", "ExpertPlaces", "Failure")
+
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_FRAME = re.compile(r'  File "(.*)", line (\d+)')
+_OF_A_TRACEBACK = (
+    "  ",
+    "Traceback (most",
+    "The above exception",
+    "During handling of",
+    "ray::",
+    "RuntimeError: its thread",
+)
+_MOST_LINES, _LONGEST_LINE = 8, 400
 
 
 @dataclass
@@ -56,3 +76,25 @@ def read(folder: Path, kind: type[Observation]) -> list[Observation]:
 
 def _file(folder: Path, kind: type) -> Path:
     return folder / f"{kind.__name__}.jsonl"
+
+
+class RecordFailure(Callback):
+    """In the miniature's `main_ppo`."""
+
+    def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
+        if job_return.status == JobStatus.FAILED:
+            error = error_of(job_return)
+            cause = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
+            record(Failure(cause.rpartition("The first cause: ")[2]))
+
+
+def shortened(text: str) -> str:
+    """Without tracebacks, but with the place of the first error's last frame."""
+    lines, place, has_place = [], "", False
+    for line in _COLOUR.sub("", text).splitlines():
+        if frame := _FRAME.match(line):
+            place = f" (at {frame[1]}:{frame[2]})"
+        elif line.strip() and not line.startswith(_OF_A_TRACEBACK):
+            lines.append(line[:_LONGEST_LINE] + ("" if has_place else place))
+            has_place = bool(place)
+    return "\n".join(lines if len(lines) <= _MOST_LINES else [*lines[: _MOST_LINES // 2], *lines[-_MOST_LINES // 2 :]])

@@ -6,8 +6,8 @@ from typing import Any
 
 from verl_brorl.errors import UsageError
 from verl_brorl.rehearsal.observations import RewardTrial
-from verl_brorl.rewards.domains import spec_of
-from verl_brorl.rewards.golds import read_golds
+from verl_brorl.rewards.routing import spec_of
+from verl_brorl.rewards.spec import read_golds
 
 TRACES = "brorl_rehearsal_traces"  # a column that asks a rollout worker to try the reward on its row
 _FORMS = ("The answer is \\boxed{{{}}}", "#### {}", "Answer: {}", "<answer>{}</answer>", "{}")

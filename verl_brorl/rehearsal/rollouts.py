@@ -22,10 +22,10 @@ from verl_brorl.rollout.jobs import Job
 from verl_brorl.rollout.manager import LargeNRolloutManager
 from verl_brorl.rollout.scoring.client import RewardPool
 from verl_brorl.rollout.scoring.messages import Fault, Reward
-from verl_brorl.rollout.traces import TraceEncoder
 from verl_brorl.rollout.trajectories import Trajectory
 from verl_brorl.rollout.worker import RolloutWorker
 from verl_brorl.rows import TRAIN, Outcome
+from verl_brorl.text.traces import TraceEncoder
 
 _OF_THE_CPU_SERVER = ("temperature", "top_p", "top_k", "logprobs", "seed", "stop_token_ids")
 

@@ -15,13 +15,13 @@ from verl.trainer.ppo.v1 import register_trainer
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.dataset.rl_dataset import collate_fn
 
-from verl_brorl.dataset_columns import cell
 from verl_brorl.errors import UsageError
 from verl_brorl.rehearsal import observations
 from verl_brorl.rehearsal.rewards import TRACES
-from verl_brorl.rollout.context import context_of, model_positions
-from verl_brorl.rollout.traces import read_traces
-from verl_brorl.rollout.turns import text_of
+from verl_brorl.text.cells import cell
+from verl_brorl.text.chat_tokens import context_of, model_positions
+from verl_brorl.text.traces import read_traces
+from verl_brorl.text.turns import text_of
 from verl_brorl.training.trainer import ColocateAsyncTrainer, SeparateAsyncTrainer, SyncTrainer, Trainer
 
 TRAINER_PREFIX = "brorl_rehearsal_"

@@ -1,5 +1,6 @@
 """A twin: a model of a few small random layers, with a real model's architecture, vocabulary and tokenizer."""
 
+import re
 import shutil
 from fnmatch import fnmatch
 from pathlib import Path
@@ -11,12 +12,36 @@ from transformers import PretrainedConfig
 from verl.utils.model import get_hf_auto_model_class
 
 from verl_brorl.errors import UsageError
-from verl_brorl.rehearsal.twin_config import shrunk
 
 _MOST_PARAMETERS = 20_000_000  # apart from the embedding and the head
 # What tokenizers, processors and remote code are made of. They are copied, since saving them anew can change them.
 _COPIED = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py")
 _OF_THE_WEIGHTS = ("config.json", "*.index.json", "adapter_config.json", "*quant*config.json")
+
+_HIDDEN, _HEADS = 64, 2
+_HEAD_DIM = _HIDDEN // _HEADS  # the least that vLLM takes
+_FEWEST_LAYERS = 2
+_DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth")
+_LAYER_KINDS = ("layer_types", "layers_block_type")
+_LAYER_NUMBERS = re.compile(r".*(_layers|_indexes|_indices|_layer_ids|_layer_idx)")
+# Keys that make layers differ by their number, and so the depth that has one of each kind is at most 1 above them.
+_LAYER_RULES = re.compile(r"first_k_dense_replace|num_dense_layers|.*_layer_(offset|step|freq)|decoder_sparse_step")
+# The first pattern that matches a key gives its largest value.
+_LIMITS = {
+    r"(out_|text_|vision_|audio_)?hidden_size|d_model|n_embd|embed_dim|projection_dim|output_dim": _HIDDEN,
+    r".*(intermediate|ffn_hidden)_size.*|.*ffn_dim|n_inner|d_ff|moe_latent_size|mamba_d_ssm": 2 * _HIDDEN,
+    r"mamba_(num|n)_heads": 2 * _HEADS,  # times their width, this is the hidden size at Mamba's expansion of 2
+    r"qk_(rope|nope)_head_dim": _HEAD_DIM // 2,
+    r".*head_dim|mamba_d_head|kv_channels|query_pre_attn_scalar|(q|kv|o)_lora_rank": _HEAD_DIM,
+    r".*(attention|key|value|kv|_n|num)_heads|n_heads?": _HEADS,
+    r"(moe_)?num_(local_)?experts|n_routed_experts": 4,
+    r"(num_)?experts_per_tok(en)?|moe_(top_?)?k|top_k_experts": 2,
+    r"n_groups?|topk_group|mamba_n_groups": 1,
+    r"(ssm_)?state_size|mamba_d_state|hidden_size_per_layer_input": 16,
+    r"(mamba_)?chunk_size": 128,  # no less: without its kernels, Nemotron-H is exact within the first chunk only
+    r"num_kv_shared_layers": 0,
+}
+_DROPPED = ("quantization_config", "compression_config", "torch_dtype", "attn_implementation", "_name_or_path")
 
 
 def save_twin(config: PretrainedConfig, source: str, folder: Path, trust_remote_code: bool = False) -> int:
@@ -64,3 +89,81 @@ def _copy_all_but_weights(source: str, folder: Path) -> None:
                 target = folder / path.relative_to(origin)
                 target.parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, target)
+
+
+# Shrinks a model's config by the names of its keys, which the architectures of transformers largely share.
+
+
+def shrunk(config: dict[str, Any]) -> dict[str, Any]:
+    """`config` is what `to_dict` gives. The vocabulary and the context stay as they are."""
+    small: dict[str, Any] = {
+        key: shrunk(value) if isinstance(value, dict) and key.endswith("config") else _limited(key, value)
+        for key, value in (config | _first_layers(config)).items()
+        if key not in _DROPPED
+    }
+    if "dtype" in small:
+        small["dtype"] = "float32"
+    if 0 < _number(config, "num_key_value_heads") < _number(config, "num_attention_heads"):
+        small["num_key_value_heads"] = 1
+    if "qk_head_dim" in small and "qk_rope_head_dim" in small:
+        small["qk_head_dim"] = small["qk_rope_head_dim"] + small["qk_nope_head_dim"]
+    if small.get("qk_rope_head_dim") and "head_dim" in small:
+        small["head_dim"] = small["qk_rope_head_dim"]
+    if _head_dim(config):
+        for key in {"rope_parameters", "rope_scaling"} & set(small):
+            small[key] = _narrowed_rope(small[key], _head_dim(small) / _head_dim(config))
+    return small
+
+
+def _limited(key: str, value: Any) -> Any:
+    limit = next((limit for pattern, limit in _LIMITS.items() if re.fullmatch(pattern, key)), None)
+    if limit is not None and isinstance(value, list):
+        return [_limited(key, item) for item in value]
+    return min(value, limit) if limit is not None and type(value) is int else value
+
+
+def _number(config: dict[str, Any], key: str) -> int:
+    return value if type(value := config.get(key)) is int else 0
+
+
+def _head_dim(config: dict[str, Any]) -> int:
+    heads = _number(config, "num_attention_heads")
+    return _number(config, "head_dim") or (heads and _number(config, "hidden_size") // heads)
+
+
+def _first_layers(config: dict[str, Any]) -> dict[str, Any]:
+    """The keys that change when only the first layers stay: as many as it takes to have one of each kind."""
+    depths = [_number(config, key) for key in _DEPTHS] + [len(config.get(key) or ()) for key in _LAYER_KINDS]
+    if (depth := next(filter(None, depths), 0)) <= _FEWEST_LAYERS:
+        return {}
+    by_layer = {
+        key: value
+        for key, value in config.items()
+        if (isinstance(value, list) or (isinstance(value, str) and "pattern" in key))
+        and len(value) == depth
+        and "token" not in key
+    }
+    needed = [_FEWEST_LAYERS, *(_number(config, key) + 1 for key in config if _LAYER_RULES.fullmatch(key))]
+    for values in by_layer.values():
+        needed += [values.index(kind) + 1 for kind in values if isinstance(kind, str) or kind in (0, 1)]
+    kept = min(max(needed), depth)
+    changes: dict[str, Any] = {key: kept for key in _DEPTHS if _number(config, key)}
+    for key, value in config.items():
+        if key in by_layer:
+            changes[key] = value[:kept]
+        elif _LAYER_NUMBERS.fullmatch(key) and isinstance(value, list) and all(type(item) is int for item in value):
+            changes[key] = sorted({min(number, kept - 1) for number in value})
+    return changes
+
+
+def _narrowed_rope(rope: Any, ratio: float) -> Any:
+    """Lists in the rotary settings have one entry for each frequency, or share the frequencies out."""
+    if not isinstance(rope, dict):
+        return rope
+    rope = {key: _narrowed_rope(value, ratio) for key, value in rope.items()}
+    if sections := rope.get("mrope_section"):
+        later = [max(1, int(size * ratio)) for size in sections[1:]]
+        rope["mrope_section"] = [round(sum(sections) * ratio) - sum(later), *later]
+    for key in {"short_factor", "long_factor"} & set(rope):
+        rope[key] = rope[key][: round(len(rope[key]) * ratio)]
+    return rope

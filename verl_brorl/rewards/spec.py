@@ -1,12 +1,21 @@
-"""What training, `prepare` and `check` need to know of a domain, such as math."""
+"""What a domain such as math is to training, `prepare` and `check`, and the rules that all domains share."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from verl_brorl.rewards.thinking import ends_thinking
-
 _ROUNDING = 1e-6
+
+_QUOTED = r"""(['"])((?:(?!\1).)+)\1"""
+_LIST_AS_TEXT = re.compile(rf"\[(?:{_QUOTED}(?:, ?)?)+\]")
+_LONGEST_LIST_AS_TEXT = 2000  # keeps the pattern cheap
+
+_PROMPT_END = 32  # tokens, which hold any opening tag
+_NAMES = "(?:seed:)?(?:think(?:ing)?|thought|reasoning)"
+_OPENS = re.compile(rf"<{_NAMES}>|\[THINK\]|<\|begin_of_thought\|>|◁think▷")
+_ENDS_OPEN = re.compile(rf"(?:{_OPENS.pattern})\Z")
+_CLOSES = re.compile(rf"</{_NAMES}>|\[/THINK\]|<\|end_of_thought\|>|◁/think▷")
 
 
 class RewardOptions(NamedTuple):
@@ -52,3 +61,43 @@ def is_right(score: float, acc: float | None, right_at: float = 1.0) -> bool:
 def result(score: float, acc: float, timed_out: bool = False, failed: bool = False) -> dict[str, float]:
     """verl needs the same keys from every row of a batch, whatever its domain."""
     return {"score": score, "acc": acc, "verifier_timeout": float(timed_out), "verifier_error": float(failed)}
+
+
+def read_golds(cell: Any) -> list[str]:
+    """The cell's answers as typed: several if it is a list. Nulls and nested values are no answers."""
+    cell = cell.tolist() if hasattr(cell, "tolist") else cell
+    if isinstance(cell, str) and len(cell) <= _LONGEST_LIST_AS_TEXT and _LIST_AS_TEXT.fullmatch(cell):
+        cell = [text.replace("\\\\", "\\") for _, text in re.findall(_QUOTED, cell)]  # a list that went through CSV
+    is_list = isinstance(cell, Iterable) and not isinstance(cell, str | bytes | Mapping)
+    items = cell if is_list else [cell]
+    return [str(item).strip() for item in items if isinstance(item, str) or not isinstance(item, Iterable | None)]
+
+
+def only_gold(cell: Any) -> Any:
+    """In a file where some math gold has alternatives, every gold is a list."""
+    is_list = isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) == 1
+    return cell[0] if is_list and len(cell) == 1 else cell
+
+
+# Where a model's thinking ends. Nothing inside it is an answer, in any domain.
+
+
+def opens_thinking(prompt: str) -> bool:
+    """Whether the chat template has already written the response's opening tag."""
+    return bool(_ENDS_OPEN.search(prompt.rstrip()[-64:]))
+
+
+def ends_thinking(response: str) -> bool:
+    return bool(_CLOSES.search(response))
+
+
+def after_thinking(response: str) -> str:
+    """The text after the last closing tag. Empty if the response is still thinking there."""
+    visible = _CLOSES.split(response)[-1]
+    return "" if _OPENS.search(visible) else visible
+
+
+def is_still_thinking(tokenizer: Any, prompt_ids: Any, response_ids: Any) -> bool:
+    """Whether the prompt has opened the thinking, and the response never closes it. Special tokens count as tags."""
+    is_open = opens_thinking(tokenizer.decode(prompt_ids[-_PROMPT_END:]))
+    return is_open and not ends_thinking(tokenizer.decode(response_ids))

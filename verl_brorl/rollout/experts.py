@@ -8,22 +8,30 @@ from typing import Any
 
 from hydra.utils import get_object
 from verl.experimental.agent_loop import AgentLoopOutput
-from verl.experimental.agent_loop.agent_loop import _agent_loop_registry
 from verl.experimental.agent_loop.tool_agent_loop import ToolAgentLoop
 from verl.experimental.agent_loop.tool_parser import ToolParser
 
-from verl_brorl.rewards.thinking import is_still_thinking
-from verl_brorl.rollout.context import Context
-from verl_brorl.rollout.generation import Generator
+from verl_brorl.rewards.spec import is_still_thinking
+from verl_brorl.rollout.generation import Generator, loop_target
 from verl_brorl.rollout.jobs import Job
-from verl_brorl.rollout.prompt_builder import prompt_builder
-from verl_brorl.rollout.replay import Replay, Unreplayable, shortened, spread
 from verl_brorl.rollout.scoring.client import RewardPool
 from verl_brorl.rollout.scoring.messages import Fault, Reward
-from verl_brorl.rollout.traces import TraceEncoder, are_log_probs, read_log_probs, read_traces
 from verl_brorl.rollout.trajectories import Trajectory
-from verl_brorl.rollout.turns import Call, Step, Trace, Turns
 from verl_brorl.rows import Outcome
+from verl_brorl.text.chat_tokens import Context, prompt_builder
+from verl_brorl.text.traces import (
+    Replay,
+    TraceEncoder,
+    Unreplayable,
+    are_log_probs,
+    read_log_probs,
+    read_traces,
+    shortened,
+    spread,
+)
+from verl_brorl.text.turns import Call, Step, Trace, Turns
+
+# Holds a trace to what the row's agent loop allows: its tools, its parser of calls and its limits.
 
 
 class ToolExperts:
@@ -48,7 +56,7 @@ class ToolExperts:
     def schemas(self, prompt: dict[str, Any]) -> dict[str, Any]:
         """The row's tools by name. Only `tool_agent` and its subclasses are known to run any."""
         tools = {tool.name: tool.tool_schema for tool in self._generator.tools or ()}
-        loop = _agent_loop_registry.get(self._agent(prompt), {}).get("_target_") if tools else None
+        loop = loop_target(self._agent(prompt)) if tools else None
         loop = get_object(loop) if isinstance(loop, str) else loop
         if not (isinstance(loop, type) and issubclass(loop, ToolAgentLoop)):
             return {}

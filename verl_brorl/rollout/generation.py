@@ -11,17 +11,21 @@ from verl.experimental.agent_loop import AgentLoopOutput, AgentLoopWorker
 from verl.experimental.agent_loop.agent_loop import DictConfigWrap, _agent_loop_registry
 from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
 
-from verl_brorl.rollout.context import context_of, model_positions
 from verl_brorl.rollout.jobs import Job
-from verl_brorl.rollout.prompt_builder import builder_type
 from verl_brorl.rollout.scoring.messages import Turn, checked_reward
 from verl_brorl.rollout.servers.client import RequestFailed, RolloutState, current_rollout
 from verl_brorl.rollout.trajectories import Trajectory, describe, token_fields
 from verl_brorl.rows import TRAIN, Outcome
+from verl_brorl.text.chat_tokens import builder_type, context_of, model_positions
 
 _STOCK_SINGLE_TURN = f"{SingleTurnAgentLoop.__module__}.{SingleTurnAgentLoop.__qualname__}"
 
 RunLoop = Callable[[int], Awaitable[AgentLoopOutput | list[AgentLoopOutput] | None]]
+
+
+def loop_target(agent: str) -> Any:
+    """The class that verl has registered under this name, or its dotted path."""
+    return _agent_loop_registry.get(agent, {}).get("_target_")
 
 
 class SharedPromptLoop(SingleTurnAgentLoop):
@@ -87,7 +91,7 @@ class Generator(AgentLoopWorker):
             params = {"temperature": 0, "top_p": 1.0, "top_k": -1}
         params |= {"repetition_penalty": 1.0, "logprobs": config.calculate_log_probs}
         agent = prompt.pop("agent_name", None) or config.agent.default_agent_loop
-        if _agent_loop_registry.get(agent, {}).get("_target_") == _STOCK_SINGLE_TURN and not config.trace.backend:
+        if loop_target(agent) == _STOCK_SINGLE_TURN and not config.trace.backend:
             loop = await self._single_turn_loop().for_prompt(prompt["raw_prompt"])
             return lambda number: loop.run(params, **prompt), loop.unanswered()
         trajectory = {"step": job.step, "sample_index": prompt.get("index"), "validate": job.partition != TRAIN}

@@ -12,11 +12,12 @@ from typing import Any
 
 from verl_brorl.config.settings import Settings
 from verl_brorl.errors import UsageError
+from verl_brorl.files.migrations import prompt_hash
 from verl_brorl.methods import PLANS, Round
 from verl_brorl.methods.plans import MOST_BUDGETS, Ration
-from verl_brorl.problem_identity import problem_id, prompt_hash
 from verl_brorl.rollout.jobs import Job, WorkerReport, split_into_jobs
 from verl_brorl.rows import TRAIN, VALIDATION, Group
+from verl_brorl.text.identity import problem_id
 
 logger = logging.getLogger(__name__)
 

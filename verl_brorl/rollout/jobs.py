@@ -9,9 +9,9 @@ import torch
 from tensordict import NonTensorData, TensorDict
 
 from verl_brorl.config.settings import ExpertSettings
-from verl_brorl.dataset_columns import cell
 from verl_brorl.methods import Round
 from verl_brorl.rows import TRAIN, Group, Outcome
+from verl_brorl.text.cells import cell
 
 # A job's rows are scored in one call and stored in one write. Larger jobs would save little and spread less evenly.
 ROWS_PER_JOB = 64

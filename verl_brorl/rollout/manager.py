@@ -54,13 +54,15 @@ class LargeNRolloutManager:
         count = min(rollout.agent.num_workers, in_flight)
         actors = self._start_reward_actors(count, reward_loop_worker_handles)
         worker_class = ray.remote(self.worker_class)
-        self._workers = [
+        self._rollout_workers = [
             worker_class.options(scheduling_strategy="SPREAD").remote(
                 config, llm_client, teacher_client, actors[number::count], len(range(number, in_flight, count))
             )
             for number in range(count)
         ]
-        ray.get([actor.ready.remote() for actor in actors] + [worker.is_idle.remote(0) for worker in self._workers])
+        ray.get(
+            [actor.ready.remote() for actor in actors] + [worker.is_idle.remote(0) for worker in self._rollout_workers]
+        )
         self._dealt = [0] * count  # rollouts, to each worker
         self._submissions: list[Any] = []
         threading.Thread(target=self._collect, name="brorl-collector", daemon=True).start()
@@ -94,7 +96,7 @@ class LargeNRolloutManager:
             number = self._dealt.index(min(self._dealt))
             self._dealt[number] += len(job.rollouts)
             shares[number].append(job)
-        self._submissions += [self._workers[number].submit.remote(share) for number, share in shares.items()]
+        self._submissions += [self._rollout_workers[number].submit.remote(share) for number, share in shares.items()]
 
     def _await_submissions(self) -> None:
         """Apart from `_deal`, which runs under the tracker's lock."""
@@ -105,10 +107,10 @@ class LargeNRolloutManager:
     def cancel(self, groups: Iterable[Group]) -> None:
         """The groups end soon after. Their requests may still be in the servers: see `is_idle`."""
         if uids := self.tracker.cancel(groups):
-            self._call([worker.cancel.remote(uids) for worker in self._workers])
+            self._call([worker.cancel.remote(uids) for worker in self._rollout_workers])
 
     def is_idle(self, wait_s: float = 0) -> bool:
-        return all(self._call([worker.is_idle.remote(wait_s) for worker in self._workers]))
+        return all(self._call([worker.is_idle.remote(wait_s) for worker in self._rollout_workers]))
 
     def _drain(self, abort_requests: Callable[[], None]) -> None:
         wait_s = 0.0
@@ -128,7 +130,7 @@ class LargeNRolloutManager:
 
     def _collect(self) -> None:
         try:
-            calls = {worker.collect.remote(): worker for worker in self._workers}
+            calls = {worker.collect.remote(): worker for worker in self._rollout_workers}
             while True:
                 (ready,), _ = ray.wait(list(calls))
                 worker = calls.pop(ready)

@@ -27,10 +27,10 @@ from verl_brorl.config.settings import Settings
 from verl_brorl.errors import UsageError
 from verl_brorl.methods.prorl import length_term
 from verl_brorl.rewards.extras import without_reward
-from verl_brorl.rollout.context import Context, context_of
 from verl_brorl.rollout.jobs import Job
 from verl_brorl.rollout.scoring.messages import Fault, Reward, Turn, number_fault
 from verl_brorl.rows import TRAIN, Outcome, Row, ragged
+from verl_brorl.text.chat_tokens import Context, context_of
 
 logger = logging.getLogger(__name__)
 

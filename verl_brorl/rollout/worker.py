@@ -17,9 +17,9 @@ from verl_brorl.rollout.generation import Generator
 from verl_brorl.rollout.jobs import Job, WorkerReport
 from verl_brorl.rollout.scoring.client import RewardPool, Unfinished
 from verl_brorl.rollout.servers.client import reliable_client
-from verl_brorl.rollout.traces import stop_token_ids
 from verl_brorl.rollout.trajectories import RowFinalizer, Trajectory, store
 from verl_brorl.rows import Outcome
+from verl_brorl.text.traces import stop_token_ids
 
 _LONGEST_SILENCE_S = 5.0
 

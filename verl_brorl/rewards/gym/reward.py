@@ -10,14 +10,21 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from verl_brorl.rewards.golds import only_gold
-from verl_brorl.rewards.gym.logic import follows, is_conclusion, premises_problem
-from verl_brorl.rewards.gym.tasks import ALSO_REQUIRED, ARITHMETIC, EVALUATED, SANDBOXED, library, scorer_of
-from verl_brorl.rewards.sandbox.inside.values import pack, unpack
+from verl_brorl.rewards.gym.tasks import (
+    ALSO_REQUIRED,
+    ARITHMETIC,
+    EVALUATED,
+    SANDBOXED,
+    follows,
+    is_conclusion,
+    library,
+    premises_problem,
+    scorer_of,
+)
+from verl_brorl.rewards.sandbox.inside.link import pack, unpack
 from verl_brorl.rewards.sandbox.jobs import require_sandbox, run_job
 from verl_brorl.rewards.sandbox.script import Toolkit
-from verl_brorl.rewards.spec import RewardOptions, RewardSpec, result
-from verl_brorl.rewards.thinking import after_thinking
+from verl_brorl.rewards.spec import RewardOptions, RewardSpec, after_thinking, only_gold, result
 
 ASK_FOR_TAGS = "Please reason step by step, and put only your final answer between <answer> and </answer>."
 MAX_ANSWER_CHARS = 50_000
@@ -39,7 +46,7 @@ _TOOLKIT = Toolkit(
 _SCORE_IN_SANDBOX = """
 def score(task, config, entry, answer):
     import reasoning_gym
-    from verl_brorl.rewards.sandbox.inside.values import unpack
+    from verl_brorl.rewards.sandbox.inside.link import unpack
     return reasoning_gym.create_dataset(task, size=1, seed=0, **config).score_answer(answer, unpack(entry))
 """
 

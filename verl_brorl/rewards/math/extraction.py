@@ -1,10 +1,54 @@
-"""From a response to its final answer."""
+"""From a response to its final answer. Every scan for one is linear in the response's length."""
 
 import re
+from collections import deque
+from collections.abc import Iterator
 from itertools import pairwise
+from typing import NamedTuple
 
-from verl_brorl.rewards.math.markers import CORRECTION, HEDGE, Statement, statements
-from verl_brorl.rewards.thinking import after_thinking
+from verl_brorl.rewards.math.notation import MAX_ANSWER_CHARS
+from verl_brorl.rewards.math.units import SCALE_WORD
+from verl_brorl.rewards.spec import after_thinking
+
+# Only the last few statements can belong to the final answer.
+MAX_STATEMENTS = 64
+
+HEDGE = re.compile(
+    r"\b(?:or|either|maybe|perhaps|possibl[ey]|possibility|alternative(?:ly)?|otherwise|guess|might|(?:could|may) "
+    r"(?:also )?be)\b",
+    re.I,
+)
+CORRECTION = re.compile(
+    r"\b(?:wait|no|hmm|actually|correct(?:ed|ion)|mistake|error|wrong|sorry|oops|rather|instead|mean|should be)\b", re.I
+)
+DOUBT = re.compile(rf"{HEDGE.pattern}|\b(?:not|if|unless)\b", re.I)
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![A-Za-z])\s*+(?:(?P<brace>\{)|(?P<bare>[^\s${}]{1,50}))?")
+_BOX_OR_BRACE = re.compile(rf"(?P<box>{_BOX.pattern})|\\[\\{{}}]|[{{}}]")
+_LABEL = re.compile(
+    r"""(?:\bAnswer|\bANSWER|(?i:\b(?:final|correct)\ answer)|^[*_#\ ]{0,8}answer|(?<=_)Answer)
+        [*_]{0,3}\ ?[:\uff1a]
+      | ^[*_#\ ]{1,8}(?i:(?:final\ )?answer)[*_\ ]{0,4}\r?$
+      | <answer>
+      | (?P<hashes>(?<!\#)\#{4}(?!\#))
+      | (?P<phrase>(?i:\b(?:the|my|our)\ (?:final\ |correct\ )?answer\ is\b):?)""",
+    re.M | re.X,
+)
+_KEYWORD = re.compile("nswer|NSWER|####")
+_VALUE = re.compile(r"(?:[*_]{1,3}(?=\s|\Z))?\s*+(\\\[.*?\\\]|\$\$.*?\$\$|[^\n]*)", re.S)
+_SENTENCE_END = re.compile(r"(?<!\b[A-J])(?<!\bsq)\.[*_]{0,3}\s+(?=[A-Z])|</answer>")
+_WORDY = re.compile(r"[*_\s]*[A-Za-z]{2,}\b(?!\()")
+_HEADING = re.compile(rf"\d+[.):]\s+\W*[A-Za-z]|{_WORDY.pattern}")
+_MATH_ENDS = r"\$\$|\\\]|\\end\{[a-z*]+\}|\\text(?:bf)?\{"
+_SURE_LEAD = re.compile(rf"(?:^|[\n.!,;:]|{_MATH_ENDS}|\b(?:so|thus|hence|therefore|and|then|actually))[\s*_]*\Z", re.I)
+_REFERS_BACK = re.compile(r"(?:see|as (?:shown|boxed)) above\W*\Z", re.I)
+_QUALIFIER = re.compile(rf"{HEDGE.pattern}|\b(?:not|but|wrong|than|least|most|negative|minus|{SCALE_WORD})s?\b", re.I)
+_VALUE_IN_SENTENCE = re.compile(r"[A-Za-z,*' ]*+(?:\\\(|\\?\$)?([^\s$*]+?)(?:\\\)|\$)?\**(?: [a-z]{2,}){2}")
+_ASIDE = re.compile(r" \([a-z]{2,}(?: [a-z]+){2,}\)\.?\Z")
+_REMARK = re.compile(r"[\s*_.!]*+(?:[^\d\\?]{1,300}[.!][\s*_]*)?(?:Would you like [a-z ]{1,80}\?\s*)?")
+_UNSETTLED = re.compile(rf"{HEDGE.pattern}|{CORRECTION.pattern}|\b(?:but|however|check|verify|let(?! me know))\b", re.I)
+_CLOSING_MATH = re.compile(r"\A\}|\.?\}\s*(?:\\\]|\$\$?)?\.?\Z")
+_PROSE = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{2,} [a-z]{2,}\b")
+_LEADS_ON = re.compile(r"(?:\b(?:is|are|equals)|\b(?i:so|thus|hence|therefore),?|[a-z]{2}:)[*_:\s]*\Z")
 
 _END_TOKEN = re.compile(r"<[|\uff5c][^<>\n]{1,40}[|\uff5c]>|</s>|<eos>|<end_of_turn>|<pad>")
 _MAX_GAP = 300
@@ -25,6 +69,108 @@ _SECOND_GUESS = re.compile(
 )
 _FIRST_GUESS = re.compile(r"\beither (?:\$|\\\()?([^\s$]+?)(?:\$|\\\))?,? or (?:\$|\\\()?\Z", re.I)
 _NEXT_IN_COLUMN = re.compile(r" *\r?\n(?:[-*] )?(-?\d+(?:[./]\d+)?) *\r?$", re.M)
+
+
+class Statement(NamedTuple):
+    start: int
+    end: int
+    text: str  # empty where the response broke off
+
+
+def statements(text: str) -> list[Statement]:
+    """The last stated answers, in order."""
+    boxes = _boxes(text)
+    labelled = [label for label in _labelled(text, boxes) if not _adds_nothing(label, boxes)]
+    return sorted(boxes + labelled)[-MAX_STATEMENTS:]
+
+
+def _adds_nothing(label: Statement, boxes: list[Statement]) -> bool:
+    """Whether a label holds a box, leads up to one, or refers back to one: "see above", "There are 24 ways to ..."."""
+    if any(box.start < label.end and label.start < box.end for box in boxes):
+        return True
+    if boxes and label.start < boxes[-1].start:
+        is_plain_prose = _PROSE.search(label.text) and not HEDGE.search(label.text)
+        if is_plain_prose or _LEADS_ON.search(label.text[-20:]):
+            return True
+    if not boxes or label.start < boxes[-1].start or len(label.text) > MAX_ANSWER_CHARS:
+        return False
+    value = _VALUE_IN_SENTENCE.match(label.text)
+    repeats = value and value[1] == boxes[-1].text and not _QUALIFIER.search(label.text)
+    return bool(repeats or _REFERS_BACK.match(label.text))
+
+
+def _boxes(text: str) -> list[Statement]:
+    first = _BOX.search(text)
+    if not first:
+        return []
+    spans: deque[tuple[int, int, int, int]] = deque(maxlen=MAX_STATEMENTS)
+    opened: list[re.Match[str]] = []
+    last = first
+    for token in _BOX_OR_BRACE.finditer(text, first.start()):
+        last = token if token["box"] else last
+        if token["brace"] or token[0] == "{":
+            opened.append(token)
+        elif token["bare"]:
+            spans.append((*token.span(), *token.span("bare")))
+        elif token[0] == "}" and opened and (opener := opened.pop())["box"]:
+            while spans and spans[-1][0] > opener.start():  # of nested boxes, the outer one counts
+                spans.pop()
+            spans.append((opener.start(), token.end(), opener.end(), token.start()))
+    boxes = [Statement(start, end, text[left:right].strip()) for start, end, left, right in spans]
+    if not boxes or boxes[-1].end <= last.start():
+        boxes.append(Statement(last.start(), len(text), ""))
+    return boxes
+
+
+def _labels(text: str) -> Iterator[re.Match[str]]:
+    """Trying the whole pattern only near a keyword is many times faster than trying it everywhere."""
+    position = 0
+    for keyword in _KEYWORD.finditer(text):
+        label = _LABEL.search(text, max(position, keyword.start() - 20), keyword.end() + 12)
+        if label and label.start() <= keyword.start():
+            position = label.end()
+            yield label
+
+
+def _labelled(text: str, boxes: list[Statement]) -> Iterator[Statement]:
+    labels = list(deque(_labels(text), maxlen=MAX_STATEMENTS))
+    for label, following in zip(labels, [*labels[1:], None], strict=False):
+        value = _VALUE.match(text, label.end(), following.start() if following else len(text))
+        assert value
+        stated = _first_sentence(value[1])
+        end = value.start(1) + len(stated)
+        if label[0] == "<answer>" and text.find("</answer>", end) < 0:
+            stated = ""
+        elif label["hashes"] and (not stated or _HEADING.match(value[1])):
+            # A Markdown heading, unless one word on the last line is all that the response states.
+            if boxes or len(labels) > 1 or " " in value[1].strip() or text[end:].strip():
+                continue
+        elif label["phrase"] and not _asserts(text, label.start(), end, stated, boxes):
+            continue
+        if text.endswith((r"\text{", r"\textbf{"), 0, label.start()) and stated.count("}") > stated.count("{"):
+            stated = _CLOSING_MATH.sub("", stated.rstrip(), count=1)
+        if stated.strip() or not following:
+            yield Statement(label.start(), end, _without_aside(stated.strip()))
+
+
+def _first_sentence(line: str) -> str:
+    """The answer without the remarks that follow it, unless they put it in doubt."""
+    stop = _SENTENCE_END.search(line)
+    return line[: stop.start()] if stop and not _UNSETTLED.search(line, stop.end()) else line
+
+
+def _without_aside(stated: str) -> str:
+    aside = _ASIDE.search(stated)
+    return stated[: aside.start()] if aside and not _QUALIFIER.search(aside[0]) else stated
+
+
+def _asserts(text: str, start: int, end: int, stated: str, boxes: list[Statement]) -> bool:
+    """Whether "the answer is ..." replaces a box, or ends the response but for a remark."""
+    if not _SURE_LEAD.search(text[max(0, start - 40) : start]):
+        return False
+    if boxes:
+        return boxes[0].start < start and bool(stated) and not _WORDY.match(stated)
+    return bool(_REMARK.fullmatch(text, end)) and not _UNSETTLED.search(text, end)
 
 
 def extract_answer(text: str) -> str | None:

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable
 
-from verl_brorl.rewards.math.markers import HEDGE
-from verl_brorl.rewards.math.numerals import exact_value, tolerance
+from verl_brorl.rewards.math.extraction import HEDGE
+from verl_brorl.rewards.math.notation import exact_value, tolerance
 from verl_brorl.rewards.math.units import Quantity, split_unit, units_agree
 
 _CHOICE = re.compile(r"(?:(?i:option|choice) )?(?:\( ?([A-Ja-j]) ?\)|\[([A-J])\]|([A-Ja-dfghj])\)?)")

@@ -1,8 +1,14 @@
-"""Rewrites the many ways to type an answer into one. A rule drops nothing but fonts, spacing and delimiters."""
+"""An answer as text: the many ways to type it made one, its exact value, and its lists, relations and brackets.
+
+A rule of notation drops nothing but fonts, spacing and delimiters.
+"""
 
 import re
 import unicodedata
 from collections.abc import Callable
+from decimal import Decimal
+from fractions import Fraction
+from typing import NamedTuple
 
 Rule = tuple[re.Pattern[str], str | Callable[[re.Match[str]], str]]
 
@@ -21,6 +27,22 @@ _BRACED = r"\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}"
 _ARGUMENT = rf"(?:{_BRACED}|(\\[a-z]+|\w))"
 _VECTOR = r"\\(?:vec|overrightarrow|hat|mathbf|boldsymbol|bm) ?\{?[A-Za-z]+\}?"
 _FUNCTIONS = "sqrt|pi|arcsin|arccos|arctan|sinh|cosh|tanh|sin|cos|tan|cot|csc|log|ln|exp"
+# Longer answers are repetition loops. The bound also keeps every pattern that reads an answer cheap.
+MAX_ANSWER_CHARS = 2000
+
+DECIMAL = r"\d+(?:\.\d+)?(?:[eE][+-]?\d{1,3}(?![\d.]))?"
+_SIGNED = rf"[+-]? ?{DECIMAL}"
+THOUSANDS = r"(?<![\d,.(\[^_])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d|[^(\[]*[)\]])"
+_PRODUCT = re.compile(rf"({_SIGNED})(?: ?\\cdot ?(?:10\^\{{([+-]?\d{{1,3}})\}}|(\d+)))?", re.A)
+_QUOTIENT = re.compile(rf"([+-]?) ?(?:\\frac\{{({_SIGNED})\}}\{{({_SIGNED})\}}|({DECIMAL}) ?/ ?({DECIMAL}))", re.A)
+_MIN_DIGITS = 6
+
+APPROX = r"\approx"
+MIRRORED = {"<": ">", ">": "<", r"\le": r"\ge", r"\ge": r"\le"}
+RELATION = r"[=<>]|\\(?:le|ge|ne|approx)(?![a-zA-Z])"
+CONNECTIVE = r"[,;]? (?:and|or) |[,;]|\\cup(?![a-zA-Z])"
+_NESTING = r"(?P<open>[(\[{]|\\begin)|(?P<close>[)\]}]|\\end)"
+_ENCLOSED = re.compile(r"([(\[]|\\?\{)(.*?)([)\]]|\\?\})")
 
 
 def rules(*pairs: tuple[str, str | Callable[[re.Match[str]], str]]) -> list[Rule]:
@@ -121,3 +143,80 @@ def normalise(text: str) -> str:
     if not text.isascii():
         text = unicodedata.normalize("NFKC", rewrite(text, _SMALL_DIGITS).translate(_SYMBOLS))
     return rewrite(rewrite(text, _DECORATION), _SPELLING)
+
+
+# Exact values of integers, decimals and simple fractions: most answers, and no work for sympy.
+
+
+def without_thousands(text: str) -> str:
+    return re.sub(THOUSANDS, lambda m: m[0].replace(",", ""), text) if "," in text else text
+
+
+def exact_value(text: str) -> Fraction | None:
+    text = without_thousands(text)
+    if match := _PRODUCT.fullmatch(text):
+        return _fraction(match[1]) * Fraction(10) ** int(match[2] or 0) * int(match[3] or 1)
+    if (match := _QUOTIENT.fullmatch(text)) and (divisor := _fraction(match[3] or match[5])):
+        return (-1 if match[1] == "-" else 1) * _fraction(match[2] or match[4]) / divisor
+    return None
+
+
+def _fraction(text: str) -> Fraction:
+    return Fraction(text.replace(" ", ""))
+
+
+def tolerance(gold: str, answer: str) -> Fraction:
+    """How far apart two values may lie, exclusive, because one is a rounded decimal. Mostly 0."""
+    both_decimals = re.fullmatch(r"[-\d.]+", gold + answer)
+    if both_decimals and len(gold) == len(answer):
+        return Fraction(0)
+    # Against another decimal the gold is exact, unless it has the length of a printed float.
+    gold_is_exact = re.fullmatch(r"-?[\d.]+", answer) and len(gold) < 16
+    return max(_last_place(answer), Fraction(0) if gold_is_exact else _last_place(gold))
+
+
+def _last_place(text: str) -> Fraction:
+    """One unit of the last place of a decimal with six places and six significant digits; 0 for anything else.
+
+    math-verify asks for the places alone, which makes all tiny numbers equal.
+    """
+    text = text.rstrip("0")
+    if not re.fullmatch(rf"-?\d+\.\d{{{_MIN_DIGITS},}}", text) or len(Decimal(text).as_tuple().digits) < _MIN_DIGITS:
+        return Fraction(0)
+    # A float is noise from its 16th digit on.
+    return max(Fraction(1, 10 ** len(text.partition(".")[2])), abs(Fraction(text)) / 10**15)
+
+
+# Cuts a normalised answer into lists, relations and brackets. The parser would merge or drop some of their parts.
+
+
+class Parts(NamedTuple):
+    parts: list[str]
+    joins: list[str]  # what stood between them
+
+
+def split(text: str, separator: str, thousands: bool = False) -> Parts:
+    """Cuts at each separator that no bracket encloses. With `thousands`, 1,234 stays whole."""
+    parts, joins, depth, start = [], [], 0, 0
+    for token in re.finditer(f"{_NESTING}|(?P<join>{separator})" + f"|{THOUSANDS}" * thousands, text):
+        depth += bool(token["open"]) - bool(token["close"])
+        if token["join"] and depth == 0:
+            parts.append(text[start : token.start()].strip())
+            joins.append(token[0].strip(",; ") or token[0])
+            start = token.end()
+    return Parts([*parts, text[start:].strip()], joins)
+
+
+def enclosed(text: str) -> tuple[str, str]:
+    """The brackets around the whole text and what they hold: `(]` and `1, 2` for (1, 2]. Empty if there are none."""
+    if not (match := _ENCLOSED.fullmatch(text)):
+        return "", ""
+    depth = 0
+    for char in match[2]:
+        if (depth := depth + (char in "([{") - (char in ")]}")) < 0:
+            return "", ""
+    return match[1][-1] + match[3][-1], match[2].strip()
+
+
+def is_single_value(text: str) -> bool:
+    return not re.search(rf"{RELATION}|{CONNECTIVE}|\\(?:pm|mp|mathbb)|^\\?\{{", re.sub(THOUSANDS, "", text))

@@ -13,11 +13,13 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from enum import StrEnum
 from multiprocessing.connection import Connection
+from typing import NamedTuple
 
 import psutil
 
-from verl_brorl.rewards.math.verdicts import Limits, Verdict
+from verl_brorl.rewards.spec import RewardOptions
 
 QUICK_LANES = 2
 MAX_VERIFIERS = 16
@@ -25,6 +27,27 @@ _SLOW_AFTER_S = 1.0  # any sooner, and ordinary algebra would keep starting veri
 _SLOW_NICENESS = 5  # leaves most of the CPU to the quick requests
 _START_TIMEOUT_S = 100
 _MAX_EXTENSIONS = 5
+
+
+class Verdict(StrEnum):
+    RIGHT = "right"
+    WRONG = "wrong"
+    OVER_LIMIT = "over_limit"
+    ERROR = "error"
+
+    @classmethod
+    def of(cls, right: bool) -> "Verdict":
+        return cls.RIGHT if right else cls.WRONG
+
+
+class Limits(NamedTuple):
+    timeout_s: float = RewardOptions().timeout_s
+    memory_mb: int = RewardOptions().memory_mb
+
+
+def best(verdicts: list[Verdict]) -> Verdict:
+    """One match is enough. Without one, a check that failed matters more than a check that said no."""
+    return next((v for v in (Verdict.RIGHT, Verdict.OVER_LIMIT, Verdict.ERROR) if v in verdicts), Verdict.WRONG)
 
 
 class Verifier:
@@ -67,14 +90,14 @@ class VerifierPool:
 
     def __init__(self) -> None:
         self._lanes = threading.Semaphore(QUICK_LANES)
-        self._places = threading.Semaphore(MAX_VERIFIERS)
+        self._slots = threading.Semaphore(MAX_VERIFIERS)
         self._idle: queue.LifoQueue[Verifier] = queue.LifoQueue(QUICK_LANES)
         self._starting = threading.Lock()
         self._server: subprocess.Popen[bytes] | None = None
         self._control: socket.socket | None = None
 
     def ask(self, task: str, texts: tuple[str, ...], limits: Limits) -> Verdict:
-        with self._places, contextlib.ExitStack() as lane:
+        with self._slots, contextlib.ExitStack() as lane:
             lane.enter_context(self._lanes)
             verdict = self._try(self._take(), task, texts, limits, lane.close)
             # A verifier can die for reasons of its own. Only a second death is put down to the answer.

@@ -1,13 +1,29 @@
-"""A response earns 1 if its final answer equals the gold, or one of a list of golds."""
+"""A response earns 1 if its final answer equals the gold, or one of a list of golds.
 
+A pair is decided by its text where that is certain, and in a verifier process otherwise.
+"""
+
+import itertools
+import os
 import re
+import threading
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
-from verl_brorl.rewards.math.extraction import extract_answer
-from verl_brorl.rewards.math.judging import judge
-from verl_brorl.rewards.math.usable_golds import UnusableGold, gold_problem, usable_golds
-from verl_brorl.rewards.math.verdicts import Limits, Verdict, best
-from verl_brorl.rewards.spec import RewardOptions, RewardSpec, result
+from cachetools import LRUCache, cached
+
+from verl_brorl.rewards.math.extraction import DOUBT, extract_answer
+from verl_brorl.rewards.math.literals import compare_values, is_literal, same_text, without_labels
+from verl_brorl.rewards.math.notation import MAX_ANSWER_CHARS, exact_value, is_single_value, normalise
+from verl_brorl.rewards.math.pool import Limits, Verdict, VerifierPool, best
+from verl_brorl.rewards.spec import RewardOptions, RewardSpec, read_golds, result
+
+CACHE_SIZE = 16_384
+_SENTENCE = re.compile(r"(?:The|There|It|Its|Her|His|Their|So|Thus|Therefore)\b.*? (?:is|are|equals):? (.+)")
+
+_INTEGER = re.compile(r"-?[0-9]{1,100}")
+_PLACEHOLDER = re.compile(r"(?:\\text\w*)?[\W_]*(?:proof|prove|n/a|nan|null|not ?found|todo|tbd|see \w+)[\W_]*", re.I)
 
 ASK_FOR_BOX = "Please reason step by step, and put your final answer within \\boxed{}."
 ASK_FOR_HASHES = 'Please reason step by step, and put your final answer on the last line, after "####".'
@@ -22,6 +38,94 @@ _ALREADY_ASKS = re.compile(
     """,
     re.X,
 )
+
+
+def remembering(ask: Callable[..., Verdict], size: int = CACHE_SIZE) -> Callable[..., Verdict]:
+    """Because of the condition, callers of a pair that is being verified wait for that result."""
+    return cached(LRUCache(size), condition=threading.Condition())(ask)
+
+
+def _new_pool() -> None:
+    global _ask
+    _ask = remembering(VerifierPool().ask)
+
+
+_ask = remembering(VerifierPool().ask)
+os.register_at_fork(after_in_child=_new_pool)  # a forked data loader must not talk to its parent's verifiers
+
+
+def judge(gold: str, answer: str, limits: Limits) -> Verdict:
+    if gold == answer:
+        return Verdict.RIGHT
+    if len(answer) > MAX_ANSWER_CHARS:
+        return Verdict.OVER_LIMIT
+    if exact_value(gold) is None or exact_value(answer) is None:
+        gold, answer = normalise(gold), normalise(answer)
+    if same_text(gold, answer):
+        return Verdict.of(bool(answer))
+    sentence = _SENTENCE.fullmatch(answer)  # of "The area is 5", the value
+    if sentence and not DOUBT.search(answer) and len(re.findall(" (?:is|are|equals):? ", answer)) == 1:
+        answer = sentence[1]
+    gold, answer = without_labels(gold, answer)
+    if is_single_value(gold) and is_single_value(value := re.sub("^[a-z] ?= ?", "", answer)):
+        equal = compare_values(gold, value, algebra=lambda *_: None)
+        if equal is not None:
+            return Verdict.of(equal)
+    return _ask("compare", (gold, answer), limits)
+
+
+def can_parse(gold: str) -> bool:
+    # Numbers hardly affect the grammar, so a data set's golds come down to a few shapes, which the cache holds.
+    numbers = itertools.count(2)
+    shape = re.sub(r"\d+", lambda _: str(next(numbers)), gold)
+    return any(_ask("parse", (text,), Limits()) is Verdict.RIGHT for text in (shape, gold))
+
+
+class UnusableGold(Exception):
+    """No response can earn a reward. The message is a short reason."""
+
+
+def usable_golds(ground_truth: Any) -> list[str]:
+    """At least one, each as a bare answer."""
+    golds, problem = [], UnusableGold("missing" if ground_truth is None else "empty")
+    if isinstance(ground_truth, dict | bytes):
+        raise UnusableGold(f"a {type(ground_truth).__name__}, not text or a number")
+    for text in read_golds(ground_truth):
+        try:
+            golds.append(_bare_answer(text))
+        except UnusableGold as error:
+            problem = error
+    if not golds:
+        raise problem
+    return golds
+
+
+def gold_problem(ground_truth: Any, parse: bool = True) -> str | None:
+    """None if the gold can earn a reward, and otherwise a short reason. Without `parse` it is quick, and sees less."""
+    try:
+        golds = usable_golds(ground_truth)
+    except UnusableGold as error:
+        return str(error)
+    return None if not parse or any(_INTEGER.fullmatch(g) or _is_understood(g) for g in golds) else "cannot be parsed"
+
+
+def _bare_answer(text: str) -> str:
+    if _INTEGER.fullmatch(text):
+        return text
+    if "\\boxed" in text or "####" in text:
+        text = extract_answer(text) or ""
+    if len(text) > MAX_ANSWER_CHARS:
+        raise UnusableGold(f"longer than {MAX_ANSWER_CHARS} characters")
+    if not text.strip("$ "):
+        raise UnusableGold("empty")
+    if _PLACEHOLDER.fullmatch(text) or not text.strip("?-._ "):
+        raise UnusableGold("a placeholder")
+    return text
+
+
+@lru_cache(maxsize=16_384)
+def _is_understood(gold: str) -> bool:
+    return exact_value(gold) is not None or is_literal(text := normalise(gold)) or can_parse(text)
 
 
 def _score(response: str, ground_truth: Any, extra_info: Any, options: RewardOptions) -> dict[str, float]:

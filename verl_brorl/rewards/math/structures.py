@@ -1,18 +1,26 @@
 """Whole answers. Every part, relation and connective that either side states must find its match in the other."""
 
 import re
+from itertools import combinations
+from typing import Any
 
+import sympy
+
+from verl_brorl.rewards.math.extraction import DOUBT
 from verl_brorl.rewards.math.literals import compare_values, is_literal, is_words, same_text, without_labels
-from verl_brorl.rewards.math.markers import DOUBT
-from verl_brorl.rewards.math.ranges import same_range
-from verl_brorl.rewards.math.symbolic import factor_between, parse, rounds_to, same_expression
-from verl_brorl.rewards.math.syntax import APPROX, CONNECTIVE, MIRRORED, RELATION, Parts, enclosed, split
+from verl_brorl.rewards.math.notation import APPROX, CONNECTIVE, MIRRORED, RELATION, Parts, enclosed, split
+from verl_brorl.rewards.math.symbolic import equal, factor_between, parse, rounds_to, same_expression
 from verl_brorl.rewards.math.units import split_unit
 
 _INEQUALITY = r"[<>]|\\(?:le|ge|ne)(?![a-zA-Z])"
 _INDEX_OR_ARGUMENT = re.compile(r"_\{(?:[^{}]|\{[^{}]*\})*\}|_\w|(?<=[A-Za-z'])\([^()]*\)|\|(?=\\|[A-Z]{2}|$)")
 _NAME = re.compile(r"(?=.*[^\W\d])(?!-)(?:[^\W\d]|[ ,(){}/:+'-]|\\(?!pi|sqrt|infty|pm)[A-Za-z]++)++")
 _OUTCOME = re.compile(r"(?i:yes|no|true|false)|[G-Z]")
+
+_VARIABLE = re.compile(r"(?:[A-Za-z]|\\(?!pi|infty)[a-z]+)(?:_\{?\w\}?)?")
+_BUILDER = re.compile(r"[a-z](?: ?\\in ?\\mathbb\{R\})? ?(?:\||\\mid|:)(.+)")
+_OPERATORS = {"<": "<", ">": ">", r"\le": "<=", r"\ge": ">=", r"\ne": "!=", "=": "=="}
+_REALS = sympy.Interval(-sympy.oo, sympy.oo)
 
 
 def equivalent(gold: str, answer: str) -> bool:
@@ -167,3 +175,86 @@ def _same_item(gold: str, answer: str) -> bool:
         return bool(compare_values(gold, answer, same_expression))
     alike = gold_brackets == brackets or (len(golds) > 2 and {gold_brackets, brackets} == {"()", "[]"})
     return alike and len(golds) == len(answers) and all(map(equivalent, golds, answers))
+
+
+# Sets of real numbers, however they are written: `x < 1 or x = 3`, `(-\infty, 1) \cup \{3\}` or a set-builder.
+
+
+class NoRange(Exception):
+    pass
+
+
+def same_range(gold: str, answer: str) -> bool:
+    variables: set[str] = set()
+    try:
+        golds, answers = (_pieces(_read(text, variables)) for text in (gold, answer))
+    except NoRange:
+        return False
+    alike = len(golds) == len(answers) and len(variables) < 2
+    return alike and all(map(_same_piece, golds, answers))
+
+
+def _same_piece(first: Any, second: Any) -> bool:
+    return (
+        equal(first.inf, second.inf) and equal(first.sup, second.sup) and first.args[2:] == second.args[2:]
+    )  # open ends
+
+
+def _pieces(numbers: Any) -> list[Any]:
+    pieces: list[Any] = []
+    for part in sympy.Union.make_args(numbers):
+        pieces += map(sympy.FiniteSet, part) if part.is_FiniteSet else [part]
+    return sorted(pieces, key=lambda piece: piece.inf)
+
+
+def _read(text: str, variables: set[str]) -> Any:
+    """Adds the variables that it meets to `variables`."""
+    for join in (",? or ", r"\\cup", ",? and |,"):
+        if (cut := split(text, join)).joins:
+            sets = [_read(part, variables) for part in cut.parts]
+            # A comma means "or" between sets that share no number, and otherwise "and".
+            apart = set(cut.joins) == {","} and all(a.is_disjoint(b) for a, b in combinations(sets, 2))
+            whole = sympy.Union(*sets) if apart or "and" not in join else sympy.Intersection(*sets)
+            if whole in (sympy.EmptySet, _REALS):  # it would equal every other such slip
+                raise NoRange
+            return whole
+    if len((chain := split(text, RELATION)).parts) > 1:
+        return _solutions(*chain, variables)
+    if text.startswith(r"\mathbb{R}"):
+        excluded = re.sub(r"^\\mathbb\{R\} ?(?:\\setminus|\\backslash|-) ?", "", text)
+        return _REALS if text == r"\mathbb{R}" else _REALS - _read(excluded if excluded != text else "", variables)
+    brackets, inside = enclosed(text)
+    if brackets == "{}" and (builder := _BUILDER.fullmatch(inside)):
+        own = {inside[0]}
+        numbers = _read(builder[1].strip(), own)
+        if len(own) == 1:
+            return numbers
+    ends = [_number(part) for part in split(inside, ",").parts]
+    if brackets == "{}":
+        return sympy.FiniteSet(*ends)
+    if len(ends) != 2 or not ends[0] < ends[1] or set(brackets) & set("{}"):
+        raise NoRange
+    return sympy.Interval(*ends, brackets[0] == "(", brackets[1] == ")")
+
+
+def _solutions(sides: list[str], signs: list[str], variables: set[str]) -> Any:
+    at = next((i for i, side in enumerate(sides) if _VARIABLE.fullmatch(side)), None)
+    if at is None or APPROX in signs or at > 1 or len(sides) > at + 2:
+        raise NoRange
+    variables.add(sides[at])
+    if signs == ["="] and re.search(r",|\\\{|\\mathbb", sides[1]):
+        return _read(sides[1], variables)
+    x, numbers = sympy.Symbol("x", real=True), _REALS
+    for i, sign in enumerate(signs):
+        bound, sign = (sides[i], MIRRORED.get(sign, sign)) if i < at else (sides[i + 1], sign)
+        numbers &= sympy.Rel(x, _number(bound), _OPERATORS[sign]).as_set()
+    if numbers is sympy.EmptySet:
+        raise NoRange
+    return numbers
+
+
+def _number(text: str) -> Any:
+    value = parse(text) if text else None
+    if value is None or value.is_Matrix or value.free_symbols or not (value := value.doit()).is_extended_real:
+        raise NoRange
+    return value

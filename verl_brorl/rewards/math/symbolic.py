@@ -16,8 +16,7 @@ from math_verify import verify
 from sympy.core.evalf import PrecisionExhausted
 
 from verl_brorl.rewards.math.literals import is_opaque
-from verl_brorl.rewards.math.notation import rewrite, rules
-from verl_brorl.rewards.math.numerals import DECIMAL, tolerance, without_thousands
+from verl_brorl.rewards.math.notation import DECIMAL, rewrite, rules, tolerance, without_thousands
 from verl_brorl.rewards.math.units import split_unit
 
 _CONVERSION = ConversionConfig(lowercase_symbols=False)

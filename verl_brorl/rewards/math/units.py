@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from verl_brorl.rewards.math.numerals import exact_value
+from verl_brorl.rewards.math.notation import exact_value
 
 _SCALES = {"dozen": 12, "hundred": 10**2, "thousand": 10**3, "lakh": 10**5, "million": 10**6, "crore": 10**7}
 _SCALES |= {"billion": 10**9, "trillion": 10**12, "bn": 10**9, "万": 10**4, "亿": 10**8}

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 import psutil
 
 from verl_brorl.rewards.math import structures
-from verl_brorl.rewards.math.verdicts import Verdict
+from verl_brorl.rewards.math.pool import Verdict
 
 _MB = 2**20
 # The parser builds its tables as it reads, and sympy imports as it goes. Done once here, every verifier inherits both.

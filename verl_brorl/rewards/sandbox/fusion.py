@@ -18,7 +18,7 @@ def run_code_url(url: str) -> str:
 
 
 @cache
-def places(url: str, count: int) -> threading.Semaphore:
+def slots(url: str, count: int) -> threading.Semaphore:
     """Bounds the requests that this process has open to one service."""
     return threading.Semaphore(count)
 
@@ -26,7 +26,7 @@ def places(url: str, count: int) -> threading.Semaphore:
 def run(url: str, max_concurrent: int, toolkit: Toolkit, job: str, patience_s: float) -> dict[str, Any]:
     request = {"code": script(toolkit, once=True), "language": "python", "stdin": job, "run_timeout": patience_s}
     try:
-        with places(url, max_concurrent), requests.Session() as session:
+        with slots(url, max_concurrent), requests.Session() as session:
             session.mount(run_code_url(url), HTTPAdapter(max_retries=_RETRY))
             response = session.post(run_code_url(url), json=request, timeout=(10, patience_s + 30))
         response.raise_for_status()

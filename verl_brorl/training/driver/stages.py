@@ -22,7 +22,7 @@ from verl_brorl.rows import TRAIN, TrainRow
 from verl_brorl.training import store
 from verl_brorl.training.driver.step_log import Tally, data_metrics
 from verl_brorl.training.driver.update import Update
-from verl_brorl.training.ranks import correction, loss
+from verl_brorl.training.ranks import loss, passes
 from verl_brorl.training.ranks.inputs import UpdateWork
 from verl_brorl.training.ranks.passes import OldPass, Pass, PassStats, ReferencePass
 
@@ -161,7 +161,7 @@ class MetadataStages:
     def old_log_probs(self, update: Update, metrics: Metrics) -> Update:
         if not self._passes.skips_old_pass:
             node = self._passes.correction
-            options = {name: node.get(name) for name in correction.CHUNK_OPTIONS} if node else None
+            options = {name: node.get(name) for name in passes.CHUNK_OPTIONS} if node else None
             update.stats.add(self._passes.old(update.trained, update.sampled, metrics, options))
         return update
 
@@ -173,7 +173,7 @@ class MetadataStages:
     def advantages(self, update: Update, metrics: Metrics) -> Update:
         if self._kl_controller:
             metrics |= update.penalise_kl(self._kl_controller)
-        metrics |= correction.pooled_metrics(update.stats.corrections, self._passes.correction)
+        metrics |= passes.pooled_metrics(update.stats.corrections, self._passes.correction)
         update.assign_advantages()
         return update
 
@@ -189,7 +189,7 @@ class MetadataStages:
             old_field=self._passes.old_field,
             has_experts=bool(self._settings.expert.key),
             weighs_rows=self._settings.weighs_rows,
-            weight_divisor=metrics.get(correction.NORM_FACTOR, 1.0),
+            weight_divisor=metrics.get(passes.NORM_FACTOR, 1.0),
         )
         self._passes.tally.add("update", work.rows, self._config.actor_rollout_ref.actor.ppo_epochs)
         self._verls.update_actor(work, metrics)

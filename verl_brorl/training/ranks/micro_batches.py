@@ -1,11 +1,14 @@
-"""verl's FSDP and Megatron engines, with `packing` in place of verl's search for dynamic micro-batches.
+"""verl's FSDP and Megatron engines, with our packing in place of verl's search for dynamic micro-batches.
 
 An engine makes its micro-batches itself. So it gets an outline that has one row for each of ours, and takes those one
 by one. Each is exchanged for the real micro-batch just before the model runs.
 """
 
+import heapq
 import logging
+import math
 import os
+from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
@@ -22,13 +25,108 @@ from verl.utils.seqlen_balancing import restore_dynamic_batch
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine_workers import TrainingWorker
 
-from verl_brorl.training.ranks import packing
 from verl_brorl.training.store import unpack
 
 logger = logging.getLogger(__name__)
 
+Parts = list[list[int]]  # each micro-batch's rows, by their indices
+
+_PARTNERS = 16  # an overfull micro-batch may swap rows with this many of the emptiest
+
 LOSS_IS_ROW_ADDITIVE = "brorl_loss_is_row_additive"  # an option of a batch; without it, training keeps verl's packing
 _INDEX = "brorl_index"
+
+
+# Cuts a rank's rows into few micro-batches under a limit on tokens, in time nearly linear in the rows. verl tries one
+# count after another, each at a cost of rows times count.
+
+
+def fewest_parts(lengths: Sequence[int], limit: int) -> Parts:
+    """Best fit suits mixed lengths, and even loads suit similar ones. No row may be longer than the limit."""
+    best = _best_fit(lengths, limit)
+    too_few = math.ceil(sum(lengths) / limit) - 1
+    count = len(best) - 1  # best fit is seldom beaten, and one failure shows that
+    while count > too_few:
+        if parts := _even_loads(lengths, limit, count):
+            best = parts
+        else:
+            too_few = count
+        count = (too_few + len(best)) // 2
+    return best
+
+
+def spread(lengths: Sequence[int], limit: int, fewest: Parts, count: int) -> Parts:
+    """Exactly `count` micro-batches, since all ranks need as many. The heaviest are in the middle, as in verl."""
+    parts = _even_loads(lengths, limit, count) or _split(fewest, count)
+    # In this order the ranks, which wait for each other, have similar work at each time. Attention is quadratic.
+    parts.sort(key=lambda part: sum(lengths[row] * (24576 + lengths[row]) for row in part), reverse=True)
+    return [sorted(part) for part in parts[::2][::-1] + parts[1::2]]
+
+
+def _longest_first(lengths: Sequence[int]) -> list[int]:
+    return sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+
+
+def _best_fit(lengths: Sequence[int], limit: int) -> Parts:
+    parts: Parts = []
+    rooms: list[tuple[int, int]] = []  # sorted: the tokens that a part has left, and its number
+    for row in _longest_first(lengths):
+        if (index := bisect_left(rooms, (lengths[row], 0))) < len(rooms):
+            room, number = rooms.pop(index)
+        else:
+            room, number = limit, len(parts)
+            parts.append([])
+        parts[number].append(row)
+        insort(rooms, (room - lengths[row], number))
+    return parts
+
+
+def _even_loads(lengths: Sequence[int], limit: int, count: int) -> Parts | None:
+    """Each row joins the emptiest part. Swaps then relieve the overfull ones, or else there is no result."""
+    parts: Parts = [[] for _ in range(count)]
+    loads = [(0, number) for number in range(count)]
+    for row in _longest_first(lengths):
+        load, number = loads[0]
+        parts[number].append(row)
+        heapq.heapreplace(loads, (load + lengths[row], number))
+    loads.sort()
+    while loads[-1][0] > limit:
+        load, full = loads.pop()
+        if not (swap := _best_swap(lengths, parts, full, load, loads[:_PARTNERS])):
+            return None
+        index, given, taken = swap
+        (other_load, other), moved = loads.pop(index), lengths[given] - lengths[taken]
+        parts[full][parts[full].index(given)], parts[other][parts[other].index(taken)] = taken, given
+        insort(loads, (load - moved, full))
+        insort(loads, (other_load + moved, other))
+    return parts
+
+
+def _best_swap(
+    lengths: Sequence[int], parts: Parts, full: int, load: int, partners: list[tuple[int, int]]
+) -> tuple[int, int, int] | None:
+    """The partner's index and the two rows whose swap most lowers the heavier of the two parts, if any lowers it."""
+    best, lowest = None, load
+    for index, (other_load, other) in enumerate(partners):
+        theirs = sorted(parts[other], key=lengths.__getitem__)
+        for given in parts[full]:
+            ideal = bisect_left(theirs, lengths[given] - (load - other_load) / 2, key=lengths.__getitem__)
+            for taken in theirs[max(0, ideal - 1) : ideal + 1]:
+                moved = lengths[given] - lengths[taken]
+                if (heavier := max(load - moved, other_load + moved)) < lowest:
+                    best, lowest = (index, given, taken), heavier
+    return best
+
+
+def _split(fewest: Parts, count: int) -> Parts:
+    """Halves the parts with the most rows."""
+    heap = [(-len(part), part) for part in fewest]
+    heapq.heapify(heap)
+    while len(heap) < count:
+        _, part = heapq.heappop(heap)
+        for half in part[::2], part[1::2]:
+            heapq.heappush(heap, (-len(half), half))
+    return [part for _, part in heap]
 
 
 def options_of(data: TensorDict) -> dict[str, Any]:
@@ -83,7 +181,7 @@ class _Packing:
     """Goes before one of verl's engines."""
 
     _model_type: str
-    _packed: tuple[Slicer, packing.Parts] | None = None
+    _packed: tuple[Slicer, Parts] | None = None
 
     def __init__(self, *, model_config: Any, **configs: Any) -> None:
         model_config.model_type = self._model_type  # verl has put there the name under which this class is registered
@@ -106,18 +204,18 @@ class _Packing:
             output["model_output"][name] = restore_dynamic_batch(column, parts)
         return output
 
-    def _pack(self, data: TensorDict, forward_only: bool) -> packing.Parts | None:
+    def _pack(self, data: TensorDict, forward_only: bool) -> Parts | None:
         may_pack = tu.get(data, "use_dynamic_bsz") and (forward_only or tu.get(data, LOSS_IS_ROW_ADDITIVE))
         if not (may_pack and (layout := self._layout(forward_only))):
             return None
         sharing, multiple = layout
         lengths, limit = data["input_ids"].offsets().diff().tolist(), data["max_token_len_per_gpu"] * sharing
-        fewest = packing.fewest_parts(lengths, limit) if max(lengths) <= limit else []
+        fewest = fewest_parts(lengths, limit) if max(lengths) <= limit else []
         # A count above the rows cannot be met. All ranks then go on to verl's search, which says why.
         needed = torch.tensor(len(fewest) or len(lengths) + 1, device=get_device_name())
         dist.all_reduce(needed, dist.ReduceOp.MAX, self.get_data_parallel_group())  # type: ignore[attr-defined]
         count = int(needed) + -int(needed) % multiple
-        return packing.spread(lengths, limit, fewest, count) if count <= len(lengths) else None
+        return spread(lengths, limit, fewest, count) if count <= len(lengths) else None
 
     def _real(self, micro_batch: TensorDict) -> TensorDict:
         if self._packed is None:
@@ -126,7 +224,7 @@ class _Packing:
         return rows.take(parts[int(micro_batch[_INDEX])], options_of(micro_batch))
 
 
-def _outline(data: TensorDict, parts: packing.Parts) -> TensorDict:
+def _outline(data: TensorDict, parts: Parts) -> TensorDict:
     """The engines read no more of a batch than the sums of these two masks, for the loss's denominators."""
     of_row = {
         "loss_mask": torch.stack([mask.sum() for mask in unpack(data["loss_mask"])]),

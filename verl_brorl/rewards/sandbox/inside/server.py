@@ -13,9 +13,8 @@ from contextlib import redirect_stderr, suppress
 from importlib import import_module
 
 from verl_brorl.rewards.sandbox.inside.confinement import compile_filter, confine, die_with_parent, hide_memory
-from verl_brorl.rewards.sandbox.inside.judge import judge
+from verl_brorl.rewards.sandbox.inside.judge import LIMITS_IN_ALL, MB, Program, judge
 from verl_brorl.rewards.sandbox.inside.link import Failed
-from verl_brorl.rewards.sandbox.inside.programs import LIMITS_IN_ALL, MB, Program
 from verl_brorl.rewards.sandbox.inside.runner import run
 
 _NO_MORE_JOBS = 2

@@ -1,0 +1,171 @@
+"""Finds what would waste a training run. An error means that it would crash or learn nothing; the rest are warnings."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from verl_brorl.check.scan import CheckReport, Example, Scan, counted, domain_of, scan
+from verl_brorl.check.tokens import TokenCheck
+from verl_brorl.prepare.layout import VERL_GOLD
+from verl_brorl.prepare.refine import LOG_PROBS_COLUMN
+from verl_brorl.prepare.selection import leak_groups
+from verl_brorl.rewards.scoring import TIMEOUT_S, TimedReward
+from verl_brorl.rewards.spec import is_right
+from verl_brorl.text.chat_tokens import ModelOptions
+from verl_brorl.text.terminal import Tally
+from verl_brorl.text.turns import is_sound, text_of
+
+
+@dataclass(frozen=True)
+class CheckOptions:
+    validation: tuple[str, ...] = ()
+    prompt_key: str = "prompt"
+    expert_key: str = "target"
+    log_probs_key: str | None = None  # None: the column that `prepare` writes, if the file has it
+    verify: bool = True
+    reward_kwargs: dict[str, Any] = field(default_factory=dict)
+    reward_timeout: float = TIMEOUT_S
+    sample_size: int = 2500  # 0: every row
+    model: ModelOptions | None = None
+    max_model_len: int | None = None
+
+
+def check(path: str, options: CheckOptions) -> CheckReport:
+    report = CheckReport()
+    keys = options.prompt_key, options.expert_key
+    log_probs_key = options.log_probs_key or LOG_PROBS_COLUMN
+    file = scan(path, *keys, options.sample_size, options.reward_kwargs if options.verify else None, log_probs_key)
+    report.errors += _format_errors(file, options.prompt_key)
+    if not file.problems or VERL_GOLD not in file.columns:
+        return report
+    report.notes.append(f"{file.rows:,} rows, {file.rows_with_expert:,} with an expert trace")
+    if len(file.sample) < file.sampled_from:
+        report.notes.append(
+            f"golds were parsed and traces tried on a random {len(file.sample):,} rows; --sample 0 takes them all"
+        )
+    report.errors += counted(file.unscorable, file.rows)
+    _check_golds(file, options, report)
+    report.warnings += _duplicates(file)
+    for other in options.validation:
+        _check_validation(file, other, options, report)
+    _check_experts(file, options, report)
+    _check_log_probs(file, options, report)
+    return report
+
+
+def _format_errors(file: Scan, prompt_key: str) -> list[str]:
+    if not file.rows:
+        return ["the file has no rows"]
+    if missing := [name for name in (prompt_key, "data_source", VERL_GOLD) if name not in file.columns]:
+        return [
+            f"no column {', '.join(missing)}; the file has {', '.join(list(file.columns)[:30])}. "
+            "Convert it with `verl-brorl prepare`"
+        ]
+    return counted(file.broken, file.rows)
+
+
+def _check_golds(file: Scan, options: CheckOptions, report: CheckReport) -> None:
+    unparsed = Tally()
+    for example in file.sample:
+        domain = options.verify and domain_of(example, options.reward_kwargs)
+        if domain and (problem := domain.gold_problem(example.gold, True)):
+            unparsed.add(f"the gold {problem}", f"{example.place}: {str(example.gold)[:30]!r}")
+    report.warnings += counted(file.without_gold, file.rows) + counted(unparsed, len(file.sample))
+    guessing = report.errors if file.without_options.total > file.rows / 2 else report.warnings
+    guessing += [
+        f"{line}. Prepare it again, with --choices-column" for line in counted(file.without_options, file.rows)
+    ]
+    unusable = file.without_gold.total + unparsed.total * file.sampled_from / max(len(file.sample), 1)
+    if unusable > len(file.problems) / 2:
+        report.errors.append(
+            "most golds are unusable, so the reward cannot pay for them. "
+            "Check the gold column. If you train with another reward, name it in --reward-kwargs, or pass --no-verify"
+        )
+
+
+def _duplicates(file: Scan) -> list[str]:
+    problems, _, golds = file.problems.columns()
+    distinct = len(np.unique(problems))
+    if distinct == len(problems):
+        return []
+    warnings = [
+        f"{len(problems) - distinct:,} of {file.rows:,} rows are duplicate prompts ({distinct:,} are distinct). "
+        "If that is not on purpose, use `verl-brorl prepare --drop-duplicates`"
+    ]
+    order = np.argsort(problems)
+    problems, golds = problems[order], golds[order]
+    conflicts = problems[1:][(problems[1:] == problems[:-1]) & (golds[1:] != golds[:-1])]
+    if len(conflicts):
+        warnings.append(f"{len(np.unique(conflicts)):,} duplicate prompt(s) have golds that are written differently")
+    return warnings
+
+
+def _check_validation(file: Scan, path: str, options: CheckOptions, report: CheckReport) -> None:
+    validation = scan(path, options.prompt_key, expert_key="", sample_size=1)
+    report.errors += [f"{path}: {error}" for error in _format_errors(validation, options.prompt_key)]
+    groups = leak_groups(*np.hstack([file.problems.columns(), validation.problems.columns()]))
+    distinct = np.unique(groups[len(file.problems) :])
+    if shared := int(np.isin(distinct, groups[: len(file.problems)]).sum()):
+        report.warnings.append(f"overlap: {shared:,} of the {len(distinct):,} prompts of {path} are in this file too")
+    elif len(distinct):
+        report.notes.append(f"no prompt of {path} is in this file")
+
+
+def _check_experts(file: Scan, options: CheckOptions, report: CheckReport) -> None:
+    if not file.rows_with_expert:
+        cause = "holds no trace" if options.expert_key in file.columns else "is missing"
+        report.warnings.append(
+            f"no experts: the column {options.expert_key} {cause}. Only rl_plus, luffy and brorl_plus need them"
+        )
+    file.tool_use.sum_up(report)
+    tokens = options.model and TokenCheck(options.model, report, options.max_model_len)
+    with closing(TimedReward(options.reward_kwargs, options.reward_timeout)) as reward:
+        trial = _Trial(reward, options.verify and not file.unscorable.total)
+        for example in tqdm(file.sample, desc="Trying traces", unit=" rows", delay=1, disable=None):
+            trial.judge(
+                example, tokens.as_scored(example) if tokens else map(text_of, filter(is_sound, example.traces))
+            )
+    if tokens:
+        tokens.sum_up(len(file.sample))
+    report.errors += [f"{reason}. It was not tried on that source again" for _, reason in trial.failed]
+    traces = sum(bool(text) for each in file.sample for text in each.traces)
+    report.warnings += counted(trial.rejected, traces, "traces")
+
+
+class _Trial:
+    """Has the reward judge traces. A user's scorer also meets an empty response, once for each source."""
+
+    def __init__(self, reward: TimedReward, verify: bool) -> None:
+        self._reward, self._verify = reward, verify
+        self._works: dict[str, bool] = {}  # by source
+        self.rejected, self.failed = Tally(), Tally()
+
+    def judge(self, example: Example, traces: Iterable[str]) -> None:
+        if self._verify and example.data_source not in self._works and self._reward.has_scorer(example.data_source):
+            self._is_right(example, "")
+        for trace in traces:
+            if self._verify and self._works.get(example.data_source, True) and self._is_right(example, trace) is False:
+                self.rejected.add("the reward rejects it, so training will skip it", example.place)
+
+    def _is_right(self, example: Example, response: str) -> bool | None:
+        self._works[example.data_source] = False
+        try:
+            result = self._reward.submit(example.data_source, response, example.gold, example.extra_info).result()
+        except (Exception, SystemExit) as error:
+            self.failed.add(self._reward.explain(error), example.place)
+            return None
+        self._works[example.data_source] = True
+        return is_right(result["score"], result["acc"])
+
+
+def _check_log_probs(file: Scan, options: CheckOptions, report: CheckReport) -> None:
+    if options.log_probs_key and options.log_probs_key not in file.columns:
+        report.errors.append(f"--log-probs-key: there is no column {options.log_probs_key}")
+    report.warnings += counted(file.bad_log_probs, file.traces_with_log_probs, "traces with log-probabilities")
+    if file.traces_with_log_probs:
+        unchecked = "" if options.model else ". Add --model to compare their lengths with the traces'"
+        report.notes.append(f"{file.traces_with_log_probs:,} traces have a teacher's log-probabilities{unchecked}")

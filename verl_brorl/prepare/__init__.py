@@ -1,0 +1,1 @@
+"""`verl-brorl prepare`: converts data sets to verl's format."""

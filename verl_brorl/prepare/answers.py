@@ -1,0 +1,209 @@
+"""From what a source gives as its answer, in a cell or as one of several options, to a gold."""
+
+import random
+import re
+from string import ascii_uppercase as LETTERS
+from typing import Any, Literal, get_args
+
+from verl_brorl.errors import UsageError
+from verl_brorl.files.reading import Record
+from verl_brorl.prepare.layout import WRONG_OPTION, column_key
+from verl_brorl.rewards import extract_answer
+from verl_brorl.rewards.routing import spec_of
+from verl_brorl.rewards.spec import RewardSpec, read_golds
+from verl_brorl.text.cells import as_list, decoded, is_blank
+
+# One answer, or a list of alternatives.
+Gold = str | list[str]
+
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|VALUE!|REF!|DIV/0!|NUM!|NULL!)")
+_ANSWER_MARK = re.compile(r"####|\\boxed|\banswer\s*:", re.IGNORECASE)
+_COMMA_NUMBER = re.compile(r"[-+]?(\d+|\d{1,3}([. \xa0\u202f]\d{3})+),\d+([eE][-+]?\d+)?\s?%?")
+_MONTH = "(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
+_SPREADSHEET_DATE = re.compile(rf"\d\d?-{_MONTH}(-\d\d)?|{_MONTH}-\d\d")
+_SPREADSHEET_TEXT = re.compile(r'="([^"]*)"|\'([-+=.\d][^\']*)')
+
+Reading = Literal["from-0", "text", "from-1"]
+
+MAX_OPTIONS = 10  # the reward knows the letters A to J
+_ROWS_THAT_WOULD_SHOW_A_0 = 30
+_KEYS = (("label", ("label", "key", "letter", "id")), ("text", ("text", "content", "value", "option")))
+_LETTER = re.compile(r"\W*(?:\\text\w*\{)?\(?([A-J])\W*")
+_LETTERS = re.compile(r"\(?[A-Ja-j]\)?\.?|[A-J](?:[, ]*[A-J])+")
+
+
+# What spreadsheets and worked solutions do to an answer, undone before it becomes a gold.
+
+
+def typed_answers(cell: Any) -> list[str]:
+    items = [item for item in as_list(cell) if not is_blank(item)]
+    if len(texts := read_golds(items)) < len(items):
+        raise UsageError(
+            f"a gold must be text, a number or a list of them, not {str(cell)[:60]}. "
+            "Name the right column with --gold-column; a dot leads into a nested field"
+        )
+    # ="025" and '025 are how people stop a spreadsheet from changing a number.
+    return [guard[1] or guard[2] or "" if (guard := _SPREADSHEET_TEXT.fullmatch(text)) else text for text in texts]
+
+
+def fault(gold: Any, spec: RewardSpec) -> str | None:
+    """Why no response can earn this gold, as far as is seen without parsing it; or None."""
+    if isinstance(gold, str) and _SPREADSHEET_ERROR.fullmatch(gold):
+        return "a spreadsheet's error code"
+    # Excel turns the fraction 1/2 into 2-Jan or 1-Feb, by country, so it cannot be recovered.
+    if isinstance(gold, str) and _SPREADSHEET_DATE.fullmatch(gold):
+        return "a date, as spreadsheets make of fractions"
+    return spec.gold_problem(gold, False)
+
+
+def marked_answer(text: str) -> str | None:
+    """The final answer of a worked solution, or None if `text` marks none, as a bare gold does not."""
+    return extract_answer(text) if _ANSWER_MARK.search(text) else None
+
+
+def states(cell: Any, gold: str) -> bool:
+    """Whether a cell, as an answer or a worked solution, is this gold."""
+    text = join_parts(read_golds(cell))
+    return spec_of("").accepts(f"\\boxed{{{marked_answer(text) or _without_dollars(text)}}}", gold)
+
+
+def shows_work(solution: str, final: str) -> bool:
+    """Whether the text holds more than its marked answer."""
+    return sum(map(str.isalnum, _ANSWER_MARK.sub("", solution))) > sum(map(str.isalnum, final))
+
+
+def has_comma_number(gold: str) -> bool:
+    return _COMMA_NUMBER.fullmatch(gold) is not None
+
+
+def with_decimal_point(gold: str) -> str:
+    return re.sub(r"[.\s]", "", gold).replace(",", ".") if has_comma_number(gold) else gold
+
+
+def join_parts(parts: list[str]) -> str:
+    """One gold that needs every part. The reward reads a list as alternatives, and would pay for any one part."""
+    return ", ".join(_without_dollars(part) for part in parts)
+
+
+def are_spellings(golds: list[str], spec: RewardSpec) -> bool:
+    """Whether these write one answer in different ways, such as 0.5 and 1/2. A repeat, as in 2, 2, is two parts."""
+    return len(set(golds)) == len(golds) and all(
+        spec.accepts(f"\\boxed{{{_without_dollars(other)}}}", golds[0]) for other in golds[1:]
+    )
+
+
+def _without_dollars(part: str) -> str:
+    inner = part.strip("$")
+    return inner.strip() if part.startswith("$") and part.endswith("$") and "$" not in inner else part
+
+
+# Multiple choice: the options go into the prompt under letters, and the gold becomes a letter.
+
+
+def lacks_options(prompt: str, gold: Any) -> bool:
+    """Whether the gold is a letter that the prompt offers nowhere."""
+    if not (letter := _LETTER.fullmatch(str(gold)[:30])):
+        return False
+    offered = {(upper or lower).upper() for upper, lower in re.findall(r"\b([A-J])\b|\b([a-j]) ?[).]", prompt)}
+    return not {"A", "B", letter[1]} <= offered
+
+
+class Choices:
+    """Reads one source's options. A number as the gold must mean the same in all of its rows."""
+
+    def __init__(self, reading: Reading | None, seed: int) -> None:
+        self._chosen, self._seed = reading, seed
+        self._fits_every_row = set(get_args(Reading))
+        self.readings: dict[Reading, int] = {}
+        self.shuffled = False
+
+    def read(self, cells: Record, golds: list[str], question: str) -> tuple[str, list[str]]:
+        """The lines of options to add to the question, and the right letters: none if the row is unsound."""
+        if all(map(WRONG_OPTION.fullmatch, cells)):
+            options = [*golds[:1], *(str(cell).strip() for cell in cells.values() if not is_blank(cell))]
+            order = random.Random(f"{self._seed} {question}").sample(range(len(options)), len(options))
+            self.shuffled = True
+            return _lines([options[i] for i in order]), [LETTERS[order.index(0)]] if golds else []
+        labels, options = _options(next(iter(cells.values())) if len(cells) == 1 else list(cells.values()))
+        lines = _lines(options)
+        letters = [self._letters(gold, labels, options) for gold in golds]
+        shown = not lacks_options(question, "B") and all(option in question for option in options)
+        return "" if shown else lines, sorted("".join(letters)) if all(letters + options) else []
+
+    def _letters(self, gold: str, labels: list[str], options: list[str]) -> str:
+        if gold in labels and not self._chosen:
+            return LETTERS[labels.index(gold)]
+        if _LETTERS.fullmatch(gold) and not (gold in options and (self._chosen == "text" or len(gold) > 1)):
+            letters = "".join(re.findall("[A-J]", gold.upper()))
+            return letters if max(letters) <= LETTERS[len(options) - 1] else ""
+        number = int(match[1]) if (match := re.fullmatch(r"(\d\d?)(?:\.0)?", gold)) else -1
+        text = options.index(gold) if gold in options else -1
+        places: dict[Reading, int] = {"from-0": number, "text": text, "from-1": number - 1}
+        fits = [name for name, at in places.items() if 0 <= at < len(options) and self._chosen in (None, name)]
+        if not fits:
+            return ""
+        self._fits_every_row &= set(fits)
+        self.readings[fits[0]] = self.readings.get(fits[0], 0) + 1
+        return LETTERS[places[fits[0]]]
+
+    def require_one_reading(self) -> None:
+        from_0 = self.readings.get("from-0", 0)
+        rivals = {"text", "from-1"} if from_0 >= _ROWS_THAT_WOULD_SHOW_A_0 else {"text"}
+        if not self._chosen and (len(self.readings) > 1 or (from_0 and self._fits_every_row & rivals)):
+            raise UsageError(
+                "the golds could count the options from 0, count them from 1, or be an option's text. "
+                "Say which with --choice-gold from-0, from-1 or text"
+            )
+
+
+def _lines(options: list[str]) -> str:
+    if not 2 <= len(options) <= MAX_OPTIONS:
+        raise UsageError(
+            f"a question needs 2 to {MAX_OPTIONS} options, but {len(options)} were found. Write them as a JSON list, "
+            "name their column with --choices-column, or ignore it with --choices-column ''"
+        )
+    return "\n".join(f"{letter}. {option}" for letter, option in zip(LETTERS, options, strict=False))
+
+
+def _options(cell: Any) -> tuple[list[str], list[str]]:
+    """The source's own labels, if it has any, and the texts without them."""
+    cell = decoded(cell, any_json=True)
+    if isinstance(cell, list) and all(isinstance(item, dict) for item in cell):
+        # Parquet gives each object the keys of all others, as nulls.
+        items = [{column_key(name): each for name, each in item.items() if each is not None} for item in cell]
+        if all(len(item) == 1 for item in items) and len({name for item in items for name in item}) > 1:
+            items = [{"label": name, "text": each} for item in items for name, each in item.items()]
+        cell = {part: [next((item[n] for n in names if n in item), None) for item in items] for part, names in _KEYS}
+    labels: list[Any] = []
+    if isinstance(cell, dict):
+        fields = {column_key(name): value for name, value in cell.items() if not is_blank(value)}
+        is_arc = isinstance(fields.get("text"), list)
+        labels, cell = (fields.get("label") or [], fields["text"]) if is_arc else (list(fields), list(fields.values()))
+    if not isinstance(cell, list):
+        return [], _cut_at_letters(str(cell))
+    if any(isinstance(item, list | dict) for item in cell):
+        raise UsageError("an option must be text or a number. Name their column with --choices-column")
+    options = ["" if is_blank(item) else str(item).strip() for item in cell]
+    while options and not options[-1]:  # this question has fewer than others
+        options.pop()
+    marks = [re.match(_mark(letter), option) for letter, option in zip(LETTERS, options, strict=False)]
+    if all(marks):
+        options = [option[mark.end() :] for option, mark in zip(options, marks, strict=False) if mark]
+    return [str(label).upper() for label in labels], options
+
+
+def _mark(letter: str) -> str:
+    return rf"(?i:\(?{letter} ?\)|{letter}[.:](?=\s))\s*"
+
+
+def _cut_at_letters(text: str) -> list[str]:
+    """`A) 3 B) 4` in one cell. The first label shows how the others are written."""
+    options = []
+    if first := re.match(_mark("A"), text := text.strip()):
+        options = [text[first.end() :]]
+        for letter in LETTERS[1:]:
+            mark = first[0].strip().replace("A", letter).replace("a", letter.lower())
+            if len(halves := re.split(rf"(?<=\s){re.escape(mark)}", options[-1], maxsplit=1)) == 1:
+                break
+            options[-1:] = halves[0].strip().rstrip(",; "), halves[1].strip()
+    return options

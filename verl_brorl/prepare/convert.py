@@ -1,0 +1,317 @@
+"""One row of a source becomes one row in verl's format."""
+
+import re
+from collections import Counter
+from typing import Any
+
+from verl_brorl.errors import UsageError
+from verl_brorl.files.reading import Record
+from verl_brorl.prepare import answers
+from verl_brorl.prepare.answers import Choices, lacks_options
+from verl_brorl.prepare.code_rows import Unusable, read_task
+from verl_brorl.prepare.layout import AMBIGUOUS_GOLDS, KNOWN_COLUMNS, VERL_GOLD, Layout, column_key, flatten
+from verl_brorl.prepare.options import ConvertOptions, Tallies
+from verl_brorl.prepare.refine import LOG_PROBS_COLUMN
+from verl_brorl.prepare.solutions import Solutions
+from verl_brorl.rewards.routing import require_fit, spec_of
+from verl_brorl.rewards.spec import RewardSpec
+from verl_brorl.text import prompts
+from verl_brorl.text.cells import decoded, is_blank
+from verl_brorl.text.turns import Trace, answer_of, as_messages
+
+SOURCE_SYSTEM = "system before --system"  # a key of a converted row, which the refiner removes
+_MEDIA_COLUMNS = ("images", "videos", "audios")
+_VERLS_COLUMNS = (*_MEDIA_COLUMNS, "agent_name", "tools")
+
+_TOTAL = re.compile(
+    r"\W*(?:(?:grand |sub-?)?totals?|sum|summe|gesamt|totaal|totale|average|mean|count|合计|总计)\W*", re.I
+)
+_NUMBER = re.compile(r"\d+(?:[., ]\d+)*")
+
+_PART_OF_QUESTION = re.compile(
+    r"(?:\w+_)?(?:body|context|passage|story|table|paragraph|article|premise|hypothesis|background|scenario|stem)s?"
+    r"|input|instruction|question|problem|history|tools|starter_code|(?:image|img|figure|diagram|picture)s?(?:_?\d+|_url|_path)?"
+)
+_OPTIONS = re.compile(r"(?:\w+_)?(?:choices|options|candidates|alternatives|endings|distractors)(?:_list)?")
+_ANSWER = re.compile(
+    r"(?!.*(?:type|pred|model|extract|is_))(?:\w+_)?(?:answer|ans|label|gold|truth|reference|result)s?"
+)
+_VERDICT_OR_TOPIC = re.compile(r"[01]|[A-Za-z _&-]{2,}")
+_ROWS_TO_WEIGH = 1000
+_FLAGS = {"question": "--context-column", "options": "--choices-column", "answer": "--gold-column"}
+
+
+class Converter:
+    """For one source."""
+
+    def __init__(
+        self, layout: Layout, options: ConvertOptions, tallies: Tallies, source_name: str, semicolons: bool = False
+    ) -> None:
+        self._layout, self._options, self._tallies = layout, options, tallies
+        self._source_name, self._solutions = source_name, Solutions(options, tallies, semicolons)
+        self.choices, self._left_out = Choices(options.choice_gold, options.seed), LeftOut()
+        self.copies_columns = False
+
+    def require_sound_layout(self) -> None:
+        """What only many rows can show."""
+        if self._layout.seen:  # otherwise every row was a programming task that was dropped
+            self._layout.require_prompt_and_gold()
+        self.choices.require_one_reading()
+        self._left_out.require_harmless()
+
+    def convert(self, place: str, row: Record) -> Record | None:
+        """None for a row that is dropped, which `dropped` then counts."""
+        clashes: dict[str, str] = {}
+        source_cells = flatten(row, clashes)
+        if clashes:
+            self._layout.require_distinct(clashes, source_cells)
+        try:
+            cells = self._with_code_task(source_cells)
+        except Unusable as error:
+            self._tallies.rows_read += 1
+            self._tallies.dropped.add(str(error), place)
+            return None
+        found = self._layout.columns(cells)
+        if all(map(is_blank, row.values())):
+            self._tallies.changed.add("empty rows skipped", place)
+            return None
+        self._tallies.rows_read += 1
+        columns = {part: names[0] for part, names in found.items()}
+        cell = {part: cells[name] for part, name in columns.items()}
+        in_verl_format = "reward_model" in cells and prompts.is_chat(row.get("prompt"))
+        keeps_prompt = in_verl_format and columns.get("prompt") == "prompt"
+        context, options = (self._gathered(part, cells, keeps_prompt) for part in ("context", "choices"))
+
+        if is_total_row(cells, cell.get("prompt")):
+            self._tallies.dropped.add("a spreadsheet's total, not a problem", place)
+            return None
+        messages = cell.get("prompt", [])
+        if columns.get("prompt") == columns.get("trace"):
+            messages = prompts.without_trace(messages)
+        if context or not keeps_prompt:
+            messages = read_question(messages, context, cell.get("system"))
+        if not prompts.problem_text(messages):
+            self._tallies.dropped.add("no prompt", place)
+            return None
+        data_source = self._options.data_source or cells.get("data_source")
+        data_source = self._source_name if is_blank(data_source) else str(data_source)
+        spec = spec_of(data_source, cell.get("gold"))
+        if self._options.verify:
+            require_fit(spec, data_source, cell.get("gold"))
+        is_verl_gold = columns.get("gold") == VERL_GOLD
+        if options and is_blank(cell.get("gold")) and "gold" not in self._layout.chosen:
+            cell["gold"] = cells.get("label")  # AGIEval has both columns, and fills this one for choices
+        golds, generations = self._solutions.read(cell, messages, spec, is_verl_gold, bool(self._layout.used["gold"]))
+        if options and golds:
+            lines, golds = self.choices.read(options, golds, prompts.problem_text(messages))
+            if not golds:
+                self._tallies.dropped.add("an option is empty, or the gold is none of them", place)
+                return None
+            messages, golds = prompts.with_instruction(messages, lines), [", ".join(golds)]
+            self._tallies.changed.add("multiple choice: options are lettered, and the gold is a letter")
+        gold = self._solutions.gold(place, golds, is_verl_gold, spec)
+        if gold is None:
+            return None
+        if not (in_verl_format or spec.claims(gold)):
+            self._review(cells, columns, messages, gold, bool(options))
+
+        if keeps_traces := in_verl_format and columns.get("trace") == "target" and self._options.experts is None:
+            traces = self._solutions.kept_traces(place, cell, messages, spec, gold)
+        else:
+            traces = self._solutions.traces(place, generations, spec, gold)
+
+        self.copies_columns |= in_verl_format
+        converted: Record = {"ability": "choice" if options else spec.name}
+        if in_verl_format:  # verl copies each column into every rollout, so the generations stay behind
+            bulky = [columns.get("trace"), columns.get("thinking")]
+            bulky += [] if keeps_traces else [LOG_PROBS_COLUMN]  # it would describe other traces
+            converted = {name: value for name, value in row.items() if column_key(name) not in bulky}
+        extra_info = _fields(converted.get("extra_info"))
+        self._keep_columns(source_cells, messages, converted, extra_info)
+        if self._options.system is not None:
+            converted[SOURCE_SYSTEM] = [message for message in messages if message["role"] == "system"]
+        if extra_info.get("index") is None:
+            extra_info["index"] = self._tallies.rows_read - 1
+        return converted | {
+            "data_source": data_source,
+            "prompt": self._prompt(messages, traces, keeps_prompt, spec, bool(options)),
+            "reward_model": {"style": "rule"} | _fields(converted.get("reward_model")) | {"ground_truth": gold},
+            "extra_info": extra_info,
+            "target": [message for trace in traces for message in as_messages(trace)] or None,
+        }
+
+    def _keep_columns(
+        self, cells: Record, messages: list[prompts.Message], converted: Record, extra_info: Record
+    ) -> None:
+        """A reward function sees only `extra_info`, so they go there, unless verl itself reads them."""
+        for key, name in self._layout.kept.items():
+            if key not in cells:
+                continue
+            self._layout.seen[key], value = None, None if is_blank(cells[key]) else cells[key]
+            if key in _MEDIA_COLUMNS:
+                marks = sum(prompts.message_text(message).count(f"<{key[:-1]}>") for message in messages)
+                if not isinstance(value, list | None) or marks != len(value or ()):
+                    raise UsageError(f"verl needs a list in {key}, with an item for each <{key[:-1]}> in the prompt")
+            if key in _VERLS_COLUMNS:
+                converted[key] = value
+            elif key == "extra_info":
+                extra_info |= _fields(decoded(value, any_json=True))
+            else:
+                extra_info[name.rpartition(".")[2]] = value
+            where = key if key in (*_VERLS_COLUMNS, "extra_info") else f"extra_info.{name.rpartition('.')[2]}"
+            self._tallies.changed.add(f"cells of {name} kept as {where}")
+
+    def _with_code_task(self, cells: Record) -> Record:
+        """A programming task in the usual columns. Naming the prompt's or the gold's column turns this off."""
+        if (
+            {"prompt", "gold"} & self._layout.chosen.keys()
+            or "reward_model" in cells
+            or all(map(is_blank, cells.values()))
+        ):
+            return cells
+        if (task := read_task(cells)) is None:
+            return cells
+        kept = {
+            "data_source",
+            *set(KNOWN_COLUMNS["trace"]).difference(task.columns_read),
+            *(name for names in self._layout.chosen.values() for name in names),
+        }
+        others = {name: cell for name, cell in cells.items() if name in kept}
+        return others | {"prompt": task.question, "ground_truth": task.tests, "solutions": task.solutions}
+
+    def _gathered(self, part: str, cells: Record, keeps_prompt: bool) -> Record:
+        """The part's cells, or none if all are blank. A prompt in verl's format is whole, unless a flag adds to it."""
+        gathered = {name: cells[name] for name in self._layout.columns(cells).get(part, ())}
+        unwanted = keeps_prompt and part not in self._layout.chosen
+        return {} if unwanted or all(map(is_blank, gathered.values())) else gathered
+
+    def _review(
+        self,
+        cells: Record,
+        columns: dict[str, str],
+        messages: list[prompts.Message],
+        gold: answers.Gold,
+        is_choice: bool,
+    ) -> None:
+        gold_column = "" if "gold" in self._layout.chosen or is_choice else columns.get("gold")
+        if "gold" not in columns:
+            self._tallies.warnings.add(
+                f"golds were taken from the traces in the column {columns.get('trace')}, so a wrong trace gives a "
+                "wrong gold. If another column holds the answers, name it with --gold-column"
+            )
+        prompt, first_gold = prompts.problem_text(messages), gold if isinstance(gold, str) else gold[0]
+        self._left_out.observe(self._layout.left_out(cells), prompt, first_gold, gold_column, "trace" in columns)
+
+    def _prompt(
+        self, messages: list[prompts.Message], traces: list[Trace], leave_alone: bool, spec: RewardSpec, is_choice: bool
+    ) -> list[prompts.Message]:
+        if self._options.system is not None:
+            messages = prompts.with_system(messages, self._options.system)
+        instruction = self._options.instruction
+        if instruction is None:
+            text = "\n".join(map(prompts.message_text, messages))
+            instruction = "" if leave_alone else spec.instruction(text, answer_of(traces[0]) if traces else "")
+            instruction = prompts.ASK_FOR_LETTER if instruction and is_choice else instruction
+        if instruction:
+            self._tallies.changed.add(f"prompts now end in: {instruction}")
+        return prompts.with_instruction(messages, instruction)
+
+
+def _fields(cell: Any) -> Record:
+    return dict(cell) if isinstance(cell, dict) else {}
+
+
+# A row's question, put together from its columns: the system message, a story, the prompt and Alpaca's input.
+
+
+def is_total_row(cells: Record, prompt: object) -> bool:
+    """Whether a spreadsheet sums up here: the prompt says only "Total", or the first cell does and none is asked."""
+    text = str(prompt or "")
+    asks = re.search(r"[^\W\d]", text) or len(_NUMBER.findall(text)) > 1  # `2 + 3` may have the topic "sum"
+    label = prompt if asks else next(iter(cells.values()))
+    return isinstance(label, str) and bool(_TOTAL.fullmatch(label))
+
+
+def read_question(prompt: object, context: Record, system: object) -> list[prompts.Message]:
+    messages = prompts.read_prompt(prompt)
+    if not (asked := prompts.problem_text(messages)):
+        return []
+    texts = {name: str(cell).strip() for name, cell in context.items() if not is_blank(cell)}
+    texts = {name: text for name, text in texts.items() if name == "input" or " ".join(text.split()) not in asked}
+    messages = prompts.with_instruction(messages, texts.pop("input", ""))
+    first = next(message for message in messages if message["role"] != "system")
+    first["content"] = "\n\n".join([*texts.values(), first["content"]])
+    if not is_blank(system) and messages[0]["role"] != "system":
+        return prompts.with_system(messages, str(system).strip())
+    return messages
+
+
+# Stops `prepare` where a column that it would leave out could change the question or the answer.
+
+
+class LeftOut:
+    """A telling name stops it at once. Other columns are judged by what most rows hold."""
+
+    def __init__(self) -> None:
+        self._rows = 0
+        self._signs: Counter[tuple[str, str]] = Counter()  # by column and by what it may be
+        self._contradicts: set[str] = set()
+        self._odd_labels = 0
+
+    def observe(self, cells: Record, prompt: str, gold: str, gold_column: str | None, has_trace: bool) -> None:
+        """`cells` are left out and not blank. `gold_column` is None for a trace, and '' if the user named one."""
+        self._rows += 1
+        self._odd_labels += gold_column == "label" and has_trace and bool(_VERDICT_OR_TOPIC.fullmatch(gold))
+        for name, cell in cells.items():
+            if _PART_OF_QUESTION.fullmatch(name) and " ".join(str(cell).split()) not in prompt:
+                raise _stop(name, "question")
+            if _OPTIONS.fullmatch(name) and lacks_options(prompt, "B"):
+                raise _stop(name, "options")
+            is_rival = (
+                gold_column in AMBIGUOUS_GOLDS and name in AMBIGUOUS_GOLDS and _has_digit(cell) == _has_digit(gold)
+            )
+            if (is_rival or (gold_column is None and _ANSWER.fullmatch(name))) and not answers.states(cell, gold):
+                raise _stop(name, "answer")
+            if self._rows <= _ROWS_TO_WEIGH:
+                self._weigh(name, cell, prompt, gold, gold_column is None)
+
+    def _weigh(self, name: str, cell: Any, prompt: str, gold: str, gold_is_guessed: bool) -> None:
+        text = str(cell)
+        count = len(items) if isinstance(items := decoded(cell, refuse=False), list | dict) else 0
+        has_options = not lacks_options(text, "B")
+        if (lacks_options(prompt, gold) and (count > 1 or has_options)) or (
+            count > 2 and gold in list("0123456789")[:count]
+        ):
+            self._signs[name, "options"] += 1
+        is_story = isinstance(cell, str) and len(text.split()) > 3 and not answers.marked_answer(text)
+        if is_story and _has_digit(text) and _has_digit(gold) and not _has_digit(prompt):
+            self._signs[name, "question"] += 1
+        if gold_is_guessed and len(text) < 100 and not isinstance(cell, list | dict):
+            if answers.states(cell, gold):
+                self._signs[name, "answer"] += 1
+            else:
+                self._contradicts.add(name)
+
+    def require_harmless(self) -> None:
+        if self._odd_labels == self._rows > 0:
+            raise UsageError(
+                "the column label could hold the answers, verdicts on the responses, or topics. "
+                "Pass --gold-column label, --correct-column label or --ignore-column label"
+            )
+        rows = min(self._rows, _ROWS_TO_WEIGH)
+        for (name, kind), count in self._signs.items():
+            # A model's responses may be right less than half of the time.
+            if (count >= rows / 4 and name in self._contradicts) if kind == "answer" else count > rows * 3 / 4:
+                raise _stop(name, kind)
+
+
+def _has_digit(cell: Any) -> bool:
+    return bool(re.search(r"\d", str(cell)))
+
+
+def _stop(name: str, kind: str) -> UsageError:
+    what = "be part of the question" if kind == "question" else f"hold the {kind}"
+    return UsageError(
+        f"the column {name} could {what}, but would be left out. "
+        f"Use it with {_FLAGS[kind]} {name}, or leave it out with --ignore-column {name}"
+    )

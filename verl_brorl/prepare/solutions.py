@@ -1,0 +1,211 @@
+"""A row's gold, and the traces that earn it."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from verl_brorl.errors import UsageError
+from verl_brorl.files.reading import Record
+from verl_brorl.prepare import answers
+from verl_brorl.prepare.options import ConvertOptions, Tallies
+from verl_brorl.rewards.spec import RewardOptions, RewardSpec
+from verl_brorl.text.cells import as_list, decoded, is_blank
+from verl_brorl.text.prompts import Message, as_chat
+from verl_brorl.text.traces import read_traces
+from verl_brorl.text.turns import Trace, Turns, answer_of, json_or_text, text_of
+
+_FALSE = frozenset({"false", "no", "n", "f", "0", "0.0", "-1", "-1.0", "wrong", "incorrect", "falsch", "faux", "falso"})
+
+
+@dataclass(frozen=True)
+class Generation:
+    trace: Trace
+    flaw: str | None = None  # why it cannot be an expert, as far as is known without the reward
+
+
+class Solutions:
+    def __init__(self, options: ConvertOptions, tallies: Tallies, semicolons: bool) -> None:
+        self._options, self._tallies, self._semicolons = options, tallies, semicolons
+        self._missing_tools: dict[str, str] = {}
+
+    def read(
+        self, cell: Record, prompt: list[Message], spec: RewardSpec, is_verl_gold: bool, has_gold_column: bool
+    ) -> tuple[list[str], list[Generation]]:
+        """Either may come from the other's column: GSM8K's `answer` is a solution, and MATH has only solutions."""
+        gold = cell.get("gold")
+        texts = read_cell(cell.get("trace"), prompt)
+        if spec.claims(gold):  # tests or a puzzle: one gold, which holds no worked solution
+            golds = [gold if isinstance(gold, str) else json.dumps(gold)]
+            return golds, read_generations(texts, cell.get("thinking"), cell.get("correct"), cell.get("complete"))
+        golds = answers.typed_answers([gold] if is_verl_gold and isinstance(gold, str) else gold)
+        # Where other rows have a gold, a row that lacks one must not take it from a model's response.
+        solutions = golds if has_gold_column else list(map(answer_of, texts))
+        if len(solutions) == 1 and not is_verl_gold and (final := answers.marked_answer(solutions[0])):
+            if answers.shows_work(solutions[0], final):
+                self._tallies.changed.add("golds taken from the end of a worked solution")
+                texts = texts if any(texts) else [*solutions]
+            golds = [final]
+        if golds and "trace" not in cell and not texts and not is_blank(cell.get("thinking")):
+            self._tallies.changed.add("traces made of the thinking and the boxed gold")
+            texts = [f"\\boxed{{{answers.join_parts(golds)}}}"]
+        return golds, read_generations(texts, cell.get("thinking"), cell.get("correct"), cell.get("complete"))
+
+    def gold(self, place: str, golds: list[str], is_verl_gold: bool, spec: RewardSpec) -> answers.Gold | None:
+        if not golds:
+            self._tallies.dropped.add("no gold answer", place)
+            return None
+        alternatives = self._options.gold_list == "alternatives" or (is_verl_gold and not self._options.gold_list)
+        faults = {answer: why for answer in golds if self._options.verify and (why := answers.fault(answer, spec))}
+        real = [self._read_comma(answer) for answer in golds if answer not in faults]
+        if faults and not (real and alternatives):
+            answer, why = faults.popitem()
+            self._tallies.dropped.add(f"the gold is {why}", f"{place}: {answer[:30]}")
+            return None
+        if len(real) == 1:
+            return real[0]
+        if alternatives:
+            return real
+        if not self._options.gold_list and answers.are_spellings(real, spec):
+            self._tallies.changed.add("gold lists that spell one answer in several ways, cut to the first", place)
+            return real[0]
+        self._tallies.changed.add("gold lists joined as required parts; see --gold-list", place)
+        return answers.join_parts(real)
+
+    def _can_score(self, spec: RewardSpec, gold: answers.Gold) -> bool:
+        """Converting needs no sandbox. RL judges every trace again."""
+        if spec.name not in self._missing_tools:
+            try:
+                spec.require_tools(gold, RewardOptions(sandbox_url=self._options.sandbox_url))
+                return True
+            except UsageError as error:
+                self._missing_tools[spec.name] = str(error)
+        if self._options.judges_last:
+            raise UsageError(
+                f"supervised training would learn traces that nothing has judged: {self._missing_tools[spec.name]} "
+                "If you know that they are right, pass --no-verify"
+            )
+        self._tallies.warnings.add(f"traces were kept unjudged: {self._missing_tools[spec.name]}")
+        return False
+
+    def _read_comma(self, gold: str) -> str:
+        if self._options.gold_comma == "decimal":
+            return answers.with_decimal_point(gold)
+        if self._semicolons and self._options.gold_comma is None and answers.has_comma_number(gold):
+            raise UsageError(
+                f"in a file with semicolons, the gold {gold} may have a decimal comma. Pass --gold-comma decimal "
+                f"to read it as {answers.with_decimal_point(gold)}, or --gold-comma keep to leave golds as typed"
+            )
+        return gold
+
+    def traces(self, place: str, generations: list[Generation], spec: RewardSpec, gold: answers.Gold) -> list[Trace]:
+        count = 1 if self._options.experts is None else self._options.experts
+        traces, flaw = pick(generations, count, partial(self._is_rewarded, spec, gold))
+        if flaw:
+            self._tallies.without_expert.add(flaw, place)
+        return traces
+
+    def _is_rewarded(self, spec: RewardSpec, gold: answers.Gold, trace: str) -> bool:
+        if self._options.verify and self._can_score(spec, gold):
+            return spec.accepts(trace, gold, sandbox_url=self._options.sandbox_url)
+        return True
+
+    def kept_traces(
+        self, place: str, cell: Record, prompt: list[Message], spec: RewardSpec, gold: answers.Gold
+    ) -> list[Trace]:
+        """Chosen already. A teacher's log-probabilities may be aligned with them, so each keeps its place."""
+        traces = read_cell(cell["trace"], prompt, strip=False)
+        for number, trace in enumerate(traces):
+            if isinstance(trace, Turns) and trace.flaw:
+                self._tallies.warnings.add(f"traces were left out: {trace.flaw}", place)
+                traces[number] = ""
+            elif trace and self._options.judges_last and not self._is_rewarded(spec, gold, text_of(trace)):
+                self._tallies.without_expert.add("the reward rejects it", place)
+                traces[number] = ""
+        return traces if any(traces) else []
+
+
+# A row's candidate traces, and the choice of complete and correct ones among them.
+
+
+def read_cell(cell: Any, prompt: list[Message] | None = None, strip: bool = True) -> list[Trace]:
+    if isinstance(cell, str) and '"tool_calls"' in cell and isinstance(decoded(cell), list):
+        cell = json_or_text(cell)  # `decoded` keeps 0.5 as text, which would change a call's arguments
+    cell = as_chat(decoded(cell))
+    # A number is a bare answer in a column called `solution`, not a trace.
+    traces = [] if isinstance(cell, int | float) else read_traces(cell, prompt)
+    return [trace.strip() if strip and isinstance(trace, str) else trace for trace in traces]
+
+
+def read_generations(answers: list[Trace], thinking: Any, correct: Any, complete: Any) -> list[Generation]:
+    """`thinking` and the two flags are cells with one entry for each answer, or blank."""
+    thoughts = list(map(answer_of, read_cell(thinking))) if not is_blank(thinking) else []
+    answers = answers or [""] * len(thoughts)
+    if not any(answers) and not any(thoughts):
+        return []
+    columns = zip(
+        answers,
+        _one_each(thoughts, len(answers), "thinking"),
+        _one_each(as_list(correct), len(answers), "correct"),
+        _one_each(as_list(complete), len(answers), "complete"),
+        strict=True,
+    )
+    return [_generation(*entries) for entries in columns]
+
+
+def pick(generations: list[Generation], count: int, rewarded: Callable[[str], bool]) -> tuple[list[Trace], str | None]:
+    """The first `count` distinct sound traces; and, if there is none, what was wrong with the best candidate."""
+    picked: list[Trace] = []
+    flaw = None
+    for generation in generations:
+        if len(picked) == count:
+            break
+        if generation.flaw:
+            flaw = flaw or generation.flaw
+        elif generation.trace not in picked:
+            if rewarded(text_of(generation.trace)):
+                picked.append(generation.trace)
+            else:
+                flaw = "the reward rejects it"
+    return picked, None if picked else flaw
+
+
+def _generation(trace: Trace, thought: str | None, correct: Any, complete: Any) -> Generation:
+    is_blank_answer = not answer_of(trace)
+    if isinstance(trace, str):
+        trace = _join_thinking(thought, trace)
+    elif trace.flaw:
+        return Generation(trace, trace.flaw)
+    else:
+        first, *others = trace.steps
+        trace = replace(trace, steps=(replace(first, text=_join_thinking(thought, first.text)), *others))
+    if _is_false(complete):
+        return Generation(trace, "flagged as incomplete")
+    if _is_false(correct):
+        return Generation(trace, "flagged as wrong")
+    if is_blank_answer or answer_of(trace).rfind("<think>") > answer_of(trace).rfind("</think>"):
+        return Generation(trace, "cut off before its answer")
+    return Generation(trace)
+
+
+def _join_thinking(thought: str | None, answer: str) -> str:
+    if not thought or "</think>" in answer:
+        return answer
+    thought = thought.removeprefix("<think>").removesuffix("</think>").strip()
+    return f"<think>\n{thought}\n</think>\n\n{answer}"
+
+
+def _one_each(entries: list[Any], count: int, part: str) -> list[Any]:
+    if all(map(is_blank, entries)):
+        return [None] * count
+    if len(entries) != count:
+        raise UsageError(
+            f"there are {count} generation(s) but {len(entries)} entries in the {part} column. "
+            f"Name the column that describes them with --{part}-column, or ignore it with --{part}-column ''"
+        )
+    return entries
+
+
+def _is_false(flag: Any) -> bool:
+    return flag is not None and str(flag).strip().casefold() in _FALSE

@@ -1,1 +1,0 @@
-"""The code reward. `reward.py` is its entry."""

@@ -1,0 +1,1 @@
+"""Prompts, traces and cells as text and as tokens, which training and the commands must read alike."""

@@ -1,0 +1,135 @@
+"""What makes two rows the same problem, in training, `prepare`, `check` and `evaluate`.
+
+Run logs and evaluations store these ids, so a change to them needs a migration.
+"""
+
+import hashlib
+import io
+import json
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+# Those of `prepare`, of verl's GSM8K and MATH scripts and of DAPO. Two files that differ only in these share a problem.
+_ANSWER_INSTRUCTIONS = (
+    "Please reason step by step, and put your final answer within \\boxed{}.",
+    'Please reason step by step, and put your final answer on the last line, after "####".',
+    "Please reason step by step, and put the letter of the right option within \\boxed{}.",
+    "Give your final program in one ```python code block at the end.",
+    "Please reason step by step, and put only your final answer between <answer> and </answer>.",
+    'Let\'s think step by step and output the final answer after "####".',
+    "Let's think step by step and output the final answer within \\boxed{}.",
+    "Solve the following math problem step by step. The last line of your response should be of the form "
+    "Answer: $Answer (without quotes) where $Answer is the answer to the problem.",
+    'Remember to put your answer on its own line after "Answer:".',
+)
+_MEDIA = ("image", "video", "audio")
+_TOOL_SETTINGS = ("tools_kwargs", "interaction_kwargs")
+# An indented line, as in a program, or two lines without letters, as in a grid.
+_LAID_OUT = re.compile(r"\n[ \t]+\S|^[^\nA-Za-z]+\n[^\nA-Za-z]+$", re.M)
+
+Chat = Iterable[Mapping[str, Any]]
+
+
+def problem_id(messages: Chat, row: Mapping[str, Any] | None = None) -> str:
+    """Equal for rows that ask the same, under the same system message, of the same media and tools."""
+    messages = _as_messages(messages)
+    system = _text(message for message in messages if message["role"] == "system")
+    return _id(messages, row or {}, {"system": system})
+
+
+def question_id(messages: Chat, row: Mapping[str, Any] | None = None) -> str:
+    """Leaves out the system message, for finding what would leak from training into validation."""
+    return _id(_as_messages(messages), row or {}, {})
+
+
+def fingerprint(text: str) -> str:
+    """Eight bytes stand for a text, so that finding duplicates does not hold the data in memory."""
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).hexdigest()
+
+
+def without_instructions(text: str) -> str:
+    for instruction in _ANSWER_INSTRUCTIONS:
+        text = text.replace(instruction, "")
+    return text
+
+
+def has_media(message: Mapping[str, Any]) -> bool:
+    return any(map(_kind, _parts(message)))
+
+
+def _as_messages(prompt: Any) -> list[Mapping[str, Any]]:
+    """A dataset class of the user's may give its own agent loop anything."""
+    return [
+        each if isinstance(each, Mapping) and "role" in each else {"role": "user", "content": str(each)}
+        for each in ([prompt] if isinstance(prompt, str | Mapping) else prompt)
+    ]
+
+
+def _id(messages: list[Mapping[str, Any]], row: Mapping[str, Any], others: dict[str, Any]) -> str:
+    text = _text(message for message in messages if message["role"] != "system")
+    for kind in _MEDIA:
+        # A file keeps media in a column, under any name. In training, verl has moved them into the messages.
+        inline = [part for message in messages for part in _parts(message) if _kind(part) == kind]
+        columns = [name for name in sorted(row) if kind in name.lower() and f"<{kind}>" in text and not inline]
+        in_columns = _content(row.get(f"{kind}s")) or [_content(row[name]) for name in columns]
+        others[kind] = _content(inline) or in_columns
+    extra_info = row.get("extra_info")
+    others |= {name: given_fields(extra_info.get(name)) for name in _TOOL_SETTINGS if isinstance(extra_info, Mapping)}
+    if others := {name: value for name, value in others.items() if value}:
+        text = json.dumps([text, others], sort_keys=True, default=content_digest)
+    return fingerprint(text)
+
+
+def _parts(message: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    content = message.get("content")
+    parts = content if isinstance(content, Iterable) and not isinstance(content, str | Mapping) else [content]
+    return [part if isinstance(part, Mapping) else {"text": part} for part in parts]
+
+
+def _kind(part: Mapping[str, Any]) -> str | None:
+    return next((kind for kind in _MEDIA if kind in str(part.get("type"))), None)
+
+
+def _text(messages: Chat) -> str:
+    """Spacing counts only where it may carry meaning."""
+    texts = (
+        "".join(f"<{kind}>" if (kind := _kind(part)) else str(part.get("text") or "") for part in _parts(message))
+        for message in messages
+    )
+    lines = [line.rstrip() for line in without_instructions("\n".join(texts)).strip().splitlines() if line.strip()]
+    text = "\n".join(lines)
+    return text if len(lines) > 2 and _LAID_OUT.search(text) else " ".join(text.split())
+
+
+def given_fields(value: Any) -> Any:
+    """Parquet gives each row the fields of all others, as nulls."""
+    if not isinstance(value, Mapping):
+        return value
+    return {name: field for name, each in value.items() if (field := given_fields(each)) is not None} or None
+
+
+def _content(value: Any) -> Any:
+    """The same for an image's bytes, for the image once it is opened, and for any wrapping of its address."""
+    if isinstance(value, list | tuple):
+        return list(map(_content, value))
+    if isinstance(value, Mapping):
+        fields = {name: each for name, each in value.items() if each is not None and name != "type"}
+        if "bytes" in fields or len(fields) == 1:
+            return _content(fields.get("bytes", *list(fields.values())[:1]))
+        return {name: _content(each) for name, each in fields.items()}
+    if isinstance(value, bytes):
+        from PIL import Image
+
+        with suppress(OSError):  # a sound or a video
+            return _content(Image.open(io.BytesIO(value)))
+    if hasattr(value, "convert"):
+        return f"{value.size} {content_digest(value.convert('RGB'))}"
+    return None if value is None else content_digest(value)
+
+
+def content_digest(value: Any) -> str:
+    """Images, arrays and bytes by their content, since their `str` may hold an address."""
+    data = value.tobytes() if hasattr(value, "tobytes") else value if isinstance(value, bytes) else str(value).encode()
+    return hashlib.sha256(data).hexdigest()
