@@ -56,6 +56,6 @@ transfer_queue:
 hydra:
   callbacks:
     brorl_preflight:           # refuses what cannot work, before Ray starts
-      _target_: verl_brorl.config.derived.preflight.Preflight
+      _target_: verl_brorl.config.preflight.Preflight
     brorl_rehearsal:           # does nothing without brorl.rehearse
       _target_: verl_brorl.rehearsal.Rehearsal

@@ -10,8 +10,7 @@ from tqdm import tqdm
 
 from verl_brorl.check.scan import CheckReport, Example, Scan, counted, domain_of, scan
 from verl_brorl.check.tokens import TokenCheck
-from verl_brorl.prepare.layout import VERL_GOLD
-from verl_brorl.prepare.refine import LOG_PROBS_COLUMN
+from verl_brorl.prepare.layout import LOG_PROBS_COLUMN, VERL_GOLD
 from verl_brorl.prepare.selection import leak_groups
 from verl_brorl.rewards.scoring import TIMEOUT_S, TimedReward
 from verl_brorl.rewards.spec import is_right

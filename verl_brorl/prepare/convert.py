@@ -9,9 +9,16 @@ from verl_brorl.files.reading import Record
 from verl_brorl.prepare import answers
 from verl_brorl.prepare.answers import Choices, lacks_options
 from verl_brorl.prepare.code_rows import Unusable, read_task
-from verl_brorl.prepare.layout import AMBIGUOUS_GOLDS, KNOWN_COLUMNS, VERL_GOLD, Layout, column_key, flatten
+from verl_brorl.prepare.layout import (
+    AMBIGUOUS_GOLDS,
+    KNOWN_COLUMNS,
+    LOG_PROBS_COLUMN,
+    VERL_GOLD,
+    Layout,
+    column_key,
+    flatten,
+)
 from verl_brorl.prepare.options import ConvertOptions, Tallies
-from verl_brorl.prepare.refine import LOG_PROBS_COLUMN
 from verl_brorl.prepare.solutions import Solutions
 from verl_brorl.rewards.routing import require_fit, spec_of
 from verl_brorl.rewards.spec import RewardSpec

@@ -45,6 +45,7 @@ AMBIGUOUS_GOLDS = ("final_answer", "answer", "answers", "answerkey", "answer_key
 
 _GOLDS_OF_CHOICES: tuple[str, ...] = ("correct", "answer_index", "target")
 _FLAGS = ("correct", "complete")
+LOG_PROBS_COLUMN = "target_log_probs"
 
 
 @lru_cache(maxsize=4096)

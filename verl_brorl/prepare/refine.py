@@ -12,13 +12,13 @@ from verl_brorl.errors import UsageError
 from verl_brorl.files.evaluations import Evaluated, read_settings
 from verl_brorl.files.reading import Record
 from verl_brorl.prepare.convert import SOURCE_SYSTEM
+from verl_brorl.prepare.layout import LOG_PROBS_COLUMN
 from verl_brorl.prepare.options import Tallies
 from verl_brorl.prepare.spool import MESSAGES
 from verl_brorl.text.chat_tokens import ChatTokens, ModelOptions
 from verl_brorl.text.prompts import Message, message_text, with_system
 from verl_brorl.text.turns import as_messages, read_calls, read_messages
 
-LOG_PROBS_COLUMN = "target_log_probs"
 _SPARES = 8  # a sampled text does not always split into the tokens that were sampled, so others are kept to try
 
 SFT_COLUMNS = ("tools", "images", "videos")  # those that verl's supervised trainer reads
