@@ -71,7 +71,9 @@ def store_rows(lengths, stock=False):
         rows.append(Row("g", number, 0, 2, length - 2, length - 2, 2, 1, 0, 0, score=number % 2))
         ids = torch.arange(length) + 10 * number + 1
         fields.append({"input_ids": ids, "loss_mask": torch.ones(length - 2).long(), **wide_fields(ids)})
-        fields[-1] |= {"multi_modal_inputs": {}} | (trajectories.stock_fields(rows[-1], fields[-1]) if stock else {})
+        fields[-1] |= {"multi_modal_inputs": {}} | (
+            trajectories.padded_stage_fields(rows[-1], fields[-1]) if stock else {}
+        )
     asyncio.run(trajectories.store(TRAIN, rows, fields))
     return rows
 

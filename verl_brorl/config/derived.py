@@ -108,7 +108,7 @@ def has_deterministic_sglang(config: DictConfig) -> bool:
     return rollout.name == "sglang" and bool(flag)
 
 
-def stock_path_cause(config: DictConfig) -> str | None:
+def padded_stages_cause(config: DictConfig) -> str | None:
     """The setting, if any, that needs the whole batch token by token, and so verl's own padded stages."""
     if config.algorithm.adv_estimator not in ESTIMATORS:
         return f"algorithm.adv_estimator={config.algorithm.adv_estimator}"

@@ -78,7 +78,7 @@ def square_root_rate(base_rate: float, base_samples: int, prompts: int, n: int) 
 
 
 def mini_batch_prompts(prompts: int, mini_batches: int) -> int:
-    """The size that cuts `prompts` into that many equal mini-batches, or else into the most below that."""
+    """The size that splits `prompts` into that many equal mini-batches, or else into the most below that."""
     return prompts // max(count for count in range(1, mini_batches + 1) if prompts % count == 0)
 
 

@@ -19,9 +19,9 @@ from verl_brorl.config.derived import (
     load_settings,
     need_for_rollout_log_probs,
     obstacles_to_row_weights,
+    padded_stages_cause,
     pipeline_group,
     scores_after_sampling,
-    stock_path_cause,
     uses_lora,
     virtual_pipelines,
 )
@@ -164,7 +164,7 @@ def _estimator(config: DictConfig, settings: Settings) -> Iterator[str]:
     }
     for key, is_on in additions.items():
         # verl's own stages hand an estimator no verdict, so there maxrl reads it from the reward.
-        reads_verdict = algorithm.adv_estimator == "maxrl" and stock_path_cause(config)
+        reads_verdict = algorithm.adv_estimator == "maxrl" and padded_stages_cause(config)
         if is_on and (estimator_of(config).needs_plain_rewards or reads_verdict):
             yield (
                 f"{key} adds a term to the rewards, which algorithm.adv_estimator={algorithm.adv_estimator} cannot "
@@ -228,7 +228,7 @@ def _experts(config: DictConfig, settings: Settings) -> Iterator[str]:
         yield f"{key} turns on routing replay, and experts have no routes to replay. Turn it off, {cure}"
     if config.distillation.enabled:
         yield f"distillation.enabled and experts each replace verl's loss. Set it to false, {cure}"
-    if cause := stock_path_cause(config):
+    if cause := padded_stages_cause(config):
         yield f"{cause} needs verl's padded stages, which give experts no advantage. Change it, {cure}"
     if expert.share is not None and not estimator_of(config).reads_weights:
         yield (
@@ -284,11 +284,11 @@ def pipeline_problems(config: DictConfig) -> Iterator[str]:
                 f"{pipeline_group(engine)} is less than pipeline_model_parallel_size="
                 f"{engine.pipeline_model_parallel_size}. Raise it, or remove it."
             )
-    if "actor" in engines and (cause := stock_path_cause(config)):
-        yield from _stock_mini_batch(config, engines["actor"], cause)
+    if "actor" in engines and (cause := padded_stages_cause(config)):
+        yield from _padded_mini_batch(config, engines["actor"], cause)
 
 
-def _stock_mini_batch(config: DictConfig, engine: DictConfig, cause: str) -> Iterator[str]:
+def _padded_mini_batch(config: DictConfig, engine: DictConfig, cause: str) -> Iterator[str]:
     """The plugin's own stages pad each mini-batch to whole groups. verl's do not."""
     actor, n = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout.n
     replica = engine.tensor_model_parallel_size * engine.pipeline_model_parallel_size * engine.context_parallel_size
@@ -340,7 +340,7 @@ def _row_weights(config: DictConfig) -> Iterator[str]:
     yield from obstacles_to_row_weights(config.actor_rollout_ref)
     if config.distillation.enabled:
         yield "the plugin's loss would replace that of distillation.enabled. Turn it off"
-    if cause := stock_path_cause(config):
+    if cause := padded_stages_cause(config):
         yield f"rows have weights, and {cause} needs verl's padded stages, which have none. Change that"
 
 

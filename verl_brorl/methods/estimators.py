@@ -1,6 +1,6 @@
 """The estimators that give all tokens of a row one advantage, from rewards and lengths alone.
 
-verl's registrations, the choice of the bounded stages and the refusals all derive from this table.
+verl's registrations, the choice of the stages and the refusals all derive from this table.
 """
 
 from collections.abc import Callable, Mapping

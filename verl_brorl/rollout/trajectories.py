@@ -19,9 +19,9 @@ from verl.experimental.agent_loop import AgentLoopOutput
 from verl_brorl.config.derived import (
     filter_metric,
     need_for_rollout_log_probs,
+    padded_stages_cause,
     scores_after_sampling,
     shows_validation,
-    stock_path_cause,
 )
 from verl_brorl.config.settings import Settings
 from verl_brorl.errors import UsageError
@@ -77,7 +77,7 @@ def token_fields(output: AgentLoopOutput) -> dict[str, Any]:
     return fields
 
 
-def stock_fields(row: Row, fields: dict[str, Any]) -> dict[str, Any]:
+def padded_stage_fields(row: Row, fields: dict[str, Any]) -> dict[str, Any]:
     """The further tensors that verl's own stages read."""
     return {
         "prompts": fields["input_ids"][: row.prompt_len],
@@ -135,7 +135,7 @@ class RowFinalizer:
         self._warns_of_log_probs = rollout.calculate_log_probs
         self._needs_routes = rollout.enable_rollout_routing_replay
         # Python objects cost more to store than tokens do, so rows carry them only where a stage reads them.
-        self._for_stock_stages = stock_path_cause(config) is not None
+        self._for_padded_stages = padded_stages_cause(config) is not None
         self._dumped = config.trainer.rollout_data_dir or shows_validation(config)
         self._stores_validation = shows_validation(config) or scores_after_sampling(config)
 
@@ -157,10 +157,10 @@ class RowFinalizer:
                 outcome.reward_info[trajectory.rows[-1].key] = reward.info
             outcome.rows += trajectory.rows
             for row, fields, turn in zip(trajectory.rows, trajectory.fields, trajectory.turns, strict=True):
-                if self._dumped or self._for_stock_stages:
+                if self._dumped or self._for_padded_stages:
                     fields["reward_model"] = job.prompt.get("reward_model") or {}
-                if self._for_stock_stages:
-                    fields |= stock_fields(row, fields)
+                if self._for_padded_stages:
+                    fields |= padded_stage_fields(row, fields)
                     if reward:
                         fields["rm_scores"] = torch.zeros(row.response_len)
                         fields["rm_scores"][-1] = row.score
@@ -168,7 +168,7 @@ class RowFinalizer:
                     info = {"reward_extra_info": without_reward(reward.info)} if reward else {}
                     fields |= {"num_turns": turn.num_turns, "extra_fields": turn.extra_fields | info}
                 stored.append(fields)
-        if not (self._for_stock_stages or any(row.is_masked for row in outcome.rows)):
+        if not (self._for_padded_stages or any(row.is_masked for row in outcome.rows)):
             stored = [{name: value for name, value in fields.items() if name != "loss_mask"} for fields in stored]
         return stored if job.partition == TRAIN or self._stores_validation else []
 

@@ -18,7 +18,7 @@ from verl.trainer.ppo.v1 import (
     register_trainer,
 )
 
-from verl_brorl.config.derived import estimator_of, filter_metric, scores_after_sampling, stock_path_cause
+from verl_brorl.config.derived import estimator_of, filter_metric, padded_stages_cause, scores_after_sampling
 from verl_brorl.config.paths import agree_on_paths
 from verl_brorl.config.refusals import check_data, check_settings
 from verl_brorl.config.scoring import hand_over_settings
@@ -66,7 +66,7 @@ class Trainer(PPOTrainer):
             claim_expert_warning()
         elif estimator_of(config).explores:
             warn_without_experts()
-        if cause := stock_path_cause(config):
+        if cause := padded_stages_cause(config):
             logger.warning("%s uses verl's own stages, which pad the whole batch in the driver's memory.", cause)
         if filter_metric(config) and config.algorithm.filter_groups.get("max_inflight_gen_batches", 1) != 1:
             logger.warning("brorl.rollout.max_in_flight replaces algorithm.filter_groups.max_inflight_gen_batches.")
@@ -134,7 +134,7 @@ class Trainer(PPOTrainer):
         )
         self.stages: PaddedStages | MetadataStages = (
             PaddedStages(self.config, passes, verls)
-            if stock_path_cause(self.config)
+            if padded_stages_cause(self.config)
             else MetadataStages(self.config, self.settings, passes, verls, self.tokenizer, self.kl_controller)
         )
 

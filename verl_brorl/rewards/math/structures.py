@@ -63,11 +63,11 @@ def _as_list(text: str, thousands: bool = True) -> Parts:
         groups = split(text, join)
         if groups.joins and (join == ";" or any(len(split(part, RELATION).joins) > 1 for part in groups.parts)):
             return groups
-    cut, parts = split(text, CONNECTIVE, thousands), []
-    for part in cut.parts:
+    pieces, parts = split(text, CONNECTIVE, thousands), []
+    for part in pieces.parts:
         both = (re.sub(r"\\mp(?![a-z])", mp, re.sub(r"\\pm(?![a-z])", pm, part)) for pm, mp in ("+-", "-+"))
         parts += dict.fromkeys(both)
-    return Parts(parts, cut.joins)
+    return Parts(parts, pieces.joins)
 
 
 def _connectives(items: Parts) -> set[str]:
@@ -210,10 +210,10 @@ def _pieces(numbers: Any) -> list[Any]:
 def _read(text: str, variables: set[str]) -> Any:
     """Adds the variables that it meets to `variables`."""
     for join in (",? or ", r"\\cup", ",? and |,"):
-        if (cut := split(text, join)).joins:
-            sets = [_read(part, variables) for part in cut.parts]
+        if (pieces := split(text, join)).joins:
+            sets = [_read(part, variables) for part in pieces.parts]
             # A comma means "or" between sets that share no number, and otherwise "and".
-            apart = set(cut.joins) == {","} and all(a.is_disjoint(b) for a, b in combinations(sets, 2))
+            apart = set(pieces.joins) == {","} and all(a.is_disjoint(b) for a, b in combinations(sets, 2))
             whole = sympy.Union(*sets) if apart or "and" not in join else sympy.Intersection(*sets)
             if whole in (sympy.EmptySet, _REALS):  # it would equal every other such slip
                 raise NoRange
