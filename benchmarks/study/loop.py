@@ -86,7 +86,7 @@ class Loop:
         if (every := self._settings.reference_reset_every) and self.steps % every == 0:
             self._reference.load_state_dict(self.model.state_dict())
         update = Update([row for group in kept for row in group.outcome.rows], self._config, self._settings)
-        update.cut([1] * MINI_BATCHES, 1, self.rng)
+        update.split([1] * MINI_BATCHES, 1, self.rng)
         update.assign_advantages()
         for batch in [self._merged(rows) for rows in update.mini_batches]:
             self._loss(**batch).backward()

@@ -73,7 +73,8 @@ def _id(messages: list[Mapping[str, Any]], row: Mapping[str, Any], others: dict[
         # A file keeps media in a column, under any name. In training, verl has moved them into the messages.
         inline = [part for message in messages for part in _parts(message) if _kind(part) == kind]
         columns = [name for name in sorted(row) if kind in name.lower() and f"<{kind}>" in text and not inline]
-        in_columns = _content(row.get(f"{kind}s")) or [_content(row[name]) for name in columns]
+        cells = [row[name] if isinstance(row[name], list | tuple) else [row[name]] for name in columns]
+        in_columns = _content(row.get(f"{kind}s")) or _content([item for cell in cells for item in cell])
         others[kind] = _content(inline) or in_columns
     extra_info = row.get("extra_info")
     others |= {name: given_fields(extra_info.get(name)) for name in _TOOL_SETTINGS if isinstance(extra_info, Mapping)}
