@@ -14,7 +14,6 @@ from verl.workers.rollout.base import _ROLLOUT_REGISTRY, BaseRollout
 from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry
 from verl.workers.rollout.utils import ensure_async_iterator
 
-import verl_brorl.cpu.replica  # noqa: F401  (a stand-alone worker imports this module, and no other of ours, in time)
 from verl_brorl.cpu.server import CpuServer
 
 

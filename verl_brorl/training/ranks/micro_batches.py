@@ -37,7 +37,7 @@ LOSS_IS_ROW_ADDITIVE = "brorl_loss_is_row_additive"  # an option of a batch; wit
 _INDEX = "brorl_index"
 
 
-# Cuts a rank's rows into few micro-batches under a limit on tokens, in time nearly linear in the rows. verl tries one
+# Packs a rank's rows into few micro-batches under a limit on tokens, in time nearly linear in the rows. verl tries one
 # count after another, each at a cost of rows times count.
 
 
