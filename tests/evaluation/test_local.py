@@ -182,3 +182,18 @@ def test_missing_weights_are_found_without_loading_any(tied, capsys):
     save_file({name: each.clone() for name, each in weights.items() if "1.mlp.down" not in name}, file)
     with pytest.raises(UsageError, match=r"1 weights .* such as model.layers.1.mlp.down_proj.weight"):
         require_whole("model", False)
+
+
+@pytest.mark.costly
+def test_a_name_on_the_hub_is_located_only_if_it_holds_an_adapter(tmp_path):
+    """In a new process, where nothing else has imported the hub's client."""
+    for name, file in {"whole": "config.json", "adapted": "lora_adapter/adapter_config.json"}.items():
+        repo = tmp_path / f"models--org--{name}"
+        for path, text in {f"snapshots/{'a' * 40}/{file}": "{}", "refs/main": "a" * 40}.items():
+            (repo / path).parent.mkdir(parents=True)
+            (repo / path).write_text(text)
+    script = "import sys; from verl_brorl.evaluation.models import locate; print(*map(locate, sys.argv[1:]))"
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    command = [sys.executable, "-c", script, "org/whole", "not a name", "org/adapted"]
+    found = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout.split()
+    assert found == ["None", "None", str(tmp_path / "models--org--adapted/snapshots" / ("a" * 40))]

@@ -34,9 +34,10 @@ def locate(name: str) -> Path | None:
 
 def _download_if_adapted(name: str) -> Path | None:
     import huggingface_hub as hub
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
 
     for part in _ADAPTER_FOLDERS:
-        with suppress(hub.errors.EntryNotFoundError, hub.errors.HfHubHTTPError):
+        with suppress(EntryNotFoundError, HfHubHTTPError, HFValidationError):  # loading the model names a bad name
             hub.hf_hub_download(name, _ADAPTER_CONFIG, subfolder=part)
             break
     else:
