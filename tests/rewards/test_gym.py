@@ -292,3 +292,13 @@ def test_validation_holds_other_puzzles_even_where_there_are_few(prepare, tmp_pa
 def test_refusals(tmp_path, capsys, arguments, message):
     assert main(["prepare", *arguments, "--out", str(tmp_path / "a.parquet")]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.costly
+def test_making_a_puzzle_leaves_no_file_in_the_users_folder(prepare, tmp_path, monkeypatch):
+    dataset = reasoning_gym.factory.DATASETS["codeio"][0]
+    make = dataset.__getitem__
+    monkeypatch.setattr(dataset, "__getitem__", lambda self, index: Path("litter").touch() or make(self, index))
+    monkeypatch.chdir(tmp_path)
+    assert len(prepare("codeio", "--size", "1")) == 1
+    assert not (tmp_path / "litter").exists()

@@ -4,8 +4,9 @@ import difflib
 import random
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import redirect_stdout
+from contextlib import chdir, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass, field
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from verl_brorl.errors import UsageError
@@ -90,7 +91,7 @@ class Puzzles:
         for index in range(size):
             random.seed(seed + index)  # a few tasks also draw from Python's global generator
             try:
-                with redirect_stdout(sys.stderr):
+                with redirect_stdout(sys.stderr), _in_scratch_folder() if task == "codeio" else nullcontext():
                     entry = dataset[index]
             except Exception as error:  # a generator gives up in its own way
                 raise UsageError(f"{task} made no puzzle {index}: {error!r}. Try another --seed or config") from error
@@ -98,3 +99,10 @@ class Puzzles:
             question = f"{entry['question']}\n{UNSAID[task]}" if task in UNSAID else entry["question"]
             row = {"prompt": question, "ground_truth": gold, "data_source": f"reasoning_gym/{task}"}
             yield f"{task} {index}", row
+
+
+@contextmanager
+def _in_scratch_folder() -> Iterator[None]:
+    """The library makes such a puzzle by running one of its programs, and some of those write files."""
+    with TemporaryDirectory() as folder, chdir(folder):
+        yield
