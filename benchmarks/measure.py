@@ -98,6 +98,7 @@ def driver(overrides):
         steps[-1]["peak_gib"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
     trainer._balance_batch, trainer._compute_metrics = first_stage, last_stage
+    trainer._save_checkpoint = lambda: None  # the stand-ins have no weights
     trainer.fit(manager)
     return steps
 
