@@ -9,6 +9,8 @@ from huggingface_hub import constants
 from support import tiny
 from verl_brorl.config.preflight import Preflight
 
+pytestmark = pytest.mark.costly
+
 MODEL = "actor_rollout_ref.model.path"
 
 

@@ -13,6 +13,8 @@ from verl_brorl.cli import main
 from verl_brorl.rewards import compute_score
 from verl_brorl.rewards.code import ASK_FOR_CODE
 
+pytestmark = pytest.mark.costly
+
 CASES = Path(__file__).parents[1] / "cases"
 HUMAN_EVAL = Path(__file__).parents[3] / "shared" / "data" / "HumanEval.jsonl.gz"
 ADD, SCRIPT = "def add(a, b):\n    return a + b", "print(sum(map(int, input().split())))"
@@ -169,7 +171,6 @@ def test_without_a_sandbox_prepare_warns_and_check_refuses(without_sandbox, save
     assert "apt install bubblewrap" in capsys.readouterr().out
 
 
-@pytest.mark.costly
 @pytest.mark.skipif(not HUMAN_EVAL.exists(), reason="the public data sets are not beside the repository")
 def test_each_humaneval_solution_earns_1_and_none_does_without_its_body(sandbox, convert):
     rows, _ = convert(str(HUMAN_EVAL))

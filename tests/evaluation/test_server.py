@@ -16,6 +16,8 @@ from support.chat_server import chat_server
 from verl_brorl.cli import main
 from verl_brorl.evaluation import results
 
+pytestmark = pytest.mark.costly
+
 
 def number(request):
     return int(request["messages"][0]["content"].partition("+")[0])
@@ -94,7 +96,6 @@ def test_concurrency_is_bounded():
     assert max(peaks) == 3
 
 
-@pytest.mark.costly
 def test_a_kill_neither_repeats_nor_loses_a_sample(capsys, rows):
     journal, killed = Path("eval/journal.jsonl"), threading.Event()
 

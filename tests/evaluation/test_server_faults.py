@@ -14,6 +14,8 @@ from verl_brorl.cli import main
 from verl_brorl.evaluation import server_sampler
 from verl_brorl.run_log import read_history
 
+pytestmark = pytest.mark.costly
+
 RELEASED = Path(__file__).parent / "released"
 
 
@@ -180,7 +182,6 @@ def scorers(name="reward.py:score"):
     return "--reward-kwargs", json.dumps({"scorers": {"*": f"{Path.cwd()}/{name}"}})
 
 
-@pytest.mark.costly
 def test_a_changed_scorer_or_its_helper_or_extra_info_scores_the_same_samples_again():
     Path("reward.py").write_text(
         "import sys, os\nsys.path.append(os.path.dirname(__file__))\n"
@@ -202,7 +203,6 @@ def test_a_changed_scorer_or_its_helper_or_extra_info_scores_the_same_samples_ag
     assert len(server.requests) == 4
 
 
-@pytest.mark.costly
 @pytest.mark.parametrize("fault", ["re.match('(a+)+b', 'a' * 99)", "os._exit(1)", "sys.exit()"])
 def test_a_scorer_that_hangs_or_dies_costs_one_verdict_and_the_sample_is_kept(fault, capsys):
     source = (

@@ -22,6 +22,8 @@ from verl_brorl.rewards.gym.reward import ASK_FOR_TAGS, GYM, gold_of
 from verl_brorl.rewards.gym.tasks import LAX, SANDBOXED, UNSAID, task_names
 from verl_brorl.rewards.sandbox.inside.link import pack, unpack
 
+pytestmark = pytest.mark.costly
+
 OFFERED = [task for task in task_names() if task not in LAX]
 FAULTS = list(map(json.loads, (Path(__file__).parents[1] / "cases/code_faults.jsonl").read_text("utf-8").splitlines()))
 
@@ -44,7 +46,6 @@ def questions(rows):
     return [row["prompt"][0]["content"].removesuffix(f"\n\n{ASK_FOR_TAGS}") for row in rows]
 
 
-@pytest.mark.costly
 @pytest.mark.parametrize("task", [task for task in OFFERED if task not in UNSAID])
 def test_the_right_answer_has_acc_1_and_wrong_ones_0(prepare, request, task):
     if task in SANDBOXED:
@@ -104,7 +105,6 @@ def test_the_labelled_faults(case):
         assert compute_score("", case["response"], gold)["acc"] == case["right"]
 
 
-@pytest.mark.costly
 def test_syllogisms_are_judged_as_a_model_checker_does(prepare):
     rows, mended = prepare("syllogism", "--size", "500"), 0
     entries = reasoning_gym.create_dataset("syllogism", size=500, seed=0)
@@ -117,7 +117,6 @@ def test_syllogisms_are_judged_as_a_model_checker_does(prepare):
     assert mended == 59
 
 
-@pytest.mark.costly
 def test_every_form_of_syllogism_and_inversion():
     def statements(*pairs):
         forms = "All {} are {}", "No {} are {}", "Some {} are {}", "Some {} are not {}"
@@ -128,7 +127,6 @@ def test_every_form_of_syllogism_and_inversion():
         assert marks("Yes", old_gold("syllogism", entry))["acc"] == is_valid_syllogism(". ".join(form)), form
 
 
-@pytest.mark.costly
 def test_a_conclusion_must_need_several_premises():
     for entry in reasoning_gym.create_dataset("propositional_logic", size=60, seed=0):
         gold, metadata = old_gold("propositional_logic", entry), entry["metadata"]
@@ -294,7 +292,6 @@ def test_refusals(tmp_path, capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.costly
 def test_making_a_puzzle_leaves_no_file_in_the_users_folder(prepare, tmp_path, monkeypatch):
     dataset = reasoning_gym.factory.DATASETS["codeio"][0]
     make = dataset.__getitem__

@@ -16,6 +16,8 @@ from verl_brorl.rewards import compute_score
 from verl_brorl.rewards.math import reward
 from verl_brorl.rewards.math.pool import QUICK_LANES, Limits, Verdict, Verifier, VerifierPool
 
+pytestmark = pytest.mark.costly
+
 TOWER = ("7", "9^{9^{9^{9}}}")
 EASY = (r"\sqrt{4}", "2")
 
@@ -82,7 +84,6 @@ def test_time_in_the_queue_does_not_count():
         assert sum(threads.map(score, range(1, 513))) == 512
 
 
-@pytest.mark.costly
 def test_quick_answers_pass_those_that_hang(pool, requests):
     with ThreadPoolExecutor(QUICK_LANES + 1) as threads:
         hanging = [threads.submit(pool.ask, "compare", TOWER, Limits(timeout_s=20)) for _ in range(QUICK_LANES + 1)]

@@ -10,6 +10,8 @@ from support.fusion import fusion_service
 from verl_brorl.errors import UsageError
 from verl_brorl.rewards import compute_score
 
+pytestmark = pytest.mark.costly
+
 TESTS = json.dumps({"inputs": ["1\n", "2\n", "3\n", "4\n"], "outputs": ["1\n", "4\n", "9\n", "16\n"]})
 SQUARE, ECHO = "```python\nprint(int(input()) ** 2)\n```", "```python\nprint(input())\n```"
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the judge needs Linux")

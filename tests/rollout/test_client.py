@@ -14,6 +14,8 @@ from verl_brorl.rollout.manager import default_max_in_flight
 from verl_brorl.rollout.servers.batching import BatchedServer, ServesBatches
 from verl_brorl.rollout.servers.client import RequestFailed, RolloutState, current_rollout, reliable_client
 
+pytestmark = pytest.mark.costly
+
 ROLLOUT = "actor_rollout_ref.rollout"
 
 

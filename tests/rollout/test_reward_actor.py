@@ -19,6 +19,8 @@ from verl_brorl.rollout.scoring.actor import Compressed, RewardActor
 from verl_brorl.rollout.scoring.client import RewardClient
 from verl_brorl.rollout.scoring.messages import LastOutput, Turn, all_outputs
 
+pytestmark = pytest.mark.costly
+
 PROMPT = {"data_source": "sums", "reward_model": {"ground_truth": "1"}, "extra_info": {}}
 
 
@@ -77,7 +79,6 @@ def score(make_actor):
     return score
 
 
-@pytest.mark.costly
 def test_calls_that_share_the_interpreter_are_not_late_for_waiting_on_each_other(score):
     together = threading.Barrier(32)
 
@@ -90,7 +91,6 @@ def test_calls_that_share_the_interpreter_are_not_late_for_waiting_on_each_other
 
 
 @pytest.mark.parametrize("work", [compute, time.sleep])
-@pytest.mark.costly
 def test_coroutines_that_hold_up_the_loop_do_not_make_each_other_late(score, work):
     async def reward(number):
         work(0.04)
@@ -178,7 +178,6 @@ async def score_jobs(actor, *jobs):
     return kinds(dict(itertools.chain.from_iterable(result.items() for result in results)))
 
 
-@pytest.mark.costly
 def test_the_process_is_replaced_before_blocked_threads_pile_up_and_no_row_pays(make_actor, over):
     calls, blocked_in = Counter(), Counter()
 
