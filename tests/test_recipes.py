@@ -14,6 +14,8 @@ from verl_brorl.config.refusals import check_launch
 from verl_brorl.config.settings import Settings
 from verl_brorl.cpu import preflight
 
+pytestmark = pytest.mark.costly
+
 ROOT = Path(__file__).parents[1]
 RECIPES = sorted(file.stem for file in (ROOT / "recipes").glob("*.yaml"))
 METHODS = [name for name in RECIPES if name not in ("cpu", "megatron")]
@@ -39,7 +41,6 @@ def flat(config):
     return dict(walk(OmegaConf.to_container(config), ""))
 
 
-@pytest.mark.costly
 @pytest.mark.parametrize("overlay", ["", ",megatron", ",cpu"])
 @pytest.mark.parametrize("recipe", METHODS)
 def test_every_recipe_composes_with_each_overlay(recipe_with, monkeypatch, recipe, overlay):

@@ -10,6 +10,8 @@ from verl_brorl.cli import main
 from verl_brorl.rewards import compute_score, routing
 from verl_brorl.rewards.spec import RewardSpec, result
 
+pytestmark = pytest.mark.costly
+
 
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
@@ -136,7 +138,6 @@ def test_training_prepare_and_check_share_a_domain(monkeypatch, capsys):
     assert [compute_score(source, "It is proof", "proof")["acc"] for source in ("wordle", "gsm8k")] == [1, 0]
 
 
-@pytest.mark.costly
 def test_a_users_own_reward_judges_the_traces_and_its_faults_are_errors(capsys):
     Path("mine.py").write_text(
         "import time\n"

@@ -13,6 +13,8 @@ from verl_brorl.analysis import write_report
 from verl_brorl.cli import main
 from verl_brorl.run_log import FILE_NAME, Gaps, ProblemCount, RunLog
 
+pytestmark = pytest.mark.costly
+
 
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
@@ -213,7 +215,6 @@ def methods(no_plots):
     return full + seeds("thin", 200, 40, 2, [[5, 15, 25, 30, 90], [6, 16, 26, 35, 90], [7, 17, 27, 40, 90]])
 
 
-@pytest.mark.costly
 @pytest.mark.parametrize(
     ("flags", "full", "thin", "verdict"),
     [

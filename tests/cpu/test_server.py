@@ -11,6 +11,8 @@ from verl.utils.config import omega_conf_to_dataclass
 from support import tiny
 from verl_brorl.cpu.server import CpuServer
 
+pytestmark = pytest.mark.costly
+
 PROMPTS = [[1, 2, 3], [4], [5, 6, 7, 8, 9], [1, 2, 3]]
 
 

@@ -20,7 +20,7 @@ from verl_brorl.errors import UsageError
 from verl_brorl.rewards import compute_score
 from verl_brorl.rewards.sandbox import jobs, local
 
-pytestmark = pytest.mark.usefixtures("sandbox")
+pytestmark = [pytest.mark.costly, pytest.mark.usefixtures("sandbox")]
 
 SECRET = "9182" + "7364"
 STDIN = {"inputs": ["1 2\n", "91827360 4\n"], "outputs": ["3\n", f"{SECRET}\n"]}
@@ -296,14 +296,12 @@ def test_a_program_that_hangs_is_counted_and_the_next_is_scored(hang, style):
     assert score(f"{ADD}# after {hang}", STYLES[style])["acc"] == 1
 
 
-@pytest.mark.costly
 def test_testing_stops_after_ten_time_outs():
     tests = {"inputs": ["hang"] * 10 + ["1"], "outputs": ["1"] * 11}
     program = "n = input()\nwhile n == 'hang': pass\nprint(n)"
     assert score(program, tests, timeout_s=0.1, partial_credit=True)["score"] == 0
 
 
-@pytest.mark.costly
 @pytest.mark.parametrize("name", [None, "f"])
 def test_each_test_has_its_own_time(name):
     program = "def f(n):\n end = time.process_time() + 0.05\n while time.process_time() < end: pass\n return n\n"
@@ -347,7 +345,6 @@ def test_a_sandbox_that_dies_is_no_score_of_0():
     assert score(f"{ADD}# after a death")["acc"] == 1
 
 
-@pytest.mark.costly
 def test_a_sandbox_ends_with_the_process_that_started_it(sandbox):
     call = f"compute_score('', '```python\\ntime.sleep(98)\\n```', {json.dumps(STDIN)!r}, timeout_s=90)"
     command = [sys.executable, "-c", f"from verl_brorl.rewards import compute_score; {call}"]
@@ -358,7 +355,6 @@ def test_a_sandbox_ends_with_the_process_that_started_it(sandbox):
     assert have_ended(family)
 
 
-@pytest.mark.costly
 def test_a_time_out_is_not_remembered():
     assert score(ADD)["acc"] == 1  # so that the sandbox has started
     program, tests = "time.sleep(1); print(1)", {"inputs": [""], "outputs": ["1"]}
@@ -394,7 +390,6 @@ def test_without_a_sandbox_nothing_runs(without_sandbox, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.costly
 def test_a_puzzles_scorer_runs_in_it():
     reasoning_gym = pytest.importorskip("reasoning_gym")
     from verl_brorl.rewards.gym.reward import gold_of
