@@ -1,4 +1,4 @@
-"""The record that a run keeps of itself, in its folder, for `verl-brorl report`. docs/metrics.md gives the format.
+"""The log that a run keeps of itself, in its folder, for `verl-brorl report`. docs/metrics.md gives the format.
 
 The file is only ever appended to. Which records still count after a resume is decided on reading.
 Every line names its version, as a run may be resumed under another release. New fields and new kinds of record do
@@ -16,8 +16,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from verl_brorl.errors import UsageError
 from verl_brorl.files.migrations import under_problem_ids
+from verl_brorl.files.writing import append_lines
+from verl_brorl.record.table import COUNTS, VISIT, problem_ids
 from verl_brorl.text.cells import MAX_NESTING, TooDeep, check_nesting
 
 __all__ = ["Gaps", "History", "ProblemCount", "Step", "read_history"]
@@ -28,7 +32,7 @@ VERSION = 1
 # Far above any run's figures. A log that passes one is damaged.
 _MAX_LINE_BYTES = 256_000_000
 _MAX_COUNTS = {"step": 10**9, "resumed_step": 10**9, "rollouts": 10**12, "generated_tokens": 10**15, "samples": 10**6}
-_MAX_COUNTS |= dict.fromkeys(("trained_tokens", "gaps"), 10**15)
+_MAX_COUNTS |= dict.fromkeys(("trained_tokens", "gaps", "skipped"), 10**15)
 _MAX_SECONDS = _MAX_ENTROPY = 10**9
 
 
@@ -74,6 +78,8 @@ class Step:
     token_entropy: float | None = None  # the mean over tokens
     trained_tokens: Mapping[str, int] | None = None  # by pass of training
     groups: Mapping[str, float] | None = None  # the shares that were all_wrong, mixed and all_right
+    skipped: int = 0  # prompts that were passed over
+    visits: np.ndarray | None = field(default=None, compare=False)  # a `VISIT` for each group, if the run has a record
 
 
 @dataclass
@@ -87,6 +93,8 @@ class History:
     torn_lines: list[int] = field(default_factory=list)
     parent: str | None = None  # the folder of another run, from whose checkpoint this one started
     evaluated: str | None = None  # the model, if this is the log of an evaluation and not of training
+    method: dict[str, Any] = field(default_factory=dict)  # the `recipe` and chief settings of the latest launch
+    evaluated_visits: np.ndarray | None = field(default=None, compare=False)  # from which its record started
     # Of the validations, by step. Those of earlier releases have no entry.
     gaps: dict[int, dict[str, Gaps]] = field(default_factory=dict)  # by source
     sampling: dict[int, list[dict[str, float | None]]] = field(default_factory=dict)  # several, if launches differed
@@ -104,13 +112,15 @@ class RunLog:
         parent: Path | None = None,
         evaluated: str | None = None,
         val_only: bool = False,
+        method: Mapping[str, Any] | None = None,
+        visits: Mapping[str, list[Any]] | None = None,
     ) -> None:
         self._mark = {"val_only": True} if val_only else {}
         self._noted_hashes: set[tuple[str, str]] = set()
         self.path = Path(folder).absolute() / FILE_NAME
         self.path.parent.mkdir(parents=True, exist_ok=True)
         origin = {name: str(value) for name, value in (("parent", parent), ("evaluated", evaluated)) if value}
-        self._append("start", resumed_step=int(resumed_step), **origin)
+        self._append("start", resumed_step=int(resumed_step), **origin, **_known(method=method, visits=visits))
 
     def record_step(
         self,
@@ -125,8 +135,13 @@ class RunLog:
         token_entropy: float | None = None,
         trained_tokens: Mapping[str, int] | None = None,
         groups: Mapping[str, float] | None = None,
+        skipped: int | None = None,
+        visits: Mapping[str, list[Any]] | None = None,
     ) -> None:
-        """`accuracy` is the share of right answers among the first rounds' rollouts, before any filter."""
+        """`accuracy` is the share of right answers among the first rounds' rollouts, before any filter.
+
+        `visits` are as `visit_columns` gives them.
+        """
         optional = {"cap": cap, "entropy": _entropy(entropy), "token_entropy": _entropy(token_entropy)}
         self._append(
             "step",
@@ -135,7 +150,7 @@ class RunLog:
             generated_tokens=int(generated_tokens),
             rollouts=int(rollouts),
             accuracy=None if accuracy is None or math.isnan(accuracy) else float(accuracy),
-            **_known(**optional, trained_tokens=trained_tokens, groups=groups),
+            **_known(**optional, trained_tokens=trained_tokens, groups=groups, skipped=skipped, visits=visits),
         )
 
     def record_validation(
@@ -167,10 +182,12 @@ class RunLog:
         record = {"version": VERSION, "kind": kind, "time": datetime.now(UTC).isoformat(timespec="seconds"), **fields}
         record |= self._mark
         line = json.dumps(record, separators=(",", ":"), allow_nan=False, default=_plain).encode() + b"\n"
-        with self.path.open("a+b") as file:
-            file.seek(max(file.tell() - 1, 0))
-            ends_torn = file.read(1) not in (b"", b"\n")
-            file.write(b"\n" + line if ends_torn else line)
+        append_lines(self.path, line)
+
+
+def visit_columns(visits: np.ndarray) -> dict[str, list[Any]]:
+    """As the log has them. A column of zeros is left out."""
+    return {"problem": problem_ids(visits)} | {name: visits[name].tolist() for name in COUNTS if visits[name].any()}
 
 
 def _known(**fields: Any) -> dict[str, Any]:
@@ -204,6 +221,8 @@ class _RunAttempt:
     steps: dict[int, Step] = field(default_factory=dict)
     validations: list[_Validation] = field(default_factory=list)
     origin: dict[str, str] = field(default_factory=dict)
+    method: dict[str, Any] = field(default_factory=dict)
+    evaluated_visits: np.ndarray | None = None
     fillers: list[_Validation] = field(default_factory=list)  # of launches that trained nothing
 
 
@@ -276,7 +295,9 @@ def _apply(record: dict[str, Any], attempts: _Attempts) -> bool:
     if kind == "start":
         resumed_step = _count("resumed_step", record["resumed_step"])
         origin = {name: str(record[name]) for name in ("parent", "evaluated") if record.get(name)}
-        attempts.start(_RunAttempt(resumed_step, reached=resumed_step, origin=origin), val_only)
+        attempt = _RunAttempt(resumed_step, reached=resumed_step, origin=origin, method=dict(record.get("method", {})))
+        attempt.evaluated_visits = _visits(record.get("visits"))
+        attempts.start(attempt, val_only)
     if kind not in ("step", "validation"):
         return False
     step = _count("step", record["step"])
@@ -302,7 +323,25 @@ def _step(record: dict[str, Any]) -> Step:
         _entropy(record.get("token_entropy")),
         None if passes is None else {name: _count("trained_tokens", tokens) for name, tokens in passes.items()},
         None if groups is None else {name: _within("groups", share, 1) for name, share in groups.items()},
+        _count("skipped", record.get("skipped", 0)),
+        _visits(record.get("visits")),
     )
+
+
+def _visits(columns: dict[str, list[Any]] | None) -> np.ndarray | None:
+    if columns is None:
+        return None
+    visits = np.zeros(len(columns["problem"]), VISIT)
+    visits["problem"] = np.frombuffer(bytes.fromhex("".join(columns["problem"])), ">u8").reshape(visits.shape)
+    for name in columns.keys() & COUNTS:
+        counts = np.array(columns[name]).reshape(visits.shape)
+        if counts.dtype.kind != "i" or not ((counts >= 0) & (counts <= _MAX_COUNTS["samples"])).all():
+            raise ValueError(f"a visit's {name} is not a count")
+        visits[name] = counts
+    samples, right, later_samples, later_right = (visits[name] for name in COUNTS)
+    if ((samples == 0) | (right > samples) | (later_right > later_samples)).any():
+        raise ValueError("a visit has no samples, or fewer than were right")
+    return visits
 
 
 def _validation(step: int, record: dict[str, Any]) -> _Validation:
@@ -344,7 +383,8 @@ def _count(name: str, value: Any) -> int:
 def _latest_to_train(attempts: list[_RunAttempt]) -> _RunAttempt:
     """Links each attempt to the one whose checkpoint it resumed. One that trained nothing supersedes nothing."""
     trained: list[_RunAttempt] = []
-    early = _RunAttempt(attempts[0].resumed_step, origin=attempts[0].origin)  # all before the first that trained
+    first = attempts[0]
+    early = _RunAttempt(first.resumed_step, origin=first.origin, method=first.method)  # all before any that trained
     furthest = 0
     for attempt in attempts:
         # The checkpoint is that of the latest attempt to get so far. It is saved just before its step is logged.
@@ -371,6 +411,8 @@ def _history(latest: _RunAttempt, records: int, ids: dict[str, str]) -> History:
     first = next((attempt for attempt, _ in reversed(lineage) if attempt.steps), latest)
     origin = first.origin or lineage[-1][0].origin
     history = History(parent=origin.get("parent"), evaluated=origin.get("evaluated"), problem_ids=ids)
+    history.method = latest.method
+    history.evaluated_visits = next((v for each, _ in lineage if (v := each.evaluated_visits) is not None), None)
     found: dict[int, list[_Validation]] = defaultdict(list)
     for part in ("fillers", "validations"):  # so that those of a launch that trained come later
         for attempt, last_step in reversed(lineage):

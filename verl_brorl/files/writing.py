@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all."""
+"""Writing files so that a failure or a kill spoils nothing that was there."""
 
 import os
 from collections.abc import Iterator
@@ -30,3 +30,11 @@ def draft_of(path: Path) -> Iterator[Path]:
 def write_whole(path: Path, content: bytes) -> None:
     with draft_of(path) as draft:
         draft.write_bytes(content)
+
+
+def append_lines(path: Path, lines: bytes) -> None:
+    """In one write, which starts on a line of its own even if a kill has torn the last."""
+    with path.open("a+b") as file:
+        file.seek(max(file.tell() - 1, 0))
+        ends_torn = file.read(1) not in (b"", b"\n")
+        file.write(b"\n" + lines if ends_torn else lines)

@@ -1,0 +1,46 @@
+"""The right responses that a run keeps: at most one for each problem, within a limit on their memory."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import numpy as np
+
+_OVERHEAD = 700  # bytes of Python's objects for each
+
+
+def is_rare(right: int, samples: int) -> bool:
+    """Whether a first round's successes are few enough to keep one. Those that growth finds always are."""
+    return 0 < right <= max(1, samples / 4) and right < samples
+
+
+@dataclass(frozen=True, slots=True)
+class Success:
+    """It has tokens if training found it, and a text if it is one turn that ended by itself."""
+
+    text: str | None
+    token_ids: np.ndarray | None = None  # int32
+    log_probs: np.ndarray | None = None  # float32, as the server gave them
+    mask: np.ndarray | None = None  # false on a tool's output, if there is any
+    num_turns: int = 2  # as verl counts them
+
+    @property
+    def size(self) -> int:
+        arrays = (each.nbytes for each in (self.token_ids, self.log_probs, self.mask) if each is not None)
+        return _OVERHEAD + self.text.__sizeof__() + sum(arrays)
+
+
+class Successes:
+    def __init__(self, max_bytes: float) -> None:
+        self.by_problem: OrderedDict[str, Success] = OrderedDict()  # the oldest first
+        self._room = max_bytes
+
+    def keep(self, problem: str, success: Success) -> int:
+        """It replaces the problem's last. Returns how many of the oldest had to go."""
+        if earlier := self.by_problem.pop(problem, None):
+            self._room += earlier.size
+        self.by_problem[problem] = success
+        self._room -= success.size
+        kept = len(self.by_problem)
+        while self._room < 0:
+            self._room += self.by_problem.popitem(last=False)[1].size
+        return kept - len(self.by_problem)

@@ -1,0 +1,187 @@
+"""Each problem's history, and its status. A step costs time for its own visits only, however many problems there are."""
+
+from collections.abc import Iterable
+from enum import IntEnum
+from math import lgamma, log
+from typing import NamedTuple, Self
+
+import numpy as np
+
+RECENT_VISITS = 4
+# Of the problems that are called forgotten, chance is expected to account for at most this share.
+FALSE_DISCOVERY_RATE = 0.05
+
+COUNTS = ("samples", "right", "later_samples", "later_right")  # of a group's first round, and of those that grew it
+VISIT = np.dtype([("problem", "u8"), *((name, "u4") for name in COUNTS)])
+PROBLEM = np.dtype(
+    [
+        ("problem", "u8"),
+        ("visits", "u4"),
+        ("solved_visits", "u4"),
+        ("streak", "i4"),
+        ("first_success", "i4"),
+        ("last_success", "i4"),
+        ("prefix", "f4"),  # NaN until it has had one
+        ("recent", "u4", (RECENT_VISITS, len(COUNTS))),  # the latest first
+        ("samples", "u4"),  # these three count first rounds
+        ("right", "u4"),
+        ("failed_since", "u4"),  # the last visit with a success
+        ("failed_at_first", "?"),
+        ("in_data", "?"),  # training has met it since the data last changed
+        ("grade", "u1"),  # its `Status`, or above SOMETIMES_SOLVED by the strength of the evidence of forgetting
+    ]
+)
+_GRADES, _GRADES_A_HALVING = 256, 4
+_WHOLE = 2**30  # rates are added up as integers, so that a resumed run has the same sum
+
+
+class Status(IntEnum):
+    NEVER_SOLVED = 0
+    ALWAYS_SOLVED = 1  # at every visit, by at least one rollout
+    NEWLY_SOLVED = 2  # at its latest visit, and not at its first
+    SOMETIMES_SOLVED = 3
+    FORGOTTEN = 4  # it has failed for longer than chance explains
+
+
+class PromptHistory(NamedTuple):
+    visits: int = 0
+    streak: int = 0  # z after z visits in a row that were all right, and -z after z that were all wrong
+    pass_rate: float | None = None  # over its recent visits
+    first_success: int | None = None  # a step
+    last_success: int | None = None
+    prefix: float | None = None  # the share of a trace that its next prefix has, once it has had one
+
+
+_UNKNOWN = PromptHistory()
+
+
+def visits_of(counts: Iterable[tuple[str, int, int, int, int]]) -> np.ndarray:
+    """From each visit's problem id and its `COUNTS`."""
+    return np.array([(int(problem, 16), *rest) for problem, *rest in counts], VISIT)
+
+
+def problem_ids(rows: np.ndarray) -> list[str]:
+    return [f"{number:016x}" for number in rows["problem"].tolist()]
+
+
+def pass_rate(samples: int, right: int, later_samples: int, later_right: int) -> float:
+    """Of first rounds, which are a fair sample. It is 0 only if growth found nothing either."""
+    return right / samples if right else later_right / (samples + later_samples)
+
+
+class PromptRecord:
+    def __init__(self) -> None:
+        self._table = np.zeros(0, PROBLEM)  # with spare rows at its end
+        self._places: dict[int, int] = {}
+        self._grades = np.zeros(_GRADES, np.int64)  # these two are of the problems in the data
+        self._rates = 0
+
+    @classmethod
+    def of(cls, rows: np.ndarray) -> Self:
+        """From the `rows` of another, which it takes over."""
+        record = cls()
+        record._table, record._places = rows, {number: place for place, number in enumerate(map(int, rows["problem"]))}
+        for first in range(0, len(rows), 65_536):
+            record._count(rows[first : first + 65_536], 1)
+        return record
+
+    @property
+    def rows(self) -> np.ndarray:
+        """A `PROBLEM` for each, in the order of their first visits."""
+        return self._table[: len(self._places)]
+
+    def history(self, problem: str) -> PromptHistory:
+        if (place := self._places.get(int(problem, 16))) is None:
+            return _UNKNOWN
+        _, visits, solved, streak, first, last, prefix, recent, *_ = self._table.item(place)
+        rate = pass_rate(*map(sum, zip(*recent.tolist(), strict=True)))
+        first, last = (first, last) if solved else (None, None)
+        return PromptHistory(visits, streak, rate, first, last, prefix if prefix == prefix else None)
+
+    def add(self, step: int, visits: np.ndarray, in_data: bool = True) -> np.ndarray:
+        """Each `VISIT` has a sample. Returns the indices of those whose problems are new to the data."""
+        known = self._places
+        places = np.array([known.setdefault(number, len(known)) for number in visits["problem"].tolist()], np.int64)
+        if len(known) > len(self._table):
+            larger = np.zeros(len(known) * 5 // 4, PROBLEM)
+            larger.view("u1")[: self._table.nbytes] = self._table.view("u1")
+            self._table = larger
+        waiting, firsts = np.arange(len(visits)), np.unique(places, return_index=True)[1]
+        new = np.sort(firsts[~self._table["in_data"][places[firsts]]])
+        while len(waiting):  # once, unless a problem comes several times
+            rows = self._table.take(places[now := waiting[firsts]])
+            self._count(rows, -1)
+            _visit(rows, visits.take(now), step)
+            rows["in_data"] |= in_data
+            self._count(rows, 1)
+            self._table.put(places[now], rows)
+            waiting = np.delete(waiting, firsts)
+            firsts = np.unique(places[waiting], return_index=True)[1]
+        return new
+
+    def set_prefix(self, problem: str, share: float) -> None:
+        self._table["prefix"][self._places[int(problem, 16)]] = share
+
+    def change_data(self) -> None:
+        """Every history stays, but a problem counts in the figures only once training has met it again."""
+        self._table["in_data"], self._grades[:], self._rates = False, 0, 0
+
+    def counts(self) -> dict[Status, int]:
+        """Of the problems in the data."""
+        edges = [*range(Status.FORGOTTEN), self._forgotten_from()]
+        return dict(zip(Status, np.add.reduceat(np.append(self._grades, 0), edges).tolist(), strict=True))
+
+    def statuses(self) -> np.ndarray:
+        """Of `rows`."""
+        grades = self.rows["grade"].astype(int)
+        return np.where(grades >= self._forgotten_from(), Status.FORGOTTEN, grades.clip(max=Status.SOMETIMES_SOLVED))
+
+    def accuracy(self) -> float | None:
+        """The mean of recent first rounds' pass rates, in which each problem in the data counts once."""
+        return self._rates / _WHOLE / problems if (problems := int(self._grades.sum())) else None
+
+    def _count(self, rows: np.ndarray, sign: int) -> None:
+        counted = rows["in_data"]
+        samples, right = rows["recent"][counted, :, :2].sum(1, dtype=np.int64).T
+        self._grades += sign * np.bincount(rows["grade"][counted], minlength=_GRADES)
+        self._rates += sign * int((right * _WHOLE // samples).sum())
+
+    def _forgotten_from(self) -> int:
+        """The lowest grade that passes Benjamini and Hochberg's rule, among all problems that were ever solved."""
+        found = self._grades[::-1].cumsum()[::-1]
+        chances = 0.5 ** ((np.arange(_GRADES) - Status.SOMETIMES_SOLVED) / _GRADES_A_HALVING)
+        passes = (found > 0) & (chances * found[Status.ALWAYS_SOLVED] <= FALSE_DISCOVERY_RATE * found)
+        return int(passes.argmax()) if passes.any() else _GRADES
+
+
+def _visit(rows: np.ndarray, visits: np.ndarray, step: int) -> None:
+    is_first, solved = rows["visits"] == 0, (visits["right"] > 0) | (visits["later_right"] > 0)
+    rows["problem"] = visits["problem"]
+    rows["prefix"][is_first] = np.nan
+    rows["failed_at_first"] |= is_first & ~solved
+    rows["first_success"][solved & (rows["solved_visits"] == 0)] = step
+    rows["last_success"][solved] = step
+    rows["visits"] += 1
+    rows["solved_visits"] += solved
+    direction = (visits["right"] == visits["samples"]).astype(int) - ~solved
+    rows["streak"] = direction * (np.maximum(direction * rows["streak"], 0) + 1)
+    rows["recent"][:, 1:] = rows["recent"][:, :-1]
+    rows["recent"][:, 0] = np.column_stack([visits[name] for name in COUNTS])
+    rows["samples"] += visits["samples"]
+    rows["right"] += visits["right"]
+    rows["failed_since"] = ~solved * (rows["failed_since"] + visits["samples"])
+    rows["grade"] = np.select(
+        [rows["solved_visits"] == 0, rows["solved_visits"] == rows["visits"], solved & rows["failed_at_first"]],
+        [Status.NEVER_SOLVED, Status.ALWAYS_SOLVED, Status.NEWLY_SOLVED],
+        Status.SOMETIMES_SOLVED,
+    )
+    failing = ~solved & (rows["right"] > 0)
+    counts = zip(*(rows[name][failing].tolist() for name in ("samples", "right", "failed_since")), strict=True)
+    rows["grade"][failing] = [_grade_of_failing(*each) for each in counts]
+
+
+def _grade_of_failing(samples: int, right: int, failed: int) -> int:
+    """By the chance C(samples - failed, right) / C(samples, right) that an unchanged model ends on such a run."""
+    before = samples - failed
+    log_chance = lgamma(before + 1) - lgamma(before - right + 1) - lgamma(samples + 1) + lgamma(samples - right + 1)
+    return min(Status.SOMETIMES_SOLVED + int(-log_chance / log(2) * _GRADES_A_HALVING), _GRADES - 1)
