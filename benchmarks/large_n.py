@@ -28,7 +28,7 @@ ENGINES_PYTHON = HERE.parent / ".venv-engines/bin/python"
 def measure(folder, python, kind, recipe, *overrides):
     # A forked process would not count the pages that it shares, so the driver whose memory matters starts anew.
     command = [
-        *([sys.executable] if kind == "driver" else python),
+        *([sys.executable] if kind in ("driver", "record") else python),
         *(str(HERE / "measure.py"), kind, f"+recipe={recipe}"),
         f"ray_kwargs.ray_init.runtime_env.py_executable='{' '.join(python)}'",
         f"actor_rollout_ref.model.path={folder}/model",
@@ -75,6 +75,18 @@ def driver(folder, python):
 
 
 _TIMES = ("generation", "driver", "ranks", "controller", "storage")
+
+
+def record(folder, python):
+    """Every prompt is new, as in a first pass, where the record has most to do."""
+    data = tiny.save_rows(folder / "many.parquet", [tiny.problem(number) for number in range(4096)])
+    for prompts, n in (512, 8), (16, N):
+        flags = (f"data.train_batch_size={prompts}", f"actor_rollout_ref.rollout.n={n}", f"data.train_files={data}")
+        flags += (f"actor_rollout_ref.actor.ppo_mini_batch_size={prompts}", "data.max_response_length=16384")
+        flags += ("trainer.total_training_steps=4", "trainer.val_before_train=false")
+        figures = medians(measure(folder, python, "record", PLUGIN, *flags))
+        share = figures["record"] / (figures["driver"] - figures["record"])
+        print(f"record, {prompts} x {n}: adds {share:.2%};", {name: round(value, 4) for name, value in figures.items()})
 
 
 def micro_batches(folder, python):
@@ -195,7 +207,9 @@ def sampling(folder, python):
 def main():
     os.environ |= {"VERL_PLATFORM": "cpu", "GLOO_SOCKET_IFNAME": "lo"}  # for the parts that run in this process
     sys.stdout.reconfigure(line_buffering=True)
-    parts = {part.__name__: part for part in (driver, micro_batches, validation, overhead, step, vllm, sampling)}
+    parts = {
+        part.__name__: part for part in (driver, record, micro_batches, validation, overhead, step, vllm, sampling)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)} (default: all)")
     chosen = parser.parse_args().parts or list(parts)

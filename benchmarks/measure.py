@@ -1,5 +1,6 @@
 """One measurement with stand-ins, in a process of its own. benchmarks/large_n.py runs this, and reads result.json."""
 
+import gc
 import json
 import os
 import resource
@@ -10,6 +11,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import psutil
 import ray
 import stand_ins
@@ -22,6 +24,7 @@ from verl.workers.rollout.llm_server import LLMServerClient
 from verl.workers.rollout.router import get_router_handle
 
 from verl_brorl.local_ray import session_processes
+from verl_brorl.record.table import VISIT
 from verl_brorl.rollout import LargeNRolloutManager
 
 
@@ -103,6 +106,46 @@ def driver(overrides):
     return steps
 
 
+def record(overrides):
+    """verl's own `fit`, with a record of a million problems. Each figure is CPU time of the driver's process."""
+    config, trainer = start(overrides)
+    manager, memory, steps, spent = start_rollouts(config), trainer.record_files.memory, [], Counter()
+    gc.collect()
+    before, rng = psutil.Process().memory_info().rss, np.random.default_rng(0)
+    for step in range(1000):
+        visits = np.zeros(1000, VISIT)
+        visits["problem"], visits["samples"] = rng.integers(2**64, size=1000, dtype=np.uint64), 8
+        memory.record.add(step, visits)
+    sizes = {
+        "mb": psutil.Process().memory_info().rss,
+        "peak_mb": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
+    }
+    sizes = {name: (size - before) / 1e6 for name, size in sizes.items()}
+
+    def timed(owner, name):
+        def call(*arguments, **options):
+            start = time.thread_time()
+            result = function(*arguments, **options)
+            spent["record"] += time.thread_time() - start
+            return result
+
+        function = getattr(owner, name)
+        setattr(owner, name, call)
+
+    def end_step(*arguments):
+        log_step(*arguments)
+        steps.append({"record": spent.pop("record"), "driver": time.process_time() - spent["driver"]} | sizes)
+        spent["driver"] = time.process_time()
+
+    timed(memory, "recall"), timed(memory, "remember"), timed(trainer.record_files, "name")
+    timed(trainer.step_log, "end_step")  # which writes the visits, and the rest of the step's line
+    log_step, trainer.step_log.end_step, trainer._save_checkpoint = trainer.step_log.end_step, end_step, lambda: None
+    trainer.fit(manager)
+    began = time.monotonic()
+    trainer.record_files.save(Path(config.trainer.default_local_dir))
+    return [step | {"save": time.monotonic() - began} for step in steps[1:]]
+
+
 def overhead(overrides):
     """From the submission of a batch of prompts to its sampled rows, three times after one to warm up."""
     config, trainer = start(overrides)
@@ -125,6 +168,6 @@ def overhead(overrides):
 
 
 if __name__ == "__main__":
-    result = {"driver": driver, "overhead": overhead}[sys.argv[1]](sys.argv[2:])
+    result = {"driver": driver, "record": record, "overhead": overhead}[sys.argv[1]](sys.argv[2:])
     Path("result.json").write_text(json.dumps(result))
     os._exit(0)  # the caller ends Ray's processes

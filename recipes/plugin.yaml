@@ -4,6 +4,7 @@ brorl:
   rehearse: false              # run this command in miniature on the CPU, print what the real one needs, and exit
   modules: []                  # Python modules that add methods of your own; see docs/contributing.md
   plan: default                # how many rollouts and experts a prompt gets
+  choice: default              # which prompts of the data are sampled
   train_fraction: 1.0          # share of the sampled rows that is trained on
   right_at: 1.0                # a response is right if its acc, or else its score, is at least this
   cut_off_is_wrong: false      # in training, a response that the length limit ends earns nothing
@@ -25,12 +26,21 @@ brorl:
   expert:
     key: null                  # dataset column: text, a list of messages, or null in a row
     log_probs_key: null        # a teacher's per-token log-probabilities; null: (p_old + 1) / 2
+    own: false                 # a prompt's own earlier success is its trace, if the data has none
+    use: whole                 # or prefix: a failed group's next rollouts continue the first part of the trace
     when: always               # or unsolved: only after a first round with no right rollout
     per_prompt: 1              # they replace rollouts, but under unsolved they are added
     share: null                # the experts' fraction of the group's weight; null: as any other row
     gamma: 0.5                 # RL-PLUS paper: the exploration weight is (1 - p)^gamma
     ratio: mis                 # or supervised. Ablations: old_policy, teacher, oracle, luffy
     divide_by_std: false       # the RL-PLUS paper divides advantages by the group's deviation; its code does not
+  revisit:                     # skipping prompts by their history
+    solved: 1.0                # after z visits in a row that were all right, a prompt is drawn with a chance of solved^z
+    unsolved: 1.0              # the same for visits that were all wrong
+    floor: 0.05                # and never with less than this
+  record:                      # each training problem's history
+    start_from: null           # a folder of `verl-brorl evaluate`, which counts as each problem's first visit
+    max_kept_mb: 500           # the memory for rare successes. Beyond it the oldest go
   length_term:
     weight: 0.0                # off. The ProRL v2 blog gives the form, but no weights
     eta_min: 0.0               # guess: the term of a response at the length limit

@@ -17,6 +17,7 @@ ACTOR, ROLLOUT, MODEL = (f"actor_rollout_ref.{part}" for part in ("actor", "roll
 STOCK_MANAGER = f"{ROLLOUT}.agent.agent_loop_manager_class=null"
 RESET = "brorl.reference_reset_every=200"
 HALF = "brorl.train_fraction=0.5"
+OWN, PREFIX = "brorl.expert.own=true", "brorl.expert.use=prefix"
 
 
 @pytest.mark.parametrize(
@@ -45,6 +46,24 @@ HALF = "brorl.train_fraction=0.5"
         ("luffy", "brorl.expert.share=0.2", "brorl.expert.share exploration"),
         ("luffy", "brorl.expert.ratio=oracle", "brorl.expert.ratio"),
         ("grpo", "brorl.expert.log_probs_key=x", "brorl.expert.key"),
+        ("adaptive", PREFIX, "brorl.expert.key brorl.expert.own"),
+        ("rl_plus", PREFIX, "brorl.expert.when=unsolved"),
+        ("adaptive", f"{OWN} {PREFIX} {ROLLOUT}.agent.default_agent_loop=tool_agent", "single_turn_agent use=whole"),
+        ("grpo", f"{OWN} {PREFIX} {ROLLOUT}.n=1", "baseline rollout.n"),
+        ("adaptive", f"{PREFIX} brorl.expert.key=t brorl.expert.log_probs_key=p", "log_probs_key prefix"),
+        ("grpo", f"{OWN} {PREFIX} algorithm.adv_estimator=gae", "adv_estimator=gae brorl.expert.use=whole"),
+        ("brorl", f"{OWN} {ACTOR}.shuffle=true", "shuffle brorl.expert.own=false"),
+        ("brorl", f"{OWN} algorithm.rollout_correction.bypass_mode=true", "bypass_mode brorl.expert.own=false"),
+        ("rl_plus", f"{OWN} {ROLLOUT}.calculate_log_probs=false", "brorl.expert.own calculate_log_probs=true"),
+        ("brorl_plus", OWN, "brorl.expert.share brorl.expert.own"),
+        ("adaptive", f"{OWN} brorl.expert.per_prompt=2", "per_prompt=1"),
+        ("adaptive", f"{OWN} brorl.record.max_kept_mb=0", "max_kept_mb"),
+        ("adaptive", "brorl.revisit.solved=1.5", "brorl.revisit.solved"),
+        ("adaptive", "brorl.revisit.solved=0 brorl.revisit.floor=0", "brorl.revisit.floor 0.01"),
+        ("adaptive", "brorl.revisit.floor=0.2", "brorl.revisit.floor effect"),
+        ("adaptive", "brorl.revisit.solved=0.5 +data.gen_batch_size=64", "data.gen_batch_size"),
+        ("grpo", "brorl.revisit.solved=0.5 reward.reward_model.enable=true", "revisit.solved enable_resource_pool"),
+        ("adaptive", "brorl.choice=mine", "brorl.choice brorl.modules"),
         ("brorl", f"{MODEL}.lora_rank=8 {RESET}", "lora_rank brorl.reference_reset_every=null"),
         ("[brorl,megatron]", f"{MODEL}.lora.rank=8 {RESET}", "LoRA"),
         ("[brorl,megatron]", "actor_rollout_ref.ref.megatron.tensor_model_parallel_size=2", "tensor_model_parallel"),

@@ -3,6 +3,7 @@
 A row's tokens stay in TransferQueue under verl's field names. An expert row has a `loss_mask` of 1, which counts its
 tokens in the denominator. The model workers give it a `response_mask` of 0, which keeps it out of verl's policy loss,
 importance sampling, rejection, entropy and KL. Its `rollout_log_probs` are the teacher's, if there are any.
+A prefix is the start of its row's response, with a `loss_mask` of 0, as a tool's output has.
 """
 
 import warnings
@@ -11,7 +12,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
+import numpy as np
 import torch
+from tensordict import NonTensorData, TensorDict
+
+from verl_brorl.record.successes import Success
+from verl_brorl.record.table import PromptHistory
 
 TRAIN, VALIDATION = "train", "val"
 
@@ -35,6 +41,7 @@ class Row:
     filter_value: float = 0.0
     is_final: bool = True  # the last output of its rollout
     is_later: bool = False  # from a round after its group's first
+    prefix_len: int = 0  # the tokens of its response that came from a trace
     is_expert: bool = False
     has_teacher: bool = False
     is_padding: bool = False
@@ -52,6 +59,11 @@ class Row:
     def rollout(self) -> tuple[str, int]:
         """Equal for all outputs of one rollout."""
         return self.uid, self.number
+
+    @property
+    def baseline(self) -> str:
+        """Equal for the rows that are compared with one another. Those that continue a prefix are apart."""
+        return f"{self.uid}+prefix" if self.prefix_len else self.uid
 
     @property
     def seq_len(self) -> int:
@@ -96,6 +108,9 @@ class Outcome:
     unfinished: int = 0  # rollouts that earned nothing for that reason
     experts: Counter[str] = field(default_factory=Counter)  # places, by what became of them
     expert_notes: dict[str, str] = field(default_factory=dict)  # one example of each refusal
+    own_traces: int = 0  # of the traces in use, those that the run found itself
+    prefix_share: float = 0.0  # of its trace
+    success: tuple[int, Success] | None = None  # the first right rollout that may be rare, with its number
 
     def lose(self, kind: str, cause: str) -> None:
         self.lost[kind] += 1
@@ -111,11 +126,19 @@ class Outcome:
         self.unfinished += other.unfinished
         self.experts += other.experts
         self.expert_notes |= other.expert_notes
+        self.own_traces += other.own_traces
+        self.prefix_share = other.prefix_share or self.prefix_share
+        # By number, since the first to finish would be the shortest.
+        self.success = min(filter(None, (self.success, other.success)), key=lambda pair: pair[0], default=None)
 
     @property
     def rollouts(self) -> list[Row]:
-        """The final row of each rollout that was scored."""
-        return [row for row in self.rows if row.is_final and not row.is_expert]
+        """The final row of each rollout that was scored, and had no prefix."""
+        return [row for row in self.rows if row.is_final and not (row.is_expert or row.prefix_len)]
+
+    @property
+    def prefixed(self) -> list[Row]:
+        return [row for row in self.rows if row.prefix_len] if self.prefix_share else []
 
     @property
     def first_rollouts(self) -> list[Row]:
@@ -140,6 +163,10 @@ class Group:
     done: bool = False
     domain: str = "other"  # the prompt's ability
     prompt_hash: str = ""  # for the run log, in validation
+    prompt: Any = ()  # its messages
+    index: Any = None  # its extra_info.index
+    history: PromptHistory = PromptHistory()  # noqa: RUF009 - as it stood at the group's start
+    own_success: Success | None = None  # from an earlier visit, under brorl.expert.own
 
     @property
     def is_usable(self) -> bool:
@@ -153,6 +180,8 @@ class StepReport:
     accuracy: float | None
     rollouts: int
     generated_tokens: int
+    visits: np.ndarray | None = None  # as the record got them
+    first_met: Sequence[Group] = ()  # the groups whose problems were new to it
 
 
 class GroupSampler(Protocol):
@@ -172,6 +201,18 @@ class GroupSampler(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+def prompts_of(batch: TensorDict) -> Iterator[dict[str, Any]]:
+    columns = {name: _values(column, len(batch)) for name, column in batch.items()}
+    for values in zip(*columns.values(), strict=True):
+        yield dict(zip(columns, values, strict=True))
+
+
+def _values(column: Any, rows: int) -> list[Any]:
+    if isinstance(column, torch.Tensor):
+        return [value.clone() for value in column.unbind()]
+    return [column.data] * rows if isinstance(column, NonTensorData) else [each.data for each in column.tensordicts]
 
 
 def ragged(tensors: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The estimator and the plan of docs/contributing.md, trained with from outside the package."""
+"""The estimator, the plan and the choice of docs/contributing.md, trained with from outside the package."""
 
 import dataclasses
 import json
@@ -8,6 +8,7 @@ import re
 import numpy as np
 import pytest
 
+from support import tiny
 from support.launcher import SUPPORT
 from support.manual import ROOT
 from support.oracle import PLAIN_SGD, Method
@@ -15,6 +16,7 @@ from support.oracle import PLAIN_SGD, Method
 pytestmark = pytest.mark.e2e
 
 MODULES = dict(re.findall(r"(?s)```python\n# (\w+)\.py\n(.*?)```", (ROOT / "docs/contributing.md").read_text()))
+NAMES = ("sign", "retry", "halfway")
 SEPARATE = ("trainer.v1.separate_async.parameter_sync_step=2", "actor_rollout_ref.actor.ppo_mini_batch_size=4")
 SEPARATE += ("actor_rollout_ref.rollout.nnodes=1", "actor_rollout_ref.rollout.n_gpus_per_node=1")
 
@@ -23,11 +25,13 @@ SEPARATE += ("actor_rollout_ref.rollout.nnodes=1", "actor_rollout_ref.rollout.n_
     "mode", ["sync", *(pytest.param(mode, marks=pytest.mark.slow) for mode in ("colocate_async", "separate_async"))]
 )
 def test_a_users_own_estimator_and_plan_train(launch, tmp_path, mode):
-    assert {name: len(code.splitlines()) < 25 for name, code in MODULES.items()} == {"sign": True, "retry": True}
+    assert {name: len(code.splitlines()) < 25 for name, code in MODULES.items()} == dict.fromkeys(NAMES, True)
     for name, code in MODULES.items():
         (tmp_path / f"{name}.py").write_text(code)
     launch = dataclasses.replace(launch, env={"PYTHONPATH": os.pathsep.join([str(SUPPORT.parent), str(tmp_path)])})
-    flags = (*PLAIN_SGD, "brorl.modules=[sign,retry]", "algorithm.adv_estimator=sign", "brorl.plan=retry")
+    flags = (*PLAIN_SGD, f"brorl.modules=[{','.join(NAMES)}]", "algorithm.adv_estimator=sign", "brorl.plan=retry")
+    pool = tiny.save_rows(tmp_path / "pool.parquet", [tiny.problem(number) for number in range(12)])
+    flags += ("brorl.choice=halfway", f"data.train_files={pool}")
     flags += (
         "actor_rollout_ref.rollout.n=2",
         "data.train_batch_size=8",
@@ -44,6 +48,7 @@ def test_a_users_own_estimator_and_plan_train(launch, tmp_path, mode):
     for step in (1, 2):
         assert method.error(run, step, mini_batches=1 + (mode == "separate_async"), n=2) < 1e-4
     assert "verl's own stages" not in run.log
+    assert run.metrics[2]["brorl/sampling/skipped"] > 0 or mode != "sync"
 
     def retried(step):
         state = json.loads((tmp_path / f"global_step_{step}/brorl.json").read_text())

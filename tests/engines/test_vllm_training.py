@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from support import adaptive, remembering
 from support.engines import FSDP1_ON_TWO_RANKS, NO_CPU_PREFLIGHT, VLLM
 from support.launcher import read_lines
 from support.oracle import PLAIN_SGD, Method
@@ -80,3 +81,17 @@ def test_an_abort_reaches_the_engine_through_ray(launch, tmp_path):
     (answer,) = read_lines(tmp_path / "server.jsonl")
     assert answer["stop_reason"] == "aborted"
     assert 0 < answer["tokens"] < 16
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["sync", "colocate_async", "separate_async"])
+@pytest.mark.parametrize("use", ["whole", "prefix"])
+def test_own_successes_and_prefixes(launch, tmp_path, mode, use):
+    flags = (*remembering.flags(tmp_path, mode), *(remembering.PREFIX if use == "prefix" else remembering.OWN))
+    run = launch(tmp_path, "adaptive", NO_CPU_PREFLIGHT, *VLLM, *flags)
+    (remembering.assert_prefixes if use == "prefix" else remembering.assert_own_successes)(run)
+    assert sum(metrics.get("actor/grad_norm", 0) > 0 for metrics in run.metrics.values()) >= 2
+    if mode == "sync":
+        method = adaptive.METHOD if use == "prefix" else remembering.with_sampled_probabilities(run)
+        assert remembering.largest_error(run, method) < 1e-4
+        assert all(metrics.get("training/rollout_probs_diff_max", 0) < 1e-4 for metrics in run.metrics.values())

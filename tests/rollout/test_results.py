@@ -115,7 +115,7 @@ def validate(config, groups, log=None):
     trainer = object.__new__(SyncTrainer)
     trainer.config, trainer.global_steps, trainer.val_dataloader = config, 0, [{"raw_prompt": []}]
     sampler = SimpleNamespace(validation_groups=lambda: groups, validated={g.uid: g for g in groups})
-    trainer.validation = Validation(config, sampler, None, None, log or Mock())
+    trainer.validation = Validation(config, sampler, None, None, log or Mock(), Mock())
     trainer.validation._take = lambda rows: {row.key: Transcript("prompt", "response", "gold") for row in rows}
     trainer._init_dump_executor()
     metrics = trainer._validate()

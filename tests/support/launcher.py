@@ -46,7 +46,7 @@ class Run:
     def groups(self, step, kind="train"):
         groups = {}
         for row in self.rows(step, kind):
-            groups.setdefault(row["uid"].partition("_")[0], []).append(row)
+            groups.setdefault((row["uid"].partition("_")[0], row.get("prefix_len")), []).append(row)
         return list(groups.values())
 
 

@@ -78,6 +78,7 @@ class Method:
     whole_groups: bool = False  # groups differ in size, and weigh as their first rounds
     train_rows: int | None = None  # then the dump says which rows were drawn, but not what they weigh
     statistics: Callable = token_statistics
+    trains_prefix: bool = False  # as no run may
     deals_first: bool = False  # separate_async fills a mini-batch before it drops the groups of equal rewards
 
     def expert_ratio(self, row, p, p_old):
@@ -124,6 +125,8 @@ class Method:
                     continue
                 p, entropy = self.statistics(model, row)
                 p_old, p_ref = (self.statistics(frozen, row)[0].detach() for frozen in (old_model, reference))
+                if not self.trains_prefix:
+                    p, p_old, p_ref, entropy = (each[row.get("prefix_len", 0) :] for each in (p, p_old, p_ref, entropy))
                 if row["is_expert"]:
                     losses = -advantage * (1 - p.detach()) ** self.gamma * self.expert_ratio(row, p, p_old)
                 else:

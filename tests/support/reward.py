@@ -10,11 +10,11 @@ _lock = threading.Lock()
 _calls = Counter()
 
 
-def _is_victim(extra_info, response):
-    """One response a prompt: the first of full length. It is kept in a file, to outlive a restart of the process."""
-    if len(response) < 8:
+def _is_first(name, extra_info, response, length):
+    """One response a prompt: the first that is so long. It is kept in a file, to outlive a restart of the process."""
+    if len(response) < length:
         return False
-    file = Path(os.environ["TEST_RUN_FOLDER"], f"victim_{extra_info['index']}")
+    file = Path(os.environ["TEST_RUN_FOLDER"], f"{name}_{extra_info['index']}")
     with _lock:
         if not file.exists():
             file.write_text(response)
@@ -23,7 +23,7 @@ def _is_victim(extra_info, response):
 
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):
     fault = (extra_info or {}).get("fault")
-    if fault == "always" or (fault and _is_victim(extra_info, solution_str)):
+    if fault == "always" or (fault and _is_first("victim", extra_info, solution_str, 8)):
         if fault == "nan":
             return {"score": float("nan"), "acc": 0.0}
         if fault == "hang":
@@ -36,6 +36,10 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
             os._exit(1)
         raise KeyError("the test reward broke")
     correct = float(ground_truth in solution_str)
+    if ground_truth == "first":
+        correct = float(_is_first("first", extra_info, solution_str, 4))
+    if ground_truth == "555...3":
+        correct = float(solution_str.startswith("555") and not set("346").isdisjoint(solution_str))
     if ground_truth == "later":  # right once, after a first round of four. The run needs a single reward process
         with _lock:
             _calls[extra_info["index"]] += 1

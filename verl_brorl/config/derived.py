@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from verl_brorl.config.settings import Settings, explain
 from verl_brorl.errors import UsageError, nearest
-from verl_brorl.methods import ESTIMATORS, EXPERT_LOSSES, PLANS, Estimator
+from verl_brorl.methods import CHOICES, ESTIMATORS, EXPERT_LOSSES, PLANS, Estimator
 
 OUR_REWARD = "pkg://verl_brorl.rewards"
 _TOKEN_LEVEL = Estimator(None, counts_each_output=True)
@@ -35,8 +35,9 @@ def load_settings(config: DictConfig) -> Settings:
             import_module(name)
         except (ImportError, TypeError, ValueError) as error:
             raise UsageError(f"brorl.modules: cannot import {name} ({error}). Put it on PYTHONPATH.") from error
-    if settings.plan not in PLANS:
-        raise UsageError(f"brorl.plan must be one of {', '.join(PLANS)} (brorl.modules may add others).")
+    for key, table in ("plan", PLANS), ("choice", CHOICES):
+        if getattr(settings, key) not in table:
+            raise UsageError(f"brorl.{key} must be one of {', '.join(table)} (brorl.modules may add others).")
     if settings.expert.ratio not in EXPERT_LOSSES:
         raise UsageError(f"brorl.expert.ratio must be one of {', '.join(EXPERT_LOSSES)}.")
     return settings
@@ -128,7 +129,11 @@ def shows_validation(config: DictConfig) -> bool:
 def need_for_rollout_log_probs(config: DictConfig) -> str | None:
     """The setting, if any, under which the update reads the log-probabilities that the server gave."""
     keys = [f"algorithm.rollout_correction.{name}" for name in ("rollout_is", "rollout_rs", "bypass_mode")]
-    return next((key for key in (*keys, "brorl.expert.log_probs_key") if OmegaConf.select(config, key)), None)
+    keys.append("brorl.expert.log_probs_key")
+    expert = config.brorl.expert
+    if expert.own and expert.use == "whole" and EXPERT_LOSSES[expert_loss_name(config, config.brorl)].reads_teacher:
+        keys.append("brorl.expert.own")
+    return next((key for key in keys if OmegaConf.select(config, key)), None)
 
 
 def virtual_pipelines(config: DictConfig) -> dict[str, DictConfig]:

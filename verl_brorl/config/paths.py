@@ -29,6 +29,7 @@ from pyarrow import parquet
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from verl_brorl.config.recipes import OVERLAYS, chosen_recipes
+from verl_brorl.files.evaluations import PASS_RATES_FILE
 from verl_brorl.text.cells import column_names, missing_column
 
 logger = logging.getLogger(__name__)
@@ -49,6 +50,7 @@ _FOLDERS = [
 # These may also be names on the Hub, URLs or modules, so they change only if they name a file.
 _INPUTS = [
     *("data.train_files", "data.val_files", "data.custom_cls.path", "reward.custom_reward_function.path"),
+    "brorl.record.start_from",
     *(
         f"{model}.{key}"
         for model in ("actor_rollout_ref.model", "critic.model")
@@ -74,6 +76,8 @@ def path_problems(config: DictConfig) -> Iterator[str]:
     yield from _column_problems(config)
     if not _workers_see_these_files(config):
         return
+    if (folder := config.brorl.record.start_from) and not _exists(os.path.join(str(folder), PASS_RATES_FILE)):
+        yield f"brorl.record.start_from={folder} has no {PASS_RATES_FILE}. Name a folder of `verl-brorl evaluate`."
     for key in ("data.train_files", "data.val_files"):
         for file in _files(config, key):
             if "://" not in file and not _exists(file):

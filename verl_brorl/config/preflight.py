@@ -96,7 +96,7 @@ def _added(config: DictConfig, keys: list[str], without_recipe: DictConfig) -> I
     by_node = defaultdict(list)
     for key in keys:
         is_unused = key.startswith("trainer.v1.") and config.brorl.mode == "sync"
-        is_unused |= key.startswith("brorl.expert.") and not config.brorl.expert.key
+        is_unused |= key.startswith("brorl.expert.") and not (config.brorl.expert.key or config.brorl.expert.own)
         if not is_unused and (value := OmegaConf.select(config, key)) != OmegaConf.select(without_recipe, key):
             *node, name = key.split(".", 2 if key.startswith("actor_rollout_ref.") else 1)
             by_node[".".join(node)].append(f"{name}={shown(value)}")
@@ -113,6 +113,10 @@ def shown(value: Any) -> str:
 
 def _rollouts(config: DictConfig, settings: Settings) -> Iterator[str]:
     yield f"N = {config.actor_rollout_ref.rollout.n} for each of {config.data.train_batch_size} prompts a step"
+    if settings.choice != "default":
+        yield f"prompts are drawn by the choice {settings.choice}"
+    elif kinds := [kind for kind in ("solved", "unsolved") if getattr(settings.revisit, kind) < 1]:
+        yield f"prompts that stay {' or '.join(kinds)} are drawn less often"
     if settings.plan != "default":
         yield f"further rounds follow the plan {settings.plan}"
     if settings.grow.max_n:
@@ -128,12 +132,17 @@ def _rollouts(config: DictConfig, settings: Settings) -> Iterator[str]:
 
 def _experts(config: DictConfig, settings: Settings) -> str:
     expert = settings.expert
-    if expert.key is None:
+    if not expert.has_traces:
         return "none"
-    where = "added to a group with no right answer" if settings.experts_wait else "among each group's N"
-    return (
-        f"{expert.per_prompt} from the column {expert.key}, {where}, with the loss {expert_loss_name(config, settings)}"
-    )
+    own = "the prompt's own earlier success"
+    if expert.use == "prefix":
+        traces = " or else ".join([f"a trace in the column {expert.key}"] * bool(expert.key) + [own] * expert.own)
+        return f"a group with no right answer gets N rollouts that continue the first part of {traces}"
+    added = "added to a group with no right answer"
+    where = added if expert.when == "unsolved" else "among each group's N"
+    kinds = [f"{expert.per_prompt} from the column {expert.key}, {where}"] * bool(expert.key)
+    kinds += [f"{own}, {added}"] * expert.own
+    return f"{', or else '.join(kinds)}, with the loss {expert_loss_name(config, settings)}"
 
 
 def _rewards(config: DictConfig, settings: Settings) -> Iterator[str]:

@@ -26,15 +26,17 @@ from verl_brorl.config.derived import (
     virtual_pipelines,
 )
 from verl_brorl.config.scoring import require_scorable_rows
-from verl_brorl.config.settings import GrowSettings, Settings
+from verl_brorl.config.settings import ExpertSettings, GrowSettings, RevisitSettings, Settings
 from verl_brorl.errors import UsageError, nearest
-from verl_brorl.methods import ESTIMATORS, EXPERT_LOSSES, PLANS, AdaptivePlan
+from verl_brorl.methods import CHOICES, ESTIMATORS, EXPERT_LOSSES, PLANS, AdaptivePlan, SkipStreaks
 from verl_brorl.methods.estimators import k_of_pass_at_k
 from verl_brorl.text.cells import column_names, has_column, missing_column
 
 MANAGER = "verl_brorl.rollout.LargeNRolloutManager"
 _LOSS_KEY = "actor_rollout_ref.actor.policy_loss.loss_mode"
 _MANAGER_KEY = "actor_rollout_ref.rollout.agent.agent_loop_manager_class"
+_SINGLE_TURN = "single_turn_agent"
+_ONLY_SINGLE_TURN = f"Only {_SINGLE_TURN} can continue a prefix exactly. Use that, or set brorl.expert.use=whole."
 _SHARDING_KEYS = {
     "fsdp_config": ("fsdp_size", "wrap_policy", "use_orig_params"),
     "megatron": (
@@ -68,7 +70,9 @@ def check_settings(config: DictConfig) -> Settings:
     """The settings, if the plugin's trainer can run with them."""
     settings = load_settings(config)
     problems = [*_general(config, settings), *_experts(config, settings), *pipeline_problems(config)]
-    problems += [*_estimator(config, settings), *weighting_problems(config, settings)]
+    problems += [*_estimator(config, settings), *weighting_problems(config, settings), *_record(config, settings)]
+    if settings.expert.use == "prefix":
+        problems += _prefixes(config, settings)
     if settings.reference_reset_every:
         problems += _reference_reset(config)
     if problems:
@@ -84,11 +88,20 @@ def check_data(config: DictConfig, settings: Settings, training: Any, validation
             "prompts in data.train_files. Lower it."
         )
     require_scorable_rows(config, [training, validation])
+    if settings.expert.use == "prefix" and (agents := _agents_of(training)) and not agents & {None, "", _SINGLE_TURN}:
+        raise UsageError(f"The column agent_name names only {', '.join(sorted(map(str, agents)))}. {_ONLY_SINGLE_TURN}")
     example = training[0]
     for setting in ("key", "log_probs_key"):
         column = getattr(settings.expert, setting)
         if column and not has_column(example, column):
             raise UsageError(missing_column(setting, column, column_names(example)))
+
+
+def _agents_of(dataset: Any) -> set[str | None]:
+    table = getattr(dataset, "dataframe", None)  # a dataset class of the user's may have none
+    if table is None or "agent_name" not in getattr(table, "column_names", ()):
+        return set()
+    return set(table.unique("agent_name"))
 
 
 def uses_our_manager(config: DictConfig) -> bool:
@@ -209,12 +222,15 @@ def _experts(config: DictConfig, settings: Settings) -> Iterator[str]:
     estimator, loss = config.algorithm.adv_estimator, OmegaConf.select(config, _LOSS_KEY)
     if expert.divide_by_std and not estimator_of(config).explores:
         yield "brorl.expert.divide_by_std applies to algorithm.adv_estimator=exploration only. Set it to false."
-    if expert.key is None:
-        if expert.log_probs_key:
-            yield "brorl.expert.log_probs_key has no effect without experts. Set brorl.expert.key too."
+    if expert.key is None and expert.log_probs_key:
+        yield "brorl.expert.log_probs_key has no effect without experts. Set brorl.expert.key too."
+    if not settings.trains_on_experts:
         return
-    cure = "or turn experts off with brorl.expert.key=null."
-    if expert.per_prompt >= rollout.n and not settings.experts_wait:
+    switches = ["brorl.expert.key=null"] * bool(expert.key) + ["brorl.expert.own=false"] * expert.own
+    cure = f"or turn experts off with {' '.join(switches)}."
+    if expert.key is None and expert.per_prompt > 1:
+        yield "brorl.expert.own keeps one success of a prompt. Set brorl.expert.per_prompt=1."
+    if expert.key and expert.per_prompt >= rollout.n and expert.when == "always":
         yield (
             f"brorl.expert.per_prompt={expert.per_prompt} leaves no rollout in a group of "
             f"actor_rollout_ref.rollout.n={rollout.n}. Raise n, {cure}"
@@ -239,6 +255,42 @@ def _experts(config: DictConfig, settings: Settings) -> Iterator[str]:
         yield f"{_LOSS_KEY}=luffy has a ratio of its own. Remove brorl.expert.ratio, or choose the loss mis."
     if expert.log_probs_key and not EXPERT_LOSSES[expert_loss_name(config, settings)].reads_teacher:
         yield "brorl.expert.log_probs_key is not used by this loss's ratio. Set it to null, or use the ratio mis."
+
+
+def _prefixes(config: DictConfig, settings: Settings) -> Iterator[str]:
+    expert, rollout, cure = settings.expert, config.actor_rollout_ref.rollout, "or set brorl.expert.use=whole."
+    if not expert.has_traces:
+        yield f"brorl.expert.use=prefix needs traces. Set brorl.expert.key or brorl.expert.own=true, {cure}"
+    if expert.key and expert.when == "always":
+        yield f"brorl.expert.use=prefix helps only a group that has failed. Set brorl.expert.when=unsolved, {cure}"
+    if (agent := rollout.agent.default_agent_loop) != _SINGLE_TURN:
+        yield f"actor_rollout_ref.rollout.agent.default_agent_loop is {agent}. {_ONLY_SINGLE_TURN}"
+    if rollout.n == 1:
+        yield f"Rollouts from a prefix need a baseline of their own. Raise actor_rollout_ref.rollout.n, {cure}"
+    for key in ("log_probs_key", "per_prompt"):
+        if getattr(expert, key) != getattr(ExpertSettings, key):
+            yield f"brorl.expert.{key} has no effect on a prefix, which is not trained on. Remove it, {cure}"
+
+
+def _record(config: DictConfig, settings: Settings) -> Iterator[str]:
+    revisit, record = settings.revisit, settings.record
+    readers = {"choice": settings.choice != "default", "record.start_from": record.start_from}
+    readers |= {"revisit.solved": revisit.solved < 1, "revisit.unsolved": revisit.unsolved < 1}
+    if scores_after_sampling(config) and (key := next((key for key in readers if readers[key]), None)):
+        yield (
+            f"brorl.{key} needs the record of prompts, which needs rewards during generation. "
+            "Set reward.reward_model.enable_resource_pool=true, or remove it."
+        )
+    if settings.expert.own and not record.max_kept_mb:
+        yield "brorl.expert.own needs the successes that brorl.record.max_kept_mb=0 does not keep. Raise that."
+    if not settings.skips and revisit.floor != RevisitSettings.floor:
+        yield "brorl.revisit.floor has no effect while no prompt is skipped. Lower brorl.revisit.solved or unsolved."
+    if not issubclass(CHOICES[settings.choice], SkipStreaks) and min(revisit.solved, revisit.unsolved) < 1:
+        yield f"brorl.choice={settings.choice} ignores brorl.revisit.solved and unsolved. Derive it from SkipStreaks."
+    # Under dynamic sampling and in the async modes, verl itself sets it to 1, and says so.
+    is_verls = filter_metric(config) or settings.mode != "sync"
+    if settings.skips and config.data.get("gen_batch_size") not in (None, 1) and not is_verls:
+        yield "Under brorl.revisit and brorl.choice, prompts are drawn one at a time. Remove data.gen_batch_size."
 
 
 def _bypasses_old_policy(config: DictConfig) -> bool:
@@ -311,7 +363,9 @@ def weighting_problems(config: DictConfig, settings: Settings) -> Iterator[str]:
     fraction = {"brorl.train_fraction": "1"} if settings.train_fraction < 1 else {}
     train_rows = {"brorl.grow.train_rows": "null"} if grow.train_rows else {}
     growth = {"brorl.grow.max_n": "null"} if grow.max_n else {}
-    unsolved = {"brorl.expert.when": "always"} if settings.experts_wait else {}
+    unsolved = {"brorl.expert.when": "always"} if expert.key and expert.when == "unsolved" else {}
+    unsolved |= {"brorl.expert.own": "false"} if expert.own else {}
+    unsolved |= {"brorl.expert.use": "whole"} if expert.use == "prefix" else {}
     share = {"brorl.expert.share": "null"} if expert.key and expert.share else {}
     for keys, problems in (
         (fraction | train_rows | growth | unsolved | share, _row_weights(config)),
@@ -329,7 +383,9 @@ def weighting_problems(config: DictConfig, settings: Settings) -> Iterator[str]:
             f"brorl.train_fraction={settings.train_fraction} leaves no room beside the experts, which always stay. "
             f"Raise it above {experts}/{n}."
         )
-    if settings.experts_wait and expert.share is not None:
+    if expert.own and expert.share is not None:
+        yield "brorl.expert.share is for an expert in every group, and brorl.expert.own has few. Set the share to null."
+    elif settings.experts_wait and expert.share is not None:
         yield (
             "brorl.expert.share is for an expert in every group, and brorl.expert.when=unsolved adds one only to small "
             "groups that failed. Set the share to null, or brorl.expert.when=always."

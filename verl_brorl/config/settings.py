@@ -38,12 +38,31 @@ class GrowSettings:
 class ExpertSettings:
     key: Annotated[str | None, Field(min_length=1, description="null or a column's name")] = None
     log_probs_key: str | None = None
+    own: bool = False
+    use: Annotated[Literal["whole", "prefix"], Field(description="whole or prefix")] = "whole"
     when: Annotated[Literal["always", "unsolved"], Field(description="always or unsolved")] = "always"
     per_prompt: Annotated[_Whole, Field(ge=1, description="at least 1 (brorl.expert.key=null turns experts off)")] = 1
     share: Annotated[_Real | None, Field(gt=0, lt=1, description="null, or between 0 and 1")] = None
     gamma: Annotated[_Finite, Field(ge=0, description="0 or more")] = 0.5
     ratio: str = "mis"
     divide_by_std: bool = False
+
+    @property
+    def has_traces(self) -> bool:
+        return self.key is not None or self.own
+
+
+@dataclass
+class RevisitSettings:
+    solved: Annotated[_Real, Field(ge=0, le=1, description="from 0 to 1")] = 1.0
+    unsolved: Annotated[_Real, Field(ge=0, le=1, description="from 0 to 1")] = 1.0
+    floor: Annotated[_Real, Field(ge=0.01, lt=1, description="at least 0.01 and below 1")] = 0.05
+
+
+@dataclass(config=_TEXT_MAY_BE_DIGITS)
+class RecordSettings:
+    start_from: Annotated[str | None, Field(min_length=1, description="null or a folder")] = None
+    max_kept_mb: Annotated[_Finite, Field(ge=0, description="0 or more")] = 500.0
 
 
 @dataclass
@@ -71,6 +90,7 @@ class Settings:
     rehearse: bool = False
     modules: list[str] = field(default_factory=list)
     plan: str = "default"
+    choice: str = "default"
     train_fraction: Annotated[_Real, Field(gt=0, le=1, description="above 0 and at most 1")] = 1.0
     right_at: Annotated[_Finite, Field(description="a finite number")] = 1.0
     cut_off_is_wrong: bool = False
@@ -80,12 +100,23 @@ class Settings:
     rollout: RolloutSettings = field(default_factory=RolloutSettings)
     grow: GrowSettings = field(default_factory=GrowSettings)
     expert: ExpertSettings = field(default_factory=ExpertSettings)
+    revisit: RevisitSettings = field(default_factory=RevisitSettings)
+    record: RecordSettings = field(default_factory=RecordSettings)
     length_term: LengthTermSettings = field(default_factory=LengthTermSettings)
 
     @property
+    def skips(self) -> bool:
+        """Whether some prompts of the data may be passed over."""
+        return self.choice != "default" or min(self.revisit.solved, self.revisit.unsolved) < 1
+
+    @property
+    def trains_on_experts(self) -> bool:
+        return self.expert.has_traces and self.expert.use == "whole"
+
+    @property
     def experts_wait(self) -> bool:
-        """Whether an expert joins a group only after its first round has failed."""
-        return self.expert.key is not None and self.expert.when == "unsolved"
+        """Whether a trace may come to a group's help after its first round has failed."""
+        return self.expert.own or (self.expert.key is not None and self.expert.when == "unsolved")
 
     @property
     def adapts(self) -> bool:

@@ -65,6 +65,10 @@ class Evaluated:
     def pass_rate(self, key: str) -> float:
         return self._correct[key] / self._samples[key]
 
+    def counts(self) -> dict[str, tuple[int, int]]:
+        """The samples, and the right ones, of each key that has any."""
+        return {key: (samples, self._correct[key]) for key, samples in self._samples.items() if samples}
+
     def right_responses(self, most: int) -> Iterator[tuple[str, Record]]:
         """Those that ended by themselves, up to `most` for each key."""
         taken = Counter[str]()

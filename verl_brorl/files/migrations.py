@@ -12,7 +12,7 @@ from verl_brorl.text.identity import Chat, content_digest, question_id
 def checkpoint_state(stored: dict[str, Any]) -> dict[str, Any]:
     """With every field, empty where it was not recorded. A checkpoint of stock verl has recorded none."""
     state: dict[str, Any] = {"version": 1, "identity": {}, "reference_step": 0, "validation_due": False}
-    state |= dict.fromkeys(("sampler", "n", "kl", "data_order", "step_figures")) | stored
+    state |= dict.fromkeys(("sampler", "n", "kl", "data_order", "step_figures", "record")) | stored
     return state | {"sampler": state["sampler"] and {"plans": {}} | state["sampler"]}
 
 

@@ -48,8 +48,8 @@ def read_successes(checkpoint: Path) -> Iterator[tuple[str, Success]]:
         for batch in file.iter_batches(_BATCH):
             for index, row in enumerate(batch.select(["problem", "text", "num_turns"]).to_pylist()):
                 cells = {name: batch[name][index] for name in _ARRAYS}
-                arrays = {name: np.array(cell.values) for name, cell in cells.items() if cell.is_valid}
-                yield row.pop("problem"), Success(**row, **arrays)
+                row |= {name: np.array(cell.values) for name, cell in cells.items() if cell.is_valid}
+                yield row.pop("problem"), Success(**row)
 
 
 class ProblemName(NamedTuple):

@@ -56,6 +56,17 @@ def by_group(rows: Sequence[TrainRow]) -> list[TrainRow]:
     return sorted(rows, key=lambda row: (first_seen[row.uid], row.position))
 
 
+def trainable(rows: Sequence[TrainRow], filters: bool) -> list[TrainRow]:
+    """A prompt with a prefix has two groups, and was kept for either. Each must have a baseline and pass the filter."""
+    prefixed = {row.uid for row in rows if row.prefix_len}
+    values = defaultdict(list)
+    for row in rows:
+        if row.uid in prefixed:
+            values[row.baseline].append(row.filter_value)
+    dropped = {name for name, each in values.items() if len(set(each) if filters else each) < 2}
+    return [row for row in rows if row.baseline not in dropped] if dropped else list(rows)
+
+
 def prompts_per_mini_batch(prompts: int, size: int, rows: Sequence[TrainRow]) -> list[int]:
     """As in verl, the last may be smaller, and agent loops with several outputs make for more mini-batches."""
     if (rollouts := sum(row.is_final for row in rows)) < len(rows):
@@ -118,7 +129,7 @@ def share_weights(rows: Sequence[TrainRow], share: float) -> list[float]:
 
 
 def groups_of(rows: Sequence[TrainRow]) -> Tensor:
-    return group_numbers([row.uid for row in rows])
+    return group_numbers([row.baseline for row in rows])
 
 
 def for_all_outputs(values: Tensor, finals: Sequence[TrainRow], rows: Sequence[TrainRow]) -> list[float]:
@@ -134,7 +145,7 @@ def split_whole_groups(
     A mini-batch divides by its own weighted tokens. A rescued row that was parted from its group's many wrong ones
     would cancel its own small weight there, and keep its large advantage.
     """
-    groups = [_weigh(list(group), train_rows, rng) for _, group in groupby(rows, key=lambda row: row.uid)]
+    groups = [_weigh(list(group), train_rows, rng) for _, group in groupby(rows, key=lambda row: row.baseline)]
     groups = [group for group in groups if group]
     parts = [[row for group in part for row in group] for part in _deal(groups, proportions)]
     for part in parts:
@@ -154,7 +165,8 @@ def _deal(groups: list[list[TrainRow]], proportions: Sequence[int]) -> list[list
 def _weigh(group: list[TrainRow], train_rows: int | None, rng: np.random.Generator) -> list[TrainRow]:
     """Returns the rows to be trained on. A rollout's several outputs count once, and stay or go together."""
     finals = [row for row in group if row.is_final]
-    weight = sum(not row.is_later for row in finals) / len(finals)  # so that growing does not make a prompt count more
+    # So that growing does not make a prompt count more.
+    weight = 1.0 if group[0].prefix_len else sum(not row.is_later for row in finals) / len(finals)
     if train_rows and len({(row.correct, row.score) for row in finals}) == 1:  # it has no gradient
         weight = 0.0
     drawn = _draw(finals, train_rows, rng) if train_rows and weight else None

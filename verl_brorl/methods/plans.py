@@ -10,17 +10,20 @@ from verl_brorl.config.settings import Settings
 from verl_brorl.rows import Group
 
 MOST_BUDGETS = 3  # what later rounds may spend at once, as a multiple of brorl.grow.budget
+_FIRST_PREFIX, _PREFIX_STEP = 1 / 2, 1 / 8  # shares of a trace
 
 
 @dataclass(frozen=True)
 class Round:
     """Rollouts that start together. Experts are offered the first places, and rollouts take those that none fills.
 
-    A later round of size 0 adds experts alone: a place that none fills stays empty.
+    A later round of size 0 adds experts alone: a place that none fills stays empty. A later round with a `prefix`
+    continues that share of a trace, and is a group of its own. Without a usable trace it has no rollouts.
     """
 
     size: int
     experts: int = 0
+    prefix: float = 0.0
 
 
 class GroupPlan:
@@ -49,7 +52,7 @@ class GroupPlan:
 
 
 class AdaptivePlan(GroupPlan):
-    """The default plan. A group with no right rollout gets an expert if one is waiting for that, and otherwise grows.
+    """The default plan. A group with no right rollout gets an expert or a prefix if it can, and otherwise grows.
 
     A group's rounds follow from its own rewards and from a cap that is fixed at its start. They never follow from
     lengths or from the order of finishing, so right rows stay fair draws from the policy's right answers, and wrong
@@ -68,12 +71,22 @@ class AdaptivePlan(GroupPlan):
         # A prompt whose rollouts mostly fail would lose ever more of them.
         if any(row.correct for row in rollouts) or len(rollouts) <= group.outcome.lost.total():
             return None
-        if self.settings.experts_wait and group.rounds == 1:
-            return Round(0, experts=self.settings.expert.per_prompt)
-        if self.settings.experts_wait and any(row.is_expert for row in group.outcome.rows):
+        if group.rounds == 1 and (with_trace := self._round_with_a_trace(group)):
+            return with_trace
+        if any(row.is_later and (row.is_expert or row.prefix_len) for row in group.outcome.rows):
             return None
         more = min(self.settings.grow.factor * group.size, group.cap) - group.size
         return Round(more) if more > 0 else None
+
+    def _round_with_a_trace(self, group: Group) -> Round | None:
+        expert = self.settings.expert
+        data_waits = expert.key is not None and expert.when == "unsolved"
+        if not (data_waits or group.own_success) or any(row.is_expert for row in group.outcome.rows):
+            return None
+        if expert.use == "whole":
+            return Round(0, experts=expert.per_prompt if data_waits else 1)
+        share = _FIRST_PREFIX if group.history.prefix is None else group.history.prefix
+        return Round(group.n, prefix=share) if share else None
 
     def observe(self, groups: Sequence[Group]) -> Mapping[str, float] | None:
         """cap <- cap sqrt((1 + budget) / (1 + extra)), by at most a factor of 2 a step."""
@@ -98,6 +111,24 @@ class AdaptivePlan(GroupPlan):
     def _within_limits(self, cap: float) -> float:
         """0 where groups do not grow."""
         return min(max(cap, 2 * self.n), self.settings.grow.max_n or 0)
+
+
+def next_prefix(group: Group) -> float | None:
+    """The share of a trace for the problem's next prefix, or None while it has never had one.
+
+    It is longer after rollouts that were all wrong, and shorter after ones that were mostly right. Once it is gone,
+    it comes back only if the model fails without it.
+    """
+    share, prefixed = group.history.prefix, group.outcome.prefixed
+    if share is None and not prefixed:
+        return None
+    share = _FIRST_PREFIX if share is None else share
+    judged = prefixed or group.outcome.rollouts
+    if 2 * (right := sum(row.correct for row in judged)) > len(judged):
+        # An early answer may have cut the prefix short of its share, and the next is to be shorter than that.
+        used = math.ceil(group.outcome.prefix_share / _PREFIX_STEP) * _PREFIX_STEP if prefixed else share
+        return max(min(share, used) - _PREFIX_STEP, 0.0)
+    return min(share + _PREFIX_STEP, 1 - _PREFIX_STEP) if not right and (prefixed or not share) else share
 
 
 def _was_rescued(group: Group) -> bool:

@@ -32,15 +32,15 @@ class Success:
 class Successes:
     def __init__(self, max_bytes: float) -> None:
         self.by_problem: OrderedDict[str, Success] = OrderedDict()  # the oldest first
+        self.dropped = 0  # for lack of room
         self._room = max_bytes
 
-    def keep(self, problem: str, success: Success) -> int:
-        """It replaces the problem's last. Returns how many of the oldest had to go."""
+    def keep(self, problem: str, success: Success) -> None:
+        """It replaces the problem's last. The oldest make room."""
         if earlier := self.by_problem.pop(problem, None):
             self._room += earlier.size
         self.by_problem[problem] = success
         self._room -= success.size
-        kept = len(self.by_problem)
         while self._room < 0:
             self._room += self.by_problem.popitem(last=False)[1].size
-        return kept - len(self.by_problem)
+            self.dropped += 1

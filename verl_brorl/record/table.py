@@ -1,15 +1,15 @@
-"""Each problem's history, and its status. A step costs time for its own visits only, however many problems there are."""
+"""Each problem's history and status. A step costs time for its own visits only, however many problems there are."""
 
 from collections.abc import Iterable
 from enum import IntEnum
 from math import lgamma, log
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 RECENT_VISITS = 4
 # Of the problems that are called forgotten, chance is expected to account for at most this share.
-FALSE_DISCOVERY_RATE = 0.05
+FALSE_DISCOVERY_RATE = 0.01
 
 COUNTS = ("samples", "right", "later_samples", "later_right")  # of a group's first round, and of those that grew it
 VISIT = np.dtype([("problem", "u8"), *((name, "u4") for name in COUNTS)])
@@ -93,7 +93,8 @@ class PromptRecord:
     def history(self, problem: str) -> PromptHistory:
         if (place := self._places.get(int(problem, 16))) is None:
             return _UNKNOWN
-        _, visits, solved, streak, first, last, prefix, recent, *_ = self._table.item(place)
+        row: Any = self._table.item(place)
+        _, visits, solved, streak, first, last, prefix, recent = row[:8]
         rate = pass_rate(*map(sum, zip(*recent.tolist(), strict=True)))
         first, last = (first, last) if solved else (None, None)
         return PromptHistory(visits, streak, rate, first, last, prefix if prefix == prefix else None)
@@ -121,6 +122,9 @@ class PromptRecord:
 
     def set_prefix(self, problem: str, share: float) -> None:
         self._table["prefix"][self._places[int(problem, 16)]] = share
+
+    def end_streak(self, problem: str) -> None:
+        self._table["streak"][self._places[int(problem, 16)]] = 0
 
     def change_data(self) -> None:
         """Every history stays, but a problem counts in the figures only once training has met it again."""
@@ -150,7 +154,7 @@ class PromptRecord:
         """The lowest grade that passes Benjamini and Hochberg's rule, among all problems that were ever solved."""
         found = self._grades[::-1].cumsum()[::-1]
         chances = 0.5 ** ((np.arange(_GRADES) - Status.SOMETIMES_SOLVED) / _GRADES_A_HALVING)
-        passes = (found > 0) & (chances * found[Status.ALWAYS_SOLVED] <= FALSE_DISCOVERY_RATE * found)
+        passes = (found > 0) & (chances < 1) & (chances * found[Status.ALWAYS_SOLVED] <= FALSE_DISCOVERY_RATE * found)
         return int(passes.argmax()) if passes.any() else _GRADES
 
 

@@ -20,6 +20,7 @@ from verl_brorl.rehearsal.miniature import MANAGER_VARIABLE, PROMPTS, TOKENS
 from verl_brorl.rollout.experts import Candidate, ExpertRows
 from verl_brorl.rollout.jobs import Job
 from verl_brorl.rollout.manager import LargeNRolloutManager
+from verl_brorl.rollout.prefixes import Prefixes
 from verl_brorl.rollout.scoring.client import RewardPool
 from verl_brorl.rollout.scoring.messages import Fault, Reward
 from verl_brorl.rollout.trajectories import Trajectory
@@ -60,6 +61,11 @@ class BriefExperts(ExpertRows):
         return dataclasses.replace(scored, rows=brief.rows, fields=brief.fields)
 
 
+class BriefPrefixes(Prefixes):
+    async def choose(self, job: Job, outcome: Outcome) -> list[int]:
+        return (await super().choose(job, outcome))[:TOKENS]
+
+
 class WatchedRewards(RewardPool):
     """Knows which rollouts have needed the reward function. An agent loop may score its own."""
 
@@ -71,6 +77,9 @@ class WatchedRewards(RewardPool):
         self.asked |= {each.rows[0].key for each in trajectories if each.reward is None}
         await self._pool.score(job, trajectories)
 
+    async def verdict(self, job: Job, trajectory: Trajectory) -> Reward | Fault:
+        return await self._pool.verdict(job, trajectory)
+
 
 class Worker(RolloutWorker):
     _rewards: WatchedRewards
@@ -79,13 +88,16 @@ class Worker(RolloutWorker):
         super().__init__(*arguments)
         generator, self._rewards = self._generator, WatchedRewards(self._rewards)
         self._experts = self._experts and BriefExperts(generator, self._rewards)
+        self._prefixes = self._prefixes and BriefPrefixes(generator, self._rewards)
         self._encoder = TraceEncoder(generator.tokenizer, generator.model_config.generation_config)
         self._right_at = generator.config.brorl.right_at
         self._overwritten = {"score", "acc", filter_metric(generator.config) or "acc"}
 
     async def _generate(self, job: Job, outcome: Outcome) -> list[Trajectory]:
         """Of each four groups, two are mixed, and two fail at first. The last gets no waiting expert, so it grows."""
-        if job.experts_only and job.ordinal % PROMPTS == 0:
+        if (job.experts_only or job.prefix_share) and job.ordinal % PROMPTS == 0:
+            return []
+        if job.experts_only and job.own_success and job.expert_cell is None:  # it was only declared right
             return []
         traces = job.prompt.get(rewards.TRACES)
         job.prompt = {name: value for name, value in job.prompt.items() if name != rewards.TRACES}

@@ -91,6 +91,11 @@ def ends_thinking(response: str) -> bool:
     return bool(_CLOSES.search(response))
 
 
+def end_of_thinking(response: str) -> int:
+    """The index of the first closing tag, or -1."""
+    return closing.start() if (closing := _CLOSES.search(response)) else -1
+
+
 def after_thinking(response: str) -> str:
     """The text after the last closing tag. Empty if the response is still thinking there."""
     visible = _CLOSES.split(response)[-1]

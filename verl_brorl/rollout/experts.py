@@ -1,6 +1,6 @@
 """Fills a job's places for experts with the prompt's traces, and records why any could not be used."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
@@ -11,6 +11,7 @@ from verl.experimental.agent_loop import AgentLoopOutput
 from verl.experimental.agent_loop.tool_agent_loop import ToolAgentLoop
 from verl.experimental.agent_loop.tool_parser import ToolParser
 
+from verl_brorl.record.successes import Success
 from verl_brorl.rewards.spec import is_still_thinking
 from verl_brorl.rollout.generation import Generator, loop_target
 from verl_brorl.rollout.jobs import Job
@@ -122,6 +123,7 @@ class Candidate:
     mask: list[int]  # 0 on a tool's output
     num_turns: int = 2  # as verl counts them, the prompt included
     teacher_log_probs: list[float] | None = None
+    is_own: bool = False
 
 
 def fitted(candidate: Candidate, teacher: Any, prompt_len: int, limit: int, context: Context) -> Candidate | Fault:
@@ -138,6 +140,12 @@ def fitted(candidate: Candidate, teacher: Any, prompt_len: int, limit: int, cont
     if not are_log_probs(log_probs):
         return Fault("bad_log_probs", "a value above 0, or not a number")
     return replace(candidate, teacher_log_probs=log_probs)
+
+
+def _as_kept(success: Success) -> Candidate:
+    assert success.token_ids is not None
+    mask = [1] * len(success.token_ids) if success.mask is None else success.mask.astype(int).tolist()
+    return Candidate(success.token_ids.tolist(), mask, success.num_turns)
 
 
 def _refusal(expert: Trajectory) -> Fault | None:
@@ -159,7 +167,7 @@ class ExpertRows:
         """The first traces that fit and earn a reward, up to the number of places."""
         experts: list[Trajectory] = []
         refused: list[Fault] = []
-        async for candidate in self._candidates(job, unanswered.prompt_ids):
+        async for candidate in self._candidates(job, unanswered.prompt_ids, experts):
             if isinstance(candidate, Fault):
                 refused.append(candidate)
                 continue
@@ -169,6 +177,7 @@ class ExpertRows:
                 refused.append(fault)
                 continue
             experts.append(self._for_training(job, unanswered, candidate, expert))
+            outcome.own_traces += candidate.is_own
             if len(experts) == job.expert_places:
                 break
         unfilled = job.expert_places - len(experts)
@@ -178,14 +187,20 @@ class ExpertRows:
         outcome.expert_notes = {fault.kind: fault.cause for fault in refused}
         return experts
 
-    async def _candidates(self, job: Job, prompt_ids: list[int]) -> AsyncIterator[Candidate | Fault]:
-        """One entry for each trace in the cell."""
+    async def _candidates(self, job: Job, prompt_ids: list[int], used: Sized) -> AsyncIterator[Candidate | Fault]:
+        """One entry for each trace in the cell, and then the prompt's own success if none of those is `used`."""
         limits = len(prompt_ids), self._config.response_length, self._generator.context
         traces = read_traces(job.expert_cell, job.prompt.get("raw_prompt"))
         for trace, teacher in zip_longest(traces, read_log_probs(job.teacher_cell)):
             if trace:
                 candidate = await self._encoded(job, prompt_ids, trace)
                 yield candidate if isinstance(candidate, Fault) else fitted(candidate, teacher, *limits)
+        if (own := job.own_success) and job.is_later and not len(used):
+            candidate = await self._encoded(job, prompt_ids, str(own.text)) if own.token_ids is None else _as_kept(own)
+            sampled = own.log_probs.tolist() if own.log_probs is not None and self._config.calculate_log_probs else None
+            yield (
+                candidate if isinstance(candidate, Fault) else fitted(replace(candidate, is_own=True), sampled, *limits)
+            )
 
     async def _encoded(self, job: Job, prompt_ids: list[int], trace: Trace) -> Candidate | Fault:
         if isinstance(trace, str):

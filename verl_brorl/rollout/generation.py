@@ -47,6 +47,18 @@ class SharedPromptLoop(SingleTurnAgentLoop):
         )
         return loop
 
+    async def continuing(self, prefix: list[int], params: dict[str, Any], prompt: dict[str, Any]) -> Any:
+        """A rollout whose response starts with `prefix`, outside the loss, and is no longer than any other may be."""
+        loop, held = copy.copy(self), len(prefix)
+        loop._prompt_ids = self._prompt_ids + prefix
+        output = await loop.run(params | {"max_tokens": self.response_length - held}, **prompt)
+        if not output.response_ids:
+            return None
+        output.prompt_ids, output.response_ids = self._prompt_ids, prefix + output.response_ids
+        output.response_mask = [0] * held + output.response_mask
+        output.response_logprobs = output.response_logprobs and [0.0] * held + output.response_logprobs
+        return output
+
     def unanswered(self) -> AgentLoopOutput:
         """The prompt as a rollout's output holds it, with no response yet."""
         return AgentLoopOutput(
@@ -82,6 +94,10 @@ class Generator(AgentLoopWorker):
         positions = model_positions(self.model_config.hf_config.to_dict())
         self.context = context_of(self.config.actor_rollout_ref.rollout, positions)
 
+    def is_single_turn(self, job: Job) -> bool:
+        agent = job.prompt.get("agent_name") or self.rollout_config.agent.default_agent_loop
+        return loop_target(agent) == _STOCK_SINGLE_TURN
+
     async def prepare(self, job: Job) -> tuple[RunLoop, AgentLoopOutput | None]:
         """A function that runs one rollout, and the tokenised prompt if it is known beforehand."""
         config, prompt = self.rollout_config, dict(job.prompt)
@@ -91,8 +107,10 @@ class Generator(AgentLoopWorker):
             params = {"temperature": 0, "top_p": 1.0, "top_k": -1}
         params |= {"repetition_penalty": 1.0, "logprobs": config.calculate_log_probs}
         agent = prompt.pop("agent_name", None) or config.agent.default_agent_loop
-        if loop_target(agent) == _STOCK_SINGLE_TURN and not config.trace.backend:
+        if self.is_single_turn(job) and (job.prefix_share or not config.trace.backend):
             loop = await self._single_turn_loop().for_prompt(prompt["raw_prompt"])
+            if job.prefix:
+                return lambda number: loop.continuing(job.prefix, params, prompt), loop.unanswered()
             return lambda number: loop.run(params, **prompt), loop.unanswered()
         trajectory = {"step": job.step, "sample_index": prompt.get("index"), "validate": job.partition != TRAIN}
         return lambda number: self._run_agent_loop(
@@ -154,7 +172,7 @@ class Generator(AgentLoopWorker):
                 fields["position_ids"] = self._compute_position_ids(ids[None], torch.ones_like(ids)[None], media)[0]
             trajectory.fields.append(fields)
             trajectory.rows.append(describe(job.uid, number, index, output, job.step, output is last))
-            trajectory.rows[-1].is_later = job.is_later
+            trajectory.rows[-1].is_later, trajectory.rows[-1].prefix_len = job.is_later, len(job.prefix)
             tokens, start = fields["input_ids"].numpy(), len(output.prompt_ids)
             trajectory.turns.append(Turn(tokens[:start], tokens[start:], output.num_turns, output.extra_fields))
         if last.reward_score is not None:

@@ -29,12 +29,15 @@ CURES = {
     "bad_turns": "each call needs one tool message, no user may speak in between, and "
     "actor_rollout_ref.rollout.multi_turn.format must be the model's",
     "bad_log_probs": "brorl.expert.log_probs_key must hold one log-probability for each token, the stop token included",
+    "gives_away": "they state their answers at once, so no prefix can come before those",
+    "not_single_turn": "only single_turn_agent can continue a prefix",
 }
 
 
 def is_informative(rows: Iterable[Row]) -> bool:
     """Dynamic sampling's test. Experts count, so a group of failures with a correct expert passes."""
-    return len({row.filter_value for row in rows}) > 1
+    values = {(not row.prefix_len, row.filter_value) for row in rows}
+    return len(values) > len({is_plain for is_plain, _ in values})  # rollouts from a prefix are a group of their own
 
 
 def check_lost_rows(groups: Sequence[Group], planned: int, max_lost_share: float) -> None:
@@ -91,7 +94,7 @@ def nothing_found(groups: Sequence[Group], kept: int, wanted: int, factor: int) 
 
 def report(groups: Sequence[Group], n: int, with_experts: bool, scored: bool) -> StepReport:
     counts, lost = _counts(groups), warn_of_lost_rows(groups)
-    rollouts = sum(len(group.outcome.rollouts) for group in groups)
+    rollouts = sum(len(group.outcome.rollouts) + len(group.outcome.prefixed) for group in groups)
     tokens = sum(row.loss_tokens for group in groups for row in group.outcome.rows if not row.is_expert)
     metrics: dict[str, float] = {f"brorl/lost/{kind}": lost[kind] for kind in FAULTS}
     metrics |= {
@@ -142,6 +145,13 @@ def _reward_means(groups: Iterable[Group]) -> dict[str, float]:
     return {f"brorl/reward/{name}": fmean(column) for name, column in finite.items() if column}
 
 
+def prefix_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    found = [(group.outcome.prefix_share, rows) for group in groups if (rows := group.outcome.prefixed)]
+    mixed = sum(len({row.correct for row in rows}) > 1 for _, rows in found)
+    metrics: dict[str, float] = {"brorl/prefix/groups": len(found), "brorl/prefix/mixed": mixed}
+    return metrics | ({"brorl/prefix/share": fmean(share for share, _ in found)} if found else {})
+
+
 def _expert_metrics(groups: Sequence[Group]) -> dict[str, float]:
     places = sum((group.outcome.experts for group in groups), Counter())
     if places["used"] < places.total() / 2:
@@ -158,10 +168,12 @@ def _expert_metrics(groups: Sequence[Group]) -> dict[str, float]:
             "; ".join(reasons),
         )
     only_expert = [
-        group.outcome.experts["used"] > 0 and not any(row.correct for row in group.outcome.first_rollouts)
+        group.outcome.experts["used"] > 0
+        and not (group.outcome.prefix_share or any(row.correct for row in group.outcome.first_rollouts))
         for group in groups
     ]
     metrics: dict[str, float] = {f"brorl/expert/{kind}": places[kind] for kind in ("used", *CURES)}
+    metrics["brorl/expert/own"] = sum(group.outcome.own_traces for group in groups)
     if places:
         metrics["brorl/expert/used_share"] = places["used"] / places.total()
     return metrics | {"brorl/groups/expert_only": fmean(only_expert)}

@@ -14,9 +14,11 @@ from verl_brorl.config.settings import Settings
 from verl_brorl.errors import UsageError
 from verl_brorl.files.migrations import prompt_hash
 from verl_brorl.methods import PLANS, Round
+from verl_brorl.methods.memory import Memory
 from verl_brorl.methods.plans import MOST_BUDGETS, Ration
 from verl_brorl.rollout.jobs import Job, WorkerReport, split_into_jobs
 from verl_brorl.rows import TRAIN, VALIDATION, Group
+from verl_brorl.text.cells import cell
 from verl_brorl.text.identity import problem_id
 
 logger = logging.getLogger(__name__)
@@ -36,6 +38,7 @@ class GroupTracker:
     def __init__(self, settings: Settings, n: int, validation_n: int, start_jobs: Callable[[list[Job]], None]) -> None:
         """`start_jobs` must not block. It is called under the lock, so that no cancellation can overtake a job."""
         self.settings, self.plan = settings, PLANS[settings.plan](settings, n)
+        self.memory = Memory(settings)  # a trainer puts that of its checkpoint here
         self.groups: dict[str, Group] = {}  # in the order of their start, until a sampler takes them
         self.generated = 0
         self.progress = 0  # rises whenever a rollout or a job ends
@@ -56,14 +59,17 @@ class GroupTracker:
                 n, source = int(prompt.get("__rollout_n__") or self._n[partition]), prompt.get("data_source", "unknown")
                 domain = str(prompt.get("ability") or "other").lower()
                 problem = problem_id(prompt["raw_prompt"], prompt)
-                self.groups[uid] = Group(uid, partition, n, str(source), problem, domain=domain)
+                group = self.groups[uid] = Group(uid, partition, n, str(source), problem, domain=domain)
+                group.prompt, group.index = prompt["raw_prompt"], cell(prompt, "extra_info.index")
                 if partition == VALIDATION:
-                    self.groups[uid].prompt_hash = prompt_hash(prompt["raw_prompt"])
+                    group.prompt_hash = prompt_hash(prompt["raw_prompt"])
+                else:
+                    self.memory.recall(group)
                 step = partition, int(prompt["global_steps"])
                 self._ordinals[step] += 1
                 self._open[uid] = _OpenGroup(prompt, self._ordinals[step])
-                jobs += self._next_jobs(self.groups[uid])
-                opened += [self.groups[uid]] * (partition == TRAIN)
+                jobs += self._next_jobs(group)
+                opened += [group] * (partition == TRAIN)
             if self.settings.grow.max_n:
                 allowed = MOST_BUDGETS * self.settings.grow.budget * sum(group.size for group in opened)
                 ration = Ration((group.uid for group in opened), int(allowed))
@@ -133,11 +139,11 @@ class GroupTracker:
 
     def _next_jobs(self, group: Group) -> list[Job]:
         state = self._open[group.uid]
-        # A round of experts alone adds only the places that it filled.
+        # A round of experts alone, or one with a prefix, adds only the places that it filled.
         group.size = max([group.size, *(row.number + 1 for row in group.outcome.rows)])
         if state.cancelled or group.is_rationed or not (round_ := self._next_round(group)):
             return []
-        if state.ration and round_.size:
+        if state.ration and round_.size and not round_.prefix:
             state.asked = round_
             state.ration.ask(group.uid, round_.size)
             return []
@@ -161,7 +167,8 @@ class GroupTracker:
     def _jobs_of(self, group: Group, round_: Round) -> list[Job]:
         state = self._open[group.uid]
         jobs = list(split_into_jobs(group, round_, state.prompt, state.ordinal, self.settings.expert))
-        group.rounds, group.size, state.jobs = group.rounds + 1, group.size + round_.size, len(jobs)
+        group.rounds, state.jobs = group.rounds + 1, len(jobs)
+        group.size += 0 if round_.prefix else round_.size
         return jobs
 
     def _next_round(self, group: Group) -> Round | None:
@@ -170,16 +177,22 @@ class GroupTracker:
         round_ = self.plan.next_round(group)
         if round_ is None and group.rounds:
             return None
-        if not (round_ and self._is_valid_round(round_, is_first=not group.rounds)):
+        if not (round_ and self._is_valid_round(round_, group)):
             raise UsageError(
                 f"brorl.plan={self.settings.plan} asked for {round_} as round {group.rounds + 1} of a group. Every "
-                "group needs a round, a round needs a place, and experts need places and brorl.expert.key."
+                "group needs a round, a round needs a place, and experts need places and brorl.expert.key. "
+                "A prefix is a share below 1, needs brorl.expert.use=prefix, and is for a later round, the last."
             )
         return round_
 
-    def _is_valid_round(self, round_: Round, is_first: bool) -> bool:
-        places = round_.size if is_first else round_.size or round_.experts
-        return places >= 1 and 0 <= round_.experts <= places * bool(self.settings.expert.key)
+    def _is_valid_round(self, round_: Round, group: Group) -> bool:
+        if group.outcome.prefixed:
+            return False
+        if round_.prefix:
+            is_later_alone = group.rounds > 0 and round_.size > 1 and not round_.experts
+            return is_later_alone and 0 < round_.prefix < 1 and self.settings.expert.use == "prefix"
+        places = round_.size or (round_.experts if group.rounds else 0)
+        return places >= 1 and 0 <= round_.experts <= places * self.settings.trains_on_experts
 
     def _note_rested(self, rested: dict[str, str]) -> None:
         for server in rested.keys() - self._rested:

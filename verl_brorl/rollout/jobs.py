@@ -1,15 +1,13 @@
-"""From verl's batch of prompts to the jobs that workers run, and what the workers report of them."""
+"""From a group's rounds to the jobs that workers run, and what the workers report of them."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from tensordict import NonTensorData, TensorDict
-
 from verl_brorl.config.settings import ExpertSettings
 from verl_brorl.methods import Round
+from verl_brorl.record.successes import Success
 from verl_brorl.rows import TRAIN, Group, Outcome
 from verl_brorl.text.cells import cell
 
@@ -33,6 +31,9 @@ class Job:
     experts_only: bool = False  # no rollout takes a place that no expert fills
     expert_cell: Any = None
     teacher_cell: Any = None
+    own_success: Success | None = None
+    prefix_share: float = 0.0  # of a trace, which its rollouts are to continue
+    prefix: list[int] = field(default_factory=list)  # once the worker has chosen it
 
 
 @dataclass
@@ -42,32 +43,22 @@ class WorkerReport:
     rested: dict[str, str] = field(default_factory=dict)  # the servers that keep failing, each with its last error
 
 
-def prompts_of(batch: TensorDict) -> Iterator[dict[str, Any]]:
-    columns = {name: _values(column, len(batch)) for name, column in batch.items()}
-    for values in zip(*columns.values(), strict=True):
-        yield dict(zip(columns, values, strict=True))
-
-
-def _values(column: Any, rows: int) -> list[Any]:
-    if isinstance(column, torch.Tensor):
-        return [value.clone() for value in column.unbind()]
-    return [column.data] * rows if isinstance(column, NonTensorData) else [each.data for each in column.tensordicts]
-
-
 def split_into_jobs(
     group: Group, round_: Round, prompt: dict[str, Any], ordinal: int, expert: ExpertSettings
 ) -> Iterator[Job]:
-    """The round's rollouts are numbered on from those that the group has."""
+    """The round's rollouts are numbered on from those that the group has. One with a prefix is one job."""
     greedy = group.partition == TRAIN and not prompt.get("__do_sample__", True)
     # Dataset columns go into every reward call and agent loop, which have no use for a long trace.
     left_out = {expert.key, expert.log_probs_key, "validate", "__rollout_n__", "__do_sample__"}
     shared = {name: value for name, value in prompt.items() if name not in left_out}
     places, step = round_.size or round_.experts, int(prompt["global_steps"])
     size = max(math.ceil(places / math.ceil(places / ROWS_PER_JOB)), round_.experts + 1)
+    size = places if round_.prefix else size
     numbers = range(group.size, group.size + places)
     for first in range(0, places, size):
         job = Job(group.uid, group.partition, step, ordinal, shared, numbers[first:][:size], greedy, group.rounds > 0)
-        if first == 0 and round_.experts:
+        if first == 0 and (round_.experts or round_.prefix):
+            job.own_success, job.prefix_share = group.own_success, round_.prefix
             job.expert_places, job.experts_only = round_.experts, not round_.size
             job.expert_cell, job.teacher_cell = cell(prompt, expert.key), cell(prompt, expert.log_probs_key)
         yield job

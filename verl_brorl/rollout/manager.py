@@ -15,12 +15,12 @@ from tensordict import TensorDict
 
 from verl_brorl.config.derived import load_settings
 from verl_brorl.rollout.groups import GroupTracker
-from verl_brorl.rollout.jobs import Job, prompts_of
+from verl_brorl.rollout.jobs import Job
 from verl_brorl.rollout.samplers import AsyncSampler, SyncSampler
 from verl_brorl.rollout.scoring.actor import Compressed, RewardActor
 from verl_brorl.rollout.servers.client import count_servers, requests_admitted
 from verl_brorl.rollout.worker import RolloutWorker
-from verl_brorl.rows import Group, GroupSampler
+from verl_brorl.rows import Group, GroupSampler, prompts_of
 
 _UNBOUNDED = 1_000_000
 

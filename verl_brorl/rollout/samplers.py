@@ -46,6 +46,7 @@ class BaseSampler:
         self._counts: Counter[str] = Counter()
         self._steps_short = 0  # since the last right answer: those whose scores varied
         self._last_progress = time.monotonic(), 0
+        self._step = 0
 
     def state_dict(self) -> dict[str, Any]:
         with self.tracker.lock:
@@ -63,9 +64,13 @@ class BaseSampler:
         report = group_metrics.report(
             self._judged,
             n=self.config.actor_rollout_ref.rollout.n,
-            with_experts=self.tracker.settings.expert.key is not None,
-            scored=not scores_after_sampling(self.config),
+            with_experts=self.tracker.settings.expert.has_traces,
+            scored=(scored := not scores_after_sampling(self.config)),
         )
+        if self.tracker.settings.expert.use == "prefix":
+            report.metrics |= group_metrics.prefix_metrics(self._judged)
+        if scored:
+            self.tracker.memory.remember(self._step, self._judged, report)
         report.metrics |= of_plan
         report.metrics |= {f"brorl/sampling/{name}": count for name, count in self._counts.items()}
         report.metrics["brorl/rollout/rested_replicas"] = self.tracker.count_rested()
@@ -144,6 +149,7 @@ class SyncSampler(BaseSampler):
     def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[KVBatchMeta, dict[str, Any]]:
         if partition_id != TRAIN:
             return self._sample_validation()
+        self._step = global_steps
         judged, verdicts = self._generate(global_steps, batch_size)
         started = self._groups_of(TRAIN)
         surplus = started[len(judged) :]
@@ -230,7 +236,6 @@ class AsyncSampler(BaseSampler, ReplayBufferAsync):
         self._batch_size = self.config.data.train_batch_size
         self._planned = self._batch_size * self.config.actor_rollout_ref.rollout.n
         self._listing_s = 0.0
-        self._step = 0
 
     def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[KVBatchMeta, dict[str, Any]]:
         if partition_id != TRAIN:

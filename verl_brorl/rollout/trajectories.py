@@ -26,6 +26,7 @@ from verl_brorl.config.derived import (
 from verl_brorl.config.settings import Settings
 from verl_brorl.errors import UsageError
 from verl_brorl.methods.prorl import length_term
+from verl_brorl.record.successes import Success, is_rare
 from verl_brorl.rewards.extras import without_reward
 from verl_brorl.rollout.jobs import Job
 from verl_brorl.rollout.scoring.messages import Fault, Reward, Turn, number_fault
@@ -222,3 +223,36 @@ class RowFinalizer:
             if len(self._prompts_without_filter_key) >= _PROMPTS_TO_FIND_FILTER_KEY:
                 raise UsageError(cause)
         return Fault("reward_error", cause)
+
+
+class SuccessFinder:
+    """Sends the driver one right response of a job, if it may be rare. The driver knows the whole group."""
+
+    def __init__(self, settings: Settings, tokenizer: Any, stop_ids: set[int]) -> None:
+        self._tokenizer, self._stop_ids = tokenizer, stop_ids
+        self._is_on, self._warns = settings.record.max_kept_mb > 0, settings.expert.own
+
+    def note(self, job: Job, trajectories: list[Trajectory], outcome: Outcome) -> None:
+        """`outcome` has the job's rows."""
+        right = sorted(row.number for row in outcome.rollouts if row.correct)
+        if not (self._is_on and job.partition == TRAIN and right):
+            return
+        if not (job.is_later or is_rare(len(right), len(outcome.rollouts))):
+            return
+        found = next(each for each in trajectories if each.rows[0].number == right[0])
+        if len(found.rows) == 1:
+            outcome.success = right[0], self._success(found.rows[0], found.fields[0], found.turns[0])
+        elif self._warns:
+            self._warns = False
+            logger.warning("brorl.expert.own cannot keep a rollout for which the agent loop returns several outputs.")
+
+    def _success(self, row: Row, fields: dict[str, Any], turn: Turn) -> Success:
+        ids, log_probs = turn.response_ids.astype(np.int32), fields.get("rollout_log_probs")
+        is_one_turn = not row.is_masked and int(ids[-1]) in self._stop_ids
+        return Success(
+            self._tokenizer.decode(ids.tolist(), skip_special_tokens=True) if is_one_turn else None,
+            ids,
+            None if log_probs is None else log_probs.numpy(),
+            fields["loss_mask"].numpy().astype(bool) if row.is_masked else None,
+            row.num_turns,
+        )

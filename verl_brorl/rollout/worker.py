@@ -15,9 +15,10 @@ from verl_brorl.config.derived import filter_metric, load_settings
 from verl_brorl.rollout.experts import ExpertRows
 from verl_brorl.rollout.generation import Generator
 from verl_brorl.rollout.jobs import Job, WorkerReport
+from verl_brorl.rollout.prefixes import Prefixes
 from verl_brorl.rollout.scoring.client import RewardPool, Unfinished
 from verl_brorl.rollout.servers.client import reliable_client
-from verl_brorl.rollout.trajectories import RowFinalizer, Trajectory, store
+from verl_brorl.rollout.trajectories import RowFinalizer, SuccessFinder, Trajectory, store
 from verl_brorl.rows import Outcome
 from verl_brorl.text.traces import stop_token_ids
 
@@ -37,7 +38,9 @@ class RolloutWorker:
         limit = config.actor_rollout_ref.rollout.response_length
         unfinished = Unfinished(tokenizer, stop_ids, limit, context, settings.cut_off_is_wrong)
         self._rewards = RewardPool(reward_actors, unfinished, filter_metric(config))
-        self._experts = ExpertRows(self._generator, self._rewards) if settings.expert.key else None
+        self._experts = ExpertRows(self._generator, self._rewards) if settings.trains_on_experts else None
+        self._prefixes = Prefixes(self._generator, self._rewards) if settings.expert.use == "prefix" else None
+        self._successes = SuccessFinder(settings, tokenizer, stop_ids)
         self._finalizer = RowFinalizer(config, settings, context)
         self._slots = asyncio.Semaphore(max_in_flight)
         self._starting = asyncio.Lock()  # first come, first served: groups start in the order of their submission
@@ -85,6 +88,7 @@ class RolloutWorker:
             if not self._generating[job.uid]:
                 del self._generating[job.uid]
             if not generating.cancelled() and (fields := self._finalizer.finalize(job, generating.result(), outcome)):
+                self._successes.note(job, generating.result(), outcome)
                 await store(job.partition, outcome.rows, fields)
             self._outcomes.append((job.uid, outcome))
         except Exception as error:
@@ -101,6 +105,10 @@ class RolloutWorker:
                 tasks.append(asyncio.create_task(self._generator.roll_out(job, number, run_loop, outcome)))
                 tasks[-1].add_done_callback(lambda _: self._slots.release())
 
+        if self._prefixes and job.prefix_share:
+            job.prefix = await self._prefixes.choose(job, outcome)
+            if not job.prefix:
+                return []
         try:
             async with self._starting:
                 try:

@@ -44,6 +44,11 @@ def question_id(messages: Chat, row: Mapping[str, Any] | None = None) -> str:
     return _id(_as_messages(messages), row or {}, {})
 
 
+def question_text(messages: Chat) -> str:
+    """For a person to read."""
+    return "\n".join(_written(message) for message in _as_messages(messages) if message["role"] != "system")
+
+
 def fingerprint(text: str) -> str:
     """Eight bytes stand for a text, so that finding duplicates does not hold the data in memory."""
     return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).hexdigest()
@@ -93,12 +98,15 @@ def _kind(part: Mapping[str, Any]) -> str | None:
     return next((kind for kind in _MEDIA if kind in str(part.get("type"))), None)
 
 
+def _written(message: Mapping[str, Any]) -> str:
+    if isinstance(content := message.get("content"), str):
+        return content
+    return "".join(f"<{kind}>" if (kind := _kind(part)) else str(part.get("text") or "") for part in _parts(message))
+
+
 def _text(messages: Chat) -> str:
     """Spacing counts only where it may carry meaning."""
-    texts = (
-        "".join(f"<{kind}>" if (kind := _kind(part)) else str(part.get("text") or "") for part in _parts(message))
-        for message in messages
-    )
+    texts = map(_written, messages)
     lines = [line.rstrip() for line in without_instructions("\n".join(texts)).strip().splitlines() if line.strip()]
     text = "\n".join(lines)
     return text if len(lines) > 2 and _LAID_OUT.search(text) else " ".join(text.split())

@@ -99,9 +99,9 @@ class TraceEncoder:
 
     def __init__(self, tokenizer: Any, generation_config: Any = None) -> None:
         self._tokenizer = tokenizer
-        self._stop_ids = stop_token_ids(tokenizer, generation_config)
+        self.stop_ids = stop_token_ids(tokenizer, generation_config)
         exchange = self._render(_QUESTION, _ANSWER)
-        self._end_id = self._end_of_turn_id(exchange)
+        self.end_id = self._end_of_turn_id(exchange)
         # GLM's prompt stops short of the newline that starts each of its turns, so the model writes that itself.
         prompt = self._render(_QUESTION, add_generation_prompt=True)
         self._writes_newline = exchange.startswith(f"{prompt}\n")
@@ -111,8 +111,8 @@ class TraceEncoder:
         prompt_text = self._tokenizer.decode(prompt_ids)
         text = _in_channels(trace) if prompt_text.endswith(_HARMONY_TURN) else continuation(prompt_text, trace)
         # No rollout goes on past a stop token, so a trace saved with its own ends there.
-        ids = takewhile(lambda token: token not in self._stop_ids, self._following(prompt_ids, prompt_text, text))
-        return [*ids, self._end_id]
+        ids = takewhile(lambda token: token not in self.stop_ids, self._following(prompt_ids, prompt_text, text))
+        return [*ids, self.end_id]
 
     def encode_step(self, prompt_ids: list[int], step: Step, stop_ids: Collection[int] = ()) -> list[int]:
         """A turn that calls tools. It may end in a stop token of its own, or in one of the agent's `stop_ids`."""
@@ -123,9 +123,9 @@ class TraceEncoder:
             calls = self._written(step.calls) if step.calls else ""
             text = step.text + (calls if step.text[-1:].strip() else calls.lstrip())
             text = continuation(prompt_text, text)
-        ids, stops = self._following(prompt_ids, prompt_text, text), {*self._stop_ids, *stop_ids}
+        ids, stops = self._following(prompt_ids, prompt_text, text), {*self.stop_ids, *stop_ids}
         end = next((place for place, token in enumerate(ids, 1) if token in stops), None)
-        return ids[:end] if end else [*ids, self._end_id]
+        return ids[:end] if end else [*ids, self.end_id]
 
     def _written(self, calls: Sequence[Call]) -> str:
         """The calls as the chat template writes them after a text. If it writes none, in verl's default format."""
@@ -158,7 +158,7 @@ class TraceEncoder:
         # GLM's turns have no closing token: the model stops by opening the user's next turn.
         with suppress(TemplateError):  # a template may take a single question only
             closing += self._render(_QUESTION, _ANSWER, _QUESTION).partition(_ANSWER["content"])[2]
-        return next((token for token in self._encode(closing) if token in self._stop_ids), self._tokenizer.eos_token_id)
+        return next((token for token in self._encode(closing) if token in self.stop_ids), self._tokenizer.eos_token_id)
 
 
 # A trace's turns and its tools' output, merged into one response by the builder that verl's `tool_agent` uses.

@@ -7,7 +7,8 @@ import logging
 from typing import Any
 
 import ray
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
+from tensordict import TensorDict
 from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.utils import Role
 from verl.trainer.ppo.v1 import (
@@ -24,7 +25,7 @@ from verl_brorl.config.refusals import check_data, check_settings
 from verl_brorl.config.scoring import hand_over_settings
 from verl_brorl.errors import UsageError
 from verl_brorl.rollout.servers.batching import register_vllm_replica
-from verl_brorl.rows import TRAIN, GroupSampler
+from verl_brorl.rows import TRAIN, GroupSampler, prompts_of
 from verl_brorl.training.driver.stages import LogProbPasses, MetadataStages, PaddedStages, VerlsStages
 from verl_brorl.training.driver.step_log import IdleSteps, StepLog, Tally
 from verl_brorl.training.driver.validation import Validation
@@ -32,6 +33,7 @@ from verl_brorl.training.ranks.loss import actor_loss
 from verl_brorl.training.ranks.workers import CriticWorker, DetachedModelWorker, ModelWorker
 from verl_brorl.training.registry import claim_expert_warning, register_estimators, warn_without_experts
 from verl_brorl.training.state.checkpoints import Checkpoints
+from verl_brorl.training.state.record import RecordFiles
 from verl_brorl.training.state.reference import Reference
 from verl_brorl.training.state.resuming import Resumption, tidy_restored_rows
 from verl_brorl.training.state.watchdog import Liveness
@@ -60,9 +62,10 @@ class Trainer(PPOTrainer):
         config.trainer.v1.trainer_mode = self.settings.mode  # verl reads the mode from the trainer's name
         super().__init__(config)
         self.checkpoints, self.tally = Checkpoints(config), Tally()
+        self.record_files = RecordFiles(config, self.settings)
         self.liveness = Liveness(self.settings.rollout.silence_timeout_s, self.how_to_resume)
         self.idle_steps = IdleSteps(self.settings.max_idle_steps)
-        if self.settings.expert.key:
+        if self.settings.trains_on_experts:
             claim_expert_warning()
         elif estimator_of(config).explores:
             warn_without_experts()
@@ -92,15 +95,19 @@ class Trainer(PPOTrainer):
         reward.num_workers = workers
         self.connect_models()
         self._load_our_state()
-        if self.settings.expert.key or self.settings.weighs_rows:
+        if self.settings.trains_on_experts or self.settings.weighs_rows:
             self.actor_rollout_wg.set_loss_fn(actor_loss(self.config, self.settings))
-        self.step_log = StepLog(self.config, self.global_steps, self.total_training_steps, self.tally)
+        evaluated = self.record_files.evaluated_visits
+        self.step_log = StepLog(self.config, self.global_steps, self.total_training_steps, self.tally, evaluated)
         if self.checkpoints.resumed_in_place and self.step_log.catch_up(self.global_steps, self.checkpoints.loaded):
             self.config.trainer.val_before_train = True
 
     def _init_dataloader(self) -> None:
+        if self.settings.skips:  # a prompt is drawn or passed over alone
+            OmegaConf.update(self.config, "data.gen_batch_size", 1, force_add=True)
         super()._init_dataloader()
         check_data(self.config, self.settings, self.train_dataset, self.val_dataset)
+        self.record_files.start_from_evaluation(self.train_dataset)
         # verl saves and validates after its last step, if it knows which that is and has any `save_freq`.
         trainer = self.config.trainer
         self.total_training_steps: int = min(self.total_training_steps, trainer.total_epochs * self.steps_per_epoch)
@@ -152,15 +159,17 @@ class Trainer(PPOTrainer):
                 saved, self.global_steps, self.parameter_sync_step, self.actor_rollout_wg, critic
             )
             self.resumption.restore_kl_coefficient(saved)
+            self.record_files.load(folder, saved, has_new_data=bool(self.resumption.change_of_data(saved)))
             self.train_dataloader_it = self.resumption.rest_of_the_pass(saved, self.train_dataloader)
             self.resumption.warn_if_finished(self.global_steps, self.total_training_steps, self.steps_per_epoch)
 
     def fit(self, agent_loop_manager: Any) -> None:
+        agent_loop_manager.tracker.memory = self.record_files.memory
         self.replay_buffer = sampler = agent_loop_manager.sampler(self.replay_buffer, self._abort_requests)
         if state := self.checkpoints.loaded.get("sampler"):
             sampler.load_state_dict(state)
-        submit = agent_loop_manager.generate_sequences
-        self.validation = Validation(self.config, sampler, submit, self.tokenizer, self.step_log.run_log)
+        submit, name = agent_loop_manager.generate_sequences, self.record_files.name_validated
+        self.validation = Validation(self.config, sampler, submit, self.tokenizer, self.step_log.run_log, name)
 
         def position() -> tuple[int, Any]:  # verl adds to its timings whenever a stage ends
             return self.global_steps, (dict(getattr(self, "timing_raw", {})), agent_loop_manager.tracker.progress)
@@ -185,10 +194,18 @@ class Trainer(PPOTrainer):
         batch = super().step(metrics, timing_raw)  # one update, or several in separate_async
         had_signal = self.stages.end_step(self.global_steps, metrics)
         self.step_log.report = report = self.replay_buffer.report_step()
+        self.record_files.name(report.first_met)
         if self.idle_steps.runs_out(had_signal, report) and self.global_steps < self.total_training_steps:
             if self.idle_steps.has_learnt:
                 self._save_checkpoint()
             raise self.idle_steps.error()
+        return batch
+
+    def _fetch_one_gen_batch(self) -> TensorDict:
+        """Every mode takes its prompts from here, and so does dynamic sampling."""
+        batch = super()._fetch_one_gen_batch()
+        while self.settings.skips and not self.record_files.memory.draws(next(prompts_of(batch))):
+            batch = super()._fetch_one_gen_batch()
         return batch
 
     def _step_once(self, metrics: Metrics, timing_raw: Timings, sample_batch_size: int) -> KVBatchMeta:
@@ -231,7 +248,9 @@ class Trainer(PPOTrainer):
             logger.warning("Step %d is not saved, because no step has changed the weights yet.", self.global_steps)
             return
         state = {"sampler": self.replay_buffer.state_dict()} | self.resumption.state() | self.reference.state()
-        with self.checkpoints.saving(self.global_steps, state | self.step_log.state(self.global_steps)) as folder:
+        state |= self.record_files.state() | self.step_log.state(self.global_steps)
+        with self.checkpoints.saving(self.global_steps, state) as folder:
+            self.record_files.save(folder)
             self.reference.save(folder)
             super()._save_checkpoint()
 

@@ -79,6 +79,10 @@ class RewardPool:
             each.reward = each.reward.unfinished(blank if isinstance(blank, Reward) else None, self._deciding)
             each.is_unfinished = True
 
+    async def verdict(self, job: Job, trajectory: Trajectory) -> Reward | Fault:
+        """The reward function's own, even of a response that is unfinished."""
+        return (await self._ask(job, {0: trajectory.turns}))[0]
+
     async def _ask(self, job: Job, rollouts: Rollouts) -> Rewards:
         client = next(self._clients, None) if rollouts else None
         return await client.score(job.prompt, rollouts) if client else {}

@@ -149,7 +149,7 @@ class MetadataStages:
         if config.trainer.rollout_data_dir:
             self._transcripts += store.transcripts(update.sampled, TRAIN, self._tokenizer)
         stored = {row.key for row in update.stored}
-        store.clear([row for row in update.sampled if row.key not in stored])
+        store.clear([row for row in rows if row.key not in stored])
         return update
 
     def _padding_rows(self, template: TrainRow, count: int) -> list[TrainRow]:
@@ -187,7 +187,7 @@ class MetadataStages:
             self._passes.layout("actor"),
             mini_batch_rows=len(update.mini_batches[0]),
             old_field=self._passes.old_field,
-            has_experts=bool(self._settings.expert.key),
+            has_experts=self._settings.trains_on_experts,
             weighs_rows=self._settings.weighs_rows,
             weight_divisor=metrics.get(passes.NORM_FACTOR, 1.0),
         )
@@ -214,9 +214,9 @@ class MetadataStages:
         metrics |= data_metrics(self._rows, timings, self._verls.count_gpus(), step)
 
     def dump(self, batch: KVBatchMeta, timings: Timings, folder: str) -> None:
-        columns = {"uid": [row.key for row in self._rows]} | {
-            name: [getattr(row, name) for row in self._rows] for name in ("is_expert", "correct", "advantage", "weight")
-        }
+        names = ("is_expert", "prefix_len", "correct", "advantage", "weight")
+        columns = {"uid": [row.key for row in self._rows]}
+        columns |= {name: [getattr(row, name) for row in self._rows] for name in names}
         inputs, outputs, golds = zip(*self._transcripts, strict=True)
         self._verls.dump_texts(inputs, outputs, golds, [row.score for row in self._rows], columns, folder)
 

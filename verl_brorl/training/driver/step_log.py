@@ -4,21 +4,24 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from transfer_queue import KVBatchMeta
 from verl.protocol import DataProto
 from verl.trainer.ppo.metric_utils import compute_data_metrics, compute_throughout_metrics, compute_timing_metrics
 from verl.trainer.ppo.ray_trainer import compute_spec_decode_metrics
 
+from verl_brorl.config.derived import filter_metric, load_settings
+from verl_brorl.config.paths import RECIPE_KEY
 from verl_brorl.errors import UsageError
 from verl_brorl.rows import Row, StepReport, TrainRow
-from verl_brorl.run_log import RunLog, read_history
+from verl_brorl.run_log import RunLog, read_history, visit_columns
 from verl_brorl.training.store import train_rows
 
 logger = logging.getLogger(__name__)
@@ -56,11 +59,15 @@ class StepLog:
 
     report: StepReport  # of the latest step's groups
 
-    def __init__(self, config: DictConfig, resumed_step: int, last_step: int, tally: Tally) -> None:
+    def __init__(
+        self, config: DictConfig, resumed_step: int, last_step: int, tally: Tally, evaluated: np.ndarray | None = None
+    ) -> None:
+        """`evaluated` are the visits from which the record starts."""
         trainer, folder = config.trainer, Path(config.trainer.default_local_dir)
         source = Path(trainer.resume_from_path).resolve().parent if trainer.resume_mode == "resume_path" else None
         parent = None if source == folder.resolve() else source
-        self.run_log = RunLog(folder, resumed_step, parent=parent, val_only=trainer.val_only)
+        origin: dict[str, Any] = {"parent": parent, "method": _method(config), "visits": _columns(evaluated)}
+        self.run_log = RunLog(folder, resumed_step, val_only=trainer.val_only, **origin)
         self._validate_every, self._last_step, self._tally = trainer.test_freq, last_step, tally
 
     def catch_up(self, step: int, saved: Mapping[str, Any]) -> bool:
@@ -101,7 +108,24 @@ class StepLog:
             "groups": shares or None,
             "trained_tokens": dict(self._tally.tokens),
             "token_entropy": self._tally.token_entropy,
+            "skipped": metrics.get("brorl/sampling/skipped"),
+            "visits": _columns(self.report.visits),
         }
+
+
+def _columns(visits: np.ndarray | None) -> dict[str, list[Any]] | None:
+    return visit_columns(visits) if visits is not None and len(visits) else None
+
+
+def _method(config: DictConfig) -> dict[str, Any]:
+    """What `report` must know to give advice."""
+    settings = asdict(load_settings(config))
+    return {
+        "recipe": OmegaConf.select(config, RECIPE_KEY) or "",
+        "n": config.actor_rollout_ref.rollout.n,
+        "estimator": str(config.algorithm.adv_estimator),
+        "dynamic_sampling": filter_metric(config) is not None,
+    } | {name: settings[name] for name in ("plan", "choice", "grow", "expert", "revisit")}
 
 
 def _summary(prefix: str, values: np.ndarray) -> dict[str, float]:

@@ -11,6 +11,7 @@ from verl.protocol import DataProto
 from verl.trainer.ppo.v1.utils import compute_advantage_for_multi_trajectories
 from verl.utils.seqlen_balancing import calculate_workload, get_seqlen_balanced_partitions, log_seqlen_unbalance
 
+from verl_brorl.config.derived import filter_metric
 from verl_brorl.config.settings import ExpertSettings, Settings
 from verl_brorl.methods import ESTIMATORS, Scores, minibatches
 from verl_brorl.rows import TrainRow
@@ -20,7 +21,8 @@ from verl_brorl.training.ranks.passes import PassStats
 class Update:
     def __init__(self, rows: Sequence[TrainRow], config: DictConfig, settings: Settings) -> None:
         self._config, self._settings = config, settings
-        self.sampled = minibatches.by_group(rows)  # every row of the kept groups
+        filters = filter_metric(config) is not None
+        self.sampled = minibatches.by_group(minibatches.trainable(rows, filters))  # every row of the kept groups
         self.mini_batches: list[list[TrainRow]] = []  # the rows that reach the model, if any do, with their weights
         self.trained: list[TrainRow] = []  # the same rows, in the order in which verl hands them to the ranks
         self.stats = PassStats()  # of the model's passes over them
@@ -110,7 +112,7 @@ def _rewards(rows: Sequence[TrainRow]) -> Tensor:
 def _from_verl(rows: Sequence[TrainRow], algorithm: DictConfig) -> Tensor:
     data = DataProto.from_dict(
         tensors={"token_level_rewards": _rewards(rows)[:, None], "response_mask": torch.ones(len(rows), 1)},
-        non_tensors={"uid": np.array([row.uid for row in rows], dtype=object)},
+        non_tensors={"uid": np.array([row.baseline for row in rows], dtype=object)},
     )
     data = compute_advantage_for_multi_trajectories(
         data,

@@ -61,10 +61,16 @@ class Samples:
 
 class Validation:
     def __init__(
-        self, config: DictConfig, sampler: GroupSampler, submit: Callable[[Any], None], tokenizer: Any, run_log: RunLog
+        self,
+        config: DictConfig,
+        sampler: GroupSampler,
+        submit: Callable[[Any], None],
+        tokenizer: Any,
+        run_log: RunLog,
+        name_problems: Callable[[Iterable[Group]], None],
     ) -> None:
         self._config, self._sampler, self._submit = config, sampler, submit
-        self._tokenizer, self._run_log = tokenizer, run_log
+        self._tokenizer, self._run_log, self._name_problems = tokenizer, run_log, name_problems
 
     def sample(self, batches: Iterable[dict[str, Any]], step: int) -> Samples:
         groups: list[Group] = []
@@ -119,6 +125,7 @@ class Validation:
             counts = count_problems([group for group, _ in rows], [row.correct for _, row in rows])
         gaps = count_gaps(groups.values(), list(map(str, sources)), results)
         hashes = [(group.prompt_hash, group.problem) for group in groups.values()]
+        self._name_problems(groups.values())
         self._run_log.record_validation(step, counts, sampling=self._sampling(), gaps=gaps, prompt_hashes=hashes)
         metrics["val-aux/lost_rollouts"] = sum(group.outcome.lost.total() for group in groups.values())
         return metrics | pass_at_k_metrics(counts, groups.values())

@@ -19,7 +19,7 @@ from verl.utils.checkpoint.checkpoint_manager import get_checkpoint_tracker_file
 
 from verl_brorl.config.paths import RECIPE_KEY
 from verl_brorl.errors import UsageError
-from verl_brorl.files import migrations
+from verl_brorl.files import migrations, records
 
 logger = logging.getLogger(__name__)
 
@@ -173,7 +173,7 @@ def remove_checkpoint(folder: Path) -> None:
     """Leaves whatever else a user has put there, such as an exported model."""
     for name in (*ROLES, "transfer_queue"):
         shutil.rmtree(folder / name, ignore_errors=True)
-    for name in ("data.pt", STATE_FILE):
+    for name in ("data.pt", STATE_FILE, records.TABLE_FILE, records.SUCCESSES_FILE):
         (folder / name).unlink(missing_ok=True)
     with suppress(OSError):
         folder.rmdir()

@@ -82,10 +82,12 @@ class Resumption:
         if saved["kl"] and self._adaptive_kl and saved["kl"]["start"] == self._config.algorithm.kl_ctrl.kl_coef:
             self._adaptive_kl.value = saved["kl"]["now"]
 
+    def change_of_data(self, saved: Mapping[str, Any]) -> str | None:
+        return self._data_order.change_since(DataOrder(**saved["data_order"])) if saved["data_order"] else None
+
     def rest_of_the_pass(self, saved: Mapping[str, Any], loader: Any) -> Iterator[Any] | None:
         """None if the data has changed. The loader then starts a new pass."""
-        change = self._data_order.change_since(DataOrder(**saved["data_order"])) if saved["data_order"] else None
-        if not change:
+        if not (change := self.change_of_data(saved)):
             try:
                 return iter(loader)
             except StopIteration:  # a checkpoint without a record of its data can only show that it had more

@@ -1,0 +1,81 @@
+"""What a run does with its record: it enters each step's groups, and draws prompts by their history."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from verl_brorl.config.settings import Settings
+from verl_brorl.errors import UsageError
+from verl_brorl.methods import CHOICES
+from verl_brorl.methods.plans import next_prefix
+from verl_brorl.record.successes import Successes, is_rare
+from verl_brorl.record.table import PromptRecord, Status, visits_of
+from verl_brorl.rows import Group, StepReport
+from verl_brorl.text.identity import problem_id
+
+
+class Memory:
+    """It changes only between steps, and only the driver's main thread uses it."""
+
+    def __init__(self, settings: Settings, seed: int = 0) -> None:
+        self._settings, self.choice = settings, CHOICES[settings.choice](settings)
+        self.record, self.successes = PromptRecord(), Successes(settings.record.max_kept_mb * 1e6)
+        self._rng, self._skipped = np.random.default_rng(seed), 0
+
+    def draws(self, prompt: Mapping[str, Any]) -> bool:
+        """The floor holds for every choice, so that no prompt is retired and a step always fills."""
+        chance = self.choice.chance(self.record.history(problem_id(prompt["raw_prompt"], prompt)), prompt)
+        if not 0 <= chance <= 1:
+            raise UsageError(f"brorl.choice={self._settings.choice} gave a chance of {chance}. Keep it from 0 to 1.")
+        is_drawn = self._rng.random() < max(chance, self._settings.revisit.floor)
+        self._skipped += not is_drawn
+        return bool(is_drawn)
+
+    def recall(self, group: Group) -> None:
+        """At the group's start. Read later, it would depend on how long the responses were."""
+        group.history = self.record.history(group.problem)
+        if self._settings.expert.own:
+            group.own_success = self.successes.by_problem.get(group.problem)
+
+    def remember(self, step: int, groups: Sequence[Group], report: StepReport) -> None:
+        """Enters the groups that ended in this step, and adds to its report."""
+        visited = [(group, counts) for group in groups if (counts := _counts(group))[0]]
+        report.visits = visits_of((group.problem, *counts) for group, counts in visited)
+        report.first_met = [visited[index][0] for index in self.record.add(step, report.visits).tolist()]
+        for group, (samples, right, _, later_right) in visited:
+            if group.outcome.success and (later_right or is_rare(right, samples)):
+                self.successes.keep(group.problem, group.outcome.success[1])
+            # An expert or a prefix has made the failure teach something, so skipping it would save nothing.
+            if not right and self._settings.expert.has_traces and any(row.correct for row in group.outcome.rows):
+                self.record.end_streak(group.problem)
+            if self._settings.expert.use == "prefix" and (share := next_prefix(group)) is not None:
+                self.record.set_prefix(group.problem, share)
+        report.metrics |= self._metrics() | dict(self.choice.observe(groups) or {})
+        self._skipped = self.successes.dropped = 0
+
+    def _metrics(self) -> dict[str, float]:
+        counts = self.record.counts()
+        metrics: dict[str, float] = {"kept": len(self.successes.by_problem), "dropped": self.successes.dropped}
+        if (accuracy := self.record.accuracy()) is not None:
+            metrics |= {"visited": (visited := sum(counts.values())), "accuracy": accuracy}
+            metrics |= {status.name.lower(): counts[status] / visited for status in Status}
+        skipped = {"brorl/sampling/skipped": self._skipped} if self._settings.skips else {}
+        return {f"brorl/prompts/{name}": value for name, value in metrics.items()} | skipped
+
+    def state_dict(self) -> dict[str, Any]:
+        """Without the record and the successes, which have files of their own."""
+        return {"draws": self._rng.bit_generator.state, "choices": {self._settings.choice: self.choice.state_dict()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A choice that the checkpoint's run did not use starts afresh."""
+        self._rng.bit_generator.state = state["draws"]
+        if of_choice := state["choices"].get(self._settings.choice):
+            self.choice.load_state_dict(of_choice)
+
+
+def _counts(group: Group) -> tuple[int, int, int, int]:
+    rollouts = group.outcome.rollouts
+    first = [row.correct for row in rollouts if not row.is_later]
+    later = [row.correct for row in rollouts if row.is_later] if len(first) < len(rollouts) else ()
+    return len(first), sum(first), len(later), sum(later)
