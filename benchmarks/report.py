@@ -1,14 +1,18 @@
 """The time of `verl-brorl report` on long logs, with Python's start. The target is 100,000 steps in 30 s."""
 
+import os
 import random
-import resource
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from verl_brorl.run_log import FILE_NAME, Gaps, ProblemCount, RunLog
+import numpy as np
+
+from verl_brorl.files.records import ProblemName, append_names
+from verl_brorl.record.table import VISIT, problem_ids
+from verl_brorl.run_log import FILE_NAME, Gaps, ProblemCount, RunLog, visit_columns
 
 PROBLEMS = 100
 # Runs, steps in each, steps between validations, and steps between resumes.
@@ -37,20 +41,50 @@ def write_log(folder, steps, validate_every, resume_every):
             log = RunLog(folder, step)
 
 
+def write_visits(folder, problems, epochs=3, batch=1000):
+    """Each problem has a text of 200 characters."""
+    rng, log = np.random.default_rng(0), RunLog(folder, 0)
+    ids, rates = rng.integers(2**63, size=problems), rng.beta(0.4, 0.6, problems)
+    order = np.concatenate([rng.permutation(problems) for _ in range(epochs)]).reshape(-1, batch)
+    for step, drawn in enumerate(order, 1):
+        visits = np.zeros(batch, VISIT)
+        visits["problem"], visits["samples"], visits["right"] = ids[drawn], 8, rng.binomial(8, rates[drawn])
+        figures = {"seconds": 1, "generated_tokens": 10**5, "rollouts": 8 * batch}
+        log.record_step(step, accuracy=visits["right"].mean() / 8, visits=visit_columns(visits), **figures)
+        if step * batch <= problems:
+            named = zip(problem_ids(visits), drawn.tolist(), strict=True)
+            append_names(folder, (ProblemName("train", each, "set", index, "word " * 40) for each, index in named))
+
+
+def measure_problems(folder, problems):
+    write_visits(folder, problems)
+    for flags in [], ["--prompts", folder / "prompts.csv"]:
+        yield f"{problems:,} problems{', with --prompts' * bool(flags)}: {timed([folder, *flags], folder)}"
+
+
+def timed(arguments, folder):
+    command = [Path(sys.executable).with_name("verl-brorl"), "report", *arguments, "--out", folder / "page.html"]
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        _, status, used = os.wait4(process.pid, 0)
+    assert status == 0
+    return f"{time.perf_counter() - start:.1f} s, {used.ru_utime:.1f} s of CPU, {used.ru_maxrss / 1e3:.0f} MB of memory"
+
+
 def measure(folder, runs, *shape):
     folders = [folder / str(number) for number in range(runs)]
     for each in folders:
         write_log(each, *shape)
     arguments = folders if runs == 1 else ["--group", "a", *folders[:3], "--group", "b", *folders[3:]]
-    command = [Path(sys.executable).with_name("verl-brorl"), "report", *arguments, "--out", folder / "page.html"]
-    start, used = time.perf_counter(), resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    seconds, cpu = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime - used
+    figures = timed(arguments, folder)
     logs, page = sum((each / FILE_NAME).stat().st_size for each in folders), (folder / "page.html").stat().st_size
-    return f"{seconds:.1f} s, {cpu:.1f} s of CPU, from {logs / 1e6:.0f} MB of logs to a page of {page / 1e6:.1f} MB"
+    return f"{figures}, from {logs / 1e6:.0f} MB of logs to a page of {page / 1e6:.1f} MB"
 
 
 if __name__ == "__main__":
     for name, case in CASES.items():
         with tempfile.TemporaryDirectory() as place:
             print(f"{name}: {measure(Path(place), *case)}", flush=True)
+    for count in 100_000, 1_000_000:
+        with tempfile.TemporaryDirectory() as place:
+            print(*measure_problems(Path(place), count), sep="\n", flush=True)

@@ -30,10 +30,10 @@ def plots_of(runs, cost=COMPUTE):
 
 
 def test_plots_show_the_logged_figures(run):
-    before_and_after, validation, training = page.plot_sections([run], GENERATED)
+    before_and_after, validation, training, _ = page.plot_sections([run], GENERATED)
     panels = {caption: axes for row in before_and_after.rows for caption, axes in row}
     assert points(panels["big: pass@k"]) == [[[1, 0.25], [2, 0.5]], [[1, 0.75], [2, 1.0]]]
-    assert [bar.get_height() for bar in panels["big: problems gained and lost"].patches] == [1, 0]
+    assert [bar.get_height() for bar in panels["big: solved at one end only"].patches] == [1, 0]
     assert points(panels["big: accuracy"]) == [[[0, 0.25], [400, 0.75]]]
     assert points(dict(validation.rows[0])["Against generated tokens"]) == [[[0, 0.625], [400, 0.875]]]
     against_time = dict(training.rows[0])["Against time"]
@@ -99,7 +99,7 @@ def test_a_validation_with_gaps_is_starred(run):
     }
     assert (stars["Against steps"], stars["big: accuracy"]) == ([[2, 0.875]], [[400, 0.75]])
     assert "small: accuracy" not in stars
-    assert {"big: pass@k*", "big: problems gained and lost*", "small: pass@k"} <= panels.keys()
+    assert {"big: pass@k*", "big: solved at one end only*", "small: pass@k"} <= panels.keys()
 
 
 def test_a_long_runs_points_are_means_of_steps(run, monkeypatch):

@@ -13,7 +13,7 @@ def counts(source, samples, **correct):
 
 def test_pairs_by_id_and_counts_what_is_left_out():
     pairing = pair_up(counts("s", 4, a=0, b=1, c=0, d=2, old=1), counts("s", 4, new=4, d=1, c=1, b=0, a=3))["s"]
-    assert pairing.gained_and_lost() == (2, 1)
+    assert pairing.only_after_and_before() == (2, 1)
     assert pairing.unpaired == 2
 
 
@@ -21,7 +21,7 @@ def test_more_samples_alone_gain_nothing():
     pairing = pair_up(counts("s", 2, a=0, b=1), counts("s", 6, a=1, b=2))["s"]
     a, b = ([any(draw) for draw in itertools.combinations(np.arange(6) < right, 2)] for right in (1, 2))
     assert pairing.ks == [1, 2]
-    assert pairing.gained_and_lost() == pytest.approx((np.mean(a), 1 - np.mean(b)))
+    assert pairing.only_after_and_before() == pytest.approx((np.mean(a), 1 - np.mean(b)))
 
 
 def test_k_goes_up_to_the_number_of_samples():

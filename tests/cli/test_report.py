@@ -111,7 +111,7 @@ def test_the_page_is_self_contained_and_names_stay_text(report):
     assert not {"script", "link"} & {tag for tag, _ in tags}
     assert shown in texts
     assert images[0]["alt"] == f"{shown}: pass@k"
-    assert [image["src"].startswith("data:image/svg+xml;base64,PD94") for image in images] == [True] * 5
+    assert [image["src"].startswith("data:image/svg+xml;base64,PD94") for image in images] == [True] * 10
 
 
 @pytest.mark.parametrize(
@@ -279,7 +279,7 @@ def test_every_comparison_says_if_the_sampling_differs(no_plots, first, second, 
     seeds("a", 1, 1, 1, [[1, 2]], sampling=SAMPLING | first)
     seeds("b", 2, 2, 2, [[1, 2]], sampling=SAMPLING | second)
     tables = write_report([], Path("a.html"), csv=Path("a.csv"), groups={"a": [Path("a0")], "b": [Path("b0")]})
-    compared = [table for table in tables if not table.title.startswith(("Training", "Validation of"))]
+    compared = [table for table in tables if not table.title.startswith(("Training", "Validation", "Progress"))]
     assert len(compared) == 9
     assert {f"; {described} in b0." in " ".join(table.notes) for table in compared} == {bool(described)}
     assert ("settings differ" in tables[0].findings[0]) == bool(described)

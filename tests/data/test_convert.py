@@ -92,7 +92,7 @@ def test_picks_complete_correct_generations(save, convert, options, traces):
 def test_a_row_whose_traces_all_fail_stays_and_is_counted(save, convert):
     (row,), summary = convert(save([OPEN_R1 | {"answer": "7"}]))
     assert row["target"] is None
-    assert list(summary.without_expert) == [(1, "the reward rejects it (line 1)")]
+    assert list(summary.without_expert) == [(1, "the reward rejects it; see --keep-partial (line 1)")]
 
 
 def test_a_missing_gold_is_not_taken_from_a_models_response(save, convert):

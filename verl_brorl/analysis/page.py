@@ -13,6 +13,7 @@ from verl_brorl.analysis.plots import COLOURS, MAX_POINTS, Curve, Point
 from verl_brorl.analysis.runs import (
     CAUTION,
     GENERATED,
+    SKIPPING,
     TIME,
     Cost,
     Run,
@@ -22,7 +23,10 @@ from verl_brorl.analysis.runs import (
     sampling_notes,
 )
 from verl_brorl.analysis.scores import Source, by_source, first_and_last, label, mean_with_margin
-from verl_brorl.analysis.summaries import by_benchmark
+from verl_brorl.analysis.status_tables import MEANING, TITLES
+from verl_brorl.analysis.statuses import STATUSES, TRAIN, Snapshot, evenly_spread, status_name
+from verl_brorl.analysis.summaries import ONE_END, by_benchmark
+from verl_brorl.record.table import Status
 from verl_brorl.run_log import Step
 from verl_brorl.text.terminal import Table
 
@@ -50,6 +54,7 @@ def plot_sections(runs: Sequence[Run], cost: Cost) -> list[Section]:
         _before_and_after(runs, accuracies, cost),
         _validation(runs, [each for of_run in plotted for each in of_run.values()], accuracies, cost),
         _training(runs, cost),
+        *(_statuses(runs, partition) for partition in TITLES),
         Section(
             "Growing groups",
             "The size up to which a group with no right answer could grow. It rises as fewer prompts need the budget.",
@@ -100,7 +105,31 @@ def _training(runs: Sequence[Run], cost: Cost) -> Section:
     if any(len(run.history.steps) > MAX_POINTS for run in runs):
         explanation += " In a long run, a point is the mean of several steps."
     accuracies = _against_costs(runs, _by_step(runs, lambda step: step.accuracy), "accuracy", cost)
-    return Section("Training", explanation, [*accuracies, shares, others], [cost.meaning])
+    notes = [cost.meaning]
+    if skipping := [run.name for run in runs if run.skipped]:
+        notes.append(f"{CAUTION} prompts were skipped in {', '.join(skipping)}, so {SKIPPING}.")
+        by_record = _by_snapshot(runs, TRAIN, lambda snapshot: snapshot.accuracy)
+        accuracies = [[*row, *plot("The record's accuracy", "accuracy", by_record, True)] for row in accuracies]
+    return Section("Training", explanation, [*accuracies, shares, others], notes)
+
+
+def _statuses(runs: Sequence[Run], partition: str) -> Section:
+    def plot(status: Status) -> list[Plot]:
+        shares = _by_snapshot(runs, partition, lambda snapshot: snapshot.counts[status] / snapshot.problems)
+        changes = any(len(curve) > 1 for curve in shares)
+        return [(status_name(status).capitalize(), plots.curves(runs, shares, None, "share"))] if changes else []
+
+    explanation = f"Each status's share of the problems visited so far. {MEANING}"
+    return Section(TITLES[partition], explanation, [[each for status in STATUSES for each in plot(status)]])
+
+
+def _by_snapshot(runs: Sequence[Run], partition: str, figure: Callable[[Snapshot], float]) -> list[Curve]:
+    def snapshots(run: Run) -> dict[int, Snapshot]:
+        return run.statuses[partition].snapshots if partition in run.statuses and not run.history.evaluated else {}
+
+    return [
+        {step: Point(figure(each)) for step, each in snapshots(run).items() if step >= run.first_step} for run in runs
+    ]
 
 
 def _by_step(runs: Sequence[Run], figure: Callable[[Step], float | None]) -> list[Curve]:
@@ -131,14 +160,14 @@ def _before_and_after(runs: Sequence[Run], accuracies: Sequence[Curves], cost: C
         if any(pairing.ks != [1] for pairing in pairings if pairing):
             yield f"{label(source)}: pass@k{mark}", plots.pass_curves(runs, pairings)
         if any(pairing.paired for pairing in pairings if pairing):
-            yield f"{label(source)}: problems gained and lost{mark}", plots.gained_and_lost(runs, pairings)
+            yield f"{label(source)}: solved at one end only{mark}", plots.solved_at_one_end(runs, pairings)
         of_source = [curves.get(source, {}) for curves in accuracies]
         if len(sizes) > 1 and source is not None and any(of_source):
             yield f"{source}: accuracy", plots.curves(runs, of_source, against, "pass@1")
 
     explanation = (
         "pass@k is the chance that k samples hold a right answer: dashed for the first validation, solid for the last. "
-        "A problem is gained if k samples solve it in the last but not in the first. Chance alone moves some each way."
+        f"{ONE_END}"
     )
     if len(sizes) > MAX_PLOTTED_SOURCES:
         explanation += f" Only the {MAX_PLOTTED_SOURCES} largest of {len(sizes):,} sources are plotted."
@@ -158,9 +187,8 @@ def _against_costs(runs: Sequence[Run], accuracies: Sequence[Curve], measure: st
 
 def _plotted_validations(run: Run) -> dict[int, Validation]:
     steps = [] if run.history.evaluated else run.validated_steps
-    places = np.linspace(0, len(steps) - 1, min(len(steps), MAX_POINTS)).round().astype(int)
     before = [run.first_step] if steps and run.lineage.validations.get(run.first_step) else []
-    return {step: run.validation(step) for step in (*before, *(steps[place] for place in places))}
+    return {step: run.validation(step) for step in (*before, *evenly_spread(steps, MAX_POINTS))}
 
 
 def _validation_accuracy(validations: dict[int, Validation]) -> Curves:

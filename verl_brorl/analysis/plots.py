@@ -68,15 +68,15 @@ def pass_curves(runs: Sequence[Run], pairings: Sequence[Pairing | None]) -> byte
     return _svg(_in_percent(axes, "pass@k"))
 
 
-def gained_and_lost(runs: Sequence[Run], pairings: Sequence[Pairing | None]) -> bytes:
+def solved_at_one_end(runs: Sequence[Run], pairings: Sequence[Pairing | None]) -> bytes:
     axes = _axes()
     shown = [(each, colour) for each, colour in zip(pairings, _colours(runs), strict=True) if each and each.paired]
     width = 0.7 / len(shown)
     for index, (pairing, colour) in enumerate(shown):
-        counts = pairing.gained_and_lost()
+        counts = pairing.only_after_and_before()
         bars = axes.bar(np.arange(2) + (index - (len(shown) - 1) / 2) * width, counts, 0.9 * width, color=colour)
         axes.bar_label(bars, [problem_count(count) for count in counts], padding=2, rotation=90 * (len(shown) > 4))
-    axes.set_xticks([0, 1], ["gained", "lost"])
+    axes.set_xticks([0, 1], ["only after", "only before"])
     ks = [str(pairing.ks[-1]) for pairing, _ in shown]
     axes.set_xlabel(f"at k = {ks[0]}" if len(set(ks)) == 1 else f"at k = {', '.join(ks)} in turn")
     axes.set(ylabel="problems", ylim=(0, max(1, 1.1 * axes.get_ylim()[1])))

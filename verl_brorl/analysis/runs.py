@@ -10,9 +10,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
+from verl_brorl.analysis.statuses import TRAIN, Statuses
 from verl_brorl.errors import UsageError
 from verl_brorl.files.evaluations import PASS_RATES_FILE, SETTINGS_FILE, read_settings
 from verl_brorl.files.migrations import evaluation_notes, under_problem_ids
+from verl_brorl.files.visits import WHY_NO_VISITS, Log, Visits, find_parent, first_step
 from verl_brorl.run_log import FILE_NAME, Gaps, History, ProblemCount, Step, read_history
 
 # A token's arithmetic, where generating it is 1. A backward pass takes twice that of a forward pass.
@@ -20,6 +22,10 @@ PASS_WEIGHTS = {"old_log_probs": 1, "reference": 1, "update": 3, "values": 1, "c
 
 MARK = "*"
 CAUTION = "Caution:"
+SKIPPING = (
+    "a step's accuracy is not the data set's. "
+    "The record's accuracy counts each visited problem once, at its latest visits, so it lags"
+)
 _GYM = "reasoning_gym"
 
 MAX_METHODS = 20  # As many as the plots have colours.
@@ -143,6 +149,7 @@ class Run:
     history: History
     parent: "Run | None" = None  # the run from whose checkpoint it started
     group: str | None = None  # of seeds
+    folder: Path = Path()
     _totals: dict[Cost, np.ndarray] = field(default_factory=dict, init=False, compare=False)
 
     @property
@@ -156,9 +163,24 @@ class Run:
 
     @cached_property
     def first_step(self) -> int:
-        """That of the checkpoint from which it started, or 0."""
-        own = min([*(step - 1 for step in self.history.steps), *self.history.validations], default=0)
-        return max(0, own)
+        return first_step(self.history)
+
+    @property
+    def ancestry(self) -> list["Run"]:
+        """Itself, its parent, and so on."""
+        return [self, *(self.parent.ancestry if self.parent else ())]
+
+    @cached_property
+    def statuses(self) -> dict[str, Statuses]:
+        """By partition, for those of which it has a visit."""
+        training = Statuses(TRAIN, Visits.of([run.history for run in self.ancestry]))
+        both = training, Statuses.of_validations(self.lineage.validations)
+        return {each.partition: each for each in both if each.snapshots}
+
+    @cached_property
+    def skipped(self) -> int:
+        """How many prompts its steps passed over, those of its parent included."""
+        return sum(step.skipped for step in self.lineage.steps.values())
 
     @cached_property
     def lineage(self) -> History:
@@ -208,6 +230,10 @@ class Run:
             yield f"{len(history.torn_lines):,} unreadable line(s) left out, the first at line {history.torn_lines[0]}"
         if self.unlogged_steps:
             yield f"{self.unlogged_steps:,} step(s) are not in the log, so rollouts, tokens and time leave them out"
+        if self.skipped:
+            yield f"{self.skipped:,} prompt(s) were skipped, so {SKIPPING}"
+        if history.steps and TRAIN not in self.statuses:
+            yield f"its training problems have no statuses, as the log has no visits. {WHY_NO_VISITS}"
         if not self.validated_steps:
             yield "no validation is logged: set trainer.val_before_train=true and trainer.test_freq"
         elif len(self.validated_steps) == 1:
@@ -235,11 +261,10 @@ def load_runs(alone: Sequence[Path], groups: Mapping[str, Sequence[Path]]) -> li
     histories = list(map(_read, paths))
     ids = {name: problem for history in histories for name, problem in history.problem_ids.items()}
     runs = [
-        Run(name, _under_ids(history, ids), group=group)
-        for name, history, (_, group) in zip(names, histories, given, strict=True)
+        Run(name, _under_ids(history, ids), group=group, folder=_folder(path).resolve())
+        for name, history, (path, group) in zip(names, histories, given, strict=True)
     ]
-    by_folder = {_folder(path).resolve(): run for path, run in zip(paths, runs, strict=True)}
-    return [_with_parent(run, by_folder) for run in runs]
+    return [_with_parent(run, runs) for run in runs]
 
 
 def _under_ids(history: History, ids: Mapping[str, str]) -> History:
@@ -276,25 +301,13 @@ def _with_validations(history: History, other: History, wanted: Callable[[int], 
     return replace(history, **{name: part | getattr(history, name) for name, part in taken.items()})
 
 
-def _with_parent(run: Run, reported: Mapping[Path, Run]) -> Run:
-    """The run that its log names, if that is reported or still there. Otherwise the only one that could be it."""
-    if not run.first_step or run.history.evaluated:
+def _with_parent(run: Run, reported: Sequence[Run]) -> Run:
+    found = find_parent(Log(run.folder, run.history), [Log(other.folder, other.history) for other in reported])
+    if not found:
         return run
-    candidates = list(reported.values())
-    if run.history.parent:
-        named = Path(run.history.parent)
-        if named in reported:
-            candidates = [reported[named]]
-        elif (named / FILE_NAME).is_file():
-            candidates = [Run(named.name, _under_ids(read_history(named), run.history.problem_ids))]
-        else:  # the folders have moved
-            candidates = [other for folder, other in reported.items() if folder.name == named.name]
-    fitting = [
-        other for other in candidates if other.first_step < run.first_step <= max(other.history.steps, default=0)
-    ]
-    if len(fitting) != 1:
-        return run
-    parent = _with_parent(fitting[0], reported)
+    parent = next((other for other in reported if other.history is found.history), None)
+    parent = parent or Run(found.folder.name, _under_ids(found.history, run.history.problem_ids), folder=found.folder)
+    parent = _with_parent(parent, reported)
     # The parent's validation of the checkpoint is this run's "before".
     history = _with_validations(run.history, parent.history, lambda step: step == run.first_step)
     return replace(run, history=history, parent=parent)

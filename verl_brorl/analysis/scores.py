@@ -42,7 +42,7 @@ class Pairing:
         fewest = self.samples[0]
         return sorted({*powers_of_two(fewest), fewest})
 
-    def gained_and_lost(self) -> tuple[float, float]:
+    def only_after_and_before(self) -> tuple[float, float]:
         """Problems solved only after, and only before, by any of the largest k samples.
 
         Where a problem has more than k samples, this is the expected count over draws of k of them.

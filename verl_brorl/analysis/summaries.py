@@ -4,9 +4,10 @@ import csv
 import io
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, astuple, dataclass, fields
 from statistics import fmean
+from typing import Any
 
 from verl_brorl.analysis.runs import (
     COMPUTE,
@@ -20,18 +21,27 @@ from verl_brorl.analysis.runs import (
     sampled_differently,
 )
 from verl_brorl.analysis.scores import Counts, Pairing, Source, first_and_last, label, pass_rates
+from verl_brorl.analysis.statuses import TRAIN
 from verl_brorl.run_log import Gaps, ProblemCount
 from verl_brorl.text.terminal import BLANK, Table, percent
+
+ONE_END = "Some problems are solved only after or only before by chance, which is neither learning nor forgetting."
 
 
 def training_table(runs: Sequence[Run]) -> Table:
     passes = ["tokens in updates", "compute"] * any(run.history.steps and run.logs_compute for run in runs)
+    skips = any(run.skipped for run in runs)
+    accuracies = ["first accuracy", "last accuracy", *["record's accuracy"] * skips]
     return Table(
         "Training",
-        ["run", "steps", "rollouts", "generated tokens", *passes, "time", "first accuracy", "last accuracy"],
-        [_training_row(run, bool(passes)) for run in runs],
+        ["run", "steps", "rollouts", "generated tokens", *passes, "time", *accuracies],
+        [_training_row(run, bool(passes)) + [_records_accuracy(run)] * skips for run in runs],
         notes=[f"{run.name}: {note}." for run in runs for note in run.notes()],
     )
+
+
+def _records_accuracy(run: Run) -> str:
+    return percent(run.statuses[TRAIN].last.accuracy) if TRAIN in run.statuses else BLANK
 
 
 def _training_row(run: Run, with_passes: bool) -> list[str]:
@@ -60,7 +70,7 @@ def validation_table(run: Run) -> Table:
     unscored = sorted({source for each in shown for source in each.gaps} - pairings.keys())
     return Table(
         f"Validation of {run.name}, {when}",
-        ["source", "problems", "pass@1 before", "after", "k", "pass@k before", "after", "gained", "lost"],
+        ["source", "problems", "pass@1 before", "after", "k", "pass@k before", "after", "only after", "only before"],
         [_validation_row(source, pairings.get(source, Pairing([], [])), sides) for source in (*pairings, *unscored)],
         notes=[*cautions(shown), *_validation_notes(pairings)],
     )
@@ -74,7 +84,9 @@ def _validation_row(source: Source, pairing: Pairing, sides: Sequence[Validation
         return [(percent(pass_rates(counts, k).mean()) if counts else BLANK) + mark for counts, mark in marked]
 
     k = pairing.ks[-1] if pairing.samples else 1
-    changes = [problem_count(n) + max(marks) for n in pairing.gained_and_lost()] if pairing.paired else [BLANK] * 2
+    changes = (
+        [problem_count(n) + max(marks) for n in pairing.only_after_and_before()] if pairing.paired else [BLANK] * 2
+    )
     return [label(source), f"{len(pairing.after or pairing.before):,}", *scores(1), f"{k:,}", *scores(k), *changes]
 
 
@@ -88,9 +100,11 @@ def _validation_notes(pairings: dict[Source, Pairing]) -> Iterator[str]:
         if source is not None and pairing.unpaired:
             yield f"{source}: {pairing.unpaired:,} problem(s) left out, as only one of the two validations has them."
         if len(samples := pairing.samples) > 1:
-            expected = "; gained and lost are expected counts at that k" if pairing.paired else ""
+            expected = "; the last two columns are expected counts at that k" if pairing.paired else ""
             spread = f"{samples[0]:,} to {samples[-1]:,} samples a problem"
             yield f"{label(source)}: {spread}, so k stops at {samples[0]:,}{expected}."
+    if any(pairing.paired for pairing in pairings.values()):
+        yield ONE_END
     if all(pairing.ks == [1] for pairing in pairings.values()):
         yield (
             "One sample a problem gives only pass@1. For pass@k, set n, do_sample=true and a temperature "
@@ -184,13 +198,21 @@ def equal_cost_table(runs: Sequence[Run], equal: EqualCost) -> Table:
     return benchmark_table(scores_of(validations, 1), equal)
 
 
-def as_json(scores: Sequence[Score]) -> str:
-    rows = [
+def as_json(scores: Sequence[Score], further: Mapping[str, dict[str, Any]]) -> str:
+    """`further` has, by a run's name, more fields for its last row. A run with no score gets a row for them."""
+    rows: list[dict[str, Any]] = [
         {"model": (each := score.validation).run, "step": each.step, "k": score.k}
         | {"benchmarks": score.benchmarks, "mean": score.mean, "sampling": each.sampling}
         | {"gaps": {name: asdict(gaps) for name, gaps in each.benchmark_gaps.items()}}
         for score in scores
     ]
+    last = {row["model"]: row for row in rows}
+    for name, more in further.items():
+        if name in last:
+            last[name] |= more
+        else:
+            no_score: dict = {"step": None, "k": 1, "benchmarks": {}, "mean": None, "sampling": [], "gaps": {}}
+            rows.append({"model": name} | no_score | more)
     return json.dumps(rows, indent=2) + "\n"
 
 
@@ -201,15 +223,15 @@ def as_csv(scores: Sequence[Score]) -> str:
     differ = sampled_differently(validations)
     header = ["model", "step", "k", *names, "mean", *(f"{name} {gap.name}" for name in marked for gap in fields(Gaps))]
     rows = [
-        [_inert(each.run), each.step, score.k, *map(score.of, (*names, None))]
+        [inert(each.run), each.step, score.k, *map(score.of, (*names, None))]
         + [count for name in marked for count in astuple(each.benchmark_gaps.get(name, Gaps()))]
         + [each.settings] * differ
         for score, each in zip(scores, validations, strict=True)
     ]
-    csv.writer(text).writerows([[*map(_inert, header), *["sampling"] * differ], *rows])
+    csv.writer(text).writerows([[*map(inert, header), *["sampling"] * differ], *rows])
     return text.getvalue()
 
 
-def _inert(name: str) -> str:
+def inert(name: str) -> str:
     """A spreadsheet would run it as a formula."""
     return f"'{name}" if name.lstrip()[:1] in ("=", "+", "-", "@") else name

@@ -14,11 +14,14 @@ from verl_brorl.text.turns import Turns, is_sound
 
 _CLOSED_THINKING = re.compile(r"</think>\s*\Z")
 _SHOWN_TOKENS = 12
+_NEVER_CLOSED = "the template opens <think>, but the trace never closes it, so training will skip it"
 
 
 class TokenCheck:
-    def __init__(self, options: ModelOptions, report: CheckReport, max_model_len: int | None = None) -> None:
-        self._options, self._report = options, report
+    def __init__(
+        self, options: ModelOptions, report: CheckReport, max_model_len: int | None, as_prefixes: bool
+    ) -> None:
+        self._options, self._report, self._as_prefixes = options, report, as_prefixes
         self._refused, self._prompt_faults, self._trace_faults = Tally(), Tally(), Tally()
         self._lengths: dict[str, list[int]] = {"prompts": [], "traces": []}
         self._unreplayable = 0
@@ -54,7 +57,7 @@ class TokenCheck:
                 self._trace_faults.add(f"{error}, so training will skip it", example.place)
                 continue
             ids = replay.response_ids
-            if log_probs is not None and spread(log_probs, replay.mask) is None:
+            if log_probs is not None and not self._as_prefixes and spread(log_probs, replay.mask) is None:
                 self._trace_faults.add(
                     "it has more or fewer tokens than log-probabilities, so training will skip it", example.place
                 )
@@ -62,8 +65,11 @@ class TokenCheck:
             self._report.example = self._report.example or self._show(example, prompt_ids, ids)
             texts = [*(step.text for step in turns.steps), turns.answer]
             contexts = (self._tokenizer.decode(context) for context, _ in replay.turns)
-            if disagreement := next(filter(None, map(think_disagreement, contexts, texts)), None):
+            disagreement = next(filter(None, map(think_disagreement, contexts, texts)), None)
+            if disagreement and not (self._as_prefixes and disagreement == _NEVER_CLOSED):
                 self._trace_faults.add(disagreement, example.place)
+            if self._as_prefixes:  # training cuts one that is too long
+                continue
             skipped = "so training will skip it" + " unless it cuts the tools' output enough" * bool(turns.steps)
             if len(ids) > room:
                 self._trace_faults.add(f"with its prompt it is over {self._context.setting}, {skipped}", example.place)
@@ -104,7 +110,7 @@ def think_disagreement(prompt_text: str, trace: str) -> str | None:
     response = continuation(prompt_text, trace)
     if opens_thinking(prompt_text):
         if not ends_thinking(response):
-            return "the template opens <think>, but the trace never closes it, so training will skip it"
+            return _NEVER_CLOSED
         if "<think>" in response:
             return "the template opens <think>, and the trace opens it again after other text"
     elif _CLOSED_THINKING.search(prompt_text) and "</think>" in response:

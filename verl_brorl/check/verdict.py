@@ -1,6 +1,6 @@
 """Finds what would waste a training run. An error means that it would crash or learn nothing; the rest are warnings."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,11 +10,13 @@ from tqdm import tqdm
 
 from verl_brorl.check.scan import CheckReport, Example, Scan, counted, domain_of, scan
 from verl_brorl.check.tokens import TokenCheck
+from verl_brorl.prepare.answers import has_answer
 from verl_brorl.prepare.layout import LOG_PROBS_COLUMN, VERL_GOLD
 from verl_brorl.prepare.selection import leak_groups
 from verl_brorl.rewards.scoring import TIMEOUT_S, TimedReward
 from verl_brorl.rewards.spec import is_right
 from verl_brorl.text.chat_tokens import ModelOptions
+from verl_brorl.text.prefixes import answer_starts
 from verl_brorl.text.terminal import Tally
 from verl_brorl.text.turns import is_sound, text_of
 
@@ -25,6 +27,7 @@ class CheckOptions:
     prompt_key: str = "prompt"
     expert_key: str = "target"
     log_probs_key: str | None = None  # None: the column that `prepare` writes, if the file has it
+    as_prefixes: bool = False  # the run has brorl.expert.use=prefix
     verify: bool = True
     reward_kwargs: dict[str, Any] = field(default_factory=dict)
     reward_timeout: float = TIMEOUT_S
@@ -52,7 +55,8 @@ def check(path: str, options: CheckOptions) -> CheckReport:
     for other in options.validation:
         _check_validation(file, other, options, report)
     _check_experts(file, options, report)
-    _check_log_probs(file, options, report)
+    if not options.as_prefixes:
+        _check_log_probs(file, options, report)
     return report
 
 
@@ -117,38 +121,63 @@ def _check_validation(file: Scan, path: str, options: CheckOptions, report: Chec
 def _check_experts(file: Scan, options: CheckOptions, report: CheckReport) -> None:
     if not file.rows_with_expert:
         cause = "holds no trace" if options.expert_key in file.columns else "is missing"
-        report.warnings.append(
-            f"no experts: the column {options.expert_key} {cause}. Only rl_plus, luffy and brorl_plus need them"
-        )
-    file.tool_use.sum_up(report)
-    tokens = options.model and TokenCheck(options.model, report, options.max_model_len)
+        need = "Only rl_plus, luffy and brorl_plus need them"
+        need = "Prefixes then need brorl.expert.own=true" if options.as_prefixes else need
+        report.warnings.append(f"no experts: the column {options.expert_key} {cause}. {need}")
+    if not options.as_prefixes:
+        file.tool_use.sum_up(report)
+    tokens = options.model and TokenCheck(options.model, report, options.max_model_len, options.as_prefixes)
     with closing(TimedReward(options.reward_kwargs, options.reward_timeout)) as reward:
-        trial = _Trial(reward, options.verify and not file.unscorable.total)
+        trial = _Trial(reward, options, verify=options.verify and not file.unscorable.total)
         for example in tqdm(file.sample, desc="Trying traces", unit=" rows", delay=1, disable=None):
-            trial.judge(
-                example, tokens.as_scored(example) if tokens else map(text_of, filter(is_sound, example.traces))
-            )
+            texts = list(tokens.as_scored(example) if tokens else map(text_of, filter(is_sound, example.traces)))
+            trial.judge(example, trial.prefixes_with_answers(example) if options.as_prefixes else texts)
     if tokens:
         tokens.sum_up(len(file.sample))
     report.errors += [f"{reason}. It was not tried on that source again" for _, reason in trial.failed]
     traces = sum(bool(text) for each in file.sample for text in each.traces)
     report.warnings += counted(trial.rejected, traces, "traces")
+    report.notes += counted(trial.partial, traces, "traces")
 
 
 class _Trial:
     """Has the reward judge traces. A user's scorer also meets an empty response, once for each source."""
 
-    def __init__(self, reward: TimedReward, verify: bool) -> None:
-        self._reward, self._verify = reward, verify
+    def __init__(self, reward: TimedReward, options: CheckOptions, verify: bool) -> None:
+        self._reward, self._options, self._verify = reward, options, verify
         self._works: dict[str, bool] = {}  # by source
-        self.rejected, self.failed = Tally(), Tally()
+        self.rejected, self.failed, self.partial = Tally(), Tally(), Tally()
+
+    def prefixes_with_answers(self, example: Example) -> Iterator[str]:
+        """The traces that can be judged. The others are counted."""
+        for trace in filter(None, example.traces):
+            if not isinstance(trace, str):
+                self.rejected.add("it has several turns, so it gives no prefix", example.place)
+            elif not trace[: answer_starts(trace, example.gold)].strip():
+                self.rejected.add("it starts with its answer, so it gives no prefix", example.place)
+            elif self._lacks_answer(example, trace):
+                self.partial.add("it has no final answer, which a prefix does not need", example.place)
+            else:
+                yield trace
 
     def judge(self, example: Example, traces: Iterable[str]) -> None:
         if self._verify and example.data_source not in self._works and self._reward.has_scorer(example.data_source):
             self._is_right(example, "")
         for trace in traces:
             if self._verify and self._works.get(example.data_source, True) and self._is_right(example, trace) is False:
-                self.rejected.add("the reward rejects it, so training will skip it", example.place)
+                self.rejected.add(self._fate(example, trace), example.place)
+
+    def _fate(self, example: Example, rejected: str) -> str:
+        if self._options.as_prefixes:
+            return "the reward rejects it, but training judges no trace for a prefix, and will use it"
+        if self._lacks_answer(example, rejected):
+            return "it has no final answer, so training will skip it unless it is for a prefix; see --expert-use"
+        return "the reward rejects it, so training will skip it"
+
+    def _lacks_answer(self, example: Example, trace: str) -> bool:
+        """Only a user's scorer knows what an answer is to it."""
+        domain = domain_of(example, self._options.reward_kwargs)
+        return domain is not None and not has_answer(trace, domain)
 
     def _is_right(self, example: Example, response: str) -> bool | None:
         self._works[example.data_source] = False

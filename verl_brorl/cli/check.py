@@ -29,6 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="the column of a teacher's log-probabilities (default: target_log_probs)",
     )
+    parser.add_argument(
+        "--expert-use",
+        choices=("whole", "prefix"),
+        default="whole",
+        help="your brorl.expert.use; a trace for a prefix may be long, and lack its answer (default: %(default)s)",
+    )
     parser.add_argument("--no-verify", action="store_true", help="judge no answer or trace")
     parser.add_argument(
         "--sample",
@@ -62,11 +68,14 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("--max-model-len needs a tokenizer. Add --model")
     if args.no_verify and (args.require_think_end or args.reward_kwargs):
         raise UsageError("--no-verify calls no reward. Leave it out, or leave out the reward's flags")
+    if args.log_probs_key and args.expert_use == "prefix":
+        raise UsageError("a prefix is not trained on, so it needs no log-probabilities. Leave out --log-probs-key")
     options = CheckOptions(
         validation=tuple(args.val),
         prompt_key=args.prompt_key,
         expert_key=args.expert_key,
         log_probs_key=args.log_probs_key,
+        as_prefixes=args.expert_use == "prefix",
         verify=not args.no_verify,
         sample_size=args.sample,
         model=model_options(args),

@@ -86,6 +86,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-verify", action="store_true", help="keep right answers (golds) and traces that our reward rejects"
     )
     rows.add_argument(
+        "--keep-partial",
+        action="store_true",
+        help="also keep traces that stop before a final answer, for brorl.expert.use=prefix",
+    )
+    rows.add_argument(
         "--gold-list",
         choices=("parts", "alternatives"),
         help="what a list of golds means (default: alternatives in verl's format, required parts elsewhere)",
@@ -96,12 +101,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_sandbox_argument(rows)
 
-    results = parser.add_argument_group("with the results of `evaluate`")
+    results = parser.add_argument_group("with the results of `evaluate` or of training")
     results.add_argument(
         "--pass-rates",
         type=Path,
         metavar="FOLDER",
-        help="keep prompts by their share of right samples in this evaluation",
+        help="keep prompts by their share of right samples in this evaluation, or at their latest visits in this run",
     )
     results.add_argument(
         "--min-pass-rate", type=share, metavar="SHARE", help="drop prompts below this pass rate (default: 0)"
@@ -110,9 +115,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-pass-rate", type=share, metavar="SHARE", help="drop prompts above this pass rate (default: 1)"
     )
     results.add_argument(
-        "--traces-from", type=Path, metavar="FOLDER", help="make this evaluation's right responses the experts' traces"
+        "--traces-from",
+        type=Path,
+        metavar="FOLDER",
+        help="take as traces this evaluation's right responses, or this run's or checkpoint's kept successes",
     )
-    results.add_argument("--model", help="the student, whose tokens the teacher's log-probabilities must fit")
+    results.add_argument("--model", help="the student, whose tokens the traces' log-probabilities must fit")
     add_template_arguments(results)
 
     gym = parser.add_argument_group("Reasoning Gym")
@@ -168,6 +176,7 @@ def run(args: argparse.Namespace) -> int:
         system=args.system,
         experts=args.experts,
         verify=not args.no_verify,
+        keep_partial=args.keep_partial,
         gold_list=args.gold_list,
         gold_comma=args.gold_comma,
         choice_gold=args.choice_gold,

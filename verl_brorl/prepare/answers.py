@@ -10,7 +10,7 @@ from verl_brorl.files.reading import Record
 from verl_brorl.prepare.layout import WRONG_OPTION, column_key
 from verl_brorl.rewards import extract_answer
 from verl_brorl.rewards.routing import spec_of
-from verl_brorl.rewards.spec import RewardSpec, read_golds
+from verl_brorl.rewards.spec import RewardSpec, after_thinking, read_golds
 from verl_brorl.text.cells import as_list, decoded, is_blank
 
 # One answer, or a list of alternatives.
@@ -59,6 +59,11 @@ def fault(gold: Any, spec: RewardSpec) -> str | None:
 def marked_answer(text: str) -> str | None:
     """The final answer of a worked solution, or None if `text` marks none, as a bare gold does not."""
     return extract_answer(text) if _ANSWER_MARK.search(text) else None
+
+
+def has_answer(trace: str, spec: RewardSpec) -> bool:
+    """Whether it gives one, right or wrong, outside its thinking. A program's is a whole block of code."""
+    return after_thinking(trace).count("```") > 1 if spec.name == "code" else extract_answer(trace) is not None
 
 
 def states(cell: Any, gold: str) -> bool:

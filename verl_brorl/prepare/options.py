@@ -16,6 +16,7 @@ class ConvertOptions:
     system: str | None = None
     experts: int | None = None
     verify: bool = True
+    keep_partial: bool = False
     gold_list: Literal["parts", "alternatives"] | None = None
     gold_comma: Literal["decimal", "keep"] | None = None
     choice_gold: Reading | None = None

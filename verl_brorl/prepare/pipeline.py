@@ -75,6 +75,10 @@ def prepare(
     check_read_options(names, reading)
     if refinements.for_sft and (unread := set(map(column_key, converting.kept_columns)) - set(SFT_COLUMNS)):
         raise UsageError(f"--keep-column {min(unread)}: supervised training reads only {', '.join(SFT_COLUMNS)}")
+    if converting.keep_partial and refinements.for_sft:
+        raise UsageError("--keep-partial would have supervised training learn to stop before the answer. Leave it out")
+    if converting.keep_partial and converting.experts == 0:
+        raise UsageError("--experts 0 keeps no trace, so --keep-partial has none to keep. Leave one of them out")
     converting = replace(converting, judges_last=refinements.for_sft)
     puzzles = {name: Puzzles(name, gym) for name in names if name.startswith(PREFIX)}
     _refuse_idle_gym_flags(puzzles, gym)

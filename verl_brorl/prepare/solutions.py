@@ -17,12 +17,14 @@ from verl_brorl.text.traces import read_traces
 from verl_brorl.text.turns import Trace, Turns, answer_of, json_or_text, text_of
 
 _FALSE = frozenset({"false", "no", "n", "f", "0", "0.0", "-1", "-1.0", "wrong", "incorrect", "falsch", "faux", "falso"})
+_PARTIAL_KEPT = "traces with no final answer kept, which only brorl.expert.use=prefix can use"
 
 
 @dataclass(frozen=True)
 class Generation:
     trace: Trace
     flaw: str | None = None  # why it cannot be an expert, as far as is known without the reward
+    as_partial: str | None = None  # its text with nothing added, unless it calls tools or is finished and flagged wrong
 
 
 class Solutions:
@@ -47,7 +49,8 @@ class Solutions:
                 self._tallies.changed.add("golds taken from the end of a worked solution")
                 texts = texts if any(texts) else [*solutions]
             golds = [final]
-        if golds and "trace" not in cell and not texts and not is_blank(cell.get("thinking")):
+        only_thinks = "trace" not in cell and not texts and not is_blank(cell.get("thinking"))
+        if golds and only_thinks and not self._options.keep_partial:
             self._tallies.changed.add("traces made of the thinking and the boxed gold")
             texts = [f"\\boxed{{{answers.join_parts(golds)}}}"]
         return golds, read_generations(texts, cell.get("thinking"), cell.get("correct"), cell.get("complete"))
@@ -101,10 +104,17 @@ class Solutions:
 
     def traces(self, place: str, generations: list[Generation], spec: RewardSpec, gold: answers.Gold) -> list[Trace]:
         count = 1 if self._options.experts is None else self._options.experts
-        traces, flaw = pick(generations, count, partial(self._is_rewarded, spec, gold))
-        if flaw:
-            self._tallies.without_expert.add(flaw, place)
-        return traces
+        whole, unfinished = generations, []
+        if self._options.keep_partial:
+            whole = [each for each in generations if not _is_partial(each.as_partial, spec)]
+            unfinished = [text for each in generations if (text := each.as_partial) and _is_partial(text, spec)]
+        traces, flaw = pick(whole, count, partial(self._is_rewarded, spec, gold))
+        unfinished = list(dict.fromkeys(unfinished))[: count - len(traces)]  # whole traces come first
+        self._tallies.changed.add(_PARTIAL_KEPT, place, len(unfinished))
+        if flaw and not unfinished:
+            could_keep = not self._options.judges_last and any(_is_partial(each.as_partial, spec) for each in whole)
+            self._tallies.without_expert.add(flaw + "; see --keep-partial" * could_keep, place)
+        return [*traces, *unfinished]
 
     def _is_rewarded(self, spec: RewardSpec, gold: answers.Gold, trace: str) -> bool:
         if self._options.verify and self._can_score(spec, gold):
@@ -116,11 +126,14 @@ class Solutions:
     ) -> list[Trace]:
         """Chosen already. A teacher's log-probabilities may be aligned with them, so each keeps its place."""
         traces = read_cell(cell["trace"], prompt, strip=False)
+        judges = self._options.judges_last or self._options.keep_partial
         for number, trace in enumerate(traces):
             if isinstance(trace, Turns) and trace.flaw:
                 self._tallies.warnings.add(f"traces were left out: {trace.flaw}", place)
                 traces[number] = ""
-            elif trace and self._options.judges_last and not self._is_rewarded(spec, gold, text_of(trace)):
+            elif self._options.keep_partial and isinstance(trace, str) and _is_partial(trace, spec):
+                self._tallies.changed.add(_PARTIAL_KEPT, place)
+            elif trace and judges and not self._is_rewarded(spec, gold, text_of(trace)):
                 self._tallies.without_expert.add("the reward rejects it", place)
                 traces[number] = ""
         return traces if any(traces) else []
@@ -172,21 +185,26 @@ def pick(generations: list[Generation], count: int, rewarded: Callable[[str], bo
 
 
 def _generation(trace: Trace, thought: str | None, correct: Any, complete: Any) -> Generation:
-    is_blank_answer = not answer_of(trace)
+    is_blank_answer, text = not answer_of(trace), None
     if isinstance(trace, str):
-        trace = _join_thinking(thought, trace)
+        text = trace = _join_thinking(thought, trace)
+        if is_blank_answer and thought:  # nothing says that the thinking has ended
+            text = thought if thought.startswith("<think>") else f"<think>\n{thought}"
     elif trace.flaw:
         return Generation(trace, trace.flaw)
     else:
         first, *others = trace.steps
         trace = replace(trace, steps=(replace(first, text=_join_thinking(thought, first.text)), *others))
+    is_cut_off = is_blank_answer or answer_of(trace).rfind("<think>") > answer_of(trace).rfind("</think>")
     if _is_false(complete):
-        return Generation(trace, "flagged as incomplete")
-    if _is_false(correct):
-        return Generation(trace, "flagged as wrong")
-    if is_blank_answer or answer_of(trace).rfind("<think>") > answer_of(trace).rfind("</think>"):
-        return Generation(trace, "cut off before its answer")
-    return Generation(trace)
+        return Generation(trace, "flagged as incomplete", text)
+    if _is_false(correct):  # as data sets flag every trace that was cut off
+        return Generation(trace, "flagged as wrong", text if is_cut_off else None)
+    return Generation(trace, "cut off before its answer" if is_cut_off else None, text)
+
+
+def _is_partial(text: str | None, spec: RewardSpec) -> bool:
+    return bool(text and not answers.has_answer(text, spec))
 
 
 def _join_thinking(thought: str | None, answer: str) -> str:

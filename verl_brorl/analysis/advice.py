@@ -1,0 +1,138 @@
+"""What may hold a run back, and what to try that is not on already. docs/training.md gives the same advice."""
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from verl_brorl.analysis.runs import Run
+from verl_brorl.analysis.statuses import TRAIN
+from verl_brorl.record.table import Status
+from verl_brorl.run_log import Step
+
+_MANY = 0.25  # of the groups
+_MUCH_FORGOTTEN = 0.05  # of the problems
+_LARGE_N, _LARGEST_GROUP = 512, 65_536
+_NEAR_THE_LIMIT = 0.8
+_LOW_ENTROPY = 0.2  # of that at the start
+
+_NO_PROMISE = (
+    "None of this is sure to help, and our trials of skipping, own successes and prefixes are mixed. "
+    "Compare with a control that goes on unchanged."
+)
+
+
+class _Method:
+    """The settings of the run's latest launch. One that its log lacks, or has in another form, is None."""
+
+    def __init__(self, logged: Mapping[str, Any]) -> None:
+        self._logged = logged
+
+    def __bool__(self) -> bool:
+        return bool(self._logged)
+
+    def __getitem__(self, key: str) -> Any:
+        value: Any = self._logged
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, Mapping) else None
+        return value
+
+    def number(self, key: str) -> float | None:
+        return value if isinstance(value := self[key], int | float) else None
+
+    def skips(self, kind: str) -> bool:
+        return (base := self.number(f"revisit.{kind}")) is not None and base < 1
+
+
+def advice(run: Run, is_falling: bool) -> list[str]:
+    """From the last quarter of its steps."""
+    steps = [step for _, step in sorted(run.history.steps.items())]
+    latest, method = steps[-max(1, len(steps) // 4) :], _Method(run.history.method)
+    lines = [*_length(run, latest), *_groups(run, latest, method), *_decline(run, is_falling), *_entropy(steps, latest)]
+    if lines and not method:
+        lines.append("The log does not name the run's settings, so it gets no advice on methods.")
+    return lines + [_NO_PROMISE] * any(line.startswith("Try") for line in lines)
+
+
+def _length(run: Run, latest: Sequence[Step]) -> Iterator[str]:
+    sampling = run.history.sampling[max(run.history.sampling)] if run.history.sampling else []
+    limit = max((each.get("max_tokens") or 0 for each in sampling), default=0)
+    length = sum(step.generated_tokens for step in latest) / max(1, sum(step.rollouts for step in latest))
+    if 0 < _NEAR_THE_LIMIT * limit <= length:
+        yield f"The latest responses have {length:,.0f} of {limit:,.0f} tokens on average, so many may be cut off."
+        yield "Try a larger data.max_response_length."
+
+
+def _groups(run: Run, latest: Sequence[Step], method: _Method) -> Iterator[str]:
+    if not (shares := [step.groups for step in latest if step.groups]):
+        return
+    wrong, right = (fmean(each.get(name, 0) for each in shares) for name in ("all_wrong", "all_right"))
+    if wrong >= _MANY:
+        never = ""
+        if training := run.statuses.get(TRAIN):
+            count, visited = training.last.counts[Status.NEVER_SOLVED], training.last.problems
+            never = f", and {count:,} of the {visited:,} visited problems were never solved"
+        yield f"{wrong:.0%} of the latest groups were all wrong in their first round{never}."
+        if not any(step.accuracy for step in run.lineage.steps.values()):
+            yield "No first round has had a right answer. Check with brorl.rehearse=true that the reward pays one."
+        if method:
+            yield from _more_rollouts(latest, method)
+            yield from _help_for_failures(run, method)
+    if right >= _MANY:
+        yield f"{right:.0%} of the latest groups were all right, and such a group teaches nothing."
+        yield from _fewer_solved(run, method)
+    if max(wrong, right) < _MANY:
+        yield f"{1 - wrong - right:.0%} of the latest groups were mixed, so it does not lack groups to learn from."
+
+
+def _more_rollouts(latest: Sequence[Step], method: _Method) -> Iterator[str]:
+    n, max_n, cap = method.number("n") or 1, method.number("grow.max_n"), latest[-1].cap
+    if max_n is None and n < _LARGE_N:
+        growth = f"brorl.grow.max_n={_LARGE_N}" if "adaptive" in str(method["recipe"]) else "+recipe=adaptive"
+        yield f"Try more rollouts: {growth} for the prompts that fail, or an actor_rollout_ref.rollout.n above {n:g}."
+    elif max_n and cap and cap < max_n:
+        budget = method.number("grow.budget") or 1
+        yield f"Try brorl.grow.budget={2 * budget:g}: the budget stops groups at {cap:,.0f} of {max_n:,.0f} rollouts."
+    elif max_n and cap and max_n < _LARGEST_GROUP:
+        yield f"Try brorl.grow.max_n={min(4 * max_n, _LARGEST_GROUP):.0f}: groups may already grow to their limit."
+
+
+def _help_for_failures(run: Run, method: _Method) -> Iterator[str]:
+    if method.skips("unsolved"):
+        yield "Try brorl.revisit.unsolved=1: skipping unsolved prompts did harm in our trials."
+    waits = "" if method["expert.when"] == "unsolved" else " brorl.expert.when=unsolved"
+    has_traces = method["expert.key"] or method["expert.own"]
+    if (training := run.statuses.get(TRAIN)) and not has_traces:
+        rows = training.record.rows
+        if failing := int((rows["in_data"] & (rows["solved_visits"] > 0) & (rows["streak"] < 0)).sum()):
+            yield f"Try brorl.expert.own=true: {failing:,} problem(s) failed at their latest visit after a success."
+    if not method["expert.key"]:
+        yield f"Try brorl.expert.key=target{waits}, if you have traces. It can cost pass@1."
+    if has_traces and method["expert.use"] != "prefix":
+        flags = f"brorl.expert.use=prefix{waits if method['expert.key'] else ''}"
+        yield f"Try {flags}, under which a failed group continues the start of its trace."
+
+
+def _fewer_solved(run: Run, method: _Method) -> Iterator[str]:
+    if not (training := run.statuses.get(TRAIN)):
+        yield "Try harder prompts."
+        return
+    picking = f"--pass-rates {shlex.quote(str(run.folder))} --max-pass-rate 0.9"
+    yield f"Try harder prompts. This keeps those that it has: verl-brorl prepare DATA {picking} --out harder.parquet"
+    comes_back = training.visited_once() < training.last.problems
+    if method and comes_back and not method.skips("solved") and method["choice"] in (None, "default"):
+        yield "Try brorl.revisit.solved=0.5, which spends fewer rollouts on prompts that are always right."
+
+
+def _decline(run: Run, is_falling: bool) -> Iterator[str]:
+    counts = [(each.last.counts[Status.FORGOTTEN], each.last.problems) for each in run.statuses.values()]
+    forgotten = sum(count for count, problems in counts if count >= _MUCH_FORGOTTEN * problems)
+    if forgotten or is_falling:
+        cause = f"it has forgotten {forgotten:,} problem(s)" if forgotten else "accuracy has fallen"
+        yield f"Try an earlier checkpoint with a lower actor_rollout_ref.actor.optim.lr, as {cause}."
+
+
+def _entropy(steps: Sequence[Step], latest: Sequence[Step]) -> Iterator[str]:
+    ends = [[step.token_entropy for step in part if step.token_entropy] for part in (steps[: len(latest)], latest)]
+    if all(ends) and (last := fmean(ends[1])) < _LOW_ENTROPY * (first := fmean(ends[0])):
+        yield f"Entropy has fallen from {first:.2g} to {last:.2g} nats a token, so the model tries few new things."

@@ -1,0 +1,153 @@
+"""A run's problems by name, with their figures: a few as examples, or all of them in a file."""
+
+import csv
+from collections.abc import Container, Iterable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from verl_brorl.analysis.runs import Run
+from verl_brorl.analysis.statuses import VAL, Statuses, status_name
+from verl_brorl.analysis.summaries import inert
+from verl_brorl.errors import UsageError
+from verl_brorl.files.evaluations import PASS_RATES_FILE
+from verl_brorl.files.migrations import pass_rate_row
+from verl_brorl.files.records import ProblemName, read_names
+from verl_brorl.record.table import COUNTS, Status
+
+_EXAMPLES = 2  # of each status
+_BATCH = 4096  # problems
+_ONLY_EVALUATED = "evaluated"  # the partition of a problem that the record started with, and training has not met
+_TYPES = dict.fromkeys(("visits", "first_success", "last_success"), pa.int64()) | {"pass_rate": pa.float64()}
+_STATUS_NAMES = {status.value: status_name(status) for status in Status}
+
+Names = dict[tuple[str, str | None, str], ProblemName]  # by partition, by source in validation, and by id
+
+
+class Problem(NamedTuple):
+    """What its name would give is None if the run has none for it."""
+
+    run: str
+    partition: str
+    source: str | None
+    number: Any  # its extra_info.index
+    id: str
+    status: str
+    visits: int
+    pass_rate: float | None
+    first_success: int | None
+    last_success: int | None
+    history: str
+    text: str | None
+
+
+COLUMNS = ["index" if name == "number" else name for name in Problem._fields]
+
+
+def examples(run: Run) -> list[Problem]:
+    """Without their histories."""
+    chosen = [(each, place) for each in run.statuses.values() for place in each.examples(_EXAMPLES)]
+    names = _names(run, {each.key(place)[1] for each, place in chosen}) if chosen else {}
+    return [_problem(run, each, place, names, "") for each, place in chosen]
+
+
+def write_problems(runs: Sequence[Run], path: Path) -> None:
+    """A row for each, as CSV or as Parquet."""
+    problems = chain.from_iterable(map(_all_problems, runs))
+    if path.suffix.lower() == ".csv":
+        with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            rows = ([inert(cell) if isinstance(cell, str) else cell for cell in each] for each in problems)
+            # Quoted, since some spreadsheets would start a new cell at a semicolon.
+            csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(chain([COLUMNS], rows))
+        return
+    schema = pa.schema({name: _TYPES.get(name, pa.string()) for name in COLUMNS})
+    with pq.ParquetWriter(path, schema) as writer:
+        while batch := list(islice(problems, _BATCH)):
+            columns = zip(COLUMNS, zip(*batch, strict=True), strict=True)
+            writer.write_table(pa.table({n: c if n in _TYPES else list(map(_utf8, c)) for n, c in columns}, schema))
+
+
+def holds_problems(path: Path) -> bool:
+    """Whether `write_problems` wrote this Parquet file. A slip must not replace a data set."""
+    try:
+        return {"run", "partition", "status", "history"} <= set(pq.read_schema(path).names)
+    except ValueError:
+        return False
+
+
+def _utf8(cell: Any) -> bytes | None:
+    return None if cell is None else str(cell).encode(errors="backslashreplace")
+
+
+def _all_problems(run: Run) -> Iterator[Problem]:
+    names = _names(run)
+    for each in run.statuses.values():
+        for place, history in enumerate(_histories(each)):
+            yield _problem(run, each, place, names, history)
+
+
+def _problem(run: Run, statuses: Statuses, place: int, names: Names, history: str) -> Problem:
+    source, problem = statuses.key(place)
+    number = text = None
+    if name := names.get((statuses.partition, source, problem)):
+        source, number, text = str(name.source), name.number, str(name.text)
+    elif name := names.get((statuses.partition, None, problem)):  # another source has it too, under its own index
+        text = str(name.text)
+    known = statuses.record.history(statuses.record_id(place))
+    return Problem(
+        run.name,
+        statuses.partition if statuses.record.rows["in_data"][place] else _ONLY_EVALUATED,
+        source,
+        number if isinstance(number, int | None) else str(number),
+        problem,
+        _STATUS_NAMES[statuses.by_place[place]],
+        known.visits,
+        known.pass_rate,
+        known.first_success,
+        known.last_success,
+        history,
+        text,
+    )
+
+
+def _histories(statuses: Statuses) -> Iterator[str]:
+    """By place, each problem's visits in words, such as "step 3: 0/8+1/56; step 9: 2/8"."""
+    parts = [(0, statuses.visits.evaluated)] if statuses.visits.evaluated is not None else []
+    steps, arrays = zip(*parts, *statuses.visits.by_step.items(), strict=True)
+    visits = np.concatenate(arrays)
+    order = np.argsort(visits["problem"], kind="stable")
+    table = np.column_stack([np.repeat(steps, list(map(len, arrays))), *(visits[name] for name in COUNTS)])[order]
+    rows = statuses.record.rows
+    for start, count in zip(np.searchsorted(visits["problem"][order], rows["problem"]), rows["visits"], strict=True):
+        yield "; ".join(
+            f"step {step}: {right}/{samples}" + (f"+{later_right}/{later}" if later else "")
+            for step, samples, right, later, later_right in table[start : start + count].tolist()
+        )
+
+
+def _names(run: Run, wanted: Container[str] | None = None) -> Names:
+    names: Names = {}
+    for each in reversed(run.ancestry):
+        for name in _evaluated_names(each.folder) if each.history.evaluated else read_names(each.folder):
+            partition, problem = str(name.partition), str(name.problem)
+            if wanted is None or problem in wanted:
+                names[partition, None, problem] = name
+                if partition == VAL:
+                    names[partition, str(name.source), problem] = name
+    return names
+
+
+def _evaluated_names(folder: Path) -> Iterable[ProblemName]:
+    if not (folder / PASS_RATES_FILE).is_file():
+        return
+    try:
+        with pq.ParquetFile(folder / PASS_RATES_FILE) as file:
+            if "prompt" in file.schema_arrow.names:
+                for row in (pass_rate_row(row) for batch in file.iter_batches(_BATCH) for row in batch.to_pylist()):
+                    yield ProblemName(VAL, row["problem"], row["data_source"], row["index"], row["prompt"])
+    except (KeyError, ValueError) as error:
+        raise UsageError(f"{folder} is damaged ({error!r:.200}). Run its evaluation again") from error

@@ -1,0 +1,77 @@
+"""A run's visits, after those of the runs that it continues. `report` and `prepare` rebuild its record from them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from verl_brorl.record.table import PromptRecord
+from verl_brorl.run_log import FILE_NAME, History, read_history
+
+WHY_NO_VISITS = "Earlier releases logged none, and nor does a run whose reward model shares its GPUs"
+
+
+class Log(NamedTuple):
+    folder: Path
+    history: History
+
+
+def first_step(history: History) -> int:
+    """That of the checkpoint from which the run started, or 0."""
+    return max(0, min([*(step - 1 for step in history.steps), *history.validations], default=0))
+
+
+def find_parent(log: Log, others: Sequence[Log] = ()) -> Log | None:
+    """The run that its log names, if that is among the `others` or still there. Otherwise the only one that fits."""
+    if log.history.evaluated or not (start := first_step(log.history)):
+        return None
+    if log.history.parent:
+        named = Path(log.history.parent)
+        others = (
+            _at(named, others)
+            or [other for other in others if other.folder.name == named.name]  # the folders have moved
+            or _at(log.folder.parent / named.name, ())
+        )
+    fitting = [each for each in others if first_step(each.history) < start <= max(each.history.steps, default=0)]
+    return fitting[0] if len(fitting) == 1 else None
+
+
+def _at(folder: Path, known: Sequence[Log]) -> list[Log]:
+    found = [log for log in known if log.folder == folder]
+    return found or ([Log(folder, read_history(folder))] if (folder / FILE_NAME).is_file() else [])
+
+
+@dataclass(frozen=True)
+class Visits:
+    evaluated: np.ndarray | None  # those of the evaluation from which the record started
+    by_step: dict[int, np.ndarray]  # in the steps' order
+    unknown_steps: int  # whose visits no log at hand has
+
+    @classmethod
+    def of(cls, lineage: Sequence[History]) -> Self:
+        """From a run's history, then its parent's, and so on."""
+        found: dict[int, np.ndarray] = {}
+        end = last = max(lineage[0].steps, default=0)
+        for history in lineage:
+            steps = history.steps.items()
+            found |= {step: each.visits for step, each in steps if step <= end and each.visits is not None}
+            end = min(end, first_step(history))
+        evaluated = next((each.evaluated_visits for each in lineage if each.evaluated_visits is not None), None)
+        return cls(evaluated, {step: found[step] for step in sorted(found)}, last - len(found.keys() - {0}))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        logs = [Log(folder.resolve(), read_history(folder))]
+        while parent := find_parent(logs[-1]):
+            logs.append(parent)
+        return cls.of([log.history for log in logs])
+
+    def replay(self, record: PromptRecord) -> Iterator[int]:
+        """Adds them to an empty record. It is the trainer's as of each step that this yields."""
+        if self.evaluated is not None:
+            record.add(0, self.evaluated, in_data=False)
+        for step, visits in self.by_step.items():
+            record.add(step, visits)
+            yield step

@@ -1,0 +1,108 @@
+"""What `prepare` reads of a training run, in the form in which `Evaluated` gives it of an evaluation."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from verl_brorl.errors import UsageError
+from verl_brorl.files.evaluations import SETTINGS_FILE
+from verl_brorl.files.reading import Record
+from verl_brorl.files.records import SUCCESSES_FILE, read_successes
+from verl_brorl.files.visits import WHY_NO_VISITS, Visits
+from verl_brorl.prepare.options import Tallies
+from verl_brorl.record.successes import Success
+from verl_brorl.record.table import PromptRecord
+from verl_brorl.run_log import FILE_NAME
+from verl_brorl.text.identity import problem_id
+from verl_brorl.text.prompts import Message
+
+_LATEST, _CHECKPOINT = "latest_checkpointed_iteration.txt", "global_step_"
+_INSTEAD = "Run `verl-brorl evaluate` on its model, and give that folder"
+
+
+def is_of_training(folder: Path) -> bool:
+    """Whether it is a run's or a checkpoint's folder, and not an evaluation's."""
+    if (folder / SETTINGS_FILE).exists():
+        return False
+    if _is_checkpoint(folder) or (folder / FILE_NAME).exists() or (folder / _LATEST).exists():
+        return True
+    raise UsageError(
+        f"{folder} is not a folder that `verl-brorl evaluate` wrote, nor the trainer.default_local_dir of a run"
+    )
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    return (folder / SUCCESSES_FILE).exists() or (folder.is_dir() and folder.resolve().name.startswith(_CHECKPOINT))
+
+
+class TrainedRates:
+    """From the log, so the run may still be going, and needs no checkpoint."""
+
+    UNMET = "training has not met the prompt, which it has yet to reach, found too long, or had in another form"
+
+    def __init__(self, folder: Path, tallies: Tallies) -> None:
+        if _is_checkpoint(folder):
+            raise UsageError(f"--pass-rates reads a run's log, and {folder} is a checkpoint. Give the run's folder")
+        visits, self._record = Visits.read(folder), PromptRecord()
+        deque(visits.replay(self._record), maxlen=0)
+        if not len(self._record.rows):
+            if not visits.unknown_steps:
+                raise UsageError(f"the run in {folder} has not logged a step yet, so it has no pass rates")
+            raise UsageError(f"the log in {folder} has no visits, so no pass rates. {WHY_NO_VISITS}. {_INSTEAD}")
+        tallies.warnings.add(
+            "step(s) are left out of the pass rates, as no log at hand has their visits", count=visits.unknown_steps
+        )
+
+    def key(self, row: Record, prompts: Iterable[list[Message]]) -> str | None:
+        """Of the first of the row's `prompts` that has a visit."""
+        keys = (problem_id(prompt, row) for prompt in prompts)
+        return next((key for key in keys if self._record.history(key).visits), None)
+
+    def pass_rate(self, key: str) -> float:
+        return self._record.history(key).pass_rate or 0.0
+
+
+class KeptSuccesses:
+    """Those of a checkpoint, or of a run's latest."""
+
+    def __init__(self, folder: Path, tallies: Tallies) -> None:
+        self._checkpoint, self.has_log_probs = _checkpoint_of(folder), False
+        self._keys: set[str] = set()
+        for key, success in self._read():
+            if success.text:
+                self._keys.add(key)
+                self.has_log_probs |= success.log_probs is not None and success.token_ids is not None
+            else:
+                tallies.warnings.add("kept successes cannot be traces, as they call tools or were cut off")
+
+    def key(self, row: Record, prompts: Iterable[list[Message]]) -> str | None:
+        return next((key for prompt in prompts if (key := problem_id(prompt, row)) in self._keys), None)
+
+    def right_responses(self, most: int) -> Iterator[tuple[str, Record]]:
+        """A run has only one for each key."""
+        for key, success in self._read():
+            if success.text:
+                arrays = {"token_ids": success.token_ids, "log_probs": success.log_probs}
+                lists = {name: each.tolist() for name, each in arrays.items() if each is not None}
+                yield key, {"response": success.text} | lists
+
+    def _read(self) -> Iterator[tuple[str, Success]]:
+        try:
+            yield from read_successes(self._checkpoint)
+        except (KeyError, TypeError, ValueError) as error:
+            damaged = f"{self._checkpoint / SUCCESSES_FILE} is damaged ({error!r:.200})"
+            raise UsageError(f"{damaged}. Name another checkpoint") from error
+
+
+def _checkpoint_of(folder: Path) -> Path:
+    if not _is_checkpoint(folder):
+        if not (folder / _LATEST).exists():
+            raise UsageError(f"{folder} has no checkpoint yet, and only a checkpoint has the kept successes")
+        folder /= f"{_CHECKPOINT}{(folder / _LATEST).read_text(errors='replace').strip()}"
+        if not folder.is_dir():
+            raise UsageError(f"the run's latest checkpoint, {folder}, is gone. Name another {_CHECKPOINT}N")
+    if not (folder / SUCCESSES_FILE).exists():
+        raise UsageError(
+            f"{folder} has no kept successes: an earlier release saved it, or a run with no record did. {_INSTEAD}"
+        )
+    return folder
