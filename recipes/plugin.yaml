@@ -39,7 +39,7 @@ brorl:
     unsolved: 1.0              # the same for visits that were all wrong
     floor: 0.05                # and never with less than this
   record:                      # each training problem's history
-    start_from: null           # a folder of `verl-brorl evaluate`, which counts as each problem's first visit
+    start_from: null           # a folder of `verl-brorl evaluate`, or another run's global_step_N
     max_kept_mb: 500           # the memory for rare successes. Beyond it the oldest go
   length_term:
     weight: 0.0                # off. The ProRL v2 blog gives the form, but no weights

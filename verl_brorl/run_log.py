@@ -94,7 +94,7 @@ class History:
     parent: str | None = None  # the folder of another run, from whose checkpoint this one started
     evaluated: str | None = None  # the model, if this is the log of an evaluation and not of training
     method: dict[str, Any] = field(default_factory=dict)  # the `recipe` and chief settings of the latest launch
-    evaluated_visits: np.ndarray | None = field(default=None, compare=False)  # from which its record started
+    earlier_visits: np.ndarray | None = field(default=None, compare=False)  # from which its record started
     # Of the validations, by step. Those of earlier releases have no entry.
     gaps: dict[int, dict[str, Gaps]] = field(default_factory=dict)  # by source
     sampling: dict[int, list[dict[str, float | None]]] = field(default_factory=dict)  # several, if launches differed
@@ -222,7 +222,7 @@ class _RunAttempt:
     validations: list[_Validation] = field(default_factory=list)
     origin: dict[str, str] = field(default_factory=dict)
     method: dict[str, Any] = field(default_factory=dict)
-    evaluated_visits: np.ndarray | None = None
+    earlier_visits: np.ndarray | None = None
     fillers: list[_Validation] = field(default_factory=list)  # of launches that trained nothing
 
 
@@ -296,7 +296,7 @@ def _apply(record: dict[str, Any], attempts: _Attempts) -> bool:
         resumed_step = _count("resumed_step", record["resumed_step"])
         origin = {name: str(record[name]) for name in ("parent", "evaluated") if record.get(name)}
         attempt = _RunAttempt(resumed_step, reached=resumed_step, origin=origin, method=dict(record.get("method", {})))
-        attempt.evaluated_visits = _visits(record.get("visits"))
+        attempt.earlier_visits = _visits(record.get("visits"))
         attempts.start(attempt, val_only)
     if kind not in ("step", "validation"):
         return False
@@ -412,7 +412,7 @@ def _history(latest: _RunAttempt, records: int, ids: dict[str, str]) -> History:
     origin = first.origin or lineage[-1][0].origin
     history = History(parent=origin.get("parent"), evaluated=origin.get("evaluated"), problem_ids=ids)
     history.method = latest.method
-    history.evaluated_visits = next((v for each, _ in lineage if (v := each.evaluated_visits) is not None), None)
+    history.earlier_visits = next((v for each, _ in lineage if (v := each.earlier_visits) is not None), None)
     found: dict[int, list[_Validation]] = defaultdict(list)
     for part in ("fillers", "validations"):  # so that those of a launch that trained come later
         for attempt, last_step in reversed(lineage):

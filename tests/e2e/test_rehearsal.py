@@ -122,6 +122,13 @@ def test_the_users_own_parts_in_an_async_mode_with_lora_and_a_real_vocabulary(re
 
 
 @slow
+def test_skipping_own_successes_and_prefixes(rehearse):
+    flags = ["brorl.revisit.solved=0.5", "brorl.expert.own=true", "brorl.expert.use=prefix", "brorl.expert.key=target"]
+    screen = rehearse("adaptive", SMALL_VOCABULARY, *flags)
+    assert re.search(r"a resume and a second step.* with \d prefixes", " ".join(screen.split()))
+
+
+@slow
 def test_a_mixture_of_experts_without_sdpa(rehearse, shared):
     save_family("gpt_oss", shared / "gpt_oss", template_of("qwen2_5"))
     assert "a resume and a second step" in rehearse("grpo", SMALL_VOCABULARY, family="gpt_oss")

@@ -26,8 +26,8 @@ SKIPPING = ("brorl.revisit.solved=0.3", "brorl.revisit.unsolved=0.7")
 
 def assert_log_gives_the_record(folder, step):
     history, record = read_history(folder), PromptRecord()
-    if history.evaluated_visits is not None:
-        record.add(0, history.evaluated_visits, in_data=False)
+    if history.earlier_visits is not None:
+        record.add(0, history.earlier_visits, in_data=False)
     for number in range(1, step + 1):
         record.add(number, history.steps[number].visits)
     saved = records.load_record(folder / f"global_step_{step}")
@@ -93,6 +93,7 @@ def test_a_deterministic_run_equals_itself_with_a_resume(launch, tmp_path, use):
     flags = (*remembering.flags(tmp_path), f"data.train_files={tiny.save_rows(tmp_path / 'pool.parquet', rows)}")
     flags += (*SKIPPING, "brorl.expert.own=true", f"brorl.expert.use={use}", "brorl.grow.max_n=32", "data.shuffle=true")
     flags += ("actor_rollout_ref.rollout.full_determinism=true", "trainer.total_training_steps=8", "data.seed=1")
+    flags += ("algorithm.rollout_correction.rollout_is=null",)  # a server's last digits follow from its batches
     whole = launch(tmp_path / "whole", "adaptive", *flags)
     metrics = launch(tmp_path / "resumed", "adaptive", *flags, "trainer.total_training_steps=4").metrics
     resumed = launch(tmp_path / "resumed", "adaptive", *flags)
@@ -110,8 +111,10 @@ def test_a_deterministic_run_equals_itself_with_a_resume(launch, tmp_path, use):
     assert torch.equal(flat(model_after(whole, 8)), flat(model_after(resumed, 8)))
     for name in ("sampling/skipped", "expert/own", *["prefix/groups"] * (use == "prefix")):
         assert sum(metrics[step][f"brorl/{name}"] for step in range(5, 9)) > 0
-    for name in (records.TABLE_FILE, records.SUCCESSES_FILE):
-        assert len({(run.folder / "global_step_8" / name).read_bytes() for run in (whole, resumed)}) == 1
+    ends = [run.folder / "global_step_8" for run in (whole, resumed)]
+    assert len({(end / records.TABLE_FILE).read_bytes() for end in ends}) == 1
+    kept = [[(problem, each.token_ids.tolist()) for problem, each in records.read_successes(end)] for end in ends]
+    assert kept[0] == kept[1] != []
     assert_log_gives_the_record(resumed.folder, 8)
 
 
@@ -140,7 +143,7 @@ def test_skipping_and_prefixes_under_dynamic_sampling(launch, tmp_path, mode):
 
 
 @pytest.mark.slow
-def test_the_record_starts_from_an_evaluation_and_outlives_a_change_of_data(launch, tmp_path):
+def test_the_record_starts_from_an_evaluation_and_outlives_other_data_and_ranks(launch, tmp_path):
     flags, first = remembering.flags(tmp_path), Run(tmp_path / "first", launch.inputs / "model")
     rows = pd.read_parquet(tmp_path / "train.parquet").to_dict("records")
     for row in rows[:4]:
@@ -154,7 +157,9 @@ def test_the_record_starts_from_an_evaluation_and_outlives_a_change_of_data(laun
     options += ["--reward-kwargs", json.dumps({"scorers": {"*": f"{scorer}:compute_score"}})]
     assert main(["evaluate", str(first.model), str(data), "--out", f"{tmp_path}/evaluated", *options]) == 0
     flags += [f"brorl.record.start_from={tmp_path}/evaluated", "brorl.revisit.unsolved=0", "brorl.expert.own=true"]
-    first = launch(first.folder, "adaptive", *flags, "trainer.total_training_steps=2", "brorl.expert.key=null")
+    first = launch(
+        first.folder, "adaptive", *flags, "trainer.total_training_steps=2", "brorl.expert.key=null", TWO_RANKS
+    )
     assert first.metrics[1]["brorl/sampling/skipped"] >= 3
     assert first.metrics[1]["brorl/prompts/kept"] >= 3
     assert_log_gives_the_record(first.folder, 2)
@@ -163,11 +168,23 @@ def test_the_record_starts_from_an_evaluation_and_outlives_a_change_of_data(laun
     fewer = tiny.save_rows(tmp_path / "fewer.parquet", [rows[7], rows[2], rows[1], rows[0]])
     resume = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={first.folder}/global_step_2"]
     resume += [f"data.train_files={fewer}", "data.train_batch_size=4", "brorl.revisit.unsolved=1"]
-    second = launch(tmp_path / "second", "adaptive", *flags, *resume, f"{ACTOR}.ppo_mini_batch_size=2")
+    second = launch(tmp_path / "second", "adaptive", *flags, *resume, f"{ACTOR}.ppo_mini_batch_size=2", TWO_RANKS)
     after = records.load_record(second.folder / "global_step_3")
     assert sorted(after.rows["visits"] - before.rows["visits"]) == [0] * 4 + [1] * 4
     assert second.metrics[3]["brorl/prompts/visited"] == 4
     assert {name.text for name in records.read_names(second.folder)} >= {f"{n}+1" for n in (0, 1, 2, 3, 7)}
+
+    flags += [f"brorl.record.start_from={second.folder}/global_step_3", "brorl.revisit.unsolved=1"]
+    third = launch(tmp_path / "third", "adaptive", *flags, "trainer.total_training_steps=1")  # on one rank
+    assert (records.load_record(third.folder / "global_step_1").rows["visits"] == after.rows["visits"] + 1).all()
+    assert third.metrics[1]["brorl/prompts/kept"] >= second.metrics[3]["brorl/prompts/kept"]
+    assert_log_gives_the_record(third.folder, 1)
+    assert main(["prepare", str(data), "--traces-from", str(third.folder), "--out", f"{tmp_path}/taught.parquet"]) == 0
+    traces = [
+        cell[0]["content"] for cell in pd.read_parquet(tmp_path / "taught.parquet")["target"][:4] if cell is not None
+    ]
+    assert traces
+    assert all("3" in trace for trace in traces)
 
     other = tiny.save_rows(tmp_path / "other.parquet", [tiny.problem(number) for number in range(50, 60)])
     refused = launch(tmp_path / "refused", "adaptive", *flags, f"data.train_files={other}", fails=True)

@@ -6,10 +6,12 @@ import shutil
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from support.manual import ROOT
 from verl_brorl.local_ray import private_ray
+from verl_brorl.record.table import problem_ids
 from verl_brorl.run_log import read_history
 
 pytestmark = [pytest.mark.e2e, pytest.mark.slow]
@@ -28,6 +30,11 @@ def test_the_tutorial_works_to_its_end(tmp_path):
     assert shell.returncode == 0, log[-6000:]
     assert re.findall(r"rollouts: +N = (\d+)", log) == ["4", "8"]
     assert list(read_history(folder / "run").steps) == [1, 2, 3, 4, 5, 6]
+    prompts = pd.read_csv(folder / "prompts.csv").query("partition == 'train' and status == 'never solved'")
+    unsolved = pd.read_parquet(folder / "unsolved.parquet")
+    assert sorted(prompts["text"]) == sorted(chat[-1]["content"] for chat in unsolved["prompt"])
+    assert all(text in log for text in prompts["text"])
+    assert set(problem_ids(read_history(folder / "run").steps[6].visits)) <= set(prompts["id"])
     before, after = (
         sum(count.correct for counts in read_history(folder / name).validations.values() for count in counts)
         for name in ("before", "after")

@@ -36,7 +36,9 @@ class OnePrompt:
         self.tracker.open([PROMPT | {"uid": "a", "target": trace}])
         while self.jobs:
             job = self.jobs.pop()
-            self.tracker.record(WorkerReport([("a", self._outcome(job, right, after_prefix, longest))], 0), print)
+            self.tracker.record(
+                WorkerReport([("a", self._outcome(job, right, after_prefix, longest))], 0), lambda ended: None
+            )
         group = self.tracker.groups.pop("a")
         self.report = group_metrics.report([group], 8, with_experts=False, scored=True)
         self.memory.remember(next(self.steps), [group], self.report)

@@ -136,7 +136,7 @@ def test_visits_follow_the_run_logs_resumes(tmp_path):
     log = RunLog(tmp_path, 0, visits=visit_columns(visits(7)))
     step(log, 1, 1), step(log, 2, 2), step(RunLog(tmp_path, 1, method={"n": 8}), 2, 0)
     history = read_history(tmp_path)
-    found = [history.evaluated_visits, *(each.visits for each in history.steps.values())]
+    found = [history.earlier_visits, *(each.visits for each in history.steps.values())]
     assert [each.tolist() for each in found] == [visits(right).tolist() for right in (7, 1, 0)]
     assert history.method == {"n": 8}
 

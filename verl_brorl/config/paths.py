@@ -30,6 +30,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from verl_brorl.config.recipes import OVERLAYS, chosen_recipes
 from verl_brorl.files.evaluations import PASS_RATES_FILE
+from verl_brorl.files.records import TABLE_FILE
 from verl_brorl.text.cells import column_names, missing_column
 
 logger = logging.getLogger(__name__)
@@ -76,8 +77,12 @@ def path_problems(config: DictConfig) -> Iterator[str]:
     yield from _column_problems(config)
     if not _workers_see_these_files(config):
         return
-    if (folder := config.brorl.record.start_from) and not _exists(os.path.join(str(folder), PASS_RATES_FILE)):
-        yield f"brorl.record.start_from={folder} has no {PASS_RATES_FILE}. Name a folder of `verl-brorl evaluate`."
+    folder = config.brorl.record.start_from
+    if folder and not any(_exists(os.path.join(str(folder), name)) for name in (PASS_RATES_FILE, TABLE_FILE)):
+        yield (
+            f"brorl.record.start_from={folder} has no {PASS_RATES_FILE} and no {TABLE_FILE}. Name the folder of a "
+            "finished `verl-brorl evaluate`, or a run's global_step_N."
+        )
     for key in ("data.train_files", "data.val_files"):
         for file in _files(config, key):
             if "://" not in file and not _exists(file):

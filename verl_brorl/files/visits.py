@@ -58,7 +58,7 @@ class Visits:
             steps = history.steps.items()
             found |= {step: each.visits for step, each in steps if step <= end and each.visits is not None}
             end = min(end, first_step(history))
-        evaluated = next((each.evaluated_visits for each in lineage if each.evaluated_visits is not None), None)
+        evaluated = next((each.earlier_visits for each in lineage if each.earlier_visits is not None), None)
         return cls(evaluated, {step: found[step] for step in sorted(found)}, last - len(found.keys() - {0}))
 
     @classmethod

@@ -69,10 +69,37 @@ def pass_rate(samples: int, right: int, later_samples: int, later_right: int) ->
     return right / samples if right else later_right / (samples + later_samples)
 
 
+class _Index:
+    """From a problem's id to its row. Most are in sorted arrays, since a dictionary would outweigh the rows."""
+
+    def __init__(self, ids: np.ndarray) -> None:
+        self._rows = np.argsort(ids)
+        self._ids, self._newest = ids[self._rows], dict[int, int]()
+
+    def __len__(self) -> int:
+        return len(self._ids) + len(self._newest)
+
+    def find(self, number: int) -> int | None:
+        place = self._ids.searchsorted(np.uint64(number))
+        is_sorted = place < len(self._ids) and self._ids.item(place) == number
+        return self._rows.item(place) if is_sorted else self._newest.get(number)
+
+    def enter(self, ids: np.ndarray) -> np.ndarray:
+        """Their rows. A new one gets the next."""
+        rows, places = np.full(len(ids), -1), self._ids.searchsorted(ids).clip(max=len(self._ids) - 1)
+        if len(self._ids):
+            rows = np.where(self._ids[places] == ids, self._rows[places], -1)
+        rows[rows < 0] = [self._newest.setdefault(number, len(self)) for number in ids[rows < 0].tolist()]
+        return rows
+
+    def is_untidy(self) -> bool:
+        return len(self._newest) > len(self._ids) // 8
+
+
 class PromptRecord:
     def __init__(self) -> None:
         self._table = np.zeros(0, PROBLEM)  # with spare rows at its end
-        self._places: dict[int, int] = {}
+        self._index = _Index(self._table["problem"])
         self._grades = np.zeros(_GRADES, np.int64)  # these two are of the problems in the data
         self._rates = 0
 
@@ -80,7 +107,7 @@ class PromptRecord:
     def of(cls, rows: np.ndarray) -> Self:
         """From the `rows` of another, which it takes over."""
         record = cls()
-        record._table, record._places = rows, {number: place for place, number in enumerate(map(int, rows["problem"]))}
+        record._table, record._index = rows, _Index(rows["problem"])
         for first in range(0, len(rows), 65_536):
             record._count(rows[first : first + 65_536], 1)
         return record
@@ -88,10 +115,10 @@ class PromptRecord:
     @property
     def rows(self) -> np.ndarray:
         """A `PROBLEM` for each, in the order of their first visits."""
-        return self._table[: len(self._places)]
+        return self._table[: len(self._index)]
 
     def history(self, problem: str) -> PromptHistory:
-        if (place := self._places.get(int(problem, 16))) is None:
+        if (place := self._index.find(int(problem, 16))) is None:
             return _UNKNOWN
         row: Any = self._table.item(place)
         _, visits, solved, streak, first, last, prefix, recent = row[:8]
@@ -101,10 +128,9 @@ class PromptRecord:
 
     def add(self, step: int, visits: np.ndarray, in_data: bool = True) -> np.ndarray:
         """Each `VISIT` has a sample. Returns the indices of those whose problems are new to the data."""
-        known = self._places
-        places = np.array([known.setdefault(number, len(known)) for number in visits["problem"].tolist()], np.int64)
-        if len(known) > len(self._table):
-            larger = np.zeros(len(known) * 5 // 4, PROBLEM)
+        places = self._index.enter(visits["problem"])
+        if len(self._index) > len(self._table):
+            larger = np.zeros(len(self._index) * 5 // 4, PROBLEM)
             larger.view("u1")[: self._table.nbytes] = self._table.view("u1")
             self._table = larger
         waiting, firsts = np.arange(len(visits)), np.unique(places, return_index=True)[1]
@@ -118,13 +144,15 @@ class PromptRecord:
             self._table.put(places[now], rows)
             waiting = np.delete(waiting, firsts)
             firsts = np.unique(places[waiting], return_index=True)[1]
+        if self._index.is_untidy():
+            self._index = _Index(self.rows["problem"])
         return new
 
     def set_prefix(self, problem: str, share: float) -> None:
-        self._table["prefix"][self._places[int(problem, 16)]] = share
+        self._table["prefix"][self._row_of(problem)] = share
 
     def end_streak(self, problem: str) -> None:
-        self._table["streak"][self._places[int(problem, 16)]] = 0
+        self._table["streak"][self._row_of(problem)] = 0
 
     def change_data(self) -> None:
         """Every history stays, but a problem counts in the figures only once training has met it again."""
@@ -143,6 +171,11 @@ class PromptRecord:
     def accuracy(self) -> float | None:
         """The mean of recent first rounds' pass rates, in which each problem in the data counts once."""
         return self._rates / _WHOLE / problems if (problems := int(self._grades.sum())) else None
+
+    def _row_of(self, problem: str) -> int:
+        if (row := self._index.find(int(problem, 16))) is None:
+            raise KeyError(problem)
+        return row
 
     def _count(self, rows: np.ndarray, sign: int) -> None:
         counted = rows["in_data"]

@@ -234,7 +234,8 @@ def _ran(real: DictConfig, result: Result) -> str:
     validated = "a validation on rows of each source"
     if not result.steps:
         return f"{validated}, and no training, as trainer.val_only asks"
-    experts = f", with {result.experts} experts" if result.experts else ""
+    kind = "prefixes" if real.brorl.expert.use == "prefix" else "experts"
+    experts = f", with {result.experts} {kind}" if result.experts else ""
     norms = " and ".join(f"{step.get('actor/grad_norm', 0):.2g}" for step in result.steps)
     return (
         f"{validated}, a step, a save, a resume and a second step, in {real.brorl.mode} mode with "

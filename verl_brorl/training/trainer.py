@@ -97,8 +97,8 @@ class Trainer(PPOTrainer):
         self._load_our_state()
         if self.settings.trains_on_experts or self.settings.weighs_rows:
             self.actor_rollout_wg.set_loss_fn(actor_loss(self.config, self.settings))
-        evaluated = self.record_files.evaluated_visits
-        self.step_log = StepLog(self.config, self.global_steps, self.total_training_steps, self.tally, evaluated)
+        earlier = self.record_files.earlier_visits
+        self.step_log = StepLog(self.config, self.global_steps, self.total_training_steps, self.tally, earlier)
         if self.checkpoints.resumed_in_place and self.step_log.catch_up(self.global_steps, self.checkpoints.loaded):
             self.config.trainer.val_before_train = True
 
@@ -107,7 +107,7 @@ class Trainer(PPOTrainer):
             OmegaConf.update(self.config, "data.gen_batch_size", 1, force_add=True)
         super()._init_dataloader()
         check_data(self.config, self.settings, self.train_dataset, self.val_dataset)
-        self.record_files.start_from_evaluation(self.train_dataset)
+        self.record_files.start(self.train_dataset, self.tokenizer)
         # verl saves and validates after its last step, if it knows which that is and has any `save_freq`.
         trainer = self.config.trainer
         self.total_training_steps: int = min(self.total_training_steps, trainer.total_epochs * self.steps_per_epoch)

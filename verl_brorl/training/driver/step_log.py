@@ -60,13 +60,13 @@ class StepLog:
     report: StepReport  # of the latest step's groups
 
     def __init__(
-        self, config: DictConfig, resumed_step: int, last_step: int, tally: Tally, evaluated: np.ndarray | None = None
+        self, config: DictConfig, resumed_step: int, last_step: int, tally: Tally, earlier: np.ndarray | None = None
     ) -> None:
-        """`evaluated` are the visits from which the record starts."""
+        """`earlier` are the visits from which the record starts."""
         trainer, folder = config.trainer, Path(config.trainer.default_local_dir)
         source = Path(trainer.resume_from_path).resolve().parent if trainer.resume_mode == "resume_path" else None
         parent = None if source == folder.resolve() else source
-        origin: dict[str, Any] = {"parent": parent, "method": _method(config), "visits": _columns(evaluated)}
+        origin: dict[str, Any] = {"parent": parent, "method": _method(config), "visits": _columns(earlier)}
         self.run_log = RunLog(folder, resumed_step, val_only=trainer.val_only, **origin)
         self._validate_every, self._last_step, self._tally = trainer.test_freq, last_step, tally
 

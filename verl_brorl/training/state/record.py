@@ -13,11 +13,13 @@ from verl_brorl.config.settings import Settings
 from verl_brorl.errors import UsageError
 from verl_brorl.files import records
 from verl_brorl.files.evaluations import Evaluated
+from verl_brorl.files.visits import Visits
 from verl_brorl.files.writing import draft_of
 from verl_brorl.methods.memory import Memory
 from verl_brorl.record.successes import Success, is_rare
 from verl_brorl.record.table import visits_of
 from verl_brorl.rows import Group
+from verl_brorl.run_log import FILE_NAME
 from verl_brorl.text.identity import problem_id, question_text
 
 logger = logging.getLogger(__name__)
@@ -27,7 +29,7 @@ class RecordFiles:
     def __init__(self, config: DictConfig, settings: Settings) -> None:
         self._config, self._settings = config, settings
         self.memory = self._new_memory()
-        self.evaluated_visits: np.ndarray | None = None  # if this launch's record starts from an evaluation
+        self.earlier_visits: np.ndarray | None = None  # those from which this launch's record starts
         self._started_from = settings.record.start_from
         self._validated: set[tuple[str, str]] = set()  # named in this launch
 
@@ -38,22 +40,60 @@ class RecordFiles:
     def _folder(self) -> Path:
         return Path(self._config.trainer.default_local_dir)
 
-    def start_from_evaluation(self, dataset: Any) -> None:
-        """It counts as each problem's first visit. No model has loaded yet, so a wrong folder costs little."""
-        if not (folder := self._config.brorl.record.start_from):
+    def start(self, dataset: Any, tokenizer: Any) -> None:
+        """From `brorl.record.start_from`. No model has loaded yet, so a wrong folder costs little."""
+        if not (name := self._config.brorl.record.start_from):
             return
-        evaluated = Evaluated(Path(folder).expanduser())
-        counts, rows = evaluated.counts(), map(dataset.__getitem__, range(len(dataset)))
-        if not any(problem_id(row["raw_prompt"], row) in counts for row in rows):
+        if ((folder := Path(str(name)).expanduser().resolve()) / records.TABLE_FILE).exists():
+            self._start_from_checkpoint(folder, tokenizer)
+        else:
+            self._start_from_evaluation(Evaluated(folder))
+        rows = map(dataset.__getitem__, range(len(dataset)))
+        if not any(self.memory.record.history(problem_id(row["raw_prompt"], row)).visits for row in rows):
             raise UsageError(
-                f"brorl.record.start_from={folder} holds none of the problems in data.train_files. Run "
+                f"brorl.record.start_from={name} holds none of the problems in data.train_files. Run "
                 "`verl-brorl evaluate` on those files, with their system message, or set the key to null."
             )
-        self.evaluated_visits = visits_of((problem, *each, 0, 0) for problem, each in counts.items())
-        self.memory.record.add(0, self.evaluated_visits, in_data=False)
+
+    def _start_from_evaluation(self, evaluated: Evaluated) -> None:
+        counts = evaluated.counts()
+        self.earlier_visits = visits_of((problem, *each, 0, 0) for problem, each in counts.items())
+        self.memory.record.add(0, self.earlier_visits, in_data=False)
         for problem, row in evaluated.right_responses(1):
             if is_rare(right=counts[problem][1], samples=counts[problem][0]):
                 self.memory.successes.keep(problem, Success(row["response"]))
+
+    def _start_from_checkpoint(self, checkpoint: Path, tokenizer: Any) -> None:
+        """Another run's, whose weights this one may have merged. All that it knew counts as step 0."""
+        self._read(checkpoint)
+        record, kept = self.memory.record, self.memory.successes.by_problem
+        record.change_data()
+        record.rows["first_success"] = record.rows["last_success"] = 0
+        if (checkpoint.parent / FILE_NAME).exists():  # `report` rebuilds a record from the log
+            visits, last = Visits.read(checkpoint.parent), checkpoint.name.rpartition("_")[2]
+            parts = [each for step, each in visits.by_step.items() if not last.isdecimal() or step <= int(last)]
+            self.earlier_visits = np.concatenate(
+                [visits_of([]) if visits.evaluated is None else visits.evaluated, *parts]
+            )
+        example = next((each for each in kept.values() if each.text and each.token_ids is not None), None)
+        if example and tokenizer.decode(np.asarray(example.token_ids), skip_special_tokens=True) != example.text:
+            logger.warning("%s had another tokenizer, so only the text of its successes is kept.", checkpoint)
+            texts = {problem: each.text for problem, each in kept.items() if each.text}
+            self.memory.successes = self._new_memory().successes
+            for problem, text in texts.items():
+                self.memory.successes.keep(problem, Success(text))
+
+    def _read(self, checkpoint: Path) -> None:
+        self.memory = memory = self._new_memory()
+        try:
+            memory.record = records.load_record(checkpoint)
+            for problem, success in records.read_successes(checkpoint):
+                memory.successes.keep(problem, success)
+        except (OSError, ValueError, EOFError) as error:
+            raise UsageError(
+                f"The record in {checkpoint} cannot be read: {error}. Copy {records.TABLE_FILE} and "
+                f"{records.SUCCESSES_FILE} with the checkpoint, or name another."
+            ) from error
 
     def load(self, checkpoint: Path, saved: Mapping[str, Any], has_new_data: bool) -> None:
         if not saved["record"]:
@@ -61,20 +101,11 @@ class RecordFiles:
             return
         if self._started_from not in (None, saved["record"]["started_from"]):
             logger.warning("brorl.record.start_from has no effect, since the checkpoint has a record of its own.")
-        self._started_from, self.evaluated_visits = saved["record"]["started_from"], None
-        self.memory = memory = self._new_memory()
-        memory.load_state_dict(saved["record"])
-        try:
-            memory.record = records.load_record(checkpoint)
-            for problem, success in records.read_successes(checkpoint):
-                memory.successes.keep(problem, success)
-        except (OSError, ValueError) as error:
-            raise UsageError(
-                f"The record in {checkpoint} cannot be read: {error}. Copy {records.TABLE_FILE} and "
-                f"{records.SUCCESSES_FILE} with the checkpoint, or resume from another."
-            ) from error
+        self._started_from, self.earlier_visits = saved["record"]["started_from"], None
+        self._read(checkpoint)
+        self.memory.load_state_dict(saved["record"])
         if has_new_data:
-            memory.record.change_data()
+            self.memory.record.change_data()
         names = checkpoint.parent / records.NAMES_FILE
         if names.exists() and not (self._folder / names.name).exists():  # the checkpoint is another folder's
             with draft_of(self._folder / names.name) as draft:
