@@ -30,8 +30,11 @@ def test_a_users_own_estimator_and_plan_train(launch, tmp_path, mode):
         (tmp_path / f"{name}.py").write_text(code)
     launch = dataclasses.replace(launch, env={"PYTHONPATH": os.pathsep.join([str(SUPPORT.parent), str(tmp_path)])})
     flags = (*PLAIN_SGD, f"brorl.modules=[{','.join(NAMES)}]", "algorithm.adv_estimator=sign", "brorl.plan=retry")
-    pool = tiny.save_rows(tmp_path / "pool.parquet", [tiny.problem(number) for number in range(12)])
-    flags += ("brorl.choice=halfway", f"data.train_files={pool}")
+    rows = [tiny.problem(number) for number in range(8)]
+    for row in rows[:2]:  # always right, so that the choice passes over them
+        row["reward_model"]["ground_truth"] = ""
+    flags += ("brorl.choice=halfway", f"data.train_files={tiny.save_rows(tmp_path / 'pool.parquet', rows)}")
+    flags += ("trainer.total_epochs=3",)
     flags += (
         "actor_rollout_ref.rollout.n=2",
         "data.train_batch_size=8",

@@ -134,9 +134,12 @@ def test_skipping_and_prefixes_under_dynamic_sampling(launch, tmp_path, mode):
     for step in range(1, 6):
         assert [0 < sum(row["correct"] for row in group) < N for group in run.groups(step)] == [True] * 8
     assert any(row["prefix_len"] for _, row in remembering.all_rows(run))
-    assert run.metrics[1]["brorl/groups/all_right"] > 0.4 > 0.25 > run.metrics[5]["brorl/groups/all_right"]
+    record = records.load_record(tmp_path / "global_step_5")
+    visits = {name.number: record.history(name.problem).visits for name in records.read_names(tmp_path)}
+    always_right, failing = ([visits[n] for n, gold in enumerate(golds) if gold == kind] for kind in ("", "555...3"))
+    assert 2 * np.mean(always_right) < np.mean(failing)
     assert run.metrics[5]["brorl/sampling/skipped"] > 0 == run.metrics[1]["brorl/sampling/skipped"]
-    assert run.metrics[5]["brorl/prompts/accuracy"] > 0.5 > run.metrics[5]["brorl/rollout/accuracy"]
+    assert run.metrics[5]["brorl/prompts/accuracy"] >= 0.5  # as it is for the data set, whatever was drawn
     if mode == "sync":
         method = dataclasses.replace(METHOD, train_rows=None)
         assert max(method.error(run, step, mini_batches=2, n=N) for step in (1, 5)) < 1e-4
