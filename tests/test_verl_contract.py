@@ -31,7 +31,7 @@ SOURCE, VERL = Path(__file__).parents[1] / "verl_brorl", Path(verl.__file__).par
 # Every private name that we call, read or override, with the parameters that we rely on.
 PRIVATE_NAMES = {
     "verl.trainer.ppo.v1:PPOTrainer": """
-        _setup() _init_dataloader() _init_resource_pool_mgr() _save_checkpoint() _validate()
+        _setup() _init_dataloader() _init_resource_pool_mgr() _save_checkpoint() _validate() _fetch_one_gen_batch()
         _step_once(metrics,timing_raw,sample_batch_size) _balance_batch(batch,metrics)
         _compute_old_log_prob(batch,metrics) _compute_ref_log_prob(batch,metrics) _compute_advantage(batch,metrics)
         _update_actor(batch,metrics) _compute_metrics(batch,metrics,timing_raw,global_steps,epoch)

@@ -231,11 +231,12 @@ def test_with_skipping_the_records_accuracy_stands_beside_the_steps(report):
     assert 'alt="The record&#39;s accuracy"' in Path("brorl_report.html").read_text()
 
 
-def stalled(settings, **figures):
+def stalled(settings, grown=0, **figures):
     """Four problems fail, of which one was once solved, and four are all right."""
     log = RunLog("run", 0, method=settings)
     for step in range(1, 25):
-        log_visits(log, step, {key(n): 8 * (n > 3) + (n == step == 1) for n in range(8)}, **figures)
+        visits = {key(n): (8, 8 * (n > 3) + (n == step == 1), grown * (n <= 3), 0) for n in range(8)}
+        log_visits(log, step, visits, **figures)
 
 
 ADAPTIVE = {"grow__max_n": 512, "expert__when": "unsolved"}
@@ -267,7 +268,7 @@ WAIT, SKIP = "brorl.expert.when=unsolved", "brorl.revisit.solved=0.5"
 def test_a_stalled_run_is_told_why_and_only_what_is_not_on(report, recipe_with, settings, cap, flags):
     from verl_brorl.config.refusals import check_launch
 
-    stalled(settings, cap=cap)
+    stalled(settings, grown=cap - 8 if cap else 0, cap=cap)
     advice = report("run").partition("Progress of run\n")[2]
     assert advice.startswith("It has stalled.")
     assert "50% of the latest groups were all wrong in their first round, and 3 of the 8 visited" in advice
@@ -279,6 +280,13 @@ def test_a_stalled_run_is_told_why_and_only_what_is_not_on(report, recipe_with, 
         for line in advice.splitlines():
             if tried := re.findall(r"brorl\.[\w.]+=[\w.]*\w", line):
                 check_launch(recipe_with(recipe, *has, *tried))
+
+
+@pytest.mark.parametrize("cap", [64, 512])
+def test_more_growth_is_not_advised_where_experts_took_its_place(report, cap):
+    stalled(method(**ADAPTIVE, expert__key="target"), cap=cap)
+    advice = report("run").partition("Progress of run\n")[2]
+    assert (PREFIX in advice, "brorl.grow" in advice) == (True, False)
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from verl_brorl.rollout.trajectories import RowFinalizer, Trajectory
 from verl_brorl.rows import TRAIN, VALIDATION, Group, Row
 from verl_brorl.run_log import Gaps
 from verl_brorl.text.chat_tokens import context_of
+from verl_brorl.text.identity import fingerprint
 from verl_brorl.training.driver.validation import Validation
 from verl_brorl.training.store import Transcript
 from verl_brorl.training.trainer import SyncTrainer
@@ -62,7 +63,7 @@ def settled(finalizer, results, partition=TRAIN, uid="uid"):
         )
         for number, result in enumerate(results)
     ]
-    group = Group(uid, partition, len(results), "sums", uid, size=len(results))
+    group = Group(uid, partition, len(results), "sums", fingerprint(uid), size=len(results))
     finalizer.finalize(Job(uid, partition, 1, 1, {}, range(len(results))), trajectories, group.outcome)
     return group
 

@@ -87,13 +87,16 @@ def _groups(run: Run, latest: Sequence[Step], method: _Method) -> Iterator[str]:
 
 def _more_rollouts(latest: Sequence[Step], method: _Method) -> Iterator[str]:
     n, max_n, cap = method.number("n") or 1, method.number("grow.max_n"), latest[-1].cap
+    # A cap stops nothing while it still climbs, or where experts take the place of growth.
+    visits, budget = [step.visits for step in latest if step.visits is not None], method.number("grow.budget") or 1
+    later, first = (sum(int(each[name].sum()) for each in visits) for name in ("later_samples", "samples"))
+    extra = later / max(1, first)
     if max_n is None and n < _LARGE_N:
         growth = f"brorl.grow.max_n={_LARGE_N}" if "adaptive" in str(method["recipe"]) else "+recipe=adaptive"
         yield f"Try more rollouts: {growth} for the prompts that fail, or an actor_rollout_ref.rollout.n above {n:g}."
-    elif max_n and cap and cap < max_n:
-        budget = method.number("grow.budget") or 1
+    elif max_n and cap and cap < max_n and extra >= _NEAR_THE_LIMIT * budget:
         yield f"Try brorl.grow.budget={2 * budget:g}: the budget stops groups at {cap:,.0f} of {max_n:,.0f} rollouts."
-    elif max_n and cap and max_n < _LARGEST_GROUP:
+    elif max_n and cap and extra and max_n <= cap and max_n < _LARGEST_GROUP:
         yield f"Try brorl.grow.max_n={min(4 * max_n, _LARGEST_GROUP):.0f}: groups may already grow to their limit."
 
 
