@@ -1,24 +1,29 @@
 """The study's tasks are sound, its loop learns, and the manual's tables follow from its scores."""
 
+import dataclasses
 from itertools import islice
 
 import numpy as np
 import pytest
+import torch
 
-from benchmarks.study import multiplication, runs, summary
-from benchmarks.study.arms import ARMS, STUDIES
+from benchmarks.study import multiplication, runs, summary, verdict
+from benchmarks.study.arms import ARMS, CANDIDATES, STUDIES
 from benchmarks.study.cipher import CIPHER
 from benchmarks.study.loop import Loop
+from benchmarks.study.maze import MAZE
+from benchmarks.study.reward import MOVES, PASSAGES
 from benchmarks.study.sampling import count_correct, sample, scores
-from benchmarks.study.task import joined, load_model
+from benchmarks.study.task import load_model
+from benchmarks.study.trees import Responses
 
-TASKS = pytest.mark.parametrize("task", [CIPHER, multiplication.MULTIPLICATION], ids=lambda task: task.name)
+TASKS = pytest.mark.parametrize("task", [CIPHER, multiplication.MULTIPLICATION, MAZE], ids=lambda task: task.name)
 
 
 def test_the_manuals_tables_follow_from_the_committed_scores():
     published = {name: table for _, name, table, _ in summary.TABLE.findall(summary.PAGE.read_text())}
     assert published == summary.tables(summary.PUBLISHED)
-    assert set(published) == {*STUDIES, "main_ppo"}
+    assert set(published) >= {"cipher", "multiplication", "stalled", "main_ppo"}
 
 
 @TASKS
@@ -26,25 +31,55 @@ def test_a_trace_earns_its_own_answer_and_no_other(task):
     assert multiplication.problem(4821, 7).trace == "107214857433"
     for problem, other in zip(task.held_out, task.held_out[1:], strict=False):
         assert task.is_right(problem, task.trace_ids(problem))
-        assert not task.is_right(other, task.trace_ids(problem))
+        assert task.is_right(other, task.trace_ids(problem)) == (other.trace == problem.trace)
         assert not task.is_right(problem, (*task.trace_ids(problem)[:-1], 1))
         assert task.prompt_ids(problem) == tuple(task.tokenizer.encode(f"{problem.prompt}="))
 
 
 @TASKS
 def test_no_held_out_problem_is_trained_on(task):
-    assert not set(islice(task.problems(1), 20_000)) & set(task.held_out)
+    assert not set(islice(task.problems(1), 2_000 if task is MAZE else 20_000)) & set(task.held_out)
 
 
-@TASKS
-def test_shared_prefixes_sample_each_response_with_its_own_probability(task):
-    model, problems = load_model(summary.PUBLISHED / task.name), task.held_out[::128]
-    for problem, found in zip(
-        problems, sample(model, task, problems, [2000] * 2, np.random.default_rng(0)), strict=True
-    ):
-        ids, mask = joined([(task.prompt_ids(problem), response := max(found, key=found.get))])
-        log_probs = model(ids).logits[0, :-1].log_softmax(-1).gather(-1, ids[0, 1:, None])[mask[0, 1:]]
-        expected = 2000 * log_probs.sum().exp().item()
+def test_a_maze_is_a_tree_that_allows_detours_but_no_step_through_a_wall():
+    cells = dict(zip(PASSAGES.values(), PASSAGES, strict=True))
+    for maze in MAZE.held_out[:20]:
+        reached = {(0, 0)}
+        for _ in range(35):
+            reached |= {cell for door in maze.prompt if reached & set(cells[door]) for cell in cells[door]}
+        assert (len(maze.prompt), len(reached)) == (35, 36)
+        back = dict(zip("v>", "^<", strict=True))[maze.trace[0]]
+        ways = {maze.trace[0] + back + maze.trace: True, back + maze.trace[0] + maze.trace: False}
+        ways |= {maze.trace + move: False for move in MOVES}
+        assert {way: MAZE.is_right(maze, MAZE.trace_ids(maze._replace(trace=way))) for way in ways} == ways
+
+
+def plain_log_probs(model, context, response):
+    logits = model(torch.tensor([context + response])).logits[0, len(context) - 1 : -1]
+    return logits.log_softmax(-1)[range(len(response)), response]
+
+
+@pytest.mark.parametrize("one_tree", [False, True])
+def test_trees_give_each_rows_own_probabilities_and_gradient(one_tree):
+    model, rng = load_model(summary.PUBLISHED / "maze").double(), np.random.default_rng(0)
+    rows = [[tuple(rng.integers(1, 3, rng.integers(1, 5)).tolist()) for _ in "ab"] for _ in range(40)]
+    ours, _ = Responses([(one_tree or context, context, response) for context, response in rows]).log_probs(model)
+    plain = torch.cat([plain_log_probs(model, *row) for row in rows])
+    weights, embedding = torch.from_numpy(rng.normal(size=len(plain))), model.model.embed_tokens.weight
+    torch.testing.assert_close(ours, plain, atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each @ weights, embedding) for each in (ours, plain)), atol=1e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize("one_tree", [False, True])
+@pytest.mark.parametrize("task", [CIPHER, multiplication.MULTIPLICATION], ids=lambda task: task.name)
+def test_shared_starts_sample_each_response_with_its_own_probability(task, one_tree, monkeypatch):
+    monkeypatch.setattr(type(task), "shares_trees", one_tree)
+    monkeypatch.setattr("benchmarks.study.sampling._ROLLOUTS_A_TREE", 4000)
+    model, prompts = load_model(summary.PUBLISHED / task.name), list(map(task.prompt_ids, task.held_out[128::-64]))
+    for prompt, found in zip(prompts, sample(model, task, prompts, [2000] * 3, np.random.default_rng(0)), strict=True):
+        expected = 2000 * plain_log_probs(model, prompt, response := max(found, key=found.get)).sum().exp().item()
         assert sum(found.values()) == 2000
         assert found[response] == pytest.approx(expected, abs=4 * expected**0.5)
 
@@ -53,11 +88,52 @@ def test_a_rate_is_chosen_on_the_tuning_seeds_alone():
     def curve(middle, end):
         return runs.Curve([[0, 0, 0, 0, 0], [1, 50_000, 0, middle, 0], [2, 200_000, 0, end, 0]])
 
-    curves = {run: curve(90, 91 + (run.rate == 1e-3)) for run in runs.tuning_runs("cipher")}
+    curves = {run: curve(90, 91 + (run.rate == 1e-3)) for run in runs.tuning_runs("cipher", ["grpo"])}
     curves[runs.Run("cipher", "grpo", 3e-3, 1)] = curve(100, 100)
     assert runs.chosen_rate(curves, "cipher", "grpo") == 1e-3
-    curves |= {run: curve(98, 80) for run in runs.tuning_runs("cipher") if run.rate == 3e-4}
+    curves |= {run: curve(98, 80) for run in runs.tuning_runs("cipher", ["grpo"]) if run.rate == 3e-4}
     assert runs.chosen_rate(curves, "cipher", "grpo") == 3e-4
+
+
+@pytest.mark.slow
+def test_the_rule_that_picks_the_default():
+    def curves_with(**ends):
+        """Each keyword is a task and an arm. The others end at 20 and 40, with a spread of about 1.6."""
+        found = {}
+        for name, study in STUDIES.items():
+            for arm in study.arms:
+                end = np.array(ends.get(f"{name}__{arm}", (20, 40)))
+                for rate, seed in ((rate, seed) for rate in study.rates for seed in study.seeds + study.tuning_seeds):
+                    points = [[0, 0, 0, 0, 0], [1, study.budget, 0, *(end + seed % 100)]]
+                    found[runs.Run(name, arm, rate, seed)] = runs.Curve(points)
+        return found
+
+    def picks(**ends):
+        return verdict.best_candidate(curves := curves_with(**ends)), verdict.default(curves)
+
+    assert picks(maze__own=(21, 41)) == ("own", "adaptive")
+    assert picks(maze__own=(23, 43)) == ("own", "own")
+    assert picks(maze__own=(23, 43), puzzles__own=(20, 36)) == ("own", "adaptive")
+    assert picks(maze__own=(30, 50), cipher__own=(17, 40), maze__skipping=(21, 40)) == ("skipping", "adaptive")
+    assert picks(maze__own=(30, 99), maze__skipping=(70, 40)) == ("skipping", "skipping")  # at a third of the cost
+    assert picks(maze__own=(21, 41), multiplication__adaptive=(20, 30)) == ("own", "own")
+    assert not verdict.is_ready({run: curve for run, curve in curves_with().items() if run.arm != CANDIDATES[0]})
+
+
+@pytest.mark.costly
+def test_the_loop_continues_prefixes_skips_prompts_and_reuses_successes():
+    arm = dataclasses.replace(ARMS["own_skipping"], flags=(*ARMS["own_skipping"].flags, "brorl.expert.use=prefix"))
+    problems = (problem for _ in range(99) for problem in MAZE.held_out[:32])
+    loop = Loop(MAZE, arm, load_model(summary.PUBLISHED / "maze"), problems, 1e-4, 0)
+    loop.step()
+    kept = dict(loop._memory.successes.by_problem)
+    prefixed = [group for group in loop._new_groups() if group.outcome.prefixed]
+    assert prefixed
+    assert loop._memory._skipped
+    for group in prefixed:
+        trace = tuple(kept[group.problem].token_ids.tolist())
+        assert {row.tokens[1] for row in group.outcome.prefixed} == {trace[: (len(trace) - 1) // 2]}
+        assert max(row.response_len for row in group.outcome.prefixed) <= MAZE.response_limit
 
 
 @pytest.mark.costly
@@ -66,4 +142,4 @@ def test_the_loop_learns_the_cipher(arm):
     loop = Loop(CIPHER, ARMS[arm], load_model(summary.PUBLISHED / "cipher"), CIPHER.passes(0), 1e-3, 0)
     while loop.cost < 10_000:
         loop.step()
-    assert scores(count_correct(loop.model, CIPHER))["pass@1"] > 15
+    assert scores(count_correct(loop.model, CIPHER), CIPHER)[0] > 15

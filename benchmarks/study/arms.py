@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from benchmarks.study.cipher import CIPHER
+from benchmarks.study.maze import MAZE
 from benchmarks.study.multiplication import MULTIPLICATION
+from benchmarks.study.puzzles import PUZZLES
 from benchmarks.study.task import Task
 
-MINI_BATCHES = 4
-SEEDS, TUNING_SEEDS = (1, 2, 3, 4, 5), (101, 102)
 GOAL = 97.0  # pass@1
+_SKIPPING, _OWN = ("brorl.revisit.solved=0.5", "brorl.revisit.unsolved=0.5"), ("brorl.expert.own=true",)
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,13 @@ class Arm:
     def reads_traces(self):
         return self.has_experts or self.supervised_passes > 0
 
-    @property
-    def overrides(self):
+    def overrides(self, task):
+        prompts = int(self.prompts * task.batch_scale)
         return (
             *self.flags,
-            f"data.train_batch_size={self.prompts}",
+            f"data.train_batch_size={prompts}",
             f"actor_rollout_ref.rollout.n={self.n}",
-            f"actor_rollout_ref.actor.ppo_mini_batch_size={self.prompts // MINI_BATCHES}",
+            f"actor_rollout_ref.actor.ppo_mini_batch_size={prompts // task.mini_batches}",
         )
 
 
@@ -48,12 +49,29 @@ ARMS = {
     "brorl_plus": Arm("brorl_plus", prompts=8, n=128),
     "sft_grpo": Arm("grpo", supervised_passes=8),
     "adaptive_experts": Arm("adaptive", flags=("brorl.expert.key=target",)),
+    "adaptive_prefixes": Arm("adaptive", flags=("brorl.expert.key=target", "brorl.expert.use=prefix")),
+    "less_growth": Arm("adaptive", flags=("brorl.grow.budget=0.25",)),
+    "skipping": Arm("adaptive", flags=_SKIPPING),
+    "own": Arm("adaptive", flags=_OWN),
+    "own_skipping": Arm("adaptive", flags=_OWN + _SKIPPING),
     "grpo_32x128": Arm("grpo", n=128),
     "grpo_512x8": Arm("grpo", prompts=512),
     "brorl_32x128": Arm("brorl", n=128),
     "prorl_half": Arm("prorl", flags=("brorl.train_fraction=0.5",)),
 }
-_FROM_THE_START = tuple(ARMS)[:10]
+CANDIDATES = ("no_growth", "less_growth", "adaptive", "skipping", "own", "own_skipping")  # for the default
+_ON_BOTH_OF_OURS = (
+    "grpo",
+    "prorl",
+    "brorl",
+    "maxrl",
+    *CANDIDATES,
+    "rl_plus",
+    "brorl_plus",
+    "sft_grpo",
+    "adaptive_experts",
+)
+_WITH_TRACES = ("rl_plus", "sft_grpo", "adaptive_experts", "adaptive_prefixes")
 
 
 @dataclass(frozen=True)
@@ -63,12 +81,16 @@ class Study:
     rates: tuple[float, ...]
     budget: int  # rollouts plus rows trained on
     scored_every: int
+    seeds: tuple[int, ...] = (1, 2, 3, 4, 5)
+    tuning_seeds: tuple[int, ...] = (101, 102)
     from_stalled: bool = False  # the arms continue a run that has stopped improving
 
 
 STUDIES = {
-    "cipher": Study(CIPHER, _FROM_THE_START, (3e-4, 1e-3, 3e-3), 200_000, 5_000),
-    "multiplication": Study(MULTIPLICATION, _FROM_THE_START, (3e-5, 1e-4, 3e-4), 48_000, 12_000),
+    "cipher": Study(CIPHER, _ON_BOTH_OF_OURS, (3e-4, 1e-3, 3e-3), 200_000, 5_000),
+    "multiplication": Study(
+        MULTIPLICATION, (*_ON_BOTH_OF_OURS, "adaptive_prefixes"), (3e-5, 1e-4, 3e-4), 48_000, 12_000
+    ),
     "stalled": Study(
         CIPHER,
         ("grpo", "grpo_32x128", "grpo_512x8", "brorl_32x128", "adaptive"),
@@ -77,4 +99,14 @@ STUDIES = {
         5_000,
         from_stalled=True,
     ),
+    "maze": Study(
+        MAZE,
+        ("grpo", "prorl", "brorl", *CANDIDATES, *_WITH_TRACES),
+        (3e-5, 1e-4, 3e-4),
+        350_000,
+        35_000,
+        tuning_seeds=(101,),
+    ),
+    # Of the candidates other than `adaptive`, only the best runs.
+    "puzzles": Study(PUZZLES, ("grpo", *CANDIDATES), (3e-6, 1e-5, 3e-5), 24_000, 8_000, (1, 2, 3), (101,)),
 }

@@ -6,7 +6,7 @@ The pre-training text has the first symbols nearly always right, and the last on
 import random
 import string
 
-from benchmarks.study.task import Problem, Task
+from benchmarks.study.task import Problem, TinyTask
 
 SYMBOLS = string.ascii_letters[:48]
 _BEST, _WORST = 0.95, 0.003
@@ -30,7 +30,7 @@ def _draw_with_mistakes(rng):
     return problem._replace(trace="".join(trace))
 
 
-CIPHER = Task(
+CIPHER = TinyTask(
     "cipher",
     f"{SYMBOLS}=",
     prompt_limit=4,

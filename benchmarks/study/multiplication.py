@@ -2,7 +2,7 @@
 
 import random
 
-from benchmarks.study.task import Problem, Task
+from benchmarks.study.task import Problem, TinyTask
 
 LENGTHS = {4: 1, 5: 1, 6: 1, 7: 1}  # each with its weight
 PRETRAINING_LENGTHS = {3: 81, 4: 27, 5: 9, 6: 3, 7: 1}
@@ -27,7 +27,7 @@ def _drawer(lengths):
 
 
 _held_out_rng = random.Random("held out")
-MULTIPLICATION = Task(
+MULTIPLICATION = TinyTask(
     "multiplication",
     "0123456789*=_",
     prompt_limit=10,

@@ -1,5 +1,6 @@
 """The Ray-free runs: which are wanted, how one is made, and the file that holds their curves."""
 
+import functools
 import json
 import sys
 from itertools import count
@@ -9,14 +10,15 @@ import numpy as np
 import torch
 from transformers.utils import logging
 
-from benchmarks.study.arms import ARMS, GOAL, SEEDS, STUDIES, TUNING_SEEDS
+from benchmarks.study.arms import ARMS, GOAL, STUDIES
 from benchmarks.study.loop import Loop
 from benchmarks.study.sampling import count_correct, scores
 from benchmarks.study.task import load_model
 from verl_brorl.files.writing import write_whole
 
 FILE, STALLED = "runs.jsonl", "stalled"
-COLUMNS = ("steps", "rollouts", "rows", "pass@1", "pass@64")
+MEASURES = ("pass@1", "pass@k")  # k is the task's number of samples
+COLUMNS = ("steps", "rollouts", "rows", *MEASURES)
 
 
 class Run(NamedTuple):
@@ -48,11 +50,16 @@ def save(out, curves):
     write_whole(out / FILE, "".join(lines).encode())
 
 
-def cost_to_reach_goal(curves, budget):
-    """Where the mean of the curves first gets there, or infinity."""
+def mean_curve(curves, budget):
+    """Costs, and the mean pass@1 at each."""
     costs = np.arange(0, budget + 1, 100)
-    reached = costs[np.mean([curve.at(costs) for curve in curves], axis=0) >= GOAL]
-    return reached[0] if len(reached) else np.inf
+    return costs, np.mean([curve.at(costs) for curve in curves], axis=0)
+
+
+def cost_to_reach(goal, curves, budget):
+    """Where the mean of the curves first gets there, or infinity."""
+    costs, means = mean_curve(curves, budget)
+    return next(iter(costs[means >= goal]), np.inf)
 
 
 def chosen_rate(curves, name, arm):
@@ -60,19 +67,28 @@ def chosen_rate(curves, name, arm):
     study = STUDIES[name]
 
     def rank(rate):
-        tuning = [curves[Run(name, arm, rate, seed)] for seed in TUNING_SEEDS]
-        return cost_to_reach_goal(tuning, study.budget), -np.mean([curve.at(study.budget) for curve in tuning])
+        tuning = [curves[Run(name, arm, rate, seed)] for seed in study.tuning_seeds]
+        return cost_to_reach(GOAL, tuning, study.budget), -np.mean([curve.at(study.budget) for curve in tuning])
 
     return min(study.rates, key=rank)
 
 
-def tuning_runs(name):
+def tuning_runs(name, arms):
     study = STUDIES[name]
-    return [Run(name, arm, rate, seed) for seed in TUNING_SEEDS for arm in study.arms for rate in study.rates]
+    return [Run(name, arm, rate, seed) for arm in arms for seed in study.tuning_seeds for rate in study.rates]
 
 
-def reported_runs(curves, name):
-    return [Run(name, arm, chosen_rate(curves, name, arm), seed) for seed in SEEDS for arm in STUDIES[name].arms]
+def reported_runs(curves, name, arms):
+    return [Run(name, arm, chosen_rate(curves, name, arm), seed) for arm in arms for seed in STUDIES[name].seeds]
+
+
+def reported(curves, name):
+    """For each arm that has made all its runs, its rate and a curve for each seed."""
+    tuned = [arm for arm in STUDIES[name].arms if curves.keys() >= set(tuning_runs(name, [arm]))]
+    wanted = {arm: reported_runs(curves, name, [arm]) for arm in tuned}
+    return {
+        arm: (each[0].rate, [curves[run] for run in each]) for arm, each in wanted.items() if curves.keys() >= set(each)
+    }
 
 
 def prepare_process():
@@ -88,7 +104,7 @@ def save_stalled_model(out, task):
         for budget in (200_000, 400_000):
             while loop.cost < budget:
                 loop.step()
-            accuracies.append(scores(count_correct(model, task))["pass@1"])
+            accuracies.append(scores(count_correct(model, task), task)[0])
         print(f"Seed {seed}: pass@1 of {accuracies[0]}, then {accuracies[1]}", file=sys.stderr)
         if abs(accuracies[1] - accuracies[0]) < 1 and accuracies[1] < GOAL:
             task.tokenizer.save_pretrained(out / STALLED)
@@ -96,14 +112,21 @@ def save_stalled_model(out, task):
             return
 
 
+@functools.cache
+def _first_scores(folder, task):
+    return scores(count_correct(load_model(folder), task), task)
+
+
 def train(out, run):
     study = STUDIES[run.study]
-    model = load_model(out / (STALLED if study.from_stalled else study.task.name))
-    points = [[0, 0, 0, *scores(count_correct(model, study.task)).values()]]
+    model = load_model(folder := out / (STALLED if study.from_stalled else study.task.name))
+    points = [[0, 0, 0, *_first_scores(folder, study.task)]]
     loop = Loop(study.task, ARMS[run.arm], model, study.task.passes(run.seed), run.rate, run.seed)
-    for mark in range(study.scored_every, study.budget + 1, study.scored_every):
+    # Only the cipher has a goal that can be reached. Elsewhere a rate is chosen by its end.
+    every = study.budget if run.seed in study.tuning_seeds and study.task.name != "cipher" else study.scored_every
+    for mark in range(every, study.budget + 1, every):
         while loop.cost < mark:
             loop.step(study.budget)
         if points[-1][:3] != (spent := [loop.steps, loop.rollouts, loop.rows]):
-            points.append([*spent, *scores(count_correct(model, study.task)).values()])
+            points.append([*spent, *scores(count_correct(model, study.task), study.task)])
     return run, Curve(points)

@@ -10,9 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from benchmarks.study import runs
-from benchmarks.study.arms import ARMS, GOAL, SEEDS, STUDIES
+from benchmarks.study.arms import ARMS, GOAL, STUDIES
 from benchmarks.study.sampling import scores
-from benchmarks.study.task import POOL
 from benchmarks.study.trainer_runs import CHECKS
 from verl_brorl.analysis.plots import COLOURS, tidy
 from verl_brorl.files.writing import write_whole
@@ -20,6 +19,10 @@ from verl_brorl.files.writing import write_whole
 ROOT = Path(__file__).absolute().parents[2]
 PUBLISHED, PAGE = ROOT / "benchmarks/results", ROOT / "benchmarks/README.md"
 TABLE = re.compile(r"(?s)(<!-- the command writes the table of (\w+) -->\n\n)(.*?)(\n\n<!-- end -->)")
+_PLOTTED = (
+    *("grpo", "prorl", "brorl", "maxrl", "no_growth", "adaptive", "rl_plus", "brorl_plus", "sft_grpo"),
+    *("adaptive_experts", "grpo_32x128", "grpo_512x8", "brorl_32x128"),
+)
 
 
 def _spread(values):
@@ -30,27 +33,19 @@ def _markdown(header, lines):
     return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] + ["---:"] * (len(header) - 1), *lines])
 
 
-def reported(curves, name):
-    """For each arm, its rate and a curve for each seed. Empty unless all of the study has run."""
-    if not (set(runs.tuning_runs(name)) <= curves.keys() and set(runs.reported_runs(curves, name)) <= curves.keys()):
-        return {}
-    rates = {arm: runs.chosen_rate(curves, name, arm) for arm in STUDIES[name].arms}
-    return {arm: (rate, [curves[name, arm, rate, seed] for seed in SEEDS]) for arm, rate in rates.items()}
-
-
 def _study_table(name, arms):
-    budget, lines = STUDIES[name].budget, []
-    start = [_spread([curve.at(0, k) for curve in next(iter(arms.values()))[1]]) for k in ("pass@1", "pass@64")]
+    task, budget, lines = STUDIES[name].task, STUDIES[name].budget, []
+    start = [_spread([curve.at(0, k) for curve in next(iter(arms.values()))[1]]) for k in runs.MEASURES]
     for arm, (rate, curves) in arms.items():
-        marks = [(budget / 4, "pass@1"), (budget, "pass@1"), (budget, "pass@64")]
+        marks = [(budget / 4, "pass@1"), (budget, "pass@1"), (budget, "pass@k")]
         spent = [np.mean([curve.at(budget, column) for curve in curves]) for column in ("rollouts", "rows", "steps")]
-        unscored = ARMS[arm].supervised_passes * POOL  # a supervised start is scored only at its end
-        goal = max(runs.cost_to_reach_goal(curves, budget), unscored)
+        unscored = ARMS[arm].supervised_passes * task.pool  # a supervised start is scored only at its end
+        goal = max(runs.cost_to_reach(GOAL, curves, budget), unscored)
         lines.append([f"`{arm}`", f"{rate:.0e}".replace("e-0", "e-")])
         lines[-1] += [_spread([curve.at(*mark) for curve in curves]) if mark[0] >= unscored else "" for mark in marks]
         lines[-1] += [*(f"{value:,.0f}" for value in spent), f"{goal:,}" if goal < np.inf else "not reached"]
-    header = ["arm", "rate", f"pass@1 at {budget // 4:,}", "pass@1", "pass@64", "rollouts", "rows trained on", "steps"]
-    header.append(f"cost of {GOAL:g}%")
+    header = ["arm", "rate", f"pass@1 at {budget // 4:,}", "pass@1", f"pass@{task.samples}"]
+    header += ["rollouts", "rows trained on", "steps", f"cost of {GOAL:g}%"]
     lines.insert(0, ["the start", "", "", *(text.removesuffix(" ± 0.0") for text in start), "", "", "", ""])
     columns = len(header) - all(line[-1] == "not reached" for line in lines[1:])
     return _markdown(header[:columns], [line[:columns] for line in lines])
@@ -63,9 +58,7 @@ def _agreement_table(out):
         if all(file.exists() for each in files for file in each):
             both = [[json.loads(file.read_text()) for file in each] for each in files]
             line = [f"`{check.arm}`, {check.task.name}", str(check.seeds)]
-            line += [
-                _spread([scores(run["correct"])[k] for run in each]) for k in ("pass@1", "pass@64") for each in both
-            ]
+            line += [_spread([scores(run["correct"], check.task)[k] for run in each]) for k in (0, 1) for each in both]
             line += [f"{np.mean([run['rollouts'] + run['rows'] for run in each]):,.0f}" for each in both]
             lines.append(line)
     measures = [
@@ -75,20 +68,21 @@ def _agreement_table(out):
 
 
 def tables(out):
-    studies = {name: reported(runs.load(out), name) for name in STUDIES}
+    studies = {name: runs.reported(runs.load(out), name) for name in STUDIES}
     found = {name: _study_table(name, arms) for name, arms in studies.items() if arms}
     return found | {"main_ppo": _agreement_table(out)}
 
 
 def _draw(axes, name, arms, measure, title):
     costs = np.linspace(0, STUDIES[name].budget, 201)
-    for arm, (_, curves) in arms.items():
-        colour = COLOURS[list(ARMS).index(arm)]
+    for arm, (_, curves) in ((arm, each) for arm, each in arms.items() if arm in _PLOTTED):
+        colour = COLOURS[_PLOTTED.index(arm)]
         values = np.array([curve.at(costs, measure) for curve in curves])
         style = "--" if ARMS[arm].reads_traces else "-"
         axes.plot(costs, values.mean(0), style, color=colour, label=arm, linewidth=2.2 if "adaptive" in arm else 1.2)
         axes.fill_between(costs, values.min(0), values.max(0), color=colour, alpha=0.1, linewidth=0)
-    axes.set(title=title, xlabel="cost: rollouts plus rows trained on", ylabel=f"held-out {measure}, %")
+    label = measure.replace("@k", f"@{STUDIES[name].task.samples}")
+    axes.set(title=title, xlabel="cost: rollouts plus rows trained on", ylabel=f"held-out {label}, %")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     tidy(axes)
 
@@ -100,9 +94,9 @@ def _plot(out):
         (cipher, "cipher", "pass@1", "The cipher"),
         (stalled, "stalled", "pass@1", "The cipher, from a stalled model"),
         (first, "multiplication", "pass@1", "Multiplication"),
-        (wide, "multiplication", "pass@64", "Multiplication, with 64 tries"),
+        (wide, "multiplication", "pass@k", "Multiplication, with 64 tries"),
     ):
-        if arms := reported(curves, name):
+        if arms := runs.reported(curves, name):
             _draw(axes, name, arms, measure, title)
             if axes in (cipher, stalled):
                 axes.legend(frameon=False, loc="lower right" if axes is cipher else "lower left", ncols=2, fontsize=9)

@@ -1,10 +1,10 @@
-"""What the study's two tasks share: a tiny Llama that reads one character a token, and supervised training."""
+"""What the study's tasks share, and the tiny Llama of three of them, which reads one character a token."""
 
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count
+from itertools import count, islice
 from typing import NamedTuple
 
 import pandas as pd
@@ -13,11 +13,10 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from benchmarks.study.reward import compute_score
+from benchmarks.study.trees import Responses
 
-EOS, EOS_ID = "<eos>", 0
+EOS = "<eos>"
 TEMPLATE = "{% for m in messages %}{{ m['content'] }}{{ eos_token if m['role'] == 'assistant' else '=' }}{% endfor %}"
-POOL = 2048
-PRETRAINING_STEPS, PRETRAINING_RATE = 1200, 3e-3
 
 
 class Problem(NamedTuple):
@@ -26,8 +25,44 @@ class Problem(NamedTuple):
     trace: str
 
 
-@dataclass(frozen=True, eq=False)
 class Task:
+    """A subclass has a `name`, its `held_out` problems, a `tokenizer`, and the methods that read those."""
+
+    pool = 2048  # problems a seed
+    samples = 64  # of a held-out problem
+    mini_batches = 4
+    batch_scale = 1.0  # of an arm's prompts a step
+    shares_trees = False  # different prompts are computed in one tree, which pays where attention is cheap
+    stop_id = 0
+
+    def passes(self, seed):
+        """Endless passes over the seed's pool of problems, each in a new order."""
+        pool, rng = list(islice(self.problems(seed), self.pool)), random.Random(seed)
+        while True:
+            yield from rng.sample(pool, self.pool)
+
+    def is_right(self, problem, response):
+        return self.reward(problem, response)["acc"] == 1
+
+    def responses(self, rows):
+        """From each row's prompt, prefix and own tokens."""
+        return Responses([(self.shares_trees or prompt, prompt + prefix, own) for prompt, prefix, own in rows])
+
+    def train_supervised(self, model, problems, steps, batch_size, rate):
+        """On the next traces of the stream, with a rate that decays to 0."""
+        optimizer = torch.optim.AdamW(model.parameters(), rate, fused=True)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+        for _ in range(steps):
+            rows = [(self.prompt_ids(each), (), self.trace_ids(each)) for each in islice(problems, batch_size)]
+            (-self.responses(rows).log_probs(model)[0].mean()).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+
+
+@dataclass(frozen=True, eq=False)
+class TinyTask(Task):
     name: str
     characters: str
     prompt_limit: int
@@ -36,6 +71,12 @@ class Task:
     draw: Callable[[random.Random], Problem]
     draw_for_pretraining: Callable[[random.Random], Problem]
     pretraining_batch: int
+    pretraining_steps: int = 1200
+    pretraining_rate: float = 3e-3
+    layers: int = 2
+    feed_forward: int = 192
+    samples: int = Task.samples
+    mini_batches: int = Task.mini_batches
 
     def problems(self, seed, draw=None):
         """An endless stream of new problems, none of them held out."""
@@ -43,25 +84,18 @@ class Task:
         drawn = ((draw or self.draw)(rng) for _ in count())
         return (problem for problem in drawn if problem.prompt not in excluded)
 
-    def passes(self, seed):
-        """Endless passes over the seed's pool of problems, each in a new order."""
-        stream, rng = self.problems(seed), random.Random(seed)
-        pool = [next(stream) for _ in range(POOL)]
-        while True:
-            yield from rng.sample(pool, POOL)
-
     def prompt_ids(self, problem):
         return self._ids(f"{problem.prompt}=")
 
     def trace_ids(self, problem):
-        return (*self._ids(problem.trace), EOS_ID)
+        return (*self._ids(problem.trace), self.stop_id)
 
     def _ids(self, text):
         return tuple(self.characters.index(character) + 1 for character in text)
 
-    def is_right(self, problem, response):
-        text = "".join(self.characters[token - 1] for token in response if token != EOS_ID)
-        return compute_score(self.name, text, problem.gold)["acc"] == 1
+    def reward(self, problem, response):
+        text = "".join(self.characters[token - 1] for token in response if token != self.stop_id)
+        return compute_score(self.name, text, problem.gold)
 
     @cached_property
     def tokenizer(self):
@@ -71,33 +105,20 @@ class Task:
         backend.decoder = decoders.Fuse()
         return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=EOS, pad_token=EOS, chat_template=TEMPLATE)
 
-    def train_supervised(self, model, problems, steps, batch_size, rate):
-        """On the next traces of the stream, with a rate that decays to 0."""
-        optimizer = torch.optim.AdamW(model.parameters(), rate, fused=True)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-        for _ in range(steps):
-            batch = [next(problems) for _ in range(batch_size)]
-            ids, is_trace = joined([(self.prompt_ids(problem), self.trace_ids(problem)) for problem in batch])
-            model(ids, labels=ids.masked_fill(~is_trace, -100), use_cache=False).loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
-
     def pretrain(self, folder):
         torch.manual_seed(0)
         config = LlamaConfig(
             vocab_size=len(self.characters) + 1,
             hidden_size=64,
-            intermediate_size=192,
-            num_hidden_layers=2,
+            intermediate_size=self.feed_forward,
+            num_hidden_layers=self.layers,
             num_attention_heads=4,
             max_position_embeddings=64,
             bos_token_id=None,
-            eos_token_id=EOS_ID,
+            eos_token_id=self.stop_id,
         )
         model, problems = LlamaForCausalLM(config), self.problems("pre-training", self.draw_for_pretraining)
-        self.train_supervised(model, problems, PRETRAINING_STEPS, self.pretraining_batch, PRETRAINING_RATE)
+        self.train_supervised(model, problems, self.pretraining_steps, self.pretraining_batch, self.pretraining_rate)
         self.tokenizer.save_pretrained(folder)
         model.save_pretrained(folder)
 
@@ -113,14 +134,6 @@ class Task:
             for index, problem in enumerate(problems)
         ]
         pd.DataFrame(records).to_parquet(path)
-
-
-def joined(pairs):
-    """Each prompt with its response, padded on the right, and the mask of the responses."""
-    starts, ends = torch.tensor([(len(prompt), len(prompt) + len(response)) for prompt, response in pairs]).T[..., None]
-    width = int(ends.max())
-    ids = torch.tensor([(*prompt, *response, *[EOS_ID] * width)[:width] for prompt, response in pairs])
-    return ids, (torch.arange(width) >= starts) & (torch.arange(width) < ends)
 
 
 def load_model(folder):

@@ -48,7 +48,7 @@ def _overrides(check, seed, model, folder):
     arm = ARMS[check.arm]
     return [
         f"+recipe=[{arm.recipe},cpu]",
-        *arm.overrides,
+        *arm.overrides(check.task),
         f"actor_rollout_ref.model.path='{model}'",
         f"actor_rollout_ref.actor.optim.lr={check.rate}",
         f"actor_rollout_ref.actor.data_loader_seed={seed}",
