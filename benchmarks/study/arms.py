@@ -49,6 +49,7 @@ ARMS = {
     "brorl_plus": Arm("brorl_plus", prompts=8, n=128),
     "sft_grpo": Arm("grpo", supervised_passes=8),
     "adaptive_experts": Arm("adaptive", flags=("brorl.expert.key=target",)),
+    "adaptive_mis": Arm("adaptive", flags=("brorl.expert.key=target", "brorl.expert.ratio=mis")),
     "adaptive_prefixes": Arm("adaptive", flags=("brorl.expert.key=target", "brorl.expert.use=prefix")),
     "less_growth": Arm("adaptive", flags=("brorl.grow.budget=0.25",)),
     "skipping": Arm("adaptive", flags=_SKIPPING),
@@ -70,8 +71,9 @@ _ON_BOTH_OF_OURS = (
     "brorl_plus",
     "sft_grpo",
     "adaptive_experts",
+    "adaptive_mis",
 )
-_WITH_TRACES = ("rl_plus", "sft_grpo", "adaptive_experts", "adaptive_prefixes")
+_WITH_TRACES = ("rl_plus", "sft_grpo", "adaptive_experts", "adaptive_mis", "adaptive_prefixes")
 
 
 @dataclass(frozen=True)

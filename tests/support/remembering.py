@@ -63,7 +63,7 @@ def assert_own_successes(run):
         taught = [group for group in run.groups(step) if group[0]["gts"] == "first" and group[-1]["is_expert"]]
         assert all([row["correct"] for row in group] == [False] * N + [True] for group in taught)
         assert metrics["brorl/lost/share"] == 0
-    assert sum(metrics["brorl/expert/own"] for metrics in run.metrics.values()) >= len(own_experts(run))
+    assert sum(metrics.get("brorl/expert/own", 0) for metrics in run.metrics.values()) >= len(own_experts(run))
 
 
 def assert_prefixes(run):
