@@ -50,6 +50,7 @@ def test_rl_plus_fits_its_papers_model_on_eight_cards(recipe_with):
         ("brorl", "", "most_rollouts", 20 * 65_536),
         ("adaptive", "brorl.grow.budget=0.25", "usual_rollouts", 5120),
         ("adaptive", "brorl.grow.budget=0.25", "most_rollouts", 7168),
+        ("grpo", "brorl.expert.own=true brorl.expert.use=prefix", "most_rollouts", 2 * 128 * 8),
     ],
 )
 def test_each_term_follows_its_keys(recipe_with, recipe, flags, name, value):

@@ -126,6 +126,8 @@ def estimate(config: DictConfig, model: ModelSizes, critic: ModelSizes | None = 
         most = config.data.train_batch_size * settings.grow.max_n
         most = min(int(rollouts * (1 + MOST_BUDGETS * settings.grow.budget)), most)
         usual = min(round(rollouts * (1 + settings.grow.budget)), most)
+    if settings.expert.use == "prefix":  # any group may fail, and those rollouts are outside growth's budget
+        most += rollouts
     if filter_metric(config):
         most *= settings.rollout.max_prompts_factor
     stored = _STORED_TOKEN * usual * row * (1 if settings.mode == "sync" else 2) / trainer.nnodes

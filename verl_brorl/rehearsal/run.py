@@ -309,6 +309,8 @@ def _rollouts(real: DictConfig, needs: Estimate) -> str:
         return (
             f"{needs.usual_rollouts:,} a step, and more for each group that is replaced, up to {needs.most_rollouts:,}"
         )
+    if real.brorl.expert.use == "prefix":
+        return f"from {needs.rollouts:,} to {needs.most_rollouts:,} a step, as more of the groups fail"
     if needs.most_rollouts > needs.rollouts:
         return f"about {needs.usual_rollouts:,} a step with growth, from {needs.rollouts:,} to {needs.most_rollouts:,}"
     return f"{needs.rollouts:,} a step"
