@@ -31,7 +31,7 @@ def _train_missing(pool, out, wanted):
     missing = [run for run in wanted if run not in curves]
     for run, curve in pool.imap_unordered(functools.partial(runs.train, out), missing):
         print(*run, curve.points[-1], file=sys.stderr)
-        runs.save(out, curves := curves | {run: curve})
+        runs.save(out, curves := runs.load(out) | {run: curve})  # another command may have added some
     return curves
 
 

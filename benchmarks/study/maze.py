@@ -35,6 +35,7 @@ MAZE = TinyTask(
     pretraining_batch=32,
     pretraining_steps=500,
     pretraining_rate=2e-3,
+    starts_plainly=True,
     layers=3,
     feed_forward=128,
     samples=32,

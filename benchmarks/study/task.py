@@ -48,10 +48,10 @@ class Task:
         """From each row's prompt, prefix and own tokens."""
         return Responses([(self.shares_trees or prompt, prompt + prefix, own) for prompt, prefix, own in rows])
 
-    def train_supervised(self, model, problems, steps, batch_size, rate):
-        """On the next traces of the stream, with a rate that decays to 0."""
+    def train_supervised(self, model, problems, steps, batch_size, rate, decays=True):
+        """On the next traces of the stream. A rate that decays ends at 0."""
         optimizer = torch.optim.AdamW(model.parameters(), rate, fused=True)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps, eta_min=0 if decays else rate)
         for _ in range(steps):
             rows = [(self.prompt_ids(each), (), self.trace_ids(each)) for each in islice(problems, batch_size)]
             (-self.responses(rows).log_probs(model)[0].mean()).backward()
@@ -73,6 +73,7 @@ class TinyTask(Task):
     pretraining_batch: int
     pretraining_steps: int = 1200
     pretraining_rate: float = 3e-3
+    starts_plainly: bool = False  # from torch's own first weights, which are larger than Llama's, at a constant rate
     layers: int = 2
     feed_forward: int = 192
     samples: int = Task.samples
@@ -118,7 +119,11 @@ class TinyTask(Task):
             eos_token_id=self.stop_id,
         )
         model, problems = LlamaForCausalLM(config), self.problems("pre-training", self.draw_for_pretraining)
-        self.train_supervised(model, problems, self.pretraining_steps, self.pretraining_batch, self.pretraining_rate)
+        for module in model.modules():
+            if self.starts_plainly and isinstance(module, torch.nn.Linear | torch.nn.Embedding):
+                module.reset_parameters()
+        schedule = self.pretraining_steps, self.pretraining_batch, self.pretraining_rate
+        self.train_supervised(model, problems, *schedule, decays=not self.starts_plainly)
         self.tokenizer.save_pretrained(folder)
         model.save_pretrained(folder)
 
