@@ -82,6 +82,20 @@ def test_gradient_with_prefixes_on_two_ranks(launch, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("use", "mark"), [("prefix", "prefix_len"), ("whole", "is_expert")])
+def test_gradient_with_graded_and_negative_scores(launch, tmp_path, use, mark):
+    flags = (*remembering.flags(tmp_path), "brorl.expert.own=true", f"brorl.expert.use={use}")
+    run = launch(tmp_path, "adaptive", *flags, "reward.custom_reward_function.name=graded")
+    print(f"graded, {use}: {(error := largest_error(run, METHOD)):.1e}")
+    assert error < 1e-4 < 1e-3 < largest_error(run, dataclasses.replace(METHOD, maxrl=False))
+    rows = [row for _, row in remembering.all_rows(run) if row[mark]]
+    assert any(row["gts"] == "first" and row["weight"] for row in rows)
+    for row in rows:  # a prefix's digits count in the score
+        digits = sum(map(str.isdigit, row["output"])) / 10
+        assert row["score"] == pytest.approx(1.5 - digits / 2 if row["correct"] else digits - 1)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("use", ["prefix", "whole"])
 def test_a_deterministic_run_equals_itself_with_a_resume(launch, tmp_path, use):
     golds = ["", "3", "12", "23", "34", "555...3", "1234567"] * 2

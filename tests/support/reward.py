@@ -45,3 +45,9 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
             _calls[extra_info["index"]] += 1
             correct = float(_calls[extra_info["index"]] == 6)
     return {"score": correct, "acc": correct}
+
+
+def graded(data_source, solution_str, ground_truth, extra_info=None):
+    """A plain number: right answers differ above 1, and wrong ones below 0."""
+    digits = sum(map(str.isdigit, solution_str)) / 10
+    return 1.5 - digits / 2 if compute_score(data_source, solution_str, ground_truth, extra_info)["acc"] else digits - 1
