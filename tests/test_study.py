@@ -60,7 +60,8 @@ def plain_log_probs(model, context, response):
 
 
 @pytest.mark.parametrize("one_tree", [False, True])
-def test_trees_give_each_rows_own_probabilities_and_gradient(one_tree):
+def test_trees_give_each_rows_own_probabilities_and_gradient(one_tree, monkeypatch):
+    monkeypatch.setattr("benchmarks.study.trees._BLOCK", 8)
     model, rng = load_model(summary.PUBLISHED / "maze").double(), np.random.default_rng(0)
     rows = [[tuple(rng.integers(1, 3, rng.integers(1, 5)).tolist()) for _ in "ab"] for _ in range(40)]
     ours, _ = Responses([(one_tree or context, context, response) for context, response in rows]).log_probs(model)

@@ -13,7 +13,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from benchmarks.study.reward import compute_score
-from benchmarks.study.trees import Responses
+from benchmarks.study.trees import ATTENTION, Responses
 
 EOS = "<eos>"
 TEMPLATE = "{% for m in messages %}{{ m['content'] }}{{ eos_token if m['role'] == 'assistant' else '=' }}{% endfor %}"
@@ -142,4 +142,4 @@ class TinyTask(Task):
 
 
 def load_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation=ATTENTION)

@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+
+ATTENTION, _BLOCK = "trees", 96
 
 
 class Forest(NamedTuple):
@@ -35,9 +38,28 @@ def plant(trees):
     return Forest(ids, depths, (order[:, None] >= order) & ~np.logical_or.accumulate(ends, axis=1), paths)
 
 
+def _attend(module, query, key, value, mask, blocks=None, **options):
+    """In one large tree, each block of nodes reads only the few that any of them sees."""
+    attend = AttentionInterface()["sdpa"]
+    if blocks is None:
+        return attend(module, query, key, value, mask, **options)
+    outputs = [
+        attend(module, queries, key.index_select(2, columns), value.index_select(2, columns), visible, **options)[0]
+        for queries, (visible, columns) in zip(query.split(_BLOCK, 2), blocks, strict=True)
+    ]
+    return torch.cat(outputs, 1), None
+
+
+AttentionInterface.register(ATTENTION, _attend)
+AttentionMaskInterface.register(ATTENTION, AttentionMaskInterface()["sdpa"])
+
+
 def hidden_states(model, ids, depths, visible, cache=None):
     mask = torch.zeros(visible.shape, dtype=model.dtype).masked_fill_(torch.from_numpy(~visible), -torch.inf)[:, None]
     inputs = {"position_ids": torch.from_numpy(depths), "past_key_values": cache, "use_cache": cache is not None}
+    if len(ids) == 1 and ids.shape[1] > 2 * _BLOCK:
+        seen = [(part, part[0, 0].isfinite().any(0).nonzero()[:, 0]) for part in mask.split(_BLOCK, 2)]
+        inputs["blocks"] = [(part[..., columns], columns) for part, columns in seen]
     return model.model(torch.from_numpy(ids), attention_mask=mask, **inputs).last_hidden_state
 
 
