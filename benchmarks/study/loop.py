@@ -168,13 +168,17 @@ class Loop:
             "weights": responses.spread([*weights.values()]),
             "advantages": responses.spread(advantages),
             "is_expert": responses.spread(is_expert),
-            "old": None if is_first else responses.log_probs(self.model)[0],
-            "reference": self._reference and responses.log_probs(self._reference)[0],
+            "old": None if is_first else self._log_probs(responses, self.model)[0],
+            "reference": self._reference and self._log_probs(responses, self._reference)[0],
         }
+
+    def _log_probs(self, responses, model, with_entropy=False):
+        with self.task.precision():
+            return responses.log_probs(model, with_entropy)
 
     def _loss(self, responses, weights, advantages, is_expert, old, reference):
         actor = self._loss_settings
-        log_prob, entropy = responses.log_probs(self.model, with_entropy=bool(actor["entropy_coeff"]))
+        log_prob, entropy = self._log_probs(responses, self.model, with_entropy=bool(actor["entropy_coeff"]))
         old = log_prob.detach() if old is None else old
         ratio = (log_prob - old).clamp(-20, 20).exp()
         own = -advantages * ratio

@@ -50,7 +50,8 @@ def _for_the_start():
 
 class Puzzles(Task):
     name, response_limit, stop_id = "puzzles", 14, 2
-    pool, samples, mini_batches, batch_scale, shares_trees = 128, 16, 1, 0.5, True
+    pool, samples, mini_batches, batch_scale = 128, 16, 1, 0.5
+    shares_trees = mixes_precision = True
 
     @cached_property
     def tokenizer(self):

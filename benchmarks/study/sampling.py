@@ -19,13 +19,14 @@ def sample(model, task, prompts, counts, rng, limits=None):
         return _sample(model, task, prompts, np.arange(len(prompts)), counts, limits, rng)
     order, found = np.array(sorted(range(len(prompts)), key=prompts.__getitem__)), {}
     batches = (counts[order].cumsum() - 1) // _ROLLOUTS_A_TREE
-    for part in (order[batches == batch] for batch in np.unique(batches)):
-        chosen, one_tree = [prompts[index] for index in part], np.zeros_like(part)
-        found |= zip(part, _sample(model, task, chosen, one_tree, counts[part], limits[part], rng), strict=True)
+    with task.precision():
+        for part in (order[batches == batch] for batch in np.unique(batches)):
+            chosen, one_tree = [prompts[index] for index in part], np.zeros_like(part)
+            found |= zip(part, _sample(model, task, chosen, one_tree, counts[part], limits[part], rng), strict=True)
     return [found[index] for index in range(len(prompts))]
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def _sample(model, task, prompts, tree_of, counts, limits, rng):
     """Each pass adds a level to the trees. A branch is a distinct start of a response, with its count."""
     trees = [[] for _ in range(tree_of[-1] + 1)]

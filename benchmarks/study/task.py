@@ -33,7 +33,12 @@ class Task:
     mini_batches = 4
     batch_scale = 1.0  # of an arm's prompts a step
     shares_trees = False  # different prompts are computed in one tree, which pays where attention is cheap
+    mixes_precision = False  # the model computes in bf16 from fp32 weights, as verl's does on a GPU
     stop_id = 0
+
+    def precision(self):
+        """Autocast keeps its copies of the weights, so no such context may outlast an update."""
+        return torch.autocast("cpu", torch.bfloat16, enabled=self.mixes_precision)
 
     def passes(self, seed):
         """Endless passes over the seed's pool of problems, each in a new order."""

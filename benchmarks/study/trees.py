@@ -87,6 +87,6 @@ class Responses:
 
     def log_probs(self, model, with_entropy=False):
         hidden = hidden_states(model, *self._forest[:3]).flatten(0, 1)[self._nodes]
-        distributions = model.lm_head(hidden).log_softmax(-1)
+        distributions = model.lm_head(hidden).log_softmax(-1, dtype=torch.float32)
         entropy = -(distributions.exp() * distributions).sum(-1)[self._node_of_token] if with_entropy else None
         return distributions[self._node_of_token, self._tokens], entropy
