@@ -23,7 +23,7 @@ TASKS = pytest.mark.parametrize("task", [CIPHER, multiplication.MULTIPLICATION, 
 def test_the_manuals_tables_follow_from_the_committed_scores():
     published = {name: table for _, name, table, _ in summary.TABLE.findall(summary.PAGE.read_text())}
     assert published == summary.tables(summary.PUBLISHED)
-    assert set(published) >= {"cipher", "multiplication", "stalled", "main_ppo"}
+    assert set(published) >= {"maze", "cipher", "multiplication", "stalled", "candidates", "main_ppo"}
 
 
 @TASKS
@@ -65,8 +65,8 @@ def test_trees_give_each_rows_own_probabilities_and_gradient(one_tree, monkeypat
     model, rng = load_model(summary.PUBLISHED / "maze").double(), np.random.default_rng(0)
     rows = [[tuple(rng.integers(1, 3, rng.integers(1, 5)).tolist()) for _ in "ab"] for _ in range(40)]
     ours, _ = Responses([(one_tree or context, context, response) for context, response in rows]).log_probs(model)
-    plain = torch.cat([plain_log_probs(model, *row) for row in rows])
-    weights, embedding = torch.from_numpy(rng.normal(size=len(plain))), model.model.embed_tokens.weight
+    plain = torch.cat([plain_log_probs(model, *row) for row in rows]).float()
+    weights, embedding = torch.tensor(rng.normal(size=len(plain)).tolist()), model.model.embed_tokens.weight
     torch.testing.assert_close(ours, plain, atol=1e-5, rtol=0)
     torch.testing.assert_close(
         *(torch.autograd.grad(each @ weights, embedding) for each in (ours, plain)), atol=1e-3, rtol=0

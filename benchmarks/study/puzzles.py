@@ -51,7 +51,9 @@ def _for_the_start():
 class Puzzles(Task):
     name, response_limit, stop_id = "puzzles", 14, 2
     pool, samples, mini_batches, batch_scale = 128, 16, 1, 0.5
-    shares_trees = mixes_precision = True
+    shares_trees = True
+    # Without these instructions, bf16 is many times slower than fp32.
+    mixes_precision = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
 
     @cached_property
     def tokenizer(self):

@@ -1,28 +1,20 @@
-"""The study's tables and plot, from the saved scores alone."""
+"""The study's tables, from the saved scores alone, and the page that holds them."""
 
-import io
 import json
 import re
 from pathlib import Path
 
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
 
-from benchmarks.study import runs
-from benchmarks.study.arms import ARMS, GOAL, STUDIES
+from benchmarks.study import plots, runs, verdict
+from benchmarks.study.arms import ARMS, CANDIDATES, GOAL, STUDIES
 from benchmarks.study.sampling import scores
 from benchmarks.study.trainer_runs import CHECKS
-from verl_brorl.analysis.plots import COLOURS, tidy
 from verl_brorl.files.writing import write_whole
 
 ROOT = Path(__file__).absolute().parents[2]
 PUBLISHED, PAGE = ROOT / "benchmarks/results", ROOT / "benchmarks/README.md"
 TABLE = re.compile(r"(?s)(<!-- the command writes the table of (\w+) -->\n\n)(.*?)(\n\n<!-- end -->)")
-_PLOTTED = (
-    *("grpo", "prorl", "brorl", "maxrl", "no_growth", "adaptive", "rl_plus", "brorl_plus", "sft_grpo"),
-    *("adaptive_experts", "grpo_32x128", "grpo_512x8", "brorl_32x128"),
-)
 
 
 def _spread(values):
@@ -62,55 +54,39 @@ def _agreement_table(out):
             line += [f"{np.mean([run['rollouts'] + run['rows'] for run in each]):,.0f}" for each in both]
             lines.append(line)
     measures = [
-        f"{measure}, {trainer}" for measure in ("pass@1", "pass@64", "cost") for trainer in ("`main_ppo`", "loop")
+        f"{measure}, {trainer}" for measure in ("pass@1", "pass@k", "cost") for trainer in ("`main_ppo`", "loop")
     ]
     return _markdown(["arm and task", "seeds", *measures], lines)
 
 
+def _candidates_table(curves):
+    lines = []
+    for arm in CANDIDATES:
+        behind = [f"{name}, {measure}" for name, measure in verdict.losses(curves, arm, verdict.TINY)]
+        share, mean = verdict.share_of_cost(curves, arm), verdict.mean_on_the_maze(curves, arm)
+        lines.append([f"`{arm}`", "; ".join(behind) or "nowhere", f"{share:.0%}", f"{mean:.1f}"])
+    return _markdown(["candidate", "behind `grpo`", "share of `grpo`'s cost", "mean on the maze"], lines)
+
+
+def _reported(out):
+    curves = runs.load(out)
+    return {name: arms for name in STUDIES if (arms := runs.reported(curves, name))}
+
+
 def tables(out):
-    studies = {name: runs.reported(runs.load(out), name) for name in STUDIES}
-    found = {name: _study_table(name, arms) for name, arms in studies.items() if arms}
+    found = {name: _study_table(name, arms) for name, arms in _reported(out).items()}
+    if verdict.is_ready(curves := runs.load(out)):
+        found["candidates"] = _candidates_table(curves)
     return found | {"main_ppo": _agreement_table(out)}
 
 
-def _draw(axes, name, arms, measure, title):
-    costs = np.linspace(0, STUDIES[name].budget, 201)
-    for arm, (_, curves) in ((arm, each) for arm, each in arms.items() if arm in _PLOTTED):
-        colour = COLOURS[_PLOTTED.index(arm)]
-        values = np.array([curve.at(costs, measure) for curve in curves])
-        style = "--" if ARMS[arm].reads_traces else "-"
-        axes.plot(costs, values.mean(0), style, color=colour, label=arm, linewidth=2.2 if "adaptive" in arm else 1.2)
-        axes.fill_between(costs, values.min(0), values.max(0), color=colour, alpha=0.1, linewidth=0)
-    label = measure.replace("@k", f"@{STUDIES[name].task.samples}")
-    axes.set(title=title, xlabel="cost: rollouts plus rows trained on", ylabel=f"held-out {label}, %")
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    tidy(axes)
-
-
-def _plot(out):
-    figure, curves = Figure(figsize=(12, 8), layout="constrained"), runs.load(out)
-    cipher, stalled, first, wide = figure.subplots(2, 2).flat
-    for axes, name, measure, title in (
-        (cipher, "cipher", "pass@1", "The cipher"),
-        (stalled, "stalled", "pass@1", "The cipher, from a stalled model"),
-        (first, "multiplication", "pass@1", "Multiplication"),
-        (wide, "multiplication", "pass@k", "Multiplication, with 64 tries"),
-    ):
-        if arms := runs.reported(curves, name):
-            _draw(axes, name, arms, measure, title)
-            if axes in (cipher, stalled):
-                axes.legend(frameon=False, loc="lower right" if axes is cipher else "lower left", ncols=2, fontsize=9)
-    cipher.set_ylim(50, 101)
-    figure.suptitle(
-        "Lines are means, and bands span the seeds. Dashed arms use traces. An arm has one colour throughout"
-    )
-    figure.savefig(image := io.BytesIO(), format="png", dpi=90, metadata={"Software": None})
-    return image.getvalue()
-
-
 def write(out):
-    """Draws the plot, brings the README up to date if these are its runs, and returns the tables."""
-    write_whole(out / "accuracy.png", _plot(out))
+    """Draws the plots, brings the README up to date if these are its runs, and returns the tables."""
+    studies = _reported(out)
+    for name, arms in studies.items():
+        write_whole(out / f"{name}.png", plots.of_study(name, arms))
+    if "maze" in studies:
+        write_whole(out / "headline.png", plots.headline(studies))
     found = tables(out)
     if out == PUBLISHED:
         page = TABLE.sub(lambda match: match[1] + found.get(match[2], match[3]) + match[4], PAGE.read_text("utf-8"))

@@ -32,6 +32,7 @@ class Check:
     seeds: int
     budget: int
     counts_rows: bool = False  # then the run ends within a budget of cost, and otherwise nearest to one of rollouts
+    has_pool: bool = False  # it passes over the seed's pool, as the study does. Otherwise no problem comes twice
 
     def files(self, out, trainer):
         return {seed: out / trainer / f"{self.task.name}-{self.arm}-{seed}.json" for seed in range(1, self.seeds + 1)}
@@ -57,7 +58,9 @@ def _overrides(check, seed, model, folder):
         f"actor_rollout_ref.rollout.seed={seed}",
         f"data.train_files={folder}/train.parquet",
         f"data.val_files={folder}/unused.parquet",
-        "data.shuffle=false",
+        f"data.shuffle={check.has_pool}",
+        f"data.seed={seed}",
+        "trainer.total_epochs=100",
         "data.filter_overlong_prompts=false",
         f"data.max_prompt_length={check.task.prompt_limit}",
         f"data.max_response_length={check.task.response_limit}",
@@ -82,7 +85,7 @@ def _figures(arm, step):
 
 
 def _through_main_ppo(check, seed, out, folder, python):
-    problems = list(islice(check.task.problems(seed), check.budget // 4))
+    problems = list(islice(check.task.problems(seed), check.task.pool if check.has_pool else check.budget // 4))
     check.task.save_problems(folder / "train.parquet", problems)
     check.task.save_problems(folder / "unused.parquet", problems[:1])
     command = [*python, *MAIN_PPO[1:], *_overrides(check, seed, out / check.task.name, folder)]
@@ -104,7 +107,8 @@ def _through_main_ppo(check, seed, out, folder, python):
 
 def _through_the_loop(check, seed, out, steps):
     model = load_model(out / check.task.name)
-    loop = Loop(check.task, ARMS[check.arm], model, check.task.problems(seed), check.rate, seed)
+    problems = check.task.passes(seed) if check.has_pool else check.task.problems(seed)
+    loop = Loop(check.task, ARMS[check.arm], model, problems, check.rate, seed)
     for _ in range(steps):
         loop.step()
     return {"steps": steps, "rollouts": loop.rollouts, "rows": loop.rows, "correct": count_correct(model, check.task)}

@@ -6,7 +6,7 @@ from benchmarks.study import runs
 from benchmarks.study.arms import CANDIDATES, STUDIES
 
 TODAY, CONTROL = "adaptive", "grpo"
-_TINY = ("maze", "cipher", "multiplication")
+TINY = ("maze", "cipher", "multiplication")
 
 
 def _ends(curves, name, arm, measures):
@@ -36,26 +36,30 @@ def share_of_cost(curves, arm):
     return mine / grpos if grpos else np.inf
 
 
+def mean_on_the_maze(curves, arm):
+    return _ends(curves, "maze", arm, runs.MEASURES).mean()
+
+
 def is_ready(curves):
-    return all({CONTROL, *CANDIDATES} <= runs.reported(curves, name).keys() for name in _TINY)
+    return all({CONTROL, *CANDIDATES} <= runs.reported(curves, name).keys() for name in TINY)
 
 
 def _standing(curves, arm):
     """The lower, the better."""
-    return len(losses(curves, arm, _TINY)), share_of_cost(curves, arm) > 1 / 3
+    return len(losses(curves, arm, TINY)), share_of_cost(curves, arm) > 1 / 3
 
 
 def best_candidate(curves):
     """Of those that differ from today's defaults. It is the one that the pretrained model gets."""
     others = [arm for arm in CANDIDATES if arm != TODAY]
-    return min(others, key=lambda arm: (_standing(curves, arm), -_ends(curves, "maze", arm, runs.MEASURES).mean()))
+    return min(others, key=lambda arm: (_standing(curves, arm), -mean_on_the_maze(curves, arm)))
 
 
 def default(curves):
     """Once the pretrained model has run too."""
     best = best_candidate(curves)
     standings = {
-        arm: (len(losses(curves, arm, [*_TINY, "puzzles"])), _standing(curves, arm)[1]) for arm in (TODAY, best)
+        arm: (len(losses(curves, arm, [*TINY, "puzzles"])), _standing(curves, arm)[1]) for arm in (TODAY, best)
     }
     if standings[TODAY] != standings[best]:
         return min(standings, key=standings.get)

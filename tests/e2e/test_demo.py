@@ -31,7 +31,9 @@ def test_ray_stays_on_loopback_and_ctrl_c_leaves_no_process(inputs, tmp_path):
             assert "--node_ip_address=127.0.0.1" in raylet.cmdline()
         finally:
             demo.send_signal(signal.SIGINT)
-        assert "+recipe=[rl_plus,cpu]" in demo.stdout.read()
+        printed = demo.stdout.read()
+    assert "+recipe=[adaptive,cpu]" in printed
+    assert "brorl.expert.key=target" in printed
     assert demo.returncode == 130
     assert len(processes) > 3
     assert session_processes(leader.pid) == []

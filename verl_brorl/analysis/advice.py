@@ -17,8 +17,8 @@ _NEAR_THE_LIMIT = 0.8
 _LOW_ENTROPY = 0.2  # of that at the start
 
 _NO_PROMISE = (
-    "None of this is sure to help, and our trials of skipping, own successes and prefixes are mixed. "
-    "Compare with a control that goes on unchanged."
+    "None of this is sure to help. In our study, growth, own successes and experts raised pass@k, often at some cost "
+    "in pass@1. Compare with a control that goes on unchanged."
 )
 
 
@@ -102,7 +102,7 @@ def _more_rollouts(latest: Sequence[Step], method: _Method) -> Iterator[str]:
 
 def _help_for_failures(run: Run, method: _Method) -> Iterator[str]:
     if method.skips("unsolved"):
-        yield "Try brorl.revisit.unsolved=1: skipping unsolved prompts did harm in our trials."
+        yield "Try brorl.revisit.unsolved=1: a prompt that is skipped gets no chance to be solved."
     waits = "" if method["expert.when"] == "unsolved" else " brorl.expert.when=unsolved"
     has_traces = method["expert.key"] or method["expert.own"]
     if (training := run.statuses.get(TRAIN)) and not has_traces:

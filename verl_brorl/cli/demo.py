@@ -15,7 +15,7 @@ from verl_brorl.errors import UsageError
 from verl_brorl.local_ray import MAIN_PPO, private_ray
 from verl_brorl.run_log import FILE_NAME, History, read_history
 
-RECIPES = ("rl_plus", "adaptive", "luffy", "grpo", "brorl", "prorl", "brorl_plus")
+RECIPES = ("adaptive", "rl_plus", "luffy", "grpo", "brorl", "prorl", "brorl_plus")
 
 STEPS = 6
 HELD_OUT = 100
@@ -26,7 +26,7 @@ SYSTEM = 'End with "Answer:".'
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--recipe", choices=RECIPES, default="rl_plus", help="the recipe to train with (default: %(default)s)"
+        "--recipe", choices=RECIPES, default="adaptive", help="the recipe to train with (default: %(default)s)"
     )
     parser.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder (default: %(default)s)"
@@ -105,6 +105,8 @@ def command(recipe: str, model: str, folder: Path) -> list[str]:
         *MAIN_PPO,
         f"+recipe=[{recipe},cpu]",
         *(f'{key}="{path}"' for key, path in paths.items()),
+        # Alone, the model marks a right answer once in some hundreds of tries, which a few short steps may never see.
+        *["brorl.expert.key=target"] * (recipe == "adaptive"),
         "data.train_batch_size=6",
         "data.max_prompt_length=128",
         "data.max_response_length=20",

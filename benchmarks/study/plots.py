@@ -1,0 +1,74 @@
+"""The study's plots, from the saved scores alone: one for each task with all its arms, and the README's."""
+
+import io
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from benchmarks.study import runs
+from benchmarks.study.arms import ARMS, STUDIES
+from benchmarks.study.verdict import CONTROL
+from verl_brorl.analysis.plots import COLOURS, tidy
+
+_COST = "cost: rollouts plus rows trained on"
+_OTHERS_TASKS = {"maze": "MaxRL's maze, tiny model", "puzzles": "Reasoning Gym, SmolLM2-135M"}
+_RECIPES = ("adaptive", "grpo", "prorl", "brorl")
+
+
+def _colour(arm):
+    """The same in every plot. Arms with traces have panels of their own, and so can use the same colours."""
+    alike = [name for name in ARMS if name != CONTROL and ARMS[name].reads_traces == ARMS[arm].reads_traces]
+    return "black" if arm == CONTROL else COLOURS[alike.index(arm)]
+
+
+def _draw(axes, name, arm, curves, measure):
+    """The seeds' mean, in a band from the lowest to the highest."""
+    costs = np.linspace(0, STUDIES[name].budget, 201)
+    values = np.array([curve.at(costs, measure) for curve in curves])
+    axes.plot(costs, values.mean(0), color=_colour(arm), label=arm)
+    axes.fill_between(costs, values.min(0), values.max(0), color=_colour(arm), alpha=0.1, linewidth=0)
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    tidy(axes)
+
+
+def _png(figure):
+    figure.savefig(image := io.BytesIO(), format="png", dpi=90, metadata={"Software": None})
+    return image.getvalue()
+
+
+def of_study(name, arms):
+    kinds = {"without traces": [arm for arm in arms if not ARMS[arm].reads_traces]}
+    if with_traces := [arm for arm in arms if ARMS[arm].reads_traces]:
+        kinds["with traces"] = [CONTROL] * (CONTROL in arms) + with_traces
+    figure = Figure(figsize=(11, 3.6 * len(kinds)), layout="constrained")
+    for panels, (kind, shown) in zip(figure.subplots(len(kinds), 2, squeeze=False), kinds.items(), strict=True):
+        for axes, measure in zip(panels, runs.MEASURES, strict=True):
+            for arm in shown:
+                _draw(axes, name, arm, arms[arm][1], measure)
+            title = measure.replace("@k", f"@{STUDIES[name].task.samples}")
+            axes.set(title=f"{title}, {kind}", xlabel=_COST, ylabel="held-out problems, %")
+        if shown:
+            panels[1].legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
+    return _png(figure)
+
+
+def headline(studies):
+    """The recipes as they are shipped, on the tasks that others designed. A line has its name at its end."""
+    names = [name for name in _OTHERS_TASKS if name in studies]
+    figure = Figure(figsize=(9, 3.1 * len(names)), layout="constrained")
+    for panels, name in zip(figure.subplots(len(names), 2, squeeze=False), names, strict=True):
+        tries = ("at the first try", f"within {STUDIES[name].task.samples} tries")
+        for axes, measure, when in zip(panels, runs.MEASURES, tries, strict=True):
+            for arm in (arm for arm in _RECIPES if arm in studies[name]):
+                _draw(axes, name, arm, studies[name][arm][1], measure)
+            axes.set(title=f"{_OTHERS_TASKS[name]}\nsolved {when}, %", xlabel=_COST, ylim=(0, None))
+            _name_ends(axes)
+    return _png(figure)
+
+
+def _name_ends(axes):
+    gap, height = 0.08 * axes.get_ylim()[1], -np.inf
+    for line in sorted(axes.lines, key=lambda line: line.get_ydata()[-1]):
+        height = max(line.get_ydata()[-1], height + gap)
+        axes.text(line.get_xdata()[-1], height, f" {line.get_label()}", color=line.get_color(), va="center")
