@@ -18,7 +18,7 @@ _LOW_ENTROPY = 0.2  # of that at the start
 
 _NO_PROMISE = (
     "None of this is sure to help. In our study, growth, own successes and experts raised pass@k, often at some cost "
-    "in pass@1. Compare with a control that goes on unchanged."
+    "in pass@1, and prefixes gained nothing. Compare with a control that goes on unchanged."
 )
 
 
