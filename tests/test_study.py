@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks.study import multiplication, runs, summary, verdict
-from benchmarks.study.arms import ARMS, CANDIDATES, STUDIES
+from benchmarks.study.arms import ARMS, CANDIDATES, STUDIES, Arm
 from benchmarks.study.cipher import CIPHER
 from benchmarks.study.loop import Loop
 from benchmarks.study.maze import MAZE
@@ -23,7 +23,11 @@ TASKS = pytest.mark.parametrize("task", [CIPHER, multiplication.MULTIPLICATION, 
 def test_the_manuals_tables_follow_from_the_committed_scores():
     published = {name: table for _, name, table, _ in summary.TABLE.findall(summary.PAGE.read_text())}
     assert published == summary.tables(summary.PUBLISHED)
-    assert set(published) >= {"maze", "cipher", "multiplication", "stalled", "candidates", "main_ppo"}
+    assert set(published) >= {*STUDIES, "rates", "candidates", "main_ppo"}
+
+
+def test_the_rule_picks_the_recipe_as_it_is_shipped():
+    assert ARMS[verdict.default(runs.load(summary.PUBLISHED))] == Arm("adaptive")
 
 
 @TASKS

@@ -57,7 +57,8 @@ def headline(studies):
     """The recipes as they are shipped, on the tasks that others designed. A line has its name at its end."""
     names = [name for name in _OTHERS_TASKS if name in studies]
     figure = Figure(figsize=(9, 3.1 * len(names)), layout="constrained")
-    for panels, name in zip(figure.subplots(len(names), 2, squeeze=False), names, strict=True):
+    rows = figure.subplots(len(names), 2, squeeze=False, gridspec_kw={"hspace": 0.12})
+    for panels, name in zip(rows, names, strict=True):
         tries = ("at the first try", f"within {STUDIES[name].task.samples} tries")
         for axes, measure, when in zip(panels, runs.MEASURES, tries, strict=True):
             for arm in (arm for arm in _RECIPES if arm in studies[name]):

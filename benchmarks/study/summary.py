@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,10 @@ def _spread(values):
     return f"{np.mean(values):.1f}" + (f" ± {np.std(values, ddof=1):.1f}" if len(values) > 1 else "")
 
 
+def _rate(rate):
+    return f"{rate:.0e}".replace("e-0", "e-")
+
+
 def _markdown(header, lines):
     return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] + ["---:"] * (len(header) - 1), *lines])
 
@@ -33,7 +38,7 @@ def _study_table(name, arms):
         spent = [np.mean([curve.at(budget, column) for curve in curves]) for column in ("rollouts", "rows", "steps")]
         unscored = ARMS[arm].supervised_passes * task.pool  # a supervised start is scored only at its end
         goal = max(runs.cost_to_reach(GOAL, curves, budget), unscored)
-        lines.append([f"`{arm}`", f"{rate:.0e}".replace("e-0", "e-")])
+        lines.append([f"`{arm}`", _rate(rate)])
         lines[-1] += [_spread([curve.at(*mark) for curve in curves]) if mark[0] >= unscored else "" for mark in marks]
         lines[-1] += [*(f"{value:,.0f}" for value in spent), f"{goal:,}" if goal < np.inf else "not reached"]
     header = ["arm", "rate", f"pass@1 at {budget // 4:,}", "pass@1", f"pass@{task.samples}"]
@@ -41,6 +46,19 @@ def _study_table(name, arms):
     lines.insert(0, ["the start", "", "", *(text.removesuffix(" ± 0.0") for text in start), "", "", "", ""])
     columns = len(header) - all(line[-1] == "not reached" for line in lines[1:])
     return _markdown(header[:columns], [line[:columns] for line in lines])
+
+
+def _rates_table(curves, name):
+    """The tuning runs, in which alone every arm has every rate."""
+    study, lines = STUDIES[name], []
+    for arm in runs.reported(curves, name):
+        lines.append([f"`{arm}`"])
+        for measure, rate in product(runs.MEASURES, study.rates):
+            tuning = [curves[run] for run in runs.tuning_runs(name, [arm]) if run.rate == rate]
+            lines[-1].append(_spread([curve.at(study.budget, measure) for curve in tuning]))
+    first, *others = map(_rate, study.rates)
+    header = [text for k in (1, study.task.samples) for text in (f"pass@{k}, {first}", *others)]
+    return _markdown(["arm", *header], lines)
 
 
 def _agreement_table(out):
@@ -60,12 +78,20 @@ def _agreement_table(out):
 
 
 def _candidates_table(curves):
-    lines = []
+    finalists, lines = {verdict.TODAY, verdict.best_candidate(curves)}, []
+    if not runs.reported(curves, "puzzles").keys() >= {verdict.CONTROL, *finalists}:
+        finalists = set()
+    default = verdict.default(curves) if finalists else None
     for arm in CANDIDATES:
-        behind = [f"{name}, {measure}" for name, measure in verdict.losses(curves, arm, verdict.TINY)]
+        tiny = "; ".join(f"{name}, {measure}" for name, measure in verdict.losses(curves, arm, verdict.TINY))
+        pretrained = "not run"
+        if arm in finalists:
+            pretrained = "; ".join(measure for _, measure in verdict.losses(curves, arm, ["puzzles"]))
         share, mean = verdict.share_of_cost(curves, arm), verdict.mean_on_the_maze(curves, arm)
-        lines.append([f"`{arm}`", "; ".join(behind) or "nowhere", f"{share:.0%}", f"{mean:.1f}"])
-    return _markdown(["candidate", "behind `grpo`", "share of `grpo`'s cost", "mean on the maze"], lines)
+        name = f"`{arm}`" + ", **the rule's choice**" * (arm == default)
+        lines.append([name, tiny or "nowhere", pretrained or "nowhere", f"{share:.0%}", f"{mean:.1f}"])
+    header = ["candidate", "behind `grpo` on a tiny task", "on the pretrained model", "share of `grpo`'s cost"]
+    return _markdown([*header, "mean on the maze"], lines)
 
 
 def _reported(out):
@@ -77,6 +103,8 @@ def tables(out):
     found = {name: _study_table(name, arms) for name, arms in _reported(out).items()}
     if verdict.is_ready(curves := runs.load(out)):
         found["candidates"] = _candidates_table(curves)
+    if "puzzles" in found:
+        found["rates"] = _rates_table(curves, "puzzles")
     return found | {"main_ppo": _agreement_table(out)}
 
 
