@@ -40,7 +40,7 @@ class Check:
 
 
 CHECKS = [
-    Check(MAZE, "adaptive", 3e-4, seeds=2, budget=350_000, counts_rows=True, has_pool=True),
+    Check(MAZE, "adaptive", 3e-4, seeds=3, budget=350_000, counts_rows=True, has_pool=True),
     Check(CIPHER, "adaptive", 1e-3, seeds=2, budget=60_000, counts_rows=True),
     *(Check(MULTIPLICATION, arm, 1e-4, seeds=3, budget=24_000) for arm in ("grpo", "rl_plus", "prorl", "prorl_half")),
     Check(MULTIPLICATION, "brorl", 2e-4, seeds=3, budget=24_000),
