@@ -41,5 +41,7 @@ $(READY): pyproject.toml setup.py constraints.txt
 $(ENGINES)/installed: $(READY) tests/engines/requirements.txt
 	$(BIN)/python -m venv --clear $(ENGINES)
 	$(ENGINES)/bin/pip install --quiet --no-deps --requirement tests/engines/requirements.txt
+	# PyPI's torchvision describes its C++ operators here, which fails beside a CPU build of torch. We use none of them.
+	: >"$$($(ENGINES)/bin/python $(SITE))/torchvision/_meta_registrations.py"
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" >"$$($(ENGINES)/bin/python $(SITE))/project.pth"
 	touch $@

@@ -6,5 +6,9 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["verl_brorl*"]), "verl_brorl.recipes"],
     package_dir={"verl_brorl": "verl_brorl", "verl_brorl.recipes": "recipes"},
-    package_data={"verl_brorl": ["py.typed"], "verl_brorl.analysis": ["*.jinja"], "verl_brorl.recipes": ["*.yaml"]},
+    package_data={
+        "verl_brorl": ["py.typed"],
+        "verl_brorl.analysis": ["*.jinja"],
+        "verl_brorl.recipes": ["*.yaml", "methods/*.yaml"],
+    },
 )

@@ -1,6 +1,6 @@
 #!/bin/sh
-# An existing GRPO command, with RL-PLUS added by its last four flags. `+recipe=plugin` alone keeps it GRPO, and adds
-# the large-N manager, the fault handling and the metrics. `train` runs verl.trainer.main_ppo. Keep your own reward
+# An existing GRPO command, with RL-PLUS added by its last four flags. `+method=rl_plus` stands for the four, but
+# would also win over a flag that you add to make the control. `train` runs verl.trainer.main_ppo. Keep your own reward
 # if you have one: verl's default knows only a few values of data_source, and seldom those that `prepare` writes.
 #
 #   export BRORL_ROOT=/mnt/shared/brorl

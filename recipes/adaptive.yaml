@@ -1,19 +1,10 @@
-# Ours: a large N only for prompts that a small one fails, and an expert, if there is one, only where the policy fails.
-# No paper has tested it. See docs/methods.md.
+# The method adaptive with ProRL's loss, reward and validation. See docs/methods.md.
 defaults:
   - prorl
+  - /method_values/adaptive
   - _self_
 
-brorl:
-  grow:
-    max_n: 512                   # BroRL's N
-    train_rows: 4                # as in Reinforce-Ada
-  expert:                        # these apply once you set brorl.expert.key
-    when: unsolved               # as in HPT
-    ratio: supervised            # as in HPT: unlike MIS, it learns tokens that the model finds very unlikely
-
 algorithm:
-  adv_estimator: maxrl           # MaxRL: a rare success counts as much as a common one
   filter_groups:
     enable: false                # a group of equal rewards is neither trained on nor replaced
 
@@ -23,8 +14,3 @@ actor_rollout_ref:
       lr: 1.0e-6                 # verl's default, whatever the batch
   rollout:
     n: 8                         # a group's first round
-
-trainer:
-  v1:
-    sampler:
-      max_off_policy_strategy: wait  # the async modes would drop the oldest groups, which are the grown ones

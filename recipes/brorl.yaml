@@ -1,11 +1,13 @@
 # BroRL (arXiv 2510.01180): the ProRL v2 recipe with 512 rollouts a prompt. See docs/methods.md.
 defaults:
   - plugin
+  - /method_values/brorl
   - _self_
 
 brorl:
+  method: null                   # so that a flag may replace N
   cut_off_is_wrong: true         # as in NeMo-RL's ProRL v2
-  # ProRL v2 blog: every 200 to 500 steps. Under LoRA, or with KL turned off, there is no reference to reset
+  # ProRL v2 blog: every 200 to 500 steps. It is left off where the reference cannot be reset, as under LoRA
   reference_reset_every: ${brorl.with_own_reference:200}
 
 data:
@@ -39,7 +41,6 @@ actor_rollout_ref:
     ppo_max_token_len_per_gpu: ${brorl.add:${data.max_prompt_length},${data.max_response_length},4096}  # ours
   rollout:
     name: vllm                   # ours
-    n: 512                       # paper
     calculate_log_probs: true    # truncated importance sampling needs them
     val_kwargs:
       n: 16                      # paper: pass@1 over 16 samples
@@ -56,4 +57,3 @@ trainer:
 reward:
   custom_reward_function:        # ours: math-verify on the final answer
     path: pkg://verl_brorl.rewards
-    name: compute_score

@@ -1,5 +1,7 @@
 # The trainer, the rollout manager and the brorl: defaults. It changes no hyper-parameter. See docs/settings.md.
 brorl:
+  method: null                 # +method sets it. A launch is refused if that method's estimator, loss or N is replaced
+  n: 512                       # the N of +method=brorl, which is the paper's
   mode: sync                   # or colocate_async, separate_async
   rehearse: false              # run this command in miniature on the CPU, print what the real one needs, and exit
   modules: []                  # Python modules that add methods of your own; see docs/contributing.md
@@ -65,7 +67,7 @@ transfer_queue:
 
 hydra:
   callbacks:
-    brorl_preflight:           # refuses what cannot work, before Ray starts
+    brorl_preflight:           # applies a method, and refuses what cannot work, before Ray starts
       _target_: verl_brorl.config.preflight.Preflight
     brorl_rehearsal:           # does nothing without brorl.rehearse
       _target_: verl_brorl.rehearsal.Rehearsal

@@ -2,11 +2,11 @@
 # this follows the code. See docs/methods.md.
 defaults:
   - plugin
+  - /method_values/rl_plus
   - _self_
 
 brorl:
-  expert:
-    key: target                  # the authors' column, which `verl-brorl prepare` writes too
+  method: null                   # so that the controls and ablations may replace the estimator and the loss
 
 data:
   train_batch_size: 128          # paper
@@ -14,13 +14,10 @@ data:
   max_response_length: 8192      # paper
 
 algorithm:
-  adv_estimator: exploration     # paper
   norm_adv_by_std_in_grpo: false # code. It applies when an ablation or a control chooses the estimator grpo
 
 actor_rollout_ref:
   actor:
-    policy_loss:
-      loss_mode: mis             # paper: nothing is clipped
     # paper: 64 prompts, which is two mini-batches a step
     ppo_mini_batch_size: ${brorl.mini_batch_prompts:${data.train_batch_size},2}
     optim:
@@ -51,4 +48,3 @@ trainer:
 reward:
   custom_reward_function:        # paper: math-verify, 0 or 1. Its rule on </think> goes with its template: examples/
     path: pkg://verl_brorl.rewards
-    name: compute_score

@@ -34,6 +34,27 @@ def compose():
 
 
 @pytest.fixture(scope="session")
+def launched():
+    """The config and the summary of a command, once the plugin has applied and checked it as under main_ppo."""
+    import hydra
+    import verl  # noqa: F401
+
+    from verl_brorl.config.command import Command
+    from verl_brorl.config.refusals import check_launch
+    from verl_brorl.config.summary import launch_summary
+
+    def launched(*flags, config_name="ppo_trainer"):
+        with hydra.initialize_config_module("verl.trainer.config", version_base=None):
+            config = hydra.compose(config_name, list(flags), return_hydra_config=True)
+            command = Command(config)
+            command.apply()
+            check_launch(config)
+            return config, launch_summary(config, command)
+
+    return launched
+
+
+@pytest.fixture(scope="session")
 def recipe_with(compose):
     """A recipe with plain `key=value` flags. Composing takes most of a second, so each recipe is composed once."""
     from omegaconf import OmegaConf

@@ -214,7 +214,7 @@ def test_larger_n_refuses_a_bad_start(launch, variables, message):
 
 
 MODELS = {
-    "0.5B": ModelSizes(494_032_768, 0, 24, 896, 4864, 151_936, 24 * 2 * 128),
+    "0.5B": ModelSizes(494_032_768, 0, 24, 896, 4864, 151_936, 24 * 2 * 128, ties_embeddings=True),
     "1.5B": ModelSizes(1_777_088_000, 0, 28, 1536, 8960, 151_936, 28 * 2 * 256),
     "7B": ModelSizes(7_615_616_512, 0, 28, 3584, 18944, 152_064, 28 * 2 * 512),
 }
@@ -227,8 +227,8 @@ def test_each_example_fits_by_the_estimate_that_the_manual_gives(example, script
     assert config.actor_rollout_ref.actor.use_dynamic_bsz
     assert config.actor_rollout_ref.rollout.free_cache_engine
     needs = estimate(config, MODELS[re.search(r"-([\d.]+B)", Path(config.actor_rollout_ref.model.path).name)[1]])
-    assert max(needs.training, needs.generation) <= 0.9 * CARD
-    columns = (needs.training, needs.generation, needs.host, needs.checkpoint)
+    assert max(needs.training.high, needs.generation.high) <= 0.9 * CARD
+    columns = (needs.training.high, needs.generation.high, needs.host, needs.checkpoint)
     row = " | ".join([f"`{script}`", *(f"{size / GIB:.0f}" for size in columns)])
     assert f"| {row} |" in (ROOT / "benchmarks/README.md").read_text().splitlines()
 

@@ -1,11 +1,14 @@
+from types import SimpleNamespace
+
 import pytest
 
-from verl_brorl.config.preflight import summary_of
+from verl_brorl.config import summary
 
 
 def launch_summary(config, recipe):
     """With nothing that the recipe has added."""
-    return summary_of(config, [f"+recipe={recipe}"], config)
+    command = SimpleNamespace(method=None, recipes=[recipe], our_recipes=[], replaced={}, from_old_keys={})
+    return summary.launch_summary(config, command)
 
 
 def test_the_summary_of_adaptive_with_experts(recipe_with):
@@ -41,17 +44,17 @@ def test_the_summary_follows_the_flags(recipe_with, flags, said):
 
 
 @pytest.mark.costly
-def test_it_says_what_the_flags_replaced_and_what_the_recipe_added(compose):
+def test_it_says_what_the_flags_replaced_and_what_the_recipe_added(launched):
     flags = ["+recipe=[brorl,cpu]", "actor_rollout_ref.rollout.n=128", "actor_rollout_ref.actor.optim={lr:5e-7}"]
     flags += ["data.train_batch_size=128", "data.seed=1", "actor_rollout_ref.model.lora_rank=8"]
-    summary = summary_of(compose(*flags), flags, compose())
-    replaced, added = (" ".join(part.split()) for part in summary.partition("you replaced:")[2].split("recipe added:"))
+    _, said = launched(*flags)
+    replaced, added = (" ".join(part.split()) for part in said.partition("you replaced:")[2].split("recipe added:"))
     assert replaced == (
-        "actor_rollout_ref.actor.optim.lr=5e-07 (the recipe has 1.41e-06) "
-        "actor_rollout_ref.rollout.n=128 (the recipe has 512)"
+        "actor_rollout_ref.rollout.n=128 (the recipe has 512) "
+        "actor_rollout_ref.actor.optim.lr=5e-07 (the recipe has 1.41e-06)"
     )
     assert "algorithm: adv_estimator=brorl filter_groups.enable=true" in added
     assert "use_kl_loss=true" in added
     # The user's own, verl's default, the overlay's, and one that LoRA has turned off.
     assert [key for key in ("train_batch_size", "clip_ratio_low", "strategy", "reference_reset") if key in added] == []
-    assert "reference:     never reset" in summary
+    assert "reference:     never reset" in said

@@ -9,12 +9,12 @@ from omegaconf import OmegaConf
 
 from support.manual import PAGES, ROOT, undocumented_metrics
 from verl_brorl.config.derived import dotted_keys
-from verl_brorl.config.refusals import check_launch
 from verl_brorl.config.settings import Settings
 
 # In place of the manual's <your flags>: the least that stock verl needs to run GRPO.
 USERS_OWN = (
     "algorithm.adv_estimator=grpo actor_rollout_ref.actor.use_dynamic_bsz=true actor_rollout_ref.rollout.name=vllm"
+    " actor_rollout_ref.rollout.n=5"
 )
 COMMANDS = [
     command
@@ -37,10 +37,10 @@ def test_every_metric_named_in_the_source_is_documented():
 
 
 @pytest.mark.costly
-@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.split()[0])
-def test_documented_command_composes(compose, command):
-    recipe, *flags = shlex.split(re.sub("<[^>]*whole[^>]*>", USERS_OWN, re.sub(r'<your data[^>]*>|"\$@"', "", command)))
-    check_launch(compose(recipe, *flags))
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: re.search(r"\+\w+=\S+", command)[0])
+def test_documented_command_composes(launched, command):
+    flags = shlex.split(re.sub("<[^>]*whole[^>]*>", USERS_OWN, re.sub(r'<your data[^>]*>|"\$@"', "", command)))
+    assert "will run with" in launched(*flags)[1]
 
 
 def test_documented_keys_exist(recipe_with):

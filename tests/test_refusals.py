@@ -16,6 +16,7 @@ from verl_brorl.training.driver.update import advantages_of
 ACTOR, ROLLOUT, MODEL = (f"actor_rollout_ref.{part}" for part in ("actor", "rollout", "model"))
 STOCK_MANAGER = f"{ROLLOUT}.agent.agent_loop_manager_class=null"
 RESET = "brorl.reference_reset_every=200"
+ABLATION = "brorl.method=null"
 HALF = "brorl.train_fraction=0.5"
 OWN, PREFIX = "brorl.expert.own=true", "brorl.expert.use=prefix"
 
@@ -41,7 +42,7 @@ OWN, PREFIX = "brorl.expert.own=true", "brorl.expert.use=prefix"
         ("rl_plus", "brorl.reference_reset_every=5", "use_kl_loss brorl.reference_reset_every=null"),
         ("rl_plus", "trainer.use_v1=false", "trainer.use_v1"),
         ("rl_plus", "trainer.v1.trainer_mode=colocate_async", "trainer_mode brorl.mode"),
-        ("rl_plus", STOCK_MANAGER, "agent_loop_manager_class brorl.mode"),
+        ("rl_plus", STOCK_MANAGER, "agent_loop_manager_class LargeNRolloutManager"),
         ("rl_plus", f"{STOCK_MANAGER} trainer.v1.trainer_mode=sync", "brorl.mode"),
         ("luffy", "brorl.expert.share=0.2", "brorl.expert.share exploration"),
         ("luffy", "brorl.expert.ratio=oracle", "brorl.expert.ratio"),
@@ -66,8 +67,8 @@ OWN, PREFIX = "brorl.expert.own=true", "brorl.expert.use=prefix"
         ("adaptive", "brorl.choice=mine", "brorl.choice brorl.modules"),
         ("brorl", f"{MODEL}.lora_rank=8 {RESET}", "lora_rank brorl.reference_reset_every=null"),
         ("[brorl,megatron]", f"{MODEL}.lora.rank=8 {RESET}", "LoRA"),
-        ("[brorl,megatron]", "actor_rollout_ref.ref.megatron.tensor_model_parallel_size=2", "tensor_model_parallel"),
-        ("brorl", f"{ACTOR}.fsdp_config.fsdp_size=4", "ref.fsdp_config.fsdp_size"),
+        ("[brorl,megatron]", f"actor_rollout_ref.ref.megatron.tensor_model_parallel_size=2 {RESET}", "tensor_model"),
+        ("brorl", f"{ACTOR}.fsdp_config.fsdp_size=4 {RESET}", "ref.fsdp_config.fsdp_size"),
         ("brorl", f"{HALF} {ACTOR}.policy_loss.loss_mode=clip_cov", "clip_cov brorl.train_fraction=1"),
         ("brorl", f"{HALF} {ACTOR}.policy_loss.loss_mode=kl_cov", "kl_cov"),
         ("brorl", f"{HALF} {ACTOR}.loss_agg_mode=seq-mean-token-sum-norm", "loss_scale_factor"),
@@ -88,15 +89,15 @@ OWN, PREFIX = "brorl.expert.own=true", "brorl.expert.use=prefix"
         ("adaptive", "brorl.expert.key=target brorl.expert.share=0.1", "brorl.expert.share brorl.expert.when=always"),
         ("prorl", "brorl.length_term.weight=0.1 algorithm.adv_estimator=pass_at_k", "length_term.weight pass_at_k"),
         ("adaptive", "algorithm.use_kl_in_reward=true", "use_kl_in_reward brorl.grow.train_rows=null"),
-        ("adaptive", "algorithm.adv_estimator=opo", "opo lengths brorl.grow.max_n=null"),
-        ("adaptive", "algorithm.adv_estimator=reinforce_plus_plus_baseline", "lengths brorl.grow.max_n=null"),
-        ("adaptive", "algorithm.adv_estimator=gae", "gae brorl.grow.max_n=null"),
-        ("adaptive", "algorithm.adv_estimator=pass_at_k +algorithm.pass_at_k=8", "+algorithm.pass_at_k rollout.n=8"),
+        ("adaptive", f"{ABLATION} algorithm.adv_estimator=opo", "opo lengths brorl.grow.max_n=null"),
+        ("adaptive", f"{ABLATION} algorithm.adv_estimator=reinforce_plus_plus_baseline", "lengths max_n=null"),
+        ("adaptive", f"{ABLATION} algorithm.adv_estimator=gae", "gae brorl.grow.max_n=null"),
+        ("prorl", "algorithm.adv_estimator=pass_at_k +algorithm.pass_at_k=16", "+algorithm.pass_at_k rollout.n=16"),
         ("adaptive", "+algorithm.pass_at_k=2", "adv_estimator=pass_at_k"),
         ("adaptive", "algorithm.rollout_correction.rollout_is_batch_normalize=true", "brorl.grow.train_rows=null"),
         ("adaptive", HALF, "brorl.train_fraction whole groups"),
         ("adaptive", f"{ACTOR}.shuffle=true", "actor.shuffle whole groups"),
-        ("adaptive", f"{ACTOR}.policy_loss.loss_mode=geo_mean", "geo_mean brorl.grow.max_n=null"),
+        ("adaptive", f"{ACTOR}.policy_loss.loss_mode=geo_mean", "geo_mean +recipe=plugin"),
         ("prorl", "brorl.grow.max_n=64 brorl.mode=colocate_async", "max_off_policy_strategy=wait"),
         ("prorl", "brorl.grow.budget=2", "brorl.grow.budget brorl.grow.max_n"),
         ("grpo", f"brorl.grow.train_rows=4 {ROLLOUT}.n=1", "brorl.grow.train_rows Raise"),
@@ -126,7 +127,7 @@ def test_growth_needs_a_plan_that_knows_it(recipe_with, monkeypatch):
     monkeypatch.setitem(PLANS, "plain", GroupPlan)
     check_launch(recipe_with("adaptive", "brorl.plan=derived"))
     check_launch(recipe_with("adaptive", "brorl.plan=plain", "brorl.grow.max_n=null"))
-    with pytest.raises(UsageError, match=r"brorl\.plan=plain .* AdaptivePlan, or set brorl\.grow\.max_n=null"):
+    with pytest.raises(UsageError, match=r"brorl\.plan=plain .* AdaptivePlan, or use \+recipe=plugin"):
         check_launch(recipe_with("adaptive", "brorl.plan=plain"))
 
 

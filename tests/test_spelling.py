@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import verl
 
-from verl_brorl.config.recipes import misspellings
+from verl_brorl.config.spelling import misspellings
 from verl_brorl.local_ray import MAIN_PPO
 
 CONFIGS = Path(verl.__file__).parent / "trainer/config"
@@ -26,7 +26,11 @@ def mistakes(flags):
         ("+recipe=[brorl,megatorn]", "Did you mean megatron?"),
         ("+recipes=adaptive", "Did you mean +recipe=adaptive?"),
         ("+Recipe=[rl_plus,cpu]", "Did you mean +recipe=[rl_plus,cpu]?"),
-        ("+brorl.rehearse=true", "brorl.rehearse needs a recipe"),
+        ("+brorl.rehearse=true", "brorl.rehearse needs a method or a recipe"),
+        ("+method=adaptiv", "There is no method adaptiv. Did you mean adaptive?"),
+        ("+method=plugin", "Did you mean +recipe=plugin?"),
+        ("+methods=brorl", "Did you mean +method=brorl?"),
+        ("+method=[adaptive,cpu]", "+method=adaptive +recipe=megatron"),
     ],
 )
 def test_a_wrong_recipe(flags, advice):
@@ -41,6 +45,10 @@ def test_wrong_keys():
         "borl.expert.key": "brorl.expert.key",
         "trainer.save_feq": "trainer.save_freq",
         f"{ACTOR}.lr": f"{ACTOR}.optim.lr",
+        "+trainer.save_frq": "trainer.save_freq",
+        "+trainer.tset_freq": "trainer.test_freq",
+        "+data.Max-Prompt-Length": "data.max_prompt_length",
+        "+trainr.nnodes": "trainer.nnodes",
         "rollout.n": "actor_rollout_ref.rollout.n",
         "+actor_rollout_ref.rollout.temprature": "actor_rollout_ref.rollout.temperature",
     }
@@ -59,6 +67,8 @@ def test_wrong_keys():
         "+recipe=brorl +algorithm.pass_at_k=2 +data.mine={a:{b:1}} data.mine.a.b=2 +data.x.y=1 data.x={y:2}"
         f" +{ACTOR}.fsdp_config.mixed_precision.param_dtype=bf16 +actor_rollout_ref.rollout.limit_images=3"
         " +actor_rollout_ref.rollout.engine_kwargs.vllm.block_size=16 trainer.logger.0=file",
+        "+method=adaptive +data.min_prompt_length=1 +algorithm.gamma2=1 +algorithm.tau=1 ++data.prompt_keys=[a]"
+        " +reward.reward_kwargs={a:1} +reward.custom_reward_function.reward_kwargs.a=1",
         f"+recipe=brorl model_engine=megatron {ACTOR}.megatron.param_offload=true",
     ],
 )

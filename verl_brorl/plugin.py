@@ -15,7 +15,7 @@ _logger.setLevel(os.getenv("VERL_LOGGING_LEVEL", "INFO"))
 _logger.propagate = False
 
 # Importing each registers its names. That holds even if it is the very module that is importing verl right now.
-_MODULES = ["verl_brorl.config.recipes", "verl_brorl.training.registry"]
+_MODULES = ["verl_brorl.config.recipes", "verl_brorl.config.spelling", "verl_brorl.training.registry"]
 # Never detected: the head node of a GPU cluster has no GPU either.
 if os.getenv("VERL_PLATFORM", "").strip().lower() == "cpu":
     _MODULES.insert(0, "verl_brorl.cpu.platform")

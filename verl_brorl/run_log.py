@@ -253,7 +253,9 @@ def read_history(run: str | os.PathLike[str]) -> History:
     """Reads a run's folder, or the log file itself. The run may still be going."""
     path = Path(run) / FILE_NAME if Path(run).is_dir() else Path(run)
     if not path.is_file():
-        raise UsageError(f"there is no run log at {path}: give the trainer.default_local_dir of a run with a +recipe")
+        raise UsageError(
+            f"there is no run log at {path}: give the trainer.default_local_dir of a run with +method or +recipe"
+        )
     attempts, torn_lines, records = _Attempts(), [], 0
     with path.open("rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES), b""), start=1):

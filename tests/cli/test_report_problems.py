@@ -247,9 +247,9 @@ WAIT, SKIP = "brorl.expert.when=unsolved", "brorl.revisit.solved=0.5"
 @pytest.mark.parametrize(
     ("settings", "cap", "flags"),
     [
-        (method("prorl"), None, ["+recipe=adaptive", OWN, TRACES, WAIT, SKIP]),
+        (method("prorl"), None, ["+method=adaptive", OWN, TRACES, WAIT, SKIP]),
         (method("brorl", 512), None, [OWN, TRACES, WAIT, SKIP]),
-        (method("rl_plus", expert__key="target"), None, ["+recipe=adaptive", PREFIX, WAIT, SKIP]),
+        (method("rl_plus", expert__key="target"), None, ["+method=adaptive", PREFIX, WAIT, SKIP]),
         (method(expert__when="unsolved"), None, ["brorl.grow.max_n=512", OWN, TRACES, SKIP]),
         (method(**ADAPTIVE), 64, ["brorl.grow.budget=2", OWN, TRACES, SKIP]),
         (method(**ADAPTIVE, expert__own=True), 512, ["brorl.grow.max_n=2048", TRACES, PREFIX, SKIP]),
@@ -261,7 +261,7 @@ WAIT, SKIP = "brorl.expert.when=unsolved", "brorl.revisit.solved=0.5"
         (
             {"grow": 3, "n": "x", "revisit": {"solved": []}, "recipe": 1},
             8,
-            ["+recipe=adaptive", OWN, TRACES, WAIT, SKIP],
+            ["+method=adaptive", OWN, TRACES, WAIT, SKIP],
         ),
     ],
 )

@@ -142,7 +142,7 @@ STORIES = [{"text": f"Ann has {n} red apples.", "question": "How many has she?",
 LEFT_OUT = [
     ("scenario", "--context-column", [{"question": "And 2?", "scenario": "Ann has some.", "answer": 4}]),
     ("text", "--context-column", STORIES),
-    ("image", "--context-column", [{"question": "Find x.", "image": "1.png", "answer": 4}]),
+    ("figure", "--context-column", [{"question": "Find x.", "figure": "A square of area 16", "answer": 4}]),
     ("candidates", "--choices-column", [{"question": "Which?", "candidates": OPTIONS, "answer": 2}]),
     ("picks", "--choices-column", [{"question": "Which?", "picks": OPTIONS, "answer": "C"}]),
     ("picks", "--choices-column", [{"question": "Which?", "picks": OPTIONS, "answer": 0}]),

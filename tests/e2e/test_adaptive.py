@@ -57,6 +57,27 @@ def test_gradient_with_grown_groups_and_experts_on_two_ranks(launch, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_method_over_a_command_with_kl_in_the_reward(launch, tmp_path):
+    class WithPenalty(Method):
+        def advantage(self, row, group, baseline):
+            def penalised(row):
+                old, reference = (self.statistics(model, row)[0].log().sum().item() for model in models)
+                return row | {"score": row["score"] - 0.5 * (old - reference)}
+
+            return super().advantage(penalised(row), list(map(penalised, group)), baseline)
+
+    flags = ["algorithm.adv_estimator=rloo", "algorithm.use_kl_in_reward=true", "algorithm.kl_ctrl.kl_coef=0.5"]
+    flags += [f"actor_rollout_ref.rollout.n={N}", "data.train_batch_size=8", f"{ACTOR}.ppo_mini_batch_size=8"]
+    flags += [save_steps(tmp_path / "train.parquet", MIXED, MIXED), "data.shuffle=false", f"{ACTOR}.optim.lr=0.2"]
+    run = launch(tmp_path, None, *PLAIN_SGD, *flags, "+method=adaptive")
+    models = model_after(run, 1), model_after(run, 0)
+    assert max(map(len, run.groups(2))) > N
+    settings = {"maxrl": True, "whole_groups": True, "entropy": 0, "token_mean": True, "rate": 0.2}
+    assert WithPenalty(**settings).error(run, 2, n=N) < 1e-4
+    assert Method(**settings).error(run, 2, n=N) > 1e-3
+
+
+@pytest.mark.slow
 def test_a_resume_keeps_the_cap_and_the_schedule_after_a_step_with_no_update(launch, tmp_path):
     flags = (*adaptive.FLAGS, save_steps(tmp_path / "train.parquet", BARREN, MIXED, MIXED), "trainer.save_freq=1")
     flags += (f"{ACTOR}.optim.lr=1e-3", f"{ACTOR}.optim.lr_warmup_steps=10", f"{ACTOR}.strategy=fsdp")

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from support import tiny
+from support.commands import GRPO, LORA, OWN_POOL, REWARD_MODEL, search_r1_row
 from support.families import save_family, template_of
 from support.launcher import SUPPORT, TIME_LIMIT_S
 from support.manual import ROOT
@@ -52,7 +53,7 @@ def shared(tmp_path_factory):
 
 @pytest.fixture
 def rehearse(launch, shared, tmp_path):
-    """Runs a script of examples/, or a recipe, as on a machine that knows nothing of the CPU back end."""
+    """Runs a script of examples/, a method or a recipe, as on a machine that knows nothing of the CPU back end."""
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/python").write_text(f'#!/bin/sh\nexec {shlex.join(launch.python)} "$@"\n')
     (tmp_path / "bin/python").chmod(0o755)
@@ -61,7 +62,8 @@ def rehearse(launch, shared, tmp_path):
     def rehearse(name, *flags, family="r1_distill", fails=False, **variables):
         command = [str(ROOT / "examples" / name)]
         if not name.endswith(".sh"):
-            command = [str(tmp_path / "bin/python"), "-m", "verl.trainer.main_ppo", f"+recipe={name}"]
+            ours = name if name.startswith("+method=") else f"+recipe={name}"
+            command = [str(tmp_path / "bin/python"), "-m", "verl.trainer.main_ppo", ours]
         command += [f"{MODEL}.path={shared / family}", f"data.train_files={shared}/train.parquet"]
         command += [f"data.val_files={shared}/train_val.parquet", "brorl.rehearse=true", *flags]
         env = {"PATH": f"{tmp_path}/bin:/usr/bin:/bin", "BRORL_ROOT": str(tmp_path / "root"), "FROM_STEP": "100"}
@@ -122,6 +124,33 @@ def test_the_users_own_parts_in_an_async_mode_with_lora_and_a_real_vocabulary(re
 
 
 @slow
+def test_a_search_r1_command_passes_with_a_method_and_not_with_our_reward(rehearse, tmp_path):
+    (tmp_path / "tools.yaml").write_text(TOOLS.format("verl.tools.base_tool.BaseTool"))
+    (tmp_path / "mine.py").write_text("from verl.utils.dataset.rl_dataset import RLHFDataset\n")
+    data = tiny.save_rows(tmp_path / "search.parquet", [search_r1_row(number) for number in range(1100)])
+    flags = [*GRPO, *TOOL_AGENT, f"data.train_files={data}", f"data.val_files={data}", SMALL_VOCABULARY]
+    screen = rehearse("+method=adaptive", *flags, f"{ROLLOUT}.name=sglang", family="qwen2_5")
+    assert "It pays a right answer of searchR1_nq (1, against 0 for a wrong one)." in screen
+    # A dataset class may change the golds, so the launch leaves them to the rehearsal.
+    flags += ["data.custom_cls.path=mine.py", "data.custom_cls.name=RLHFDataset"]
+    assert "can read no gold that we tried of searchR1_nq" in rehearse("grpo", *flags, family="qwen2_5", fails=True)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("method", "flags", "said"),
+    [
+        ("brorl", (*LORA, f"{REWARD}.path=pkg://verl_brorl.rewards"), f"{ROLLOUT}.n from 512 to 4"),
+        ("adaptive", (*REWARD_MODEL, *OWN_POOL), "Not shown, since a reward model needs a GPU"),
+    ],
+    ids=["lora", "reward model"],
+)
+def test_a_method_over_other_commands(rehearse, method, flags, said):
+    flags = (*GRPO, "data.train_batch_size=512", SMALL_VOCABULARY, *flags)
+    assert said in rehearse(f"+method={method}", *flags, family="qwen2_5")
+
+
+@slow
 def test_skipping_own_successes_and_prefixes(rehearse):
     flags = ["brorl.revisit.solved=0.5", "brorl.expert.own=true", "brorl.expert.use=prefix", "brorl.expert.key=target"]
     screen = rehearse("adaptive", SMALL_VOCABULARY, *flags)
@@ -139,6 +168,7 @@ def test_a_critic_and_a_reward_model(rehearse, shared):
     flags = [f"critic.model.path={shared}/qwen2_5", "+critic.model.override_config.vocab_size=320", SMALL_VOCABULARY]
     flags += [f"{ROLLOUT}.name=sglang", "actor_rollout_ref.actor.use_dynamic_bsz=true", "data.train_batch_size=256"]
     flags += ["reward.reward_model.enable=true", "reward.reward_model.model_path=some/judge"]
+    flags += ["reward.reward_model.rollout.name=vllm"]
     screen = rehearse("plugin", *flags, family="qwen2_5")
     assert "with gae and the loss vanilla" in screen
     assert "these were off: reward.reward_model" in screen

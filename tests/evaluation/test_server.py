@@ -47,7 +47,7 @@ def test_scores_shares_and_files(capsys, rows):
     # With 0, 2, 4 and 8 right of 8, pass@2 is the mean of 0, 13/28, 22/28 and 1.
     assert "sums 4 32 43.75% 56.25% 69.29% 75.00% 7 0 0" in printed
     assert "sums 25.00% 25.00% 25.00% 43.93% 50.00%" in printed
-    assert "+recipe=adaptive" in printed
+    assert "+method=adaptive" in printed
     assert {(each["temperature"], each["top_p"], each["max_tokens"]) for each in server.requests} == {(0.7, 0.9, 8192)}
     assert len({each["seed"] for each in server.requests}) == 32
     rates = [(row["index"], row["prompt"], row["pass_rate"]) for row in rows("eval/pass_rates.parquet")]

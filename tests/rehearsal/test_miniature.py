@@ -31,6 +31,7 @@ def test_the_method_stays_and_nothing_reaches_outside(recipe_with, tmp_path, mon
     flags = [f"{ACTOR}.megatron.tensor_model_parallel_size=4", f"{MODEL}.external_lib=mine", f"{MODEL}.lora.rank=64"]
     flags += [f"{ACTOR}.policy_loss.loss_mode=cispo", "data.train_files=~/a.parquet", "trainer.nnodes=8"]
     flags += [
+        "brorl.method=null",
         "algorithm.adv_estimator=pass_at_k",
         "algorithm.pass_at_k=6",
         "ray_kwargs.ray_init.runtime_env.env_vars.KEY=k",

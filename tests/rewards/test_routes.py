@@ -152,3 +152,15 @@ def test_a_run_hands_right_at_to_its_scorers(recipe_with):
     hand_over_settings(config := recipe_with("brorl", "brorl.right_at=5"), load_settings(config))
     options = config.reward.custom_reward_function.reward_kwargs
     assert [compute_score("x", "", "", scorers={"x": lambda s=s, **_: s}, **options)["acc"] for s in (4, 5)] == [0, 1]
+
+
+def test_verls_scorer_of_geo3k_calls_a_right_answer_right_without_the_format():
+    def geo3k(solution_str, **_):
+        return float(solution_str)
+
+    source = "hiyouga/geometry3k"
+    assert compute_score(source, "0.9", "1", scorers={"*": geo3k})["acc"] == 0
+    geo3k.__module__ = "verl.utils.reward_score"
+    assert [compute_score(source, score, "1", scorers={"*": geo3k})["acc"] for score in ("0.1", "0.9")] == [0, 1]
+    assert compute_score(source, "0.9", "1", scorers={"*": geo3k}, right_at=0.95)["acc"] == 0
+    assert compute_score("openai/gsm8k", "0.9", "1", scorers={"*": geo3k})["acc"] == 0

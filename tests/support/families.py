@@ -20,6 +20,11 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+CHATML_WITH_IMAGES = CHATML.replace(
+    "{{ m.content }}",
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}",
+)
 # As in R1's own: earlier thinking is removed, a tool call's arguments must be text, and a tool's output is followed by
 # the model's words with no opening of a turn.
 R1_STYLE = (
@@ -129,6 +134,26 @@ FAMILIES = {
         files={
             "preprocessor_config.json": _QWEN_PATCHES | {"image_processor_type": "Qwen2VLImageProcessorFast"},
             "video_preprocessor_config.json": _QWEN_PATCHES | {"video_processor_type": "Qwen3VLVideoProcessor"},
+        },
+    ),
+    "qwen2_5_vl": Family(
+        {
+            "architectures": ["Qwen2_5_VLForConditionalGeneration"],
+            "model_type": "qwen2_5_vl",
+            "text_config": _sizes("", "qwen2_5_vl_text", 152064, 128000, 28, 3584, 18944, 28, 4, architectures=None)
+            | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}},
+            "vision_config": {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 3584},
+        },
+        "qwen2_5_vl",
+        **_QWEN,
+        own_template=CHATML_WITH_IMAGES,
+        files={
+            "preprocessor_config.json": {
+                "image_processor_type": "Qwen2VLImageProcessor",
+                "processor_class": "Qwen2_5_VLProcessor",
+                "min_pixels": 3136,
+                "max_pixels": 12845056,
+            }
         },
     ),
     "r1_distill": Family(

@@ -57,17 +57,10 @@ class Launcher:
     env: dict[str, str] = field(default_factory=dict)
     wrapper: tuple[str, ...] = ()  # a command that runs the one that follows it
 
-    def __call__(self, folder, recipe, *overrides, fails=False, kill_when=None, watch=None):
-        """`kill_when` and `watch` are called with the run all the while."""
-        folder.mkdir(exist_ok=True)
-        run = Run(folder, self.inputs / "model")
-        (folder / "metrics.jsonl").unlink(missing_ok=True)
-        command = [
-            *self.wrapper,
-            *self.python,
-            *MAIN_PPO[1:],
+    def __call__(self, folder, recipe, *overrides, **options):
+        """Trains the tiny model with a recipe, or with stock verl if that is None."""
+        flags = [
             f"+recipe=[{recipe},cpu]" if recipe else "+recipe=cpu",
-            f"ray_kwargs.ray_init.runtime_env.py_executable='{' '.join(self.python)}'",
             f"actor_rollout_ref.model.path={self.inputs}/model",
             "actor_rollout_ref.model.external_lib=[verl_brorl.cpu.engine,support.extensions]",
             "actor_rollout_ref.rollout.n=8",
@@ -79,11 +72,24 @@ class Launcher:
             f"reward.custom_reward_function.path={SUPPORT}/reward.py",
             "trainer.total_training_steps=2",
             "trainer.val_before_train=false",
+            *["brorl.cut_off_is_wrong=false"] * bool(recipe),  # the random model seldom stops by itself
+        ]
+        return self.command(folder, *flags, *overrides, **options)
+
+    def command(self, folder, *flags, fails=False, kill_when=None, watch=None):
+        """Adds only where the run writes. `kill_when` and `watch` are called with the run all the while."""
+        folder.mkdir(exist_ok=True)
+        run = Run(folder, self.inputs / "model")
+        (folder / "metrics.jsonl").unlink(missing_ok=True)
+        command = [
+            *self.wrapper,
+            *self.python,
+            *MAIN_PPO[1:],
+            f"ray_kwargs.ray_init.runtime_env.py_executable='{' '.join(self.python)}'",
             "trainer.logger=[file]",
             f"trainer.default_local_dir={folder}",
             f"trainer.rollout_data_dir={folder}/train",
-            *["brorl.cut_off_is_wrong=false"] * bool(recipe),  # the random model seldom stops by itself
-            *overrides,
+            *flags,
         ]
         env = {
             "PYTHONPATH": str(SUPPORT.parent),

@@ -4,9 +4,10 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
+from statistics import stdev
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from support import tiny
 from support.launcher import RESPONSE_LENGTH
@@ -26,7 +27,8 @@ def model_after(run, step):
     actor = run.folder / f"global_step_{step}/actor"
     whole = actor / "model/huggingface"  # Megatron saves this, and FSDP a file for each rank
     # An MoE's default kernel has no float64.
-    model = AutoModelForCausalLM.from_pretrained(whole if whole.exists() else run.model, experts_implementation="eager")
+    kind = AutoModelForImageTextToText if (run.model / "preprocessor_config.json").exists() else AutoModelForCausalLM
+    model = kind.from_pretrained(whole if whole.exists() else run.model, experts_implementation="eager")
     if step and not whole.exists():
         files = sorted(actor.glob("model_world_size_*_rank_*.pt"))
         ranks = [torch.load(file, weights_only=False) for file in files]
@@ -36,6 +38,13 @@ def model_after(run, step):
 
 def flat(model):
     return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+def _first_moment(run, step):
+    if not step:
+        return 0.0
+    saved = torch.load(run.folder / f"global_step_{step}/actor/optim_world_size_1_rank_0.pt", weights_only=False)
+    return torch.cat([state["exp_avg"]._local_tensor.flatten() for _, state in sorted(saved["state"].items())]).double()
 
 
 def token_statistics(model, row):
@@ -75,6 +84,7 @@ class Method:
     rate: float = LEARNING_RATE
     reshape: Callable = float  # of each centred reward
     maxrl: bool = False
+    by_deviation: bool = False  # as GRPO divides
     whole_groups: bool = False  # groups differ in size, and weigh as their first rounds
     train_rows: int | None = None  # then the dump says which rows were drawn, but not what they weigh
     statistics: Callable = token_statistics
@@ -97,6 +107,8 @@ class Method:
         return not self.train_rows or len({(row["score"], row["correct"]) for row in group}) > 1
 
     def advantage(self, row, group, baseline):
+        if self.by_deviation:
+            return (row["score"] - baseline) / (stdev(other["score"] for other in group) + 1e-6)
         if not self.maxrl:
             return self.reshape(row["score"] - baseline)
         rate = sum(other["correct"] for other in group) / len(group)
@@ -141,6 +153,15 @@ class Method:
     def error(self, run, step, mini_batches=1, n=8, reference_step=0):
         """The distance between the run's update and the oracle's, relative to the oracle's."""
         actual, expected = self.updates(run, step, mini_batches, n, reference_step)
+        return ((actual - expected).norm() / expected.norm()).item()
+
+    def error_under_adam(self, run, step, n):
+        """As `error`, for a step of one mini-batch with verl's own optimiser, which clips the gradient's norm to 1."""
+        model, groups = model_after(run, step - 1), [group for group in run.groups(step) if self.trains_on(group)]
+        self.loss(model, model_after(run, step - 1), model_after(run, 0), groups, n).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        expected = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+        actual = (_first_moment(run, step) - 0.9 * _first_moment(run, step - 1)) / 0.1
         return ((actual - expected).norm() / expected.norm()).item()
 
     def updates(self, run, step, mini_batches=1, n=8, reference_step=0):

@@ -10,23 +10,23 @@ CHARACTERS = "0123456789+=?:# "
 TEMPLATE = "{% for m in messages %}{{ m['content'] }}{{ eos_token if m['role'] == 'assistant' else '?' }}{% endfor %}"
 
 
-def make_tokenizer():
-    vocabulary = {token: number for number, token in enumerate([EOS, *CHARACTERS])}
+def make_tokenizer(characters=CHARACTERS):
+    vocabulary = {token: number for number, token in enumerate([EOS, *characters])}
     backend = Tokenizer(models.WordLevel(vocabulary, unk_token=" "))
     backend.pre_tokenizer = pre_tokenizers.Split(Regex("[\\s\\S]"), "isolated")
     backend.decoder = decoders.Fuse()
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=EOS, pad_token=EOS, chat_template=TEMPLATE)
 
 
-def make_model(seed=0, hidden_size=32, layers=2):
+def make_model(seed=0, hidden_size=32, layers=2, characters=CHARACTERS, positions=256):
     torch.manual_seed(seed)
     config = LlamaConfig(
-        vocab_size=len(CHARACTERS) + 1,
+        vocab_size=len(characters) + 1,
         hidden_size=hidden_size,
         intermediate_size=64,
         num_hidden_layers=layers,
         num_attention_heads=2,
-        max_position_embeddings=256,
+        max_position_embeddings=positions,
         initializer_range=0.1,
         bos_token_id=None,
         eos_token_id=0,

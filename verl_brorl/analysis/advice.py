@@ -92,7 +92,7 @@ def _more_rollouts(latest: Sequence[Step], method: _Method) -> Iterator[str]:
     later, first = (sum(int(each[name].sum()) for each in visits) for name in ("later_samples", "samples"))
     extra = later / max(1, first)
     if max_n is None and n < _LARGE_N:
-        growth = f"brorl.grow.max_n={_LARGE_N}" if "adaptive" in str(method["recipe"]) else "+recipe=adaptive"
+        growth = f"brorl.grow.max_n={_LARGE_N}" if "adaptive" in str(method["recipe"]) else "+method=adaptive"
         yield f"Try more rollouts: {growth} for the prompts that fail, or an actor_rollout_ref.rollout.n above {n:g}."
     elif max_n and cap and cap < max_n and extra >= _NEAR_THE_LIMIT * budget:
         yield f"Try brorl.grow.budget={2 * budget:g}: the budget stops groups at {cap:,.0f} of {max_n:,.0f} rollouts."

@@ -16,16 +16,16 @@ __all__ = ["main"]
 
 SUBCOMMANDS = ("demo", "prepare", "check", "evaluate", "report", "simulate")
 _TRAINING = """\
-To train, add a recipe to verl's own command:
+To train, add a method to your own command:
 
-  python -m verl.trainer.main_ppo +recipe=NAME <your data, model and cluster flags>
+  python -m verl.trainer.main_ppo <your whole command> +method=NAME
 
   adaptive   more rollouts only for the prompts that fail. Start here
-  brorl      512 rollouts for every prompt. Its control is prorl
-  rl_plus    an expert's trace among each prompt's rollouts. Its controls are grpo and luffy
-  plugin     your own settings, with the plugin's trainer and metrics
+  brorl      512 rollouts for every prompt
+  rl_plus    an expert's trace among each prompt's rollouts
 
-Without a GPU, set VERL_PLATFORM=cpu and write +recipe=[NAME,cpu]. For Megatron, write +recipe=[NAME,megatron]."""
++recipe=plugin gives your own method the plugin's trainer and metrics. +recipe=NAME also sets all other
+hyper-parameters, for a run from nothing. Without a GPU, set VERL_PLATFORM=cpu and add +recipe=cpu."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:

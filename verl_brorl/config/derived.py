@@ -14,16 +14,27 @@ from verl_brorl.errors import UsageError, nearest
 from verl_brorl.methods import CHOICES, ESTIMATORS, EXPERT_LOSSES, PLANS, Estimator
 
 OUR_REWARD = "pkg://verl_brorl.rewards"
+VERLS_PLACEHOLDER_MODEL = "~/models/deepseek-llm-7b-chat"
 _TOKEN_LEVEL = Estimator(None, counts_each_output=True)
 PIPELINE_GROUP_KEY = "microbatch_group_size_per_vp_stage"
 # Each is a sum over rows with batch-wide denominators, so scaling a row's gradient weighs that row exactly.
 ROW_SEPARABLE_LOSSES = ("mis", "luffy", "vanilla", "gspo", "cispo", "sapo", "gpg", "dppo_tv", "dppo_kl", "dro")
+_SHARDING_KEYS = {
+    "fsdp_config": ("fsdp_size", "wrap_policy", "use_orig_params"),
+    "megatron": (
+        "tensor_model_parallel_size",
+        "pipeline_model_parallel_size",
+        "virtual_pipeline_model_parallel_size",
+        "expert_model_parallel_size",
+        "expert_tensor_parallel_size",
+    ),
+}
 
 
 def load_settings(config: DictConfig) -> Settings:
     """The settings under `config.brorl`, each of a valid type and in its range. Imports `brorl.modules`."""
     if config.get("brorl") is None:
-        raise UsageError("The brorl: settings are missing. Add +recipe=plugin, or a recipe that builds on it.")
+        raise UsageError("The brorl: settings are missing. Add a method, or +recipe=plugin.")
     given = cast(dict[str, Any], OmegaConf.to_container(config.brorl, resolve=True))
     _refuse_unknown_keys(given)
     try:
@@ -77,6 +88,31 @@ def has_own_reference(config: DictConfig) -> bool:
     return (config.algorithm.use_kl_in_reward or config.actor_rollout_ref.actor.use_kl_loss) and not uses_lora(config)
 
 
+def obstacles_to_reference_reset(config: DictConfig) -> Iterator[tuple[str, str]]:
+    """Each reason why the reference cannot take the actor's weights, with its cure."""
+    node = config.actor_rollout_ref
+    if uses_lora(config):
+        keys = "actor_rollout_ref.model.lora_rank, lora.rank or lora_adapter_path"
+        yield f"under LoRA ({keys}) it is the frozen base model", "Train all weights"
+    elif not has_own_reference(config):
+        yield "there is none without KL", "Set actor_rollout_ref.actor.use_kl_loss=true"
+    if config.brorl.mode == "separate_async" and not node.hybrid_engine:
+        yield "actor_rollout_ref.hybrid_engine=false parts it from the actor", "Set that to true"
+    if node.actor.strategy not in ("fsdp", "fsdp2", "megatron") or OmegaConf.select(
+        node, "actor.megatron.use_megatron_fsdp"
+    ):
+        yield "that needs actor_rollout_ref.actor.strategy fsdp, fsdp2 or plain megatron", "Use one"
+    for key in ("strategy", *(f"{engine}.{name}" for engine, names in _SHARDING_KEYS.items() for name in names)):
+        if OmegaConf.select(node.ref, key) != OmegaConf.select(node.actor, key):
+            differs = f"actor_rollout_ref.ref.{key} differs from the actor's"
+            yield f"a reset copies shard to shard, and {differs}", "Make them equal"
+
+
+def uses_critic(config: DictConfig) -> bool:
+    """As verl's `need_critic`, which warns whenever there is none."""
+    return config.algorithm.adv_estimator == "gae" if config.critic.enable is None else config.critic.enable
+
+
 def uses_our_reward(config: DictConfig) -> bool:
     function = config.reward.custom_reward_function
     return function.path == OUR_REWARD and function.name == "compute_score"
@@ -106,7 +142,7 @@ def has_deterministic_sglang(config: DictConfig) -> bool:
     """Only then does SGLang read a request's seed, and it gives one seed to all requests that bring none."""
     rollout = config.actor_rollout_ref.rollout
     flag = OmegaConf.select(rollout, "engine_kwargs.sglang.enable_deterministic_inference")
-    return rollout.name == "sglang" and bool(flag)
+    return bool(flag) and rollout.name == "sglang"
 
 
 def padded_stages_cause(config: DictConfig) -> str | None:
@@ -134,6 +170,18 @@ def need_for_rollout_log_probs(config: DictConfig) -> str | None:
     if expert.own and expert.use == "whole" and EXPERT_LOSSES[expert_loss_name(config, config.brorl)].reads_teacher:
         keys.append("brorl.expert.own")
     return next((key for key in keys if OmegaConf.select(config, key)), None)
+
+
+def needs_for_every_row(config: DictConfig) -> list[str]:
+    """The settings under which no row may skip the model's passes."""
+    correction = config.algorithm.get("rollout_correction") or {}
+    needs = {
+        "algorithm.use_kl_in_reward": config.algorithm.use_kl_in_reward,
+        "algorithm.rollout_correction.rollout_is_batch_normalize": correction.get("rollout_is_batch_normalize"),
+        f"algorithm.rollout_correction.rollout_rs with {config.algorithm.adv_estimator}": correction.get("rollout_rs")
+        and estimator_of(config).reads_tokens,
+    }
+    return [cause for cause, applies in needs.items() if applies]
 
 
 def virtual_pipelines(config: DictConfig) -> dict[str, DictConfig]:

@@ -11,6 +11,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,8 @@ from omegaconf import DictConfig, OmegaConf
 from pyarrow import parquet
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from verl_brorl.config.recipes import OVERLAYS, chosen_recipes
+from verl_brorl.config.derived import uses_critic
+from verl_brorl.config.scoring import require_readable_golds
 from verl_brorl.files.evaluations import PASS_RATES_FILE
 from verl_brorl.files.records import TABLE_FILE
 from verl_brorl.text.cells import column_names, missing_column
@@ -60,21 +62,20 @@ _INPUTS = [
 ]
 
 
-def record_launch(config: DictConfig) -> None:
+def record_launch(config: DictConfig, name: str) -> None:
     """For the trainer, which sees no flags, and on a cluster runs in another folder."""
     OmegaConf.update(config, f"{_VARIABLES}.{LAUNCH_FOLDER_VARIABLE}", os.getcwd(), force_add=True)
-    names = [name for name in chosen_recipes(config.hydra.overrides.task) if name not in OVERLAYS]
-    OmegaConf.update(config, RECIPE_KEY, ",".join(names), force_add=True)
+    OmegaConf.update(config, RECIPE_KEY, name, force_add=True)
 
 
 def path_problems(config: DictConfig) -> Iterator[str]:
-    has_critic = config.algorithm.adv_estimator == "gae" if config.critic.enable is None else config.critic.enable
-    for key in (_MODEL_KEY, "critic.model.path")[: 1 + has_critic]:
+    for key in (_MODEL_KEY, "critic.model.path") if uses_critic(config) else (_MODEL_KEY,):
         if problem := _model_problem(config, OmegaConf.select(config, key.removesuffix(".path"))):
             yield f"{key}={OmegaConf.select(config, key)} {problem}."
     if config.data.custom_cls.path:  # It may read the names in a way of its own.
         return
     yield from _column_problems(config)
+    require_readable_golds(config, _rows_with_dict_golds(config))
     if not _workers_see_these_files(config):
         return
     folder = config.brorl.record.start_from
@@ -128,6 +129,19 @@ def _column_problems(config: DictConfig) -> Iterator[str]:
     except (OSError, ValueError):
         return
     yield from (missing_column(key, name, found) for key, name in wanted.items() if found and name not in found)
+
+
+def _rows_with_dict_golds(config: DictConfig) -> Iterator[dict[str, Any]]:
+    """The first rows of each Parquet file whose golds are all dicts. The trainer judges every other gold."""
+    files = map(os.path.expanduser, _files(config, "data.train_files") + _files(config, "data.val_files"))
+    for file in filter(os.path.isfile, files):
+        with suppress(OSError, ValueError):
+            table = parquet.ParquetFile(file)
+            outline = _outline(pa.struct(table.schema_arrow)) or {}
+            if "data_source" in outline and (outline.get("reward_model") or {}).get("ground_truth"):
+                columns = sorted(outline.keys() & {"data_source", "reward_model", "agent_name"})
+                for batch in islice(table.iter_batches(batch_size=16, columns=columns), 1):
+                    yield from batch.to_pylist()
 
 
 def _names_in(file: str) -> Iterator[list[str]]:

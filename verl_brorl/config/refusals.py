@@ -1,16 +1,13 @@
 """Refuses combinations of settings that cannot work, before Ray starts. Each message names the keys and the cure."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from verl.trainer.ppo import core_algos
-from verl.trainer.ppo.utils import need_reference_policy
 from verl.utils.import_utils import load_class_from_fqn
 
 from verl_brorl.config.derived import (
-    OUR_REWARD,
     PIPELINE_GROUP_KEY,
     estimator_of,
     expert_loss_name,
@@ -18,6 +15,8 @@ from verl_brorl.config.derived import (
     has_deterministic_sglang,
     load_settings,
     need_for_rollout_log_probs,
+    needs_for_every_row,
+    obstacles_to_reference_reset,
     obstacles_to_row_weights,
     padded_stages_cause,
     pipeline_group,
@@ -25,7 +24,8 @@ from verl_brorl.config.derived import (
     uses_lora,
     virtual_pipelines,
 )
-from verl_brorl.config.scoring import require_scorable_rows
+from verl_brorl.config.recipes import method_values
+from verl_brorl.config.scoring import require_scorable_rows, reward_problems
 from verl_brorl.config.settings import ExpertSettings, GrowSettings, RevisitSettings, Settings
 from verl_brorl.errors import UsageError, nearest
 from verl_brorl.methods import CHOICES, ESTIMATORS, EXPERT_LOSSES, PLANS, AdaptivePlan, SkipStreaks
@@ -33,48 +33,42 @@ from verl_brorl.methods.estimators import k_of_pass_at_k
 from verl_brorl.text.cells import column_names, has_column, missing_column
 
 MANAGER = "verl_brorl.rollout.LargeNRolloutManager"
+MANAGER_KEY = "actor_rollout_ref.rollout.agent.agent_loop_manager_class"
+OR_PLUGIN = "or use +recipe=plugin instead, which keeps your own method and adds the plugin's speed and safety."
 _LOSS_KEY = "actor_rollout_ref.actor.policy_loss.loss_mode"
-_MANAGER_KEY = "actor_rollout_ref.rollout.agent.agent_loop_manager_class"
+_METHOD_SWITCHES = {"adaptive": "brorl.grow.max_n", "rl_plus": "brorl.expert.key"}  # null ends the method
 _SINGLE_TURN = "single_turn_agent"
 _ONLY_SINGLE_TURN = f"Only {_SINGLE_TURN} can continue a prefix exactly. Use that, or set brorl.expert.use=whole."
-_SHARDING_KEYS = {
-    "fsdp_config": ("fsdp_size", "wrap_policy", "use_orig_params"),
-    "megatron": (
-        "tensor_model_parallel_size",
-        "pipeline_model_parallel_size",
-        "virtual_pipeline_model_parallel_size",
-        "expert_model_parallel_size",
-        "expert_tensor_parallel_size",
-    ),
-}
 
 
 def check_launch(config: DictConfig) -> None:
-    """`check_settings`, and that verl will build both our trainer and our manager."""
-    settings = load_settings(config)
+    """`check_settings`, and that verl will build our trainer."""
     if not config.trainer.use_v1:
         raise UsageError("trainer.use_v1=false selects verl's legacy trainer, which cannot run the plugin. Remove it.")
     # Unresolved, because resolving imports the trainer, which only Ray's driver actor needs.
     mode = OmegaConf.to_container(config.trainer.v1)["trainer_mode"]  # type: ignore[call-overload,index]
-    our_trainer, our_manager = "brorl" in mode, uses_our_manager(config)
-    if not our_trainer and (our_manager or settings != Settings()):
+    if "brorl" not in mode:
         raise UsageError(
-            f"trainer.v1.trainer_mode={mode} replaces the plugin's trainer, which the brorl: settings and the "
-            f"plugin's rollout manager need. Remove it, and choose the mode with brorl.mode."
+            f"trainer.v1.trainer_mode={mode} replaces the plugin's trainer, without which the plugin does nothing. "
+            "Remove it, and choose sync, colocate_async or separate_async with brorl.mode."
         )
-    if our_trainer:
-        check_settings(config)
+    check_settings(config)
 
 
 def check_settings(config: DictConfig) -> Settings:
     """The settings, if the plugin's trainer can run with them."""
     settings = load_settings(config)
-    problems = [*_general(config, settings), *_experts(config, settings), *pipeline_problems(config)]
+    _require_whole_method(config, settings)
+    problems = [*_general(config, settings), *reward_problems(config)]
+    problems += [*_experts(config, settings), *pipeline_problems(config)]
     problems += [*_estimator(config, settings), *weighting_problems(config, settings), *_record(config, settings)]
     if settings.expert.use == "prefix":
         problems += _prefixes(config, settings)
     if settings.reference_reset_every:
-        problems += _reference_reset(config)
+        problems += [
+            f"The reference cannot be reset: {cause}. {cure}, or set brorl.reference_reset_every=null."
+            for cause, cure in obstacles_to_reference_reset(config)
+        ]
     if problems:
         raise UsageError("\n".join(problems))
     return settings
@@ -105,15 +99,38 @@ def _agents_of(dataset: Any) -> set[str | None]:
 
 
 def uses_our_manager(config: DictConfig) -> bool:
-    name = OmegaConf.select(config, _MANAGER_KEY)
-    return name == MANAGER or (bool(name) and issubclass(load_class_from_fqn(name), load_class_from_fqn(MANAGER)))
+    name = OmegaConf.select(config, MANAGER_KEY)
+    try:
+        return name == MANAGER or (bool(name) and issubclass(load_class_from_fqn(name), load_class_from_fqn(MANAGER)))
+    except (ImportError, AttributeError, ValueError):
+        return False
+
+
+def _require_whole_method(config: DictConfig, settings: Settings) -> None:
+    """Flags win over a recipe, and `adaptive` with GRPO's estimator pays for growth and gets GRPO's result."""
+    for key, value in method_values(settings.method).items() if settings.method else ():
+        wanted, given = settings.n if value == "${brorl.n}" else value, OmegaConf.select(config, key)
+        if key.startswith(("algorithm.", "actor_rollout_ref.")) and given != wanted:
+            raise UsageError(
+                f"{key}={given} replaces {wanted}, on which the gain of {settings.method} rests. Either remove that "
+                f"flag, and the recipe's values apply, or write +method={settings.method} in place of the recipe, "
+                "which sets the method over your flags and keeps your other settings."
+            )
+
+
+def _or_turn_off(settings: Settings, switches: dict[str, str]) -> str:
+    """The end of a refusal. It never advises a run that has a method's name and not the method."""
+    if _METHOD_SWITCHES.get(settings.method or "") in switches:
+        return OR_PLUGIN
+    flags = " ".join(f"{key}={off}" for key, off in switches.items())
+    return f"or set {flags}, {OR_PLUGIN}" if settings.method else f"or set {flags}."
 
 
 def _general(config: DictConfig, settings: Settings) -> Iterator[str]:
     if not uses_our_manager(config):
         yield (
-            f"{_MANAGER_KEY} replaces the plugin's rollout manager, which its trainer needs. Remove the flag or name "
-            f"a subclass of {MANAGER}. To change the trainer's mode, use brorl.mode."
+            f"{MANAGER_KEY}={OmegaConf.select(config, MANAGER_KEY)} replaces the plugin's rollout manager, without "
+            f"which the plugin does nothing. Remove it, or name a subclass of {MANAGER} that can be imported."
         )
     for key, registry in (
         ("algorithm.adv_estimator", core_algos.ADV_ESTIMATOR_REGISTRY | ESTIMATORS),
@@ -124,11 +141,6 @@ def _general(config: DictConfig, settings: Settings) -> Iterator[str]:
             name = str(OmegaConf.select(config, key))
             choices = f"Did you mean {nearest(name, registry)}? Choose one of {', '.join(registry)}."
             yield f"{key}={name} is not registered. {choices}"
-    reward_file = (config.reward.custom_reward_function.path or "").removeprefix("file://")
-    if reward_file.startswith("/") and not Path(reward_file).exists():  # Ray's working_dir may hold a relative one
-        yield f"reward.custom_reward_function.path={reward_file} does not exist. Correct it."
-    if reward_file.replace("/", ".").startswith(OUR_REWARD.replace("/", ".")) and reward_file != OUR_REWARD:
-        yield f"reward.custom_reward_function.path={reward_file} would not get the brorl: settings. Write {OUR_REWARD}."
     if config.trainer.v1.sampler.custom_sampler.path:
         yield "trainer.v1.sampler.custom_sampler would replace the plugin's sampler and its fault handling. Remove it."
     if config.skip.rollout_tq.enable:
@@ -143,7 +155,7 @@ def _general(config: DictConfig, settings: Settings) -> Iterator[str]:
                 "Set reward.reward_model.enable_resource_pool=true, or turn it off."
             )
     rollout = config.actor_rollout_ref.rollout
-    if rollout.name == "sglang" and rollout.full_determinism and not has_deterministic_sglang(config):
+    if rollout.full_determinism and rollout.name == "sglang" and not has_deterministic_sglang(config):
         yield (
             "SGLang ignores the seeds that actor_rollout_ref.rollout.full_determinism needs. Set it to false, or add "
             "+actor_rollout_ref.rollout.engine_kwargs.sglang.enable_deterministic_inference=true."
@@ -151,17 +163,17 @@ def _general(config: DictConfig, settings: Settings) -> Iterator[str]:
     if (reader := need_for_rollout_log_probs(config)) and not rollout.calculate_log_probs:
         yield f"{reader} needs actor_rollout_ref.rollout.calculate_log_probs=true."
     if rollout.n == 1 and not config.trainer.val_only:
-        yield from _groups_of_one(config)
+        yield from _groups_of_one(config, settings)
     if settings.mode == "separate_async":
         yield from _separate_async(config)
 
 
-def _groups_of_one(config: DictConfig) -> Iterator[str]:
+def _groups_of_one(config: DictConfig, settings: Settings) -> Iterator[str]:
     if estimator_of(config).needs_two_rollouts:
         yield (
             f"algorithm.adv_estimator={config.algorithm.adv_estimator} compares a prompt's rollouts, so with "
-            "actor_rollout_ref.rollout.n=1 nothing would be learnt. Raise n."
-        )
+            "actor_rollout_ref.rollout.n=1 nothing would be learnt. Raise n"
+        ) + (f", {OR_PLUGIN}" if settings.method else ".")
     if filter_metric(config):
         yield (
             "algorithm.filter_groups.enable drops every group of actor_rollout_ref.rollout.n=1, since its rewards "
@@ -226,8 +238,8 @@ def _experts(config: DictConfig, settings: Settings) -> Iterator[str]:
         yield "brorl.expert.log_probs_key has no effect without experts. Set brorl.expert.key too."
     if not settings.trains_on_experts:
         return
-    switches = ["brorl.expert.key=null"] * bool(expert.key) + ["brorl.expert.own=false"] * expert.own
-    cure = f"or turn experts off with {' '.join(switches)}."
+    switches = {"brorl.expert.key": "null"} if expert.key else {}
+    cure = _or_turn_off(settings, switches | ({"brorl.expert.own": "false"} if expert.own else {}))
     if expert.key is None and expert.per_prompt > 1:
         yield "brorl.expert.own keeps one success of a prompt. Set brorl.expert.per_prompt=1."
     if expert.key and expert.per_prompt >= rollout.n and expert.when == "always":
@@ -303,29 +315,6 @@ def _routing_replay_key(config: DictConfig) -> str | None:
     return next((key for key in keys if OmegaConf.select(config, key) not in (None, False, "disabled")), None)
 
 
-def _reference_reset(config: DictConfig) -> Iterator[str]:
-    node, cure = config.actor_rollout_ref, "or set brorl.reference_reset_every=null."
-    if not need_reference_policy(config):
-        yield f"There is no reference to reset. Set actor_rollout_ref.actor.use_kl_loss=true, {cure}"
-    if uses_lora(config):
-        yield (
-            "Under LoRA (actor_rollout_ref.model.lora_rank, lora.rank or lora_adapter_path) the reference is the "
-            f"frozen base model, which cannot be reset. Train all weights, {cure}"
-        )
-    if config.brorl.mode == "separate_async" and not node.hybrid_engine:
-        yield f"actor_rollout_ref.hybrid_engine=false parts the reference from the actor. Set it to true, {cure}"
-    if node.actor.strategy not in ("fsdp", "fsdp2", "megatron") or OmegaConf.select(
-        node, "actor.megatron.use_megatron_fsdp"
-    ):
-        yield f"The reference can be reset under actor.strategy fsdp, fsdp2 or plain megatron. Use one, {cure}"
-    for key in ("strategy", *(f"{engine}.{name}" for engine, names in _SHARDING_KEYS.items() for name in names)):
-        if OmegaConf.select(node.ref, key) != OmegaConf.select(node.actor, key):
-            yield (
-                f"A reset copies shard to shard, so actor_rollout_ref.ref.{key} must equal "
-                f"actor_rollout_ref.actor.{key}. Make them equal, {cure}"
-            )
-
-
 def pipeline_problems(config: DictConfig) -> Iterator[str]:
     """Megatron's virtual pipeline runs micro-batches in groups, and fails on a pass that ends with part of one."""
     engines = virtual_pipelines(config)
@@ -374,8 +363,8 @@ def weighting_problems(config: DictConfig, settings: Settings) -> Iterator[str]:
         (growth | unsolved, _later_rounds(settings)),
     ):
         if keys:
-            cure = " ".join(f"{key}={off}" for key, off in keys.items())
-            yield from (f"Under {' and '.join(keys)}, {problem}, or set {cure}." for problem in problems)
+            cure = _or_turn_off(settings, keys)
+            yield from (f"Under {' and '.join(keys)}, {problem}, {cure}" for problem in problems)
     yield from _growth(config, settings)
     n, experts = config.actor_rollout_ref.rollout.n, expert.per_prompt
     if expert.key and settings.train_fraction < 1 and settings.train_fraction * n <= experts:
@@ -401,14 +390,7 @@ def _row_weights(config: DictConfig) -> Iterator[str]:
 
 
 def _drawn_rows(config: DictConfig) -> Iterator[str]:
-    correction = config.algorithm.get("rollout_correction") or {}
-    needs_every_row = {
-        "algorithm.use_kl_in_reward": config.algorithm.use_kl_in_reward,
-        "algorithm.rollout_correction.rollout_is_batch_normalize": correction.get("rollout_is_batch_normalize"),
-        f"algorithm.rollout_correction.rollout_rs with {config.algorithm.adv_estimator}": correction.get("rollout_rs")
-        and estimator_of(config).reads_tokens,
-    }
-    for cause in (cause for cause, applies in needs_every_row.items() if applies):
+    for cause in needs_for_every_row(config):
         yield f"some rows skip the model's passes, and {cause} needs all of them there. Change that"
 
 
@@ -426,7 +408,7 @@ def _later_rounds(settings: Settings) -> Iterator[str]:
 
 def _growth(config: DictConfig, settings: Settings) -> Iterator[str]:
     grow, n, sampler = settings.grow, config.actor_rollout_ref.rollout.n, config.trainer.v1.sampler
-    cure = "or set brorl.grow.max_n=null."
+    cure = _or_turn_off(settings, {"brorl.grow.max_n": "null"})
     if grow.train_rows and n == 1 and not (grow.max_n or settings.experts_wait):
         yield "brorl.grow.train_rows trains on no group of actor_rollout_ref.rollout.n=1. Raise n, or set it to null."
     if grow.max_n is None:

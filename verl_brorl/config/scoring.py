@@ -1,26 +1,62 @@
 """What the reward needs from a launch: its settings, and rows that it can score safely."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from verl.utils.reward_score import default_compute_score
 
-from verl_brorl.config.derived import uses_our_reward, verls_scorer_service
+from verl_brorl.config.derived import OUR_REWARD, filter_metric, uses_our_reward, verls_scorer_service
 from verl_brorl.config.settings import Settings
 from verl_brorl.errors import UsageError
-from verl_brorl.rewards.routing import VERLS_MEMORY_MB, require_confined
+from verl_brorl.rewards.routing import VERLS_MEMORY_MB, find_scorer, require_confined, spec_of
 from verl_brorl.rewards.scoring import require_scorable
+from verl_brorl.rewards.spec import RewardSpec
 
 _OPTIONS = "reward.custom_reward_function.reward_kwargs"
 _VERLS_AGENTS = ("single_turn_agent", "tool_agent")
+_OBJECT_AS_TEXT = re.compile(r"""\s*\{\s*(["'])\w+\1\s*:""")
+KEEP_OWN_REWARD = (
+    "To keep verl's own scorer, use +method=NAME in place of the recipe, or set "
+    "reward.custom_reward_function.path=null. Otherwise name a reward of your own there."
+)
+
+
+def reward_problems(config: DictConfig) -> Iterator[str]:
+    """The settings under which the reward that the user has named would not be the one that scores."""
+    function, model = config.reward.custom_reward_function, config.reward.reward_model
+    file = (function.path or "").removeprefix("file://")
+    if file.startswith("/") and not Path(file).exists():  # Ray's working_dir may hold a relative one
+        yield f"reward.custom_reward_function.path={file} does not exist. Correct it."
+    if file.replace("/", ".").startswith(OUR_REWARD.replace("/", ".")) and file != OUR_REWARD:
+        yield f"reward.custom_reward_function.path={file} would not get the brorl: settings. Write {OUR_REWARD}."
+    if not model.enable:
+        return
+    if file == OUR_REWARD and not (function.get("reward_kwargs") or {}).get("scorers"):
+        yield (
+            f"verl prefers reward.custom_reward_function.path={file} to the reward model, which would be loaded and "
+            "never called. Remove that path, or set reward.reward_model.enable=false."
+        )
+    if not file and (metric := filter_metric(config)) not in (None, "reward"):
+        yield (
+            f"A reward model gives only a score, and no {metric} for dynamic sampling. "
+            "Set algorithm.filter_groups.metric=reward, or algorithm.filter_groups.enable=false."
+        )
+    if OmegaConf.is_missing(model.rollout, "name"):
+        yield "The reward model has no server. Set reward.reward_model.rollout.name=vllm."
+
+
+def _uses_verls_manager(config: DictConfig) -> bool:
+    """A reward manager of the user's may score without the reward function."""
+    manager = config.reward.reward_manager
+    return manager.source == "register" and manager.name in ("naive", "dapo")
 
 
 def _uses_verls_reward(config: DictConfig) -> bool:
-    """A reward manager of the user's, or a reward model, may score in its place."""
     reward = config.reward
-    is_verls_manager = reward.reward_manager.source == "register" and reward.reward_manager.name in ("naive", "dapo")
-    return is_verls_manager and not (reward.custom_reward_function.path or reward.reward_model.enable)
+    return _uses_verls_manager(config) and not (reward.custom_reward_function.path or reward.reward_model.enable)
 
 
 def _require_known_sources(config: DictConfig, datasets: Iterable[Any]) -> None:
@@ -45,6 +81,8 @@ def _verl_knows(source: Any) -> bool:
     """verl has no list of its sources. Each scorer fails at once on a response of None, so nothing is scored."""
     try:
         default_compute_score(str(source), None, None)
+    except ImportError as error:
+        raise UsageError(f"verl's scorer of {source} cannot be imported: {error}. Install {error.name}.") from error
     except Exception as error:
         return not isinstance(error, NotImplementedError)
     return True
@@ -60,7 +98,7 @@ def hand_over_settings(config: DictConfig, settings: Settings) -> None:
     for name in ("right_at", "unconfined_code"):
         value = getattr(settings, name)
         if options.get(name, value) != value:
-            raise UsageError(f"{_OPTIONS}.{name} is for runs without a recipe. Set brorl.{name} instead.")
+            raise UsageError(f"{_OPTIONS}.{name} is for runs without a method or a recipe. Set brorl.{name} instead.")
         if value != getattr(Settings, name):
             OmegaConf.update(config, f"{_OPTIONS}.{name}", value, force_add=True)
     if service.url or service.memory_limit_mb != VERLS_MEMORY_MB:
@@ -81,12 +119,50 @@ def require_scorable_rows(config: DictConfig, datasets: Sequence[Any]) -> None:
         return
     options = dict(config.reward.custom_reward_function.get("reward_kwargs") or {})
     for dataset in datasets:
-        table = getattr(dataset, "dataframe", None)  # a dataset class of the user's may have none
-        if not {"data_source", "reward_model"} <= set(getattr(table, "column_names", ())):
+        for row in _rows_of(dataset):
+            try:
+                require_scorable(row["data_source"], _gold_of(row), **options)
+            except UsageError as error:
+                raise UsageError(f"The rows of {row['data_source']} cannot be scored: {error}") from error
+        require_readable_golds(config, _rows_of(dataset))
+
+
+def _rows_of(dataset: Any) -> Iterator[dict[str, Any]]:
+    """The columns that decide how each row is scored."""
+    table: Any = getattr(dataset, "dataframe", None)  # a dataset class of the user's may have none
+    columns = set(getattr(table, "column_names", ()))
+    if {"data_source", "reward_model"} <= columns:
+        table = table.select_columns(sorted(columns & {"data_source", "reward_model", "agent_name"}))
+        for rows in table.iter(batch_size=256):
+            yield from (dict(zip(rows, values, strict=True)) for values in zip(*rows.values(), strict=True))
+
+
+def _gold_of(row: Mapping[str, Any]) -> Any:
+    return (row["reward_model"] or {}).get("ground_truth")
+
+
+def require_readable_golds(config: DictConfig, rows: Iterable[Mapping[str, Any]]) -> None:
+    """Refuses a source in which our reward can read no gold, since every response to it would score 0."""
+    if not (uses_our_reward(config) and _uses_verls_manager(config)) or config.data.custom_cls.path:
+        return
+    scorers = (config.reward.custom_reward_function.get("reward_kwargs") or {}).get("scorers")
+    default_agent = config.actor_rollout_ref.rollout.agent.default_agent_loop
+    problems: dict[Any, str | None] = {}  # by source. None once one of its golds has been read
+    for row in rows:
+        source, gold = row["data_source"], _gold_of(row)
+        # An agent loop of the user's may score its own rollouts.
+        if problems.get(source, "") is None or (row.get("agent_name") or default_agent) not in _VERLS_AGENTS:
             continue
-        for rows in table.select_columns(["data_source", "reward_model"]).iter(batch_size=256):  # type: ignore[union-attr]
-            for source, reward_model in zip(rows["data_source"], rows["reward_model"], strict=True):
-                try:
-                    require_scorable(source, (reward_model or {}).get("ground_truth"), **options)
-                except UsageError as error:
-                    raise UsageError(f"The rows of {source} cannot be scored: {error}") from error
+        spec = find_scorer(source, scorers) or spec_of(source, gold)
+        if not isinstance(spec, RewardSpec):
+            problems[source] = None
+        elif isinstance(gold, str) and _OBJECT_AS_TEXT.match(gold) and not spec.claims(gold):
+            problems[source] = "a dict written as text"
+        else:
+            problems[source] = spec.gold_problem(gold, False)
+    for source, problem in problems.items():
+        if problem:
+            raise UsageError(
+                f"This package's reward can read no gold of {source}, so every response would score 0. The last "
+                f"reward_model.ground_truth is {problem}. {KEEP_OWN_REWARD}"
+            )

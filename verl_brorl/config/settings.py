@@ -83,6 +83,10 @@ class LengthTermSettings:
 
 @dataclass(config=_TEXT_MAY_BE_DIGITS)
 class Settings:
+    method: Annotated[
+        Literal["adaptive", "brorl", "rl_plus"] | None, Field(description="null. Choose a method with +method=NAME")
+    ] = None
+    n: Annotated[_Whole, Field(ge=2, le=MAX_GROUP, description=f"from 2 to {MAX_GROUP}")] = 512
     mode: Annotated[
         Literal["sync", "colocate_async", "separate_async"],
         Field(description="one of sync, colocate_async, separate_async"),

@@ -5,7 +5,7 @@ Requests that arrive together are decoded together. Each distinct prompt is pref
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,14 @@ from torch.nn.utils.rnn import pad_sequence
 _QUIET_SECONDS = 0.03
 
 
+@dataclass(frozen=True)
+class Images:
+    """A prompt's images. Requests with equal ones share a prefill."""
+
+    digest: str
+    inputs: Callable[[], dict[str, Tensor]] = field(compare=False)  # gives the model's arguments for them
+
+
 @dataclass(eq=False)
 class Request:
     prompt: tuple[int, ...]
@@ -27,6 +35,7 @@ class Request:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = -1
+    images: Images | None = None
     tokens: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     aborted: bool = False
@@ -69,18 +78,28 @@ def _append_tokens(logits: Tensor, requests: Sequence[Request]) -> None:
             requests[row].log_probs.append(log_prob)
 
 
-@torch.inference_mode()
 def decode(model: Any, requests: Sequence[Request]) -> Iterator[list[Request]]:
     """Fills in the requests, and yields those that end, complete or aborted, after each token."""
+    batches = defaultdict(list)
+    for request in requests:  # the model keeps the positions of one prompt's images at a time
+        batches[request.images and (request.images, request.prompt)].append(request)
+    for batch in batches.values():
+        yield from _decode_together(model, batch)
+
+
+@torch.inference_mode()
+def _decode_together(model: Any, requests: Sequence[Request]) -> Iterator[list[Request]]:
+    images = requests[0].images
     prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(request.prompt for request in requests))}
     inputs = pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True, padding_side="left")
     mask = (torch.arange(inputs.shape[1], 0, -1) <= torch.tensor([[len(prompt)] for prompt in prompts])).long()
     cache, cache_rows = None, torch.tensor([prompts[request.prompt] for request in requests])
     while True:
         positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -inputs.shape[1] :]
-        output = model(
-            inputs, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True, logits_to_keep=1
-        )
+        context = {"attention_mask": mask, "position_ids": positions}
+        if images:  # one prompt has no padding, and only the model knows its positions
+            context = images.inputs() if cache is None else {}
+        output = model(inputs, past_key_values=cache, use_cache=True, logits_to_keep=1, **context)
         cache = output.past_key_values
         _append_tokens(output.logits[cache_rows, -1], requests)
         ended = [request.complete or request.aborted for request in requests]

@@ -7,8 +7,9 @@ from typing import Any
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
+from verl_brorl.config.derived import VERLS_PLACEHOLDER_MODEL, uses_critic
+
 _ENGINE_MODULE = "verl_brorl.cpu.engine"
-_VERLS_PLACEHOLDER = "~/models/deepseek-llm-7b-chat"
 _REQUIRED_VALUES = {
     "trainer.nnodes": 1,
     "reward.reward_model.enable": False,
@@ -33,7 +34,7 @@ def problems(config: DictConfig) -> list[str]:
         return ["+recipe=cpu needs the environment variable VERL_PLATFORM=cpu. Put it before the command."]
     if config.get("model_engine") == "megatron":
         return ["Megatron needs GPUs. Choose one of the overlays cpu and megatron."]
-    has_critic = config.algorithm.adv_estimator == "gae" if config.critic.enable is None else config.critic.enable
+    has_critic = uses_critic(config)
     found = [
         f"The CPU back end cannot run with {key}={OmegaConf.select(config, key)}. Set it to {value}."
         for key, value in (_REQUIRED_VALUES | (_REQUIRED_OF_A_CRITIC if has_critic else {})).items()
@@ -46,7 +47,7 @@ def problems(config: DictConfig) -> list[str]:
         found.append("actor_rollout_ref.rollout.name names a GPU server. Remove the flag, and put cpu last in +recipe.")
     if _ENGINE_MODULE not in (config.actor_rollout_ref.model.external_lib or ()):
         found.append(f"actor_rollout_ref.model.external_lib must hold {_ENGINE_MODULE}. Give a list of both.")
-    if has_critic and config.critic.model.path == _VERLS_PLACEHOLDER:
+    if has_critic and config.critic.model.path == VERLS_PLACEHOLDER_MODEL:
         cause = "critic.enable=true" if config.critic.enable else "algorithm.adv_estimator=gae, verl's default,"
         found.append(f"{cause} starts a critic. Name its model in critic.model.path, or choose a method without one.")
     return found

@@ -12,9 +12,10 @@ from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.rollout.replica import TokenOutput
 from verl.workers.rollout.utils import get_max_position_embeddings, get_vision_placeholder_token_ids
 
-from verl_brorl.cpu.decoding import BatchingEngine, Request
+from verl_brorl.cpu.decoding import BatchingEngine, Images, Request
 from verl_brorl.cpu.platform import share_cores
 from verl_brorl.rollout.servers.batching import ServesBatches
+from verl_brorl.text.identity import content_digest
 
 _NO_PENALTY = ("repetition_penalty", 1.0)
 _LOWEST_TEMPERATURE = 0.01  # vLLM raises any other above 0 to this
@@ -58,7 +59,8 @@ class CpuServer(ServesBatches):
             )
             .eval()
         )
-        if placeholders := get_vision_placeholder_token_ids(model_config.processor):
+        self._processor = model_config.processor
+        if placeholders := get_vision_placeholder_token_ids(self._processor):
             _never_sample(self.model, placeholders)  # one without an image behind it would cost the rollout
         if "dummy" in config.load_format:
             self._discard_weights()
@@ -76,9 +78,11 @@ class CpuServer(ServesBatches):
     async def generate(
         self, prompt_ids: list[int], sampling_params: dict[str, Any], request_id: str, **media: Any
     ) -> TokenOutput:
-        if any(media.values()):
-            raise ValueError("The CPU rollout server takes text only.")
+        if media.get("video_data") or media.get("audio_data") or (media.get("image_data") and not self._processor):
+            raise ValueError("The CPU rollout server takes text only, or images if the model has a processor.")
         request = self._request(prompt_ids, dict(sampling_params))
+        if images := media.get("image_data"):
+            request.images = self._images(prompt_ids, images, media.get("mm_processor_kwargs") or {})
         while not (self._admitting.is_set() or self._rejecting):
             await self._admitting.wait()
         if self._admitting.is_set():
@@ -89,6 +93,14 @@ class CpuServer(ServesBatches):
             stop_reason="completed" if request.complete else "aborted",
             extra_fields={"global_steps": self._global_steps},
         )
+
+    def _images(self, prompt_ids: list[int], images: list[Any], options: dict[str, Any]) -> Images:
+        def inputs() -> dict[str, torch.Tensor]:
+            is_image = torch.tensor([prompt_ids]) == self._processor.image_token_id
+            pixels = self._processor.image_processor(images, return_tensors="pt", **options)
+            return {**pixels, "mm_token_type_ids": is_image.long()}
+
+        return Images(" ".join(map(content_digest, images)), inputs)
 
     def _request(self, prompt_ids: list[int], params: dict[str, Any]) -> Request:
         config, room = self.config, self._context - len(prompt_ids)

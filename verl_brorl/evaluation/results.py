@@ -159,14 +159,14 @@ def suggestion(counts: Counts) -> str:
     """The rules of thumb of docs/training.md."""
     most = max(count.samples for count in counts)
     if most < _SMALL_N:
-        return f"For a suggested recipe, draw at least {_SMALL_N} samples a prompt, and better 64."
+        return f"For a suggestion, draw at least {_SMALL_N} samples a prompt, and better 64."
     if _always_right(counts) >= 0.5:
         return "Suggestion: most prompts are always right. Drop them with `prepare --pass-rates --max-pass-rate 0.9`."
     if _dead(counts) >= 0.5:
         return (
             "Suggestion: most prompts are never right. Get traces with `prepare --traces-from`, train on them with "
-            "supervision, and then use +recipe=adaptive with brorl.expert.key=target."
+            "supervision, and then use +method=adaptive with brorl.expert.key=target."
         )
     if _dead(counts) >= 0.1 or _useful(counts, most) - _useful(counts, _SMALL_N) >= 0.1:
-        return "Suggestion: +recipe=adaptive, since some prompts need more rollouts than a small group has."
+        return "Suggestion: +method=adaptive, since some prompts need more rollouts than a small group has."
     return "Suggestion: +recipe=prorl or +recipe=grpo. Small groups are already useful, so a large N would add little."

@@ -2,11 +2,13 @@
 
 import re
 from collections import Counter
+from collections.abc import Container
+from pathlib import Path
 from typing import Any
 
 from verl_brorl.errors import UsageError
 from verl_brorl.files.reading import Record
-from verl_brorl.prepare import answers
+from verl_brorl.prepare import answers, images
 from verl_brorl.prepare.answers import Choices, lacks_options
 from verl_brorl.prepare.code_rows import Unusable, read_task
 from verl_brorl.prepare.layout import (
@@ -46,14 +48,23 @@ _ANSWER = re.compile(
 _VERDICT_OR_TOPIC = re.compile(r"[01]|[A-Za-z _&-]{2,}")
 _ROWS_TO_WEIGH = 1000
 _FLAGS = {"question": "--context-column", "options": "--choices-column", "answer": "--gold-column"}
+_FLAGS["media"] = "--keep-column"
 
 
 class Converter:
     """For one source."""
 
     def __init__(
-        self, layout: Layout, options: ConvertOptions, tallies: Tallies, source_name: str, semicolons: bool = False
+        self,
+        layout: Layout,
+        options: ConvertOptions,
+        tallies: Tallies,
+        source_name: str,
+        semicolons: bool = False,
+        folder: Path = Path(),
     ) -> None:
+        """The source's relative paths of images start from `folder`."""
+        self._folder = folder.absolute()
         self._layout, self._options, self._tallies = layout, options, tallies
         self._source_name, self._solutions = source_name, Solutions(options, tallies, semicolons)
         self.choices, self._left_out = Choices(options.choice_gold, options.seed), LeftOut()
@@ -100,6 +111,10 @@ class Converter:
         if not prompts.problem_text(messages):
             self._tallies.dropped.add("no prompt", place)
             return None
+        pictures = {} if keeps_prompt else self._images(place, cells)
+        if found_images := [image for each in pictures.values() for image in each]:
+            messages = images.with_marks(messages, len(found_images))
+            _require_marks("images", found_images, messages)
         data_source = self._options.data_source or cells.get("data_source")
         data_source = self._source_name if is_blank(data_source) else str(data_source)
         spec = spec_of(data_source, cell.get("gold"))
@@ -120,7 +135,7 @@ class Converter:
         if gold is None:
             return None
         if not (in_verl_format or spec.claims(gold)):
-            self._review(cells, columns, messages, gold, bool(options))
+            self._review(cells, columns, messages, gold, bool(options), pictures)
 
         if keeps_traces := in_verl_format and columns.get("trace") == "target" and self._options.experts is None:
             traces = self._solutions.kept_traces(place, cell, messages, spec, gold)
@@ -132,7 +147,9 @@ class Converter:
         if in_verl_format:  # verl copies each column into every rollout, so the generations stay behind
             bulky = [columns.get("trace"), columns.get("thinking")]
             bulky += [] if keeps_traces else [LOG_PROBS_COLUMN]  # it would describe other traces
-            converted = {name: value for name, value in row.items() if column_key(name) not in bulky}
+            converted = {name: images.encoded(value) for name, value in row.items() if column_key(name) not in bulky}
+        if found_images:
+            converted["images"] = found_images
         extra_info = _fields(converted.get("extra_info"))
         self._keep_columns(source_cells, messages, converted, extra_info)
         if self._options.system is not None:
@@ -147,6 +164,17 @@ class Converter:
             "target": [message for trace in traces for message in as_messages(trace)] or None,
         }
 
+    def _images(self, place: str, cells: Record) -> dict[str, list[Any]]:
+        """The question's images by column, unless a flag has named the column."""
+        found = {}
+        for name in images.image_columns({name: cells[name] for name in self._layout.free(cells)}):
+            found[name] = images.read_images(cells[name], self._folder)
+            self._layout.used["images"][name] = None
+            self._tallies.changed.add(f"cells of {name} kept as images, each at an <image> in the prompt")
+            if any(images.is_path(image) and not Path(image).is_file() for image in found[name]):
+                self._tallies.warnings.add(f"{name} names a file that is not here, and that training must find", place)
+        return found
+
     def _keep_columns(
         self, cells: Record, messages: list[prompts.Message], converted: Record, extra_info: Record
     ) -> None:
@@ -156,9 +184,7 @@ class Converter:
                 continue
             self._layout.seen[key], value = None, None if is_blank(cells[key]) else cells[key]
             if key in _MEDIA_COLUMNS:
-                marks = sum(prompts.message_text(message).count(f"<{key[:-1]}>") for message in messages)
-                if not isinstance(value, list | None) or marks != len(value or ()):
-                    raise UsageError(f"verl needs a list in {key}, with an item for each <{key[:-1]}> in the prompt")
+                _require_marks(key, value := images.encoded(value), messages)
             if key in _VERLS_COLUMNS:
                 converted[key] = value
             elif key == "extra_info":
@@ -199,6 +225,7 @@ class Converter:
         messages: list[prompts.Message],
         gold: answers.Gold,
         is_choice: bool,
+        with_images: Container[str],
     ) -> None:
         gold_column = "" if "gold" in self._layout.chosen or is_choice else columns.get("gold")
         if "gold" not in columns:
@@ -207,7 +234,8 @@ class Converter:
                 "wrong gold. If another column holds the answers, name it with --gold-column"
             )
         prompt, first_gold = prompts.problem_text(messages), gold if isinstance(gold, str) else gold[0]
-        self._left_out.observe(self._layout.left_out(cells), prompt, first_gold, gold_column, "trace" in columns)
+        left_out = {name: cell for name, cell in self._layout.left_out(cells).items() if name not in with_images}
+        self._left_out.observe(left_out, prompt, first_gold, gold_column, "trace" in columns)
 
     def _prompt(
         self, messages: list[prompts.Message], traces: list[Trace], leave_alone: bool, spec: RewardSpec, is_choice: bool
@@ -222,6 +250,13 @@ class Converter:
         if instruction:
             self._tallies.changed.add(f"prompts now end in: {instruction}")
         return prompts.with_instruction(messages, instruction)
+
+
+def _require_marks(column: str, media: Any, messages: list[prompts.Message]) -> None:
+    mark = f"<{column[:-1]}>"
+    marks = sum(prompts.message_text(message).count(mark) for message in messages)
+    if not isinstance(media, list | None) or marks != len(media or ()):
+        raise UsageError(f"verl needs a list in {column}, with an item for each {mark} in the prompt")
 
 
 def _fields(cell: Any) -> Record:
@@ -243,6 +278,8 @@ def read_question(prompt: object, context: Record, system: object) -> list[promp
     messages = prompts.read_prompt(prompt)
     if not (asked := prompts.problem_text(messages)):
         return []
+    if name := next((name for name, cell in context.items() if images.has_pixels(cell)), None):
+        raise UsageError(f"the column {name} holds images, which are kept without a flag. Remove --context-column")
     texts = {name: str(cell).strip() for name, cell in context.items() if not is_blank(cell)}
     texts = {name: text for name, text in texts.items() if name == "input" or " ".join(text.split()) not in asked}
     messages = prompts.with_instruction(messages, texts.pop("input", ""))
@@ -270,6 +307,13 @@ class LeftOut:
         self._rows += 1
         self._odd_labels += gold_column == "label" and has_trace and bool(_VERDICT_OR_TOPIC.fullmatch(gold))
         for name, cell in cells.items():
+            if name in _MEDIA_COLUMNS[1:]:
+                raise _stop(name, "media")
+            if _PART_OF_QUESTION.fullmatch(name) and images.holds_images(name, cell):
+                raise UsageError(
+                    f"the column {name} holds images too, which may be the same ones. Pass --ignore-column {name}, or "
+                    "put all of a row's images in one list"
+                )
             if _PART_OF_QUESTION.fullmatch(name) and " ".join(str(cell).split()) not in prompt:
                 raise _stop(name, "question")
             if _OPTIONS.fullmatch(name) and lacks_options(prompt, "B"):
@@ -317,7 +361,7 @@ def _has_digit(cell: Any) -> bool:
 
 
 def _stop(name: str, kind: str) -> UsageError:
-    what = "be part of the question" if kind == "question" else f"hold the {kind}"
+    what = "be part of the question" if kind in ("question", "media") else f"hold the {kind}"
     return UsageError(
         f"the column {name} could {what}, but would be left out. "
         f"Use it with {_FLAGS[kind]} {name}, or leave it out with --ignore-column {name}"

@@ -85,7 +85,7 @@ class Layout:
         self.seen: dict[str, None] = {}
         self._last_names: tuple[str, ...] = ()
         self._last_columns: dict[str, list[str]] = {}
-        self.used: dict[str, dict[str, None]] = {part: {} for part in (*KNOWN_COLUMNS, *GATHERED_COLUMNS)}
+        self.used: dict[str, dict[str, None]] = {part: {} for part in (*KNOWN_COLUMNS, *GATHERED_COLUMNS, "images")}
 
     def columns(self, cells: Record) -> dict[str, list[str]]:
         """The columns of each part that this flattened row has."""
@@ -103,6 +103,11 @@ class Layout:
         for key, name in clashes.items():
             if key in used or not ("." in key or key in self._ignored):
                 raise UsageError(f"two columns are named {name!r}, apart from case and spacing. Rename one")
+
+    def free(self, cells: Record) -> list[str]:
+        """The row's columns that play no part, and that no flag has named."""
+        taken = self._taken.union(self.kept, *self.columns(cells).values())
+        return [name for name in cells if name not in taken and "." not in name]
 
     def left_out(self, cells: Record) -> Record:
         """The cells with a value that play no part, unless a flag has passed them over."""

@@ -15,6 +15,7 @@ from verl_brorl.files.reading import ReadOptions, Record, Records, check_read_op
 from verl_brorl.files.writing import check_output
 from verl_brorl.prepare.convert import Converter
 from verl_brorl.prepare.gym_rows import PREFIX, GymOptions, Puzzles
+from verl_brorl.prepare.images import stored_bytes
 from verl_brorl.prepare.layout import Layout, column_key
 from verl_brorl.prepare.options import ConvertOptions, Tallies
 from verl_brorl.prepare.refine import SFT_COLUMNS, Refinements, Refiner, as_conversations
@@ -92,7 +93,8 @@ def prepare(
                 None, map(refiner.refine, converted_rows(name, names, opened, layout, converting, summary))
             ):
                 gold, traces = row["reward_model"]["ground_truth"], [each["content"] for each in row["target"] or ()]
-                spool.add(row, sum(map(len, [*map(message_text, row["prompt"]), gold, *traces])))
+                chars = sum(map(len, [*map(message_text, row["prompt"]), gold, *traces]))
+                spool.add(row, chars + stored_bytes(row.get("images")))
                 problems.add(row["prompt"], row, gold)
                 experts.append(bool(traces))
 
@@ -173,7 +175,9 @@ def converted_rows(
     """One source's rows. Where there are several, each message and place starts with the source's name."""
     prefix, read_before, kept = f"{name}: " * (len(names) > 1), summary.rows_read, 0
     with _starting_with(prefix), opened as records:
-        converter = Converter(layout, options, summary, _data_source_name(name, names), records.semicolons)
+        path = Path(name).expanduser()
+        folder = path if path.is_dir() else path.parent
+        converter = Converter(layout, options, summary, _data_source_name(name, names), records.semicolons, folder)
         for count, (place, row) in enumerate(with_progress(records, "Converting"), 1):
             with _starting_with(f"{place}: "):
                 converted = converter.convert(prefix + place, row)

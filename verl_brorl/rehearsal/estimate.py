@@ -1,8 +1,9 @@
 """What the real command needs, by arithmetic that no GPU has checked. benchmarks/README.md gives each term."""
 
+import math
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from omegaconf import DictConfig, OmegaConf
@@ -16,6 +17,8 @@ from verl_brorl.methods.plans import MOST_BUDGETS
 GIB = 2**30
 CARD = 79 * GIB  # what an 80 GB card offers
 _ALLOWANCE = 6 * GIB  # a guess at CUDA contexts, communication buffers and fragmentation
+_LEAST_ALLOWANCE = GIB
+_SHORT_ROW = 256  # tokens of a prompt and its response, as on GSM8K
 _STORED_TOKEN, _PROCESS, _PROCESS_WITH_GPU = 32, GIB // 2, 4 * GIB
 _FUSED_CHUNK = 512  # the tokens whose logits verl's fused kernels hold at once
 
@@ -50,6 +53,7 @@ class ModelSizes:
     feed_forward: int  # the width that one token passes through
     vocabulary: int
     cache_width: int  # the numbers that a rollout server keeps for a token
+    ties_embeddings: bool = False
 
     @classmethod
     def of(cls, config: Any, trust_remote_code: bool = False) -> "ModelSizes":
@@ -75,7 +79,21 @@ class ModelSizes:
             vocabulary=size("vocab_size"),
             cache_width=sum("attention" in kind and "linear" not in kind for kind in kinds)
             * (size("kv_lora_rank") + size("qk_rope_head_dim") or 2 * keys),
+            ties_embeddings=bool(getattr(config, "tie_word_embeddings", False)),
         )
+
+    @property
+    def in_a_layer(self) -> float:
+        return (
+            max(0, self.parameters - (1 if self.ties_embeddings else 2) * self.vocabulary * self.hidden) / self.layers
+        )
+
+
+class Range(NamedTuple):
+    """Bytes on the fullest GPU: the least that the command can need, and the most."""
+
+    low: float
+    high: float
 
 
 @dataclass(frozen=True)
@@ -83,6 +101,7 @@ class _State:
     """A trained model's weights, gradients and optimiser, in bytes."""
 
     in_training: float  # on one GPU
+    gathered: float  # the part of that which FSDP holds whole for a time
     in_generation: float  # on one GPU
     offloaded: float  # from one GPU
     on_disk: float
@@ -92,11 +111,12 @@ class _State:
 class Estimate:
     """Sizes are in bytes, for the fullest GPU or node."""
 
-    tokens: int  # in a micro-batch
+    training: Range
+    tokens: int  # in a full micro-batch. This and the next three are of the high end
     state: float
     activations: float
     logits: float
-    generation: float
+    generation: Range
     cached_rollouts: float  # of the greatest length, that a rollout server's cache holds at once
     host: float
     stored_tokens: float  # the part of `host` that follows from the step's size
@@ -105,12 +125,11 @@ class Estimate:
     usual_rollouts: int
     most_rollouts: int
 
-    @property
-    def training(self) -> float:
-        return self.state + self.activations + self.logits + _ALLOWANCE
 
-
-def estimate(config: DictConfig, model: ModelSizes, critic: ModelSizes | None = None) -> Estimate:
+def estimate(
+    config: DictConfig, model: ModelSizes, critic: ModelSizes | None = None, *, media_bytes: float = 0
+) -> Estimate:
+    """`media_bytes` is the mean size of a row's images."""
     node, trainer, settings = config.actor_rollout_ref, config.trainer, load_settings(config)
     actor, rollout, gpus = node.actor, node.rollout, trainer.nnodes * trainer.n_gpus_per_node
     is_megatron, row = actor.strategy == "megatron", config.data.max_prompt_length + config.data.max_response_length
@@ -119,7 +138,7 @@ def estimate(config: DictConfig, model: ModelSizes, critic: ModelSizes | None = 
         states.append(_state(config.critic, critic, gpus, frozen=False))
     if has_own_reference(config):
         states.append(_reference(config, model, gpus))
-    tokens, split = _micro_batch_tokens(config, row), actor.megatron.tensor_model_parallel_size if is_megatron else 1
+    tokens, few_tokens = _micro_batch_tokens(config, row), _few_tokens(config, gpus, min(row, _SHORT_ROW))
 
     rollouts = usual = most = config.data.train_batch_size * rollout.n
     if settings.grow.max_n:
@@ -130,25 +149,38 @@ def estimate(config: DictConfig, model: ModelSizes, critic: ModelSizes | None = 
         most += rollouts
     if filter_metric(config):
         most *= settings.rollout.max_prompts_factor
-    stored = _STORED_TOKEN * usual * row * (1 if settings.mode == "sync" else 2) / trainer.nnodes
+    stored = usual * (_STORED_TOKEN * row + media_bytes) * (1 if settings.mode == "sync" else 2) / trainer.nnodes
     helpers = rollout.agent.num_workers + max(rollout.agent.num_workers, config.reward.num_workers)
     helpers += config.transfer_queue.backend.SimpleStorage.num_data_storage_units
     per_gpu = 2 * _PROCESS_WITH_GPU + sum(state.offloaded for state in states)
-    loading = 0 if is_megatron else 4 * model.parameters  # FSDP's first rank reads the whole model
+    # FSDP's first rank reads the whole model, and with tied embeddings every rank does.
+    readers = 0 if is_megatron else trainer.n_gpus_per_node if model.ties_embeddings else 1
+    loading = readers * _weight_bytes(_engine(actor)) * model.parameters
 
     share = rollout.gpu_memory_utilization * CARD
     server_gpus = rollout.tensor_model_parallel_size * rollout.pipeline_model_parallel_size
     cache = (share * server_gpus - 2 * model.parameters) / max(1, 2 * model.cache_width * row)
     shares_gpus = settings.mode != "separate_async" or node.hybrid_engine
+    # Its weights alone, or all that it may take.
+    weights = (0.5 if rollout.quantization else 2) * model.parameters / server_gpus
+    server = Range(weights, max(share, weights))
+    beside_server = shares_gpus * sum(state.in_generation for state in states)
+    asleep = server if shares_gpus and not rollout.free_cache_engine else Range(0, 0)
+    state = sum(each.in_training for each in states) + asleep.high
+    activations, logits = _activations(config, model, tokens), _logits(config, model, tokens).high
     return Estimate(
+        training=Range(
+            _least_in_training(config, model, states, few_tokens) + asleep.low + _LEAST_ALLOWANCE,
+            state + activations + logits + _ALLOWANCE,
+        ),
         tokens=tokens,
-        state=sum(state.in_training for state in states) + share * (shares_gpus and not rollout.free_cache_engine),
-        activations=_activations(config, model, tokens) / split,
-        logits=_logit_bytes(config)
-        * model.vocabulary
-        * (_FUSED_CHUNK if node.model.use_fused_kernels else tokens)
-        / split,
-        generation=share + _ALLOWANCE + shares_gpus * sum(state.in_generation for state in states),
+        state=state,
+        activations=activations,
+        logits=logits,
+        # Gradients, which are at most a third of the state, may be freed between steps.
+        generation=Range(
+            server.low + beside_server * 2 / 3 + _LEAST_ALLOWANCE, server.high + beside_server + _ALLOWANCE
+        ),
         cached_rollouts=cache,
         host=stored + per_gpu * trainer.n_gpus_per_node + loading + _PROCESS * (2 + helpers / trainer.nnodes),
         stored_tokens=stored,
@@ -159,26 +191,47 @@ def estimate(config: DictConfig, model: ModelSizes, critic: ModelSizes | None = 
     )
 
 
+def _least_in_training(config: DictConfig, model: ModelSizes, states: list[_State], tokens: int) -> float:
+    """The larger of two peaks: a model's optimiser step, and the actor's forward pass, which has no gradients yet."""
+    sharded = [state.in_training - state.gathered for state in states]
+    of_pass = _logits(config, model, tokens).low
+    if not config.actor_rollout_ref.model.enable_activation_offload:
+        of_pass += 2 * tokens * model.layers * model.hidden / math.prod(_tensor_and_pipeline_sizes(config))
+    return max(*sharded, sharded[0] * 2 / 3 + of_pass)
+
+
+def _tensor_and_pipeline_sizes(config: DictConfig) -> tuple[int, int]:
+    engine = _engine(config.actor_rollout_ref.actor)
+    return engine.get("tensor_model_parallel_size") or 1, engine.get("pipeline_model_parallel_size") or 1
+
+
 def _state(role: DictConfig, model: ModelSizes, gpus: int, frozen: bool) -> _State:
     """`role` is the actor's or the critic's node. The adapter of a `frozen` model is too small to count."""
     engine, size, saved = _engine(role), model.parameters, role.checkpoint.save_contents
     if role.strategy == "megatron":
-        weight, gradient, moments, gathered = 2, 4, 12, 0
+        weight, gradient, moments, gathered = 2, 4, 12, 0.0
         held, of_optimizer = _on_a_megatron_rank(engine, model), size / gpus
         of_optimizer = of_optimizer if engine.use_distributed_optimizer else held
+        overrides = role.optim.get("override_optimizer_config") or {}
+        on_cpu = float(overrides.get("optimizer_offload_fraction", 0)) if overrides.get("optimizer_cpu_offload") else 0
     else:
         weight = gradient = _weight_bytes(engine)
-        moments, gathered = 2 * weight, 8 * model.vocabulary * model.hidden
+        # In bfloat16: the embedding and the head with their gradients, and two layers with the gradient of one.
+        moments, on_cpu = 2 * weight, 0.0
+        gathered = (4 if model.ties_embeddings else 8) * model.vocabulary * model.hidden + 6 * model.in_a_layer
         held = of_optimizer = size / (engine.fsdp_size if 0 < engine.get("fsdp_size", 0) < gpus else gpus)
     gradient, moments = (0, 0) if frozen else (gradient, moments)
-    parts = {"param_offload": (weight + gradient) * held, "optimizer_offload": moments * of_optimizer}
-    on_host = role.strategy == "fsdp2" and engine.offload_policy
+    parts = {"param_offload": (weight + gradient) * held, "optimizer_offload": moments * of_optimizer * (1 - on_cpu)}
+    on_host = role.strategy not in ("fsdp", "megatron") and (
+        engine.get("offload_policy") or engine.get("enable_fsdp_offload")
+    )
     offloaded = sum(part for key, part in parts.items() if on_host or engine.get(key))
     copies = len({"model", "hf_model"} & set(saved))
     return _State(
         in_training=gathered + (0 if on_host else sum(parts.values())),
+        gathered=gathered,
         in_generation=sum(parts.values()) - offloaded,
-        offloaded=offloaded,
+        offloaded=offloaded + moments * of_optimizer * on_cpu,
         on_disk=size * (weight * copies + moments * ("optimizer" in saved)),
     )
 
@@ -189,10 +242,10 @@ def _reference(config: DictConfig, model: ModelSizes, gpus: int) -> _State:
     engine, is_saved = _engine(role), bool(config.brorl.reference_reset_every)
     if role.strategy != "megatron":
         whole = _weight_bytes(engine) * model.parameters
-        return _State(0, 0, whole / gpus, whole * is_saved)
+        return _State(0, 0, 0, whole / gpus, whole * is_saved)
     held = 2 * _on_a_megatron_rank(engine, model)
     on_gpu = 0 if engine.param_offload else held
-    return _State(on_gpu, on_gpu, held - on_gpu, 2 * model.parameters * is_saved)
+    return _State(on_gpu, 0, on_gpu, held - on_gpu, 2 * model.parameters * is_saved)
 
 
 def _engine(role: DictConfig) -> Any:
@@ -211,12 +264,27 @@ def _on_a_megatron_rank(engine: Any, model: ModelSizes) -> float:
     return of_stages / engine.pipeline_model_parallel_size
 
 
+def _sequence_parallel_size(config: DictConfig) -> int:
+    """The GPUs that share a row."""
+    actor = config.actor_rollout_ref.actor
+    engine, ulysses = _engine(actor), "ulysses_sequence_parallel_size"
+    sizes = [engine.get(key) for key in ("context_parallel_size", "ulysses_parallel_size", ulysses)]
+    return max(size or 1 for size in (*sizes, actor.get(ulysses)))
+
+
+def _few_tokens(config: DictConfig, gpus: int, row: int) -> int:
+    """The tokens of the actor's micro-batch on one GPU, if all rows are short. Packing fills at least half of one."""
+    actor = config.actor_rollout_ref.actor
+    if not actor.use_dynamic_bsz:
+        return (actor.ppo_micro_batch_size_per_gpu or 1) * row // _sequence_parallel_size(config)
+    n, drawn = config.actor_rollout_ref.rollout.n, config.brorl.grow.train_rows
+    rows = actor.ppo_mini_batch_size * min(n * config.brorl.train_fraction, drawn or n)
+    return int(min(actor.ppo_max_token_len_per_gpu / 2, rows * row / gpus))
+
+
 def _micro_batch_tokens(config: DictConfig, row: int) -> int:
     """The most of any pass. A cap on tokens is for one GPU, and a count of rows for all the GPUs that share them."""
-    node, engine = config.actor_rollout_ref, _engine(config.actor_rollout_ref.actor)
-    sharing = engine.get("context_parallel_size") or max(
-        engine.get("ulysses_sequence_parallel_size", 1), node.actor.get("ulysses_sequence_parallel_size", 1)
-    )
+    node, sharing = config.actor_rollout_ref, _sequence_parallel_size(config)
     passes = [(node.actor, "ppo", node.actor.use_dynamic_bsz)]
     for role in (node.rollout, node.ref)[: 1 + has_own_reference(config)]:
         passes.append((role, "log_prob", role.log_prob_use_dynamic_bsz))
@@ -237,12 +305,22 @@ def _activations(config: DictConfig, model: ModelSizes, tokens: int) -> float:
         alive = 2 * (recompute.get("recompute_num_layers") or 1) if is_full else model.layers
     else:
         alive = 2 if node.model.enable_gradient_checkpointing else model.layers
-    return 2 * tokens * (model.layers * model.hidden + alive * (8 * model.hidden + 3 * model.feed_forward))
+    of_token = model.layers * model.hidden + alive * (8 * model.hidden + 3 * model.feed_forward)
+    return 2 * tokens * of_token / _tensor_and_pipeline_sizes(config)[0]
 
 
-def _logit_bytes(config: DictConfig) -> int:
+def _logits(config: DictConfig, model: ModelSizes, tokens: int) -> Range:
     """The pass for the old log-probabilities always computes entropy. A bonus keeps its terms for the backward pass."""
-    actor = config.actor_rollout_ref.actor
+    node, actor = config.actor_rollout_ref, config.actor_rollout_ref.actor
+    engine, has_bonus = _engine(actor), actor.entropy_coeff or actor.calculate_entropy
     if actor.strategy == "megatron":
-        return 16
-    return 26 if actor.entropy_coeff or actor.calculate_entropy else 14
+        most = 16
+    elif node.model.use_remove_padding and (
+        engine.get("use_torch_compile") or engine.get("entropy_from_logits_with_chunking")
+    ):
+        most = 13 if has_bonus else 8
+    else:
+        most = 26 if has_bonus else 14
+    held = _FUSED_CHUNK if node.model.use_fused_kernels else tokens
+    logits = held * model.vocabulary / _tensor_and_pipeline_sizes(config)[0]
+    return Range(4 * logits, most * logits)

@@ -10,9 +10,9 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from verl_brorl.config.derived import load_settings, uses_lora
-from verl_brorl.config.preflight import shown
 from verl_brorl.config.recipes import RECIPES, flattened
 from verl_brorl.config.refusals import check_settings
+from verl_brorl.config.summary import shown
 from verl_brorl.errors import UsageError
 
 PROMPTS, TOKENS = 4, 12  # a step's prompts, and the tokens of one turn
@@ -146,6 +146,7 @@ class Miniature:
         n = min(_FEWEST_ROLLOUTS, most)
         while True:
             self.config.actor_rollout_ref.rollout.n, grow.max_n = n, grow.max_n and 2 * n
+            self.config.brorl.n = max(n, 2)
             with suppress(*[UsageError] * (n < most)):
                 check_settings(self.config)
                 return

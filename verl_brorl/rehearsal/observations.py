@@ -39,6 +39,7 @@ class DataSet:
     too_long: int  # of those
     with_trace: int  # of those
     fitting_traces: int  # of those: rows with a trace that a rollout would have room for
+    media_bytes: float  # their mean size of images and videos, as a rollout stores them
 
 
 @dataclass
@@ -50,6 +51,7 @@ class RewardTrial:
     wrong_counts_as_right: bool = False
     trace: float | None = None  # the best score of the row's traces, if it has any
     gold: float | None = None  # the best score of the gold in the usual forms, if it can be written out
+    is_unreadable: bool = False  # this package's reward could not read the gold
 
 
 @dataclass

@@ -1,9 +1,10 @@
 """Whether the user's reward pays a right answer, which the twin will never write."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from verl_brorl.config.scoring import KEEP_OWN_REWARD
 from verl_brorl.errors import UsageError
 from verl_brorl.rehearsal.observations import RewardTrial
 from verl_brorl.rewards.routing import spec_of
@@ -24,7 +25,8 @@ WRONG_ANSWERS = _in_each_form("-987654321")
 
 def right_answers(source: str, gold: Any) -> list[str]:
     """None for a gold that is no answer, such as a program's tests."""
-    golds = read_golds(gold)
+    is_search_r1 = source.startswith("searchR1_") and isinstance(gold, Mapping)
+    golds = read_golds(gold.get("target") if is_search_r1 else gold)
     is_answer = golds and 0 < len(golds[0]) <= _LONGEST_GOLD and not golds[0].startswith('{"')
     return _in_each_form(golds[0]) if is_answer and spec_of(source, gold).name == "math" else []
 
@@ -39,6 +41,10 @@ def verdicts(trials: Sequence[RewardTrial]) -> list[str]:
     by_source = defaultdict(list)
     for trial in trials:
         by_source[trial.source].append(trial)
+    if unreadable := {source: each for source, each in by_source.items() if all(t.is_unreadable for t in each)}:
+        raise UsageError(
+            f"This package's reward can read no gold that we tried of {_some(unreadable)}. {KEEP_OWN_REWARD}"
+        )
     paid = {
         source: trial
         for trial in trials

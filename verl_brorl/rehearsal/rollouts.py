@@ -11,7 +11,7 @@ from verl.experimental.agent_loop import AgentLoopOutput
 from verl.utils.import_utils import load_class_from_fqn
 from verl.workers.rollout.replica import TokenOutput
 
-from verl_brorl.config.derived import filter_metric
+from verl_brorl.config.derived import filter_metric, uses_our_reward
 from verl_brorl.cpu.replica import CpuReplica, register_rollout
 from verl_brorl.cpu.server import CpuServer
 from verl_brorl.errors import UsageError
@@ -32,14 +32,15 @@ _OF_THE_CPU_SERVER = ("temperature", "top_p", "top_k", "logprobs", "seed", "stop
 
 
 class BriefServer(CpuServer):
-    """It ends each turn early, so that the command's own limits on length can stay. It sees no image."""
+    """It ends each turn early, so that the command's own limits on length can stay. It sees no video."""
 
     async def generate(
         self, prompt_ids: list[int], sampling_params: dict[str, Any], request_id: str, **media: Any
     ) -> TokenOutput:
         params = {name: value for name, value in sampling_params.items() if name in _OF_THE_CPU_SERVER}
         limit = min(TOKENS, sampling_params.get("max_tokens") or TOKENS)
-        return await super().generate(prompt_ids, params | {"max_tokens": limit}, request_id)
+        images = {name: media.get(name) for name in ("image_data", "mm_processor_kwargs")}
+        return await super().generate(prompt_ids, params | {"max_tokens": limit}, request_id, **images)
 
 
 class BriefReplica(CpuReplica):
@@ -141,7 +142,7 @@ class Worker(RolloutWorker):
                     metrics={},
                     extra_fields=dict(turn.extra_fields),
                 )
-                answers.append(self._generator.trajectory(job, number, [output]))
+                answers.append(self._generator.text_trajectory(job, number, [output]))
             await self._rewards.score(job, answers)
             return max((_sound(job, each.reward) for each in answers), key=lambda reward: reward.score, default=None)
 
@@ -149,7 +150,8 @@ class Worker(RolloutWorker):
         gold = await best(rewards.right_answers(source, (job.prompt.get("reward_model") or {}).get("ground_truth")))
         assert wrong
         scores = [reward and reward.score for reward in (trace, gold)]
-        observations.record(observations.RewardTrial(source, wrong.score, wrong.is_right, *scores))  # type: ignore[arg-type]
+        is_unreadable = uses_our_reward(self._generator.config) and bool(wrong.info.get("verifier_error"))
+        observations.record(observations.RewardTrial(source, wrong.score, wrong.is_right, *scores, is_unreadable))  # type: ignore[arg-type,call-arg]
 
 
 def _sound(job: Job, reward: Reward | Fault | None) -> Reward:

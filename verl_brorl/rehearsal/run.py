@@ -23,11 +23,11 @@ from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 
 from verl_brorl.config.derived import filter_metric
-from verl_brorl.config.preflight import labelled, wrapped
+from verl_brorl.config.summary import labelled, wrapped
 from verl_brorl.errors import UsageError
 from verl_brorl.local_ray import MAIN_PPO, forked_python, private_ray
 from verl_brorl.rehearsal import observations, rewards
-from verl_brorl.rehearsal.estimate import CARD, GIB, Estimate, ModelSizes, estimate, local_or_hub, read_config
+from verl_brorl.rehearsal.estimate import CARD, GIB, Estimate, ModelSizes, Range, estimate, local_or_hub, read_config
 from verl_brorl.rehearsal.miniature import TOKENS, Miniature
 from verl_brorl.rehearsal.observations import DataSet, ExpertPlaces, Failure, RewardTrial, shortened
 from verl_brorl.rehearsal.twin import save_twin
@@ -72,7 +72,7 @@ def rehearse(real: DictConfig) -> str:
         validation,
         verdicts,
     )
-    return screen(real, miniature, result, estimate(real, *sizes))
+    return screen(real, miniature, result, estimate(real, *sizes, media_bytes=training.media_bytes))
 
 
 def _check_as_verl_would(real: DictConfig) -> bool:
@@ -247,8 +247,8 @@ def _ran(real: DictConfig, result: Result) -> str:
 def _data(real: DictConfig, result: Result) -> Iterator[str]:
     data, training = real.data, result.training
     yield f"{training.rows:,} rows for training and {result.validation.rows:,} for validation."
-    fate = "dropped" if data.filter_overlong_prompts else "cut at their start"
     for each in (training, result.validation):
+        fate = "dropped" if data.filter_overlong_prompts else "lost" if each.media_bytes else "cut at their start"
         if each.too_long:
             yield (
                 f"WARNING: {each.too_long} of {each.sampled} prompts tried of {each.key} are over "
@@ -270,11 +270,11 @@ def _needs(real: DictConfig, needs: Estimate, validation_rows: int) -> dict[str,
     kept = trainer.max_actor_ckpt_to_keep
     saved = f"trainer.max_actor_ckpt_to_keep keeps {kept or 'all'}"
     return {
-        "GPU, training": f"{_gib(needs.training)} GiB: {parts} for {needs.tokens:,} tokens, and an allowance. "
-        + _advice(needs.training <= CARD, _training_key(real, needs)),
-        "GPU, rollouts": f"{_gib(needs.generation)} GiB, with a cache for {max(0, int(needs.cached_rollouts)):,} of "
-        f"the longest rollouts a server. {_generation_advice(needs)}",
-        "host memory": f"{_gib(needs.host)} GiB a node, of which {_gib(needs.stored_tokens)} are a step's tokens at "
+        "GPU, training": f"{_range(needs.training)}. The high end is {parts} for {needs.tokens:,} tokens, and an "
+        f"allowance. {_advice(needs.training, _training_key(real, needs))}",
+        "GPU, rollouts": f"{_range(needs.generation)}, with a cache for {max(0, int(needs.cached_rollouts)):,} of the "
+        f"longest rollouts a server. {_generation_advice(needs)}",
+        "host memory": f"{_gib(needs.host)} GiB a node, of which {_gib(needs.stored_tokens)} are a step's rows at "
         "their longest. If short, lower data.train_batch_size",
         "disk": f"{_gib(needs.checkpoint)} GiB a checkpoint. "
         + (saved if trainer.save_freq > 0 else "One is saved, at the end. Set trainer.save_freq to survive a crash"),
@@ -282,8 +282,14 @@ def _needs(real: DictConfig, needs: Estimate, validation_rows: int) -> dict[str,
     }
 
 
-def _advice(fits: bool, cure: str) -> str:
-    return f"If short, {cure}" if fits else f"THIS WILL NOT FIT: {cure}"
+def _range(size: Range) -> str:
+    return f"{size.low / GIB:,.0f} to {size.high / GIB:,.0f} GiB"
+
+
+def _advice(size: Range, cure: str) -> str:
+    if size.low > CARD:
+        return f"THIS WILL NOT FIT: {cure}"
+    return f"If short, {cure}" if size.high <= CARD else f"It may or may not fit. If short, {cure}"
 
 
 def _training_key(real: DictConfig, needs: Estimate) -> str:
@@ -299,9 +305,12 @@ def _training_key(real: DictConfig, needs: Estimate) -> str:
 
 
 def _generation_advice(needs: Estimate) -> str:
-    if needs.cached_rollouts < 1:
-        return _advice(False, f"raise {_ROLLOUT}.tensor_model_parallel_size")
-    return _advice(needs.generation <= CARD, f"lower {_ROLLOUT}.gpu_memory_utilization")
+    wider = f"raise {_ROLLOUT}.tensor_model_parallel_size"
+    if needs.generation.low > CARD:
+        return _advice(needs.generation, f"{wider}, or offload the actor's weights and optimiser")
+    if needs.cached_rollouts < 1:  # quantisation, a sliding window or a shorter context may still let it start
+        return f"The server may not start. If not, {wider} or gpu_memory_utilization"
+    return _advice(needs.generation, f"lower {_ROLLOUT}.gpu_memory_utilization")
 
 
 def _rollouts(real: DictConfig, needs: Estimate) -> str:

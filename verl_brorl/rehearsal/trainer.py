@@ -1,5 +1,6 @@
 """The plugin's trainer, on a few of the user's rows. Importing this module registers it for each mode."""
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,13 +14,15 @@ from verl.experimental.agent_loop.utils import resolve_config_path
 from verl.tools.tool_registry import load_all_tools
 from verl.trainer.ppo.v1 import register_trainer
 from verl.utils.config import omega_conf_to_dataclass
-from verl.utils.dataset.rl_dataset import collate_fn
+from verl.utils.dataset.rl_dataset import collate_fn, get_dataset_class
+from verl.utils.tokenizer import build_multimodal_processor_inputs
 
 from verl_brorl.errors import UsageError
 from verl_brorl.rehearsal import observations
 from verl_brorl.rehearsal.rewards import TRACES
 from verl_brorl.text.cells import cell
 from verl_brorl.text.chat_tokens import context_of, model_positions
+from verl_brorl.text.identity import has_media
 from verl_brorl.text.traces import read_traces
 from verl_brorl.text.turns import text_of
 from verl_brorl.training.trainer import ColocateAsyncTrainer, SeparateAsyncTrainer, SyncTrainer, Trainer
@@ -27,13 +30,18 @@ from verl_brorl.training.trainer import ColocateAsyncTrainer, SeparateAsyncTrain
 TRAINER_PREFIX = "brorl_rehearsal_"
 _RENDERED_ROWS, _MOST_SOURCES, _TRIED_ROWS, _TRAINED_ROWS = 200, 300, 12, 16
 _TOOL_KEYS = ("tool_config_path", "function_tool_path")
+_FOR_IMAGES = (
+    "Images need a model that takes them, the packages torchvision and qwen-vl-utils, and one <image> in the prompt "
+    "for each."
+)
 
 
 @dataclass
 class _Row:
     index: int
     columns: dict[str, Any]
-    tokens: int  # of the prompt
+    tokens: int  # of the prompt, with its images
+    media_bytes: int
     traces: list[str]
     trace_fits: bool
 
@@ -57,6 +65,7 @@ class FewRows(Trainer):
         training = self._sample(self.train_dataset, "data.train_files")
         validation = self._sample(self.val_dataset, "data.val_files")
         self._require_tools_in_use(training + validation)
+        training, validation = self._usable(training, "data.train_files"), self._usable(validation, "data.val_files")
         self.val_dataloader = [collate_fn(_of_each_source(rows)) for rows in (validation, training)]
         training.sort(key=lambda row: (bool(self.settings.expert.key) and not row.trace_fits, row.tokens))
         indices = np.resize([row.index for row in training[:_TRAINED_ROWS]], _TRAINED_ROWS).tolist()
@@ -86,6 +95,16 @@ class FewRows(Trainer):
                 "Set actor_rollout_ref.rollout.agent.default_agent_loop=tool_agent, or the column agent_name."
             )
 
+    def _usable(self, rows: list[_Row], key: str) -> list[_Row]:
+        """verl cuts a long prompt of text, but fails on one with images."""
+        limit = self.config.data.max_prompt_length
+        if usable := [row for row in rows if row.tokens <= limit or not row.media_bytes]:
+            return usable
+        raise UsageError(
+            f"With its images, every prompt tried of {key} is over data.max_prompt_length={limit}. The shortest has "
+            f"{min(row.tokens for row in rows)} tokens. Raise it."
+        )
+
     def _sample(self, dataset: Any, key: str) -> list[_Row]:
         """Rows from all over the data, and the first of each source, however rare."""
         indices = set(np.linspace(0, len(dataset) - 1, _RENDERED_ROWS).astype(int).tolist())
@@ -106,36 +125,56 @@ class FewRows(Trainer):
                 too_long=sum(row.tokens > self.config.data.max_prompt_length for row in rows),
                 with_trace=sum(bool(row.traces) for row in rows),
                 fitting_traces=sum(row.trace_fits for row in rows),
+                media_bytes=sum(row.media_bytes for row in rows) / len(rows),
             )
         )
         return rows
 
     def _row(self, dataset: Any, index: int, key: str) -> _Row:
-        columns = dataset[index]
-        tokens = self._prompt_tokens(columns, f"row {index} of {key}")
+        try:
+            columns = dataset[index]
+        except AssertionError as error:  # verl's check that the model, the marks and the images go together
+            raise UsageError(f"verl cannot read row {index} of {key}: {error}. {_FOR_IMAGES}") from error
+        tokens, media_bytes = self._prompt_size(columns, f"row {index} of {key}")
         expert_key, traces = self.settings.expert.key, []
         # Without experts, the column that `prepare` writes may still show a right answer, or may hold anything.
         with suppress(*[UsageError] * (expert_key is None)):
             traces = [text_of(trace) for trace in read_traces(cell(columns, expert_key or "target")) if trace]
         room = min(self.config.data.max_response_length, self._context.room(tokens))
         fits = any(len(self.tokenizer.encode(trace, add_special_tokens=False)) < room for trace in traces)
-        return _Row(index, columns, tokens, traces, fits)
+        return _Row(index, columns, tokens, media_bytes, traces, fits)
 
-    def _prompt_tokens(self, columns: dict[str, Any], where: str) -> int:
-        """verl's filter of long prompts would drop a row on which the template fails."""
+    def _prompt_size(self, columns: dict[str, Any], where: str) -> tuple[int, int]:
+        """Returns the prompt's tokens, and the bytes of its images and videos."""
         agent = self._agent(columns)
         options = {**self.config.data.apply_chat_template_kwargs, "add_generation_prompt": True, "tokenize": False}
         options |= {"tools": self._tool_schemas} if self._tool_schemas and agent != "single_turn_agent" else {}
         try:
             text = (self.processor or self.tokenizer).apply_chat_template(list(columns["raw_prompt"]), **options)
-        except Exception as error:  # a template may raise anything
+        except Exception as error:  # a template may raise anything, and verl's filter would drop the row
             if agent not in ("single_turn_agent", "tool_agent"):  # a loop of the user's need not use the template
-                return 0
+                return 0, 0
             raise UsageError(
                 f"The chat template fails on {where}: {type(error).__name__}: {error}\n"
                 "Correct the row, or set actor_rollout_ref.model.custom_chat_template."
             ) from error
-        return len(self.tokenizer.encode(text, add_special_tokens=False))
+        if not (self.processor and any(map(has_media, columns["raw_prompt"]))):
+            return len(self.tokenizer.encode(text, add_special_tokens=False)), 0
+        data, patch = self.config.data, getattr(getattr(self.processor, "image_processor", None), "patch_size", 14)
+        try:
+            media = get_dataset_class(data).process_multi_modal_info(list(columns["raw_prompt"]), patch, data)
+            images, videos, audios = asyncio.run(media)
+        except (ImportError, OSError) as error:
+            raise UsageError(f"The media of {where} cannot be read: {error}. {_FOR_IMAGES}") from error
+        inputs = build_multimodal_processor_inputs(
+            self.processor,
+            text=[text],
+            images=images,
+            videos=videos,
+            audio=audios,
+            mm_processor_kwargs=data.get("mm_processor_kwargs"),
+        )
+        return len(inputs["input_ids"][0]), sum(getattr(value, "nbytes", 0) for value in inputs.values())
 
 
 def _of_each_source(rows: Sequence[_Row]) -> list[dict[str, Any]]:

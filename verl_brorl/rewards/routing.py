@@ -28,6 +28,7 @@ _FOREIGN_TESTS = re.compile(
 
 VERLS_MEMORY_MB = 1024  # its default for reward.sandbox_fusion.memory_limit_mb
 _VERLS_CODE_SOURCES = ("apps", "codecontests", "codeforces", "taco")
+_VERLS_RIGHT_AT = {"hiyouga/geometry3k": 0.9}  # the last tenth of its score is for the format
 _FORMS = "'math', 'code', 'verl', 'path/to/file.py:function' or 'pkg://module:function'"
 
 
@@ -80,7 +81,7 @@ def require_confined(data_source: Any, has_service: bool) -> None:
     """Refuses a source whose responses verl's own scorer would run on this machine."""
     if data_source in _VERLS_CODE_SOURCES and not has_service:
         cause = "runs the model's programs"
-        cure = "Set reward.sandbox_fusion.url (in reward_kwargs without a recipe, --sandbox-url in the tools), or use"
+        cure = "Set reward.sandbox_fusion.url (in reward_kwargs without the plugin, --sandbox-url in the tools), or use"
     elif str(data_source).startswith("numina_"):
         cause, cure = "passes the model's answers to Python's eval", "No sandbox covers that, so use"
     else:
@@ -92,11 +93,20 @@ def require_confined(data_source: Any, has_service: bool) -> None:
     )
 
 
+def verls_right_at(data_source: Any, right_at: float) -> float:
+    """The score from which verl's own scorer calls an answer right, unless the user has set another than 1."""
+    return _VERLS_RIGHT_AT.get(str(data_source), right_at) if right_at == 1 else right_at
+
+
+def _is_verls(scorer: Callable[..., Any]) -> bool:
+    return getattr(scorer, "__module__", None) == "verl.utils.reward_score"
+
+
 def sandbox_arguments(
     scorer: Callable[..., Any], data_source: Any, service: Mapping[str, Any], unconfined_code: bool
 ) -> dict[str, Any]:
     """What verl's own scorer needs to use the service."""
-    if getattr(scorer, "__module__", None) != "verl.utils.reward_score":
+    if not _is_verls(scorer):
         return {}
     url = service.get("url")
     if not unconfined_code:
@@ -138,4 +148,4 @@ def call_scorer(
             f"the scorer of {data_source!r} returned {result!r}; it must return a finite number, "
             "or a dict with one under 'score'"
         )
-    return score, float(is_right(score, acc, right_at))
+    return score, float(is_right(score, acc, verls_right_at(data_source, right_at) if _is_verls(scorer) else right_at))

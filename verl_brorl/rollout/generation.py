@@ -160,16 +160,22 @@ class Generator(AgentLoopWorker):
         return None
 
     def trajectory(self, job: Job, number: int, outputs: list[AgentLoopOutput]) -> Trajectory:
+        """The outputs as rows, with the images and the positions that a multi-modal model needs."""
+        trajectory = self.text_trajectory(job, number, outputs)
+        for output, fields in zip(outputs, trajectory.fields, strict=True) if self.processor is not None else ():
+            ids = fields["input_ids"]
+            media = fields["multi_modal_inputs"] = self._compute_multi_modal_inputs(output, ids)
+            fields["position_ids"] = self._compute_position_ids(ids[None], torch.ones_like(ids)[None], media)[0]
+        return trajectory
+
+    def text_trajectory(self, job: Job, number: int, outputs: list[AgentLoopOutput]) -> Trajectory:
+        """The outputs as rows of tokens alone, which is enough to score them."""
         first, last = outputs[0], outputs[-1]
         trajectory = Trajectory([], [], [])
         if job.expert_places:
             trajectory.unanswered = first.model_copy(update={"response_ids": [], "response_mask": []})
         for index, output in enumerate(outputs):
             fields = token_fields(output)
-            if self.processor is not None:
-                ids = fields["input_ids"]
-                media = fields["multi_modal_inputs"] = self._compute_multi_modal_inputs(output, ids)
-                fields["position_ids"] = self._compute_position_ids(ids[None], torch.ones_like(ids)[None], media)[0]
             trajectory.fields.append(fields)
             trajectory.rows.append(describe(job.uid, number, index, output, job.step, output is last))
             trajectory.rows[-1].is_later, trajectory.rows[-1].prefix_len = job.is_later, len(job.prefix)

@@ -35,7 +35,7 @@ def warn_without_experts() -> None:
     if claim_expert_warning():
         logger.warning(
             "No experts are in use, so exploration, mis and luffy train on-policy. "
-            "To use experts, add +recipe=plugin brorl.expert.key=COLUMN."
+            "To use experts, add +method=rl_plus brorl.expert.key=COLUMN."
         )
 
 

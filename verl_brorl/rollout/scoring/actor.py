@@ -28,7 +28,7 @@ from verl.experimental.reward_loop.reward_loop import RewardLoopWorker
 from verl.experimental.reward_loop.reward_manager.naive import NaiveRewardManager
 
 from verl_brorl.config.derived import load_settings, uses_our_reward, verls_scorer_service
-from verl_brorl.rewards.routing import require_confined
+from verl_brorl.rewards.routing import require_confined, verls_right_at
 from verl_brorl.rollout.scoring.messages import Fault, LastOutput, Reward, Turn, all_outputs, checked_reward
 
 _CONCURRENT_THREADS = min(32, (os.cpu_count() or 1) + 4)  # as in verl, which uses asyncio's default pool
@@ -67,6 +67,7 @@ class RewardActor(RewardLoopWorker):
         self._timeout = settings.rollout.reward_timeout_s
         # Our reward has applied the rule already: its `acc` is 1 or 0.
         self._right_at = 1.0 if uses_our_reward(config) else settings.right_at
+        self._uses_verls_scorer = verls_scorer_service(config) is not None
         self._verls_has_service = None if settings.unconfined_code else verls_scorer_service(config)
         function = getattr(self.reward_manager, "compute_score", None)
         waits_on_network = inspect.iscoroutinefunction(function) or reward_router_address is not None
@@ -123,7 +124,10 @@ class RewardActor(RewardLoopWorker):
             if self._verls_has_service is not None:  # the launch cannot see the sources of a user's dataset class
                 require_confined(prompt.get("data_source"), self._verls_has_service)
             result = await self._run_manager(prompt, turns)
-            return checked_reward(result["reward_score"], result.get("reward_extra_info") or {}, self._right_at)
+            right_at = self._right_at
+            if self._uses_verls_scorer:
+                right_at = verls_right_at(prompt.get("data_source"), right_at)
+            return checked_reward(result["reward_score"], result.get("reward_extra_info") or {}, right_at)
         except BaseException:  # from a coroutine, SystemExit would stop the event loop
             return Fault("reward_error", f"the reward function failed:\n{traceback.format_exc()}")
         finally:
