@@ -243,6 +243,18 @@ def test_one_bad_gold_stops_no_run_and_dicts_stop_it_before_ray_starts(recipe_wi
 
 
 @pytest.mark.slow
+def test_main_ppo_applies_a_method_over_a_config_file_of_the_users(tmp_path):
+    mine = {"defaults": ["ppo_trainer", "_self_"], "hydra": {"searchpath": ["pkg://verl.trainer.config"]}}
+    OmegaConf.save(
+        OmegaConf.merge(mine, OmegaConf.from_dotlist([f"{ESTIMATOR}=gae", "critic.model.path=a/b"])),
+        tmp_path / "mine.yaml",
+    )
+    command = [*MAIN_PPO, f"--config-path={tmp_path}", "--config-name=mine", "+method=adaptive", "trainer.use_v1=false"]
+    result = subprocess.run(command, cwd=tmp_path, env=os.environ, capture_output=True, text=True, timeout=300)
+    assert (result.returncode, "baseline from a critic" in result.stderr) == (1, True)
+
+
+@pytest.mark.slow
 def test_a_sweep_is_refused_where_the_method_could_not_be_applied(tmp_path):
     command = [*MAIN_PPO, "--multirun", *GRPO, "+method=brorl", "trainer.use_v1=false"]
     result = subprocess.run(command, cwd=tmp_path, env=os.environ, capture_output=True, text=True, timeout=300)

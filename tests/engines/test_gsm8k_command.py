@@ -14,7 +14,7 @@ from support.families import PUBLIC_DATA
 from support.launcher import read_lines
 from support.oracle import Method
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.slow]
 
 CHARACTERS = string.digits + string.ascii_letters + string.punctuation + " \n"
 RESPONSE_LENGTH = 200
@@ -106,7 +106,6 @@ def test_adaptive(train):
     assert_matches(run, method, 5, maxrl=False, by_deviation=True)
 
 
-@pytest.mark.slow
 def test_brorl(train):
     run = train(40, "+method=brorl", "brorl.n=20")
     assert {len(group) for group in run.groups(1)} == {20}
@@ -114,7 +113,6 @@ def test_brorl(train):
     assert_matches(run, dataclasses.replace(OF_THE_COMMAND, by_deviation=True), 20, by_deviation=False)
 
 
-@pytest.mark.slow
 def test_rl_plus(train):
     run = train(24, "+method=rl_plus", "brorl.expert.key=extra_info.answer")
     assert {len(group) for group in run.groups(1)} == {5}

@@ -11,7 +11,7 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from support import adaptive, tiny
-from support.commands import ACTOR, GRPO, LORA, MODEL, png
+from support.commands import ACTOR, GRPO, LORA, MODEL, ROLLOUT, png
 from support.engines import NO_CPU_PREFLIGHT, VLLM
 from support.families import save_family, save_family_twin
 from support.launcher import RESPONSE_LENGTH
@@ -20,6 +20,11 @@ from verl_brorl.cli import main
 
 pytestmark = pytest.mark.e2e
 
+ON_VLLM = (
+    NO_CPU_PREFLIGHT,
+    *VLLM,
+    f"+{ROLLOUT}.engine_kwargs.vllm.skip_mm_profiling=true",  # it would encode the largest image, for minutes
+)
 # By a prompt's number: one image or two, of several shapes, or none.
 IMAGES = [[(56, 84)], [(56, 56)], [(84, 56), (56, 112)], [(112, 84)], [(56, 56)], [], [(56, 140)], [(84, 84)]] * 2
 
@@ -72,7 +77,7 @@ def statistics(processor, model, row, shift=0):
     "flags",
     [
         pytest.param(["trainer.n_gpus_per_node=2"], id="two ranks"),
-        pytest.param([NO_CPU_PREFLIGHT, *VLLM, f"{MODEL}.use_remove_padding=true"], id="vllm", marks=pytest.mark.slow),
+        pytest.param(ON_VLLM, id="vllm", marks=pytest.mark.slow),
     ],
 )
 def test_the_gradient_with_growth_and_experts(launch, inputs_with_images, tmp_path, flags):
@@ -110,6 +115,7 @@ def test_a_geo3k_command_passes_its_rehearsal(launch, tmp_path, lora):
     flags = [f"{MODEL}.path={save_family('qwen2_5_vl', tmp_path / 'model')}", "data.image_key=images"]
     flags += [f"data.train_files={data}", f"data.val_files={data}", f"{MODEL}.use_fused_kernels=True", *lora]
     flags += ["data.train_batch_size=32", f"{ACTOR}.ppo_mini_batch_size=16", "brorl.expert.key=target"]
+    flags += [f"+{MODEL}.override_config.text_config.vocab_size=320"]
     command = dataclasses.replace(launch, env=launch.env | {"VERL_PLATFORM": ""}).command
     screen = " ".join(command(tmp_path / "run", *GRPO, *flags, "+method=adaptive", "brorl.rehearse=true").log.split())
     assert re.search(r"The rehearsal passed.* with maxrl and the loss vanilla, with \d experts", screen)

@@ -47,6 +47,7 @@ class Command:
         flags, choices = OverridesParser.create().parse_overrides(list(job.overrides.task)), job.runtime.choices
         self.given = set(flattened({flag.key_or_group: flag.value() for flag in flags}))  # the keys that flags set
         self.method: str | None = choices.get("method") if choices.get("method") in METHODS else None
+        self._adds_method = any(flag.key_or_group == "method" and flag.is_add() for flag in flags)
         self.recipes = [name for flag in flags if flag.key_or_group == "recipe" for name in names_in(flag)]
         self.our_recipes = [name for name in self.recipes if name in RECIPES and name not in OVERLAYS]
         self._other_groups = [
@@ -70,7 +71,7 @@ class Command:
 
     def _compose(self, recipes: list[str]) -> DictConfig:
         flags = [*self._other_groups, *([f"+recipe=[{','.join(recipes)}]"] if recipes else [])]
-        if self.method and "method" not in self.given:  # the user's YAML has chosen it
+        if self.method and not self._adds_method:  # the user's YAML has one
             flags.append("~method")
         return hydra.compose(self._config.hydra.job.config_name, flags)
 
