@@ -90,6 +90,11 @@ def test_one_that_surely_cannot_is(recipe_with, model, flags, line):
     assert "THIS WILL NOT FIT" in said[line]
 
 
+def test_an_optimiser_that_may_keep_less_is_given_the_benefit_of_the_doubt(recipe_with):
+    flags = (f"{ACTOR}.optim.optimizer=AdamW8bit", "trainer.n_gpus_per_node=1", *OFFLOADED.split())
+    assert "It may or may not fit" in verdicts(recipe_with("plugin", *GRPO, *flags), SEVEN_B)[0]
+
+
 def test_between_the_two_ends_it_does_not_know(recipe_with):
     config = recipe_with("rl_plus", f"{ACTOR}.ppo_max_token_len_per_gpu=32768")
     assert estimate(config, SEVEN_B).training.high > CARD

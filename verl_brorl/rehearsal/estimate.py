@@ -101,7 +101,7 @@ class _State:
     """A trained model's weights, gradients and optimiser, in bytes."""
 
     in_training: float  # on one GPU
-    gathered: float  # the part of that which FSDP holds whole for a time
+    least: float  # the part of that which an optimiser step cannot do without
     in_generation: float  # on one GPU
     offloaded: float  # from one GPU
     on_disk: float
@@ -165,6 +165,7 @@ def estimate(
     weights = (0.5 if rollout.quantization else 2) * model.parameters / server_gpus
     server = Range(weights, max(share, weights))
     beside_server = shares_gpus * sum(state.in_generation for state in states)
+    least_beside = shares_gpus * sum(min(state.least, state.in_generation) for state in states)
     asleep = server if shares_gpus and not rollout.free_cache_engine else Range(0, 0)
     state = sum(each.in_training for each in states) + asleep.high
     activations, logits = _activations(config, model, tokens), _logits(config, model, tokens).high
@@ -179,7 +180,7 @@ def estimate(
         logits=logits,
         # Gradients, which are at most a third of the state, may be freed between steps.
         generation=Range(
-            server.low + beside_server * 2 / 3 + _LEAST_ALLOWANCE, server.high + beside_server + _ALLOWANCE
+            server.low + least_beside * 2 / 3 + _LEAST_ALLOWANCE, server.high + beside_server + _ALLOWANCE
         ),
         cached_rollouts=cache,
         host=stored + per_gpu * trainer.n_gpus_per_node + loading + _PROCESS * (2 + helpers / trainer.nnodes),
@@ -193,7 +194,7 @@ def estimate(
 
 def _least_in_training(config: DictConfig, model: ModelSizes, states: list[_State], tokens: int) -> float:
     """The larger of two peaks: a model's optimiser step, and the actor's forward pass, which has no gradients yet."""
-    sharded = [state.in_training - state.gathered for state in states]
+    sharded = [state.least for state in states]
     of_pass = _logits(config, model, tokens).low
     if not config.actor_rollout_ref.model.enable_activation_offload:
         of_pass += 2 * tokens * model.layers * model.hidden / math.prod(_tensor_and_pipeline_sizes(config))
@@ -212,6 +213,7 @@ def _state(role: DictConfig, model: ModelSizes, gpus: int, frozen: bool) -> _Sta
         weight, gradient, moments, gathered = 2, 4, 12, 0.0
         held, of_optimizer = _on_a_megatron_rank(engine, model), size / gpus
         of_optimizer = of_optimizer if engine.use_distributed_optimizer else held
+        held = size / gpus if engine.get("use_megatron_fsdp") else held
         overrides = role.optim.get("override_optimizer_config") or {}
         on_cpu = float(overrides.get("optimizer_offload_fraction", 0)) if overrides.get("optimizer_cpu_offload") else 0
     else:
@@ -229,11 +231,18 @@ def _state(role: DictConfig, model: ModelSizes, gpus: int, frozen: bool) -> _Sta
     copies = len({"model", "hf_model"} & set(saved))
     return _State(
         in_training=gathered + (0 if on_host else sum(parts.values())),
-        gathered=gathered,
+        least=0 if on_host else sum(parts.values()) if _uses_plain_adam(role) else 2 * held,
         in_generation=sum(parts.values()) - offloaded,
         offloaded=offloaded + moments * of_optimizer * on_cpu,
         on_disk=size * (weight * copies + moments * ("optimizer" in saved)),
     )
+
+
+def _uses_plain_adam(role: DictConfig) -> bool:
+    """Any other optimiser may keep less, such as moments of 8 bits, so that only the weights are certain."""
+    overrides = role.optim.get("override_optimizer_config") or {}
+    is_adam = str(role.optim.get("optimizer", "adam")).lower() in ("adam", "adamw")
+    return is_adam and not overrides.get("use_precision_aware_optimizer")
 
 
 def _reference(config: DictConfig, model: ModelSizes, gpus: int) -> _State:
@@ -245,7 +254,7 @@ def _reference(config: DictConfig, model: ModelSizes, gpus: int) -> _State:
         return _State(0, 0, 0, whole / gpus, whole * is_saved)
     held = 2 * _on_a_megatron_rank(engine, model)
     on_gpu = 0 if engine.param_offload else held
-    return _State(on_gpu, 0, on_gpu, held - on_gpu, 2 * model.parameters * is_saved)
+    return _State(on_gpu, on_gpu, on_gpu, held - on_gpu, 2 * model.parameters * is_saved)
 
 
 def _engine(role: DictConfig) -> Any:
