@@ -274,7 +274,7 @@ def test_a_stalled_run_is_told_why_and_only_what_is_not_on(report, recipe_with, 
     assert "50% of the latest groups were all wrong in their first round, and 3 of the 8 visited" in advice
     assert "50% of the latest groups were all right" in advice
     assert "None of this is sure to help" in advice
-    assert re.findall(r"(?:\+recipe|brorl\.[\w.]+)=[\w.]*\w", advice) == flags
+    assert re.findall(r"(?:\+method|brorl\.[\w.]+)=[\w.]*\w", advice) == flags
     if isinstance(recipe := settings["recipe"], str):
         has = [OWN] * settings["expert"]["own"]
         for line in advice.splitlines():

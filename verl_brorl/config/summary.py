@@ -60,9 +60,7 @@ def _of_recipes(config: DictConfig, command: Command) -> dict[str, str]:
         if (key not in of_plugin or value != of_plugin[key]) and key != "brorl.method" and key not in command.replaced
     }
     if values.get(_RESET) and not config.brorl.reference_reset_every and _RESET not in command.given:
-        lines["reference"] = "".join(
-            f"never reset: {cause}" for cause, _ in [*obstacles_to_reference_reset(config)][:1]
-        )
+        lines["reference"] = next((f"never reset: {cause}" for cause, _ in obstacles_to_reference_reset(config)), "")
     added = [key for key in values if key not in command.given and key not in command.from_old_keys]
     return lines | {
         "you replaced": "\n".join(_replaced(config, {key: values[key] for key in values if key in command.given})),

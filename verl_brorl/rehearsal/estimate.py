@@ -84,9 +84,8 @@ class ModelSizes:
 
     @property
     def in_a_layer(self) -> float:
-        return (
-            max(0, self.parameters - (1 if self.ties_embeddings else 2) * self.vocabulary * self.hidden) / self.layers
-        )
+        in_embeddings = (1 if self.ties_embeddings else 2) * self.vocabulary * self.hidden
+        return max(0, self.parameters - in_embeddings) / max(1, self.layers)
 
 
 class Range(NamedTuple):
