@@ -4,7 +4,6 @@ It notes what the samples and verdicts came from, so that a resume cannot mix tw
 """
 
 import ast
-import fcntl
 import hashlib
 import json
 import re
@@ -22,6 +21,7 @@ from verl_brorl import rewards
 from verl_brorl.errors import UsageError
 from verl_brorl.evaluation.samples import Sample
 from verl_brorl.files.evaluations import SETTINGS_FILE, VERSION, read_settings
+from verl_brorl.files.locking import lock
 from verl_brorl.files.writing import write_whole
 
 JOURNAL_FILE = "journal.jsonl"
@@ -105,12 +105,7 @@ def open_journal(
         raise UsageError(f"{folder} holds something other than an evaluation's journal. Choose another --out")
     folder.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(
-                f"another `evaluate` is writing to {folder}. Wait for it, or choose another --out"
-            ) from None
+        lock(file, "`evaluate`", f"another `evaluate` is writing to {folder}. Wait for it, or choose another --out")
         if size := file.tell():
             earlier = read_settings(folder)
             if not any("score" in entry for _, entry in _entries(file)):  # the reward may have been the mistake
