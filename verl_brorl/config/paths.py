@@ -31,6 +31,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from verl_brorl.config.derived import uses_critic
 from verl_brorl.config.scoring import require_readable_golds
+from verl_brorl.config.storage import FOLDER_KEYS
 from verl_brorl.files.evaluations import PASS_RATES_FILE
 from verl_brorl.files.records import TABLE_FILE
 from verl_brorl.text.cells import column_names, missing_column
@@ -47,9 +48,7 @@ RECIPE_KEY = f"{_VARIABLES}.BRORL_RECIPE"
 _CONFIG = "config.json"
 _PATIENCE_S = 10
 
-_FOLDERS = [
-    f"trainer.{key}" for key in ("default_local_dir", "resume_from_path", "rollout_data_dir", "validation_data_dir")
-]
+_FOLDERS = [f"trainer.{key}" for key in FOLDER_KEYS]
 # These may also be names on the Hub, URLs or modules, so they change only if they name a file.
 _INPUTS = [
     *("data.train_files", "data.val_files", "data.custom_cls.path", "reward.custom_reward_function.path"),
@@ -227,18 +226,17 @@ def _did_you_mean(name: str, names: Iterable[str]) -> str:
     return f"Did you mean {close[0]}? " if close else ""
 
 
-def agree_on_paths(config: DictConfig) -> None:
-    """Ray's processes run where their node was started."""
+def agree_on_paths(config: DictConfig) -> list[dict[str, Any]]:
+    """Makes relative paths mean the same on every node, and returns the nodes that do not share the run's folder."""
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].keys() & {"CPU", "GPU"}]
     if len(nodes) < 2:
-        return
+        return []
     # If all nodes have one working folder, relative paths start from it, as in stock verl.
-    if len(set(_on_each(nodes, os.getcwd))) > 1:
+    if len(set(on_each(nodes, os.getcwd))) > 1:
         base = os.getenv(LAUNCH_FOLDER_VARIABLE, os.getcwd())
         if changed := anchor_paths(config, base):
             logger.info("The nodes' working folders differ, so these start from %s: %s", base, ", ".join(changed))
-    if not config.trainer.val_only:
-        _warn_unless_shared(nodes, Path(config.trainer.default_local_dir).absolute())
+    return [] if config.trainer.val_only else _not_sharing(nodes, Path(config.trainer.default_local_dir).absolute())
 
 
 def anchor_paths(config: DictConfig, base: str) -> list[str]:
@@ -259,20 +257,21 @@ def anchor_paths(config: DictConfig, base: str) -> list[str]:
     return changed
 
 
-def _warn_unless_shared(nodes: list[dict[str, Any]], folder: Path) -> None:
+def _not_sharing(nodes: list[dict[str, Any]], folder: Path) -> list[dict[str, Any]]:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=folder) as probe:
-        seen = _on_each(nodes, os.path.exists, probe.name)
-    if blind := [node["NodeManagerHostname"] for node, sees in zip(nodes, seen, strict=True) if not sees]:
+        seen = on_each(nodes, os.path.exists, probe.name)
+    if blind := [node for node, sees in zip(nodes, seen, strict=True) if not sees]:
         logger.warning(
             "trainer.default_local_dir=%s is not shared with the nodes %s. Each rank saves on its own node, so the "
             "run may be unable to resume. Set it to a folder that all nodes share.",
             folder,
-            ", ".join(blind),
+            ", ".join(node["NodeManagerHostname"] for node in blind),
         )
+    return blind
 
 
-def _on_each(nodes: list[dict[str, Any]], function: Callable[..., Any], *arguments: Any) -> list[Any]:
+def on_each(nodes: list[dict[str, Any]], function: Callable[..., Any], *arguments: Any) -> list[Any]:
     task = ray.remote(num_cpus=0)(lambda: function(*arguments))
     places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
     return ray.get([task.options(scheduling_strategy=place).remote() for place in places])
