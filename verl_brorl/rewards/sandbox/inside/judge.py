@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from decimal import Decimal
 from importlib import import_module
+from itertools import zip_longest
 from numbers import Real
 from typing import Any
 
@@ -32,6 +33,8 @@ TOLERANCE = 1e-6
 MOST_TIME_OUTS = 10
 _OWN_MODULES = ("tests", "__main__")
 _DECIMAL = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d{1,3})?")
+# Whole lines, a few thousand characters at a time. These are the line ends of `str.splitlines`.
+_SOME_LINES = re.compile(r".{1,4096}[^\n\r\v\f\x1c-\x1e\x85\u2028\u2029]*", re.S)
 
 Test = Callable[[], bool]
 
@@ -294,30 +297,38 @@ def _same_value(value: Any, expected: Any) -> bool:
 
 
 def _prints(program: Program, given: Any, expected: Any) -> bool:
-    texts = program.run(_as_text(given)), _as_text(expected)
-    rows, wanted_rows = ([row.rstrip() for row in text.splitlines() if row.strip()] for text in texts)
-    lines, wanted = ([row.split() for row in each] for each in (rows, wanted_rows))
-    if list(map(len, lines)) != list(map(len, wanted)):
-        return False
-    if rows != wanted_rows and _is_drawing(wanted_rows):
-        if not wanted_rows[0][0].isspace():  # some sets have stripped their outputs
-            rows[0] = rows[0].lstrip()
-        if list(map(_gaps, rows)) != list(map(_gaps, wanted_rows)):
+    """It goes row by row, since a list of short rows takes a hundred times the memory of their text."""
+    printed, wanted = program.run(_as_text(given)), _as_text(expected)
+    has_same_gaps = True
+    for number, (row, wanted_row) in enumerate(zip_longest(_rows(printed), _rows(wanted), fillvalue="")):
+        if row == wanted_row:
+            continue
+        wanted_words = wanted_row.split()
+        words = row.split(maxsplit=len(wanted_words))
+        if len(words) != len(wanted_words) or not (words == wanted_words or all(map(_same_word, words, wanted_words))):
             return False
-    return lines == wanted or all(all(map(_same_word, *pair)) for pair in zip(lines, wanted))  # noqa: B905
+        is_stripped = number == 0 and not wanted_row[0].isspace()  # some sets have stripped their outputs
+        has_same_gaps = has_same_gaps and _gaps(row.lstrip() if is_stripped else row) == _gaps(wanted_row)
+    return has_same_gaps or not _is_drawing(wanted)
 
 
-def _gaps(row: str) -> list[str]:
+def _rows(text: str) -> Iterator[str]:
+    """The lines that are not blank, without the space at their ends."""
+    for lines in _SOME_LINES.finditer(text):
+        yield from filter(None, map(str.rstrip, lines[0].splitlines()))
+
+
+def _gaps(row: str) -> tuple[str, ...]:
     """The indentation, and the space between words."""
-    return re.split(r"\S+", row)[:-1]
+    return tuple(re.split(r"\S+", row)[:-1])
 
 
-def _is_drawing(rows: list[str]) -> bool:
+def _is_drawing(text: str) -> bool:
     """Whether the spaces carry meaning. Many sets have stray ones in outputs where they do not."""
-    if not any(re.search(r"[^\W_]", row) for row in rows):
+    if not re.search(r"[^\W_]", text):
         return True
-    gaps = list(map(_gaps, rows))
-    is_hollow = any(len(gap) > 1 for each in gaps for gap in each[1:]) and len({tuple(each) for each in gaps}) > 1
+    gaps = set(map(_gaps, _rows(text)))
+    is_hollow = any(len(gap) > 1 for each in gaps for gap in each[1:]) and len(gaps) > 1
     return is_hollow or len({each[0] for each in gaps}) > 1
 
 
