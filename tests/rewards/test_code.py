@@ -17,7 +17,7 @@ from cachetools import cached
 
 from support import containers
 from verl_brorl.errors import UsageError
-from verl_brorl.rewards import compute_score
+from verl_brorl.rewards import code, compute_score
 from verl_brorl.rewards.sandbox import jobs, local
 
 pytestmark = [pytest.mark.costly, pytest.mark.usefixtures("sandbox")]
@@ -397,3 +397,39 @@ def test_a_puzzles_scorer_runs_in_it():
     entry = reasoning_gym.create_dataset("simple_integration", size=1, seed=1)[0]
     gold = gold_of("simple_integration", {}, entry)
     assert [compute_score("", f"<answer>{each}</answer>", gold)["acc"] for each in (entry["answer"], "x")] == [1, 0]
+
+
+# Each tries for 600 threads at once, which no machine minds, and counts those that it gets.
+THREAD_STARTERS = {
+    "threading": "import threading, time; threading.stack_size(2**15)\n"
+    "start = lambda: threading.Thread(target=time.sleep, args=[99], daemon=True).start()",
+    "the C library": "import ctypes; c, small = ctypes.CDLL(None), ctypes.create_string_buffer(256)\n"
+    "c.pthread_attr_init(small); c.pthread_attr_setstacksize(small, ctypes.c_size_t(2**17))\n"
+    "never, thread = ctypes.create_string_buffer(64), ctypes.create_string_buffer(8); c.sem_init(never, 0, 0)\n"
+    "start = lambda: c.pthread_create(thread, small, c.sem_wait, never)",
+}
+COUNT_THREADS = """
+started = 0
+for _ in range(600):
+    try: started += not start()
+    except RuntimeError: pass
+"""
+
+
+@pytest.mark.parametrize("starter", THREAD_STARTERS)
+def test_threads_are_limited_so_that_other_programs_can_start(starter):
+    count, holds = THREAD_STARTERS[starter] + COUNT_THREADS, "100 < started <= 128"
+    # Each runner has the whole number, whatever the last one left running.
+    assert score(f"{count}print({holds})", {"inputs": [""] * 2, "outputs": ["True"] * 2})["acc"] == 1
+    assert score("f = int", {"assertions": [f"f()\n{count}assert {holds}"], "functions": ["f"]})["acc"] == 1
+
+
+def test_threads_that_have_ended_do_not_count():
+    assert prints("True", "for _ in range(400): thread = threading.Thread(); thread.start(); thread.join()")
+
+
+def test_small_stacks_bring_no_more_threads_where_the_kernel_cannot_count_them(monkeypatch):
+    old_kernel = "import os, types; os.uname = lambda: types.SimpleNamespace(release='5.4.0')"
+    monkeypatch.setattr(code, "_TOOLKIT", code._TOOLKIT._replace(warm_up=old_kernel))
+    assert prints("100 < started <= 128", THREAD_STARTERS["threading"] + COUNT_THREADS)
+    assert prints("started == 600", THREAD_STARTERS["the C library"] + COUNT_THREADS)

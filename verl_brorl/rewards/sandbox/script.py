@@ -9,7 +9,7 @@ from verl_brorl.errors import UsageError
 
 REPORT = "verl-brorl report "
 _PACKAGE = "verl_brorl.rewards.sandbox.inside"
-_MODULES = ("link", "confinement", "runner", "judge", "server")  # each after its imports
+_MODULES = ("link", "confinement", "threads", "runner", "judge", "server")  # each after its imports
 
 
 class SandboxError(UsageError):

@@ -10,6 +10,8 @@ import os
 import resource
 import signal
 import struct
+from collections.abc import Callable
+from functools import cache, partial
 
 _ALLOWED = """
     read write readv writev pread64 pwrite64 lseek ftruncate close dup dup2 dup3 poll ppoll select pselect6
@@ -31,7 +33,8 @@ _ALLOWED_IF = [
 ]
 # With what Python takes for "no terminal" and "no link". Landlock would let a program read any link's target.
 _REFUSED = {"ioctl": errno.ENOTTY, "readlink": errno.EINVAL, "readlinkat": errno.EINVAL}
-_ALLOW, _FAIL_WITH, _MASKED_EQUAL = 0x7FFF0000, 0x50000, 7  # from seccomp.h
+_ALLOW, _ASK, _FAIL_WITH, _MASKED_EQUAL = 0x7FFF0000, 0x7FC00000, 0x50000, 7  # from seccomp.h
+_SET_FILTER, _NEW_LISTENER = 1, 8
 _SET_DEATH_SIGNAL, _SET_DUMPABLE, _SET_SECCOMP, _SET_NO_NEW_PRIVILEGES = 1, 4, 22, 38  # from prctl.h
 _CAPABILITIES_V3 = 0x20080522
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # Landlock's calls, on every processor
@@ -83,21 +86,53 @@ def read_only(shown: list[str], hidden: list[str]) -> None:
     os.close(ruleset)
 
 
-def compile_filter() -> bytes:
-    """A seccomp filter. It is also the limit on processes, because the kernel's own exempts root."""
+@cache
+def _libseccomp() -> ctypes.CDLL:
     library = ctypes.CDLL("libseccomp.so.2")
     library.seccomp_init.restype = ctypes.c_void_p
-    context = ctypes.c_void_p(library.seccomp_init(_FAIL_WITH | errno.ENOSYS))
+    return library
+
+
+def call_number(name: str) -> int:
+    """Negative for a system call that this processor lacks."""
+    return _libseccomp().seccomp_syscall_resolve_name(name.encode())
+
+
+def compile_filter() -> bytes:
+    """A seccomp filter. It is also the limit on processes, because the kernel's own exempts root."""
     rules = [(_ALLOW, name, 0, 0, 0) for name in _ALLOWED.split()] + [(_ALLOW, *rule) for rule in _ALLOWED_IF]
     rules += [(_FAIL_WITH | code, name, 0, 0, 0) for name, code in _REFUSED.items()]
+    return _compile(rules, otherwise=_FAIL_WITH | errno.ENOSYS)
+
+
+def _compile(rules: list[tuple[int, str, int, int, int]], otherwise: int) -> bytes:
+    library = _libseccomp()
+    context = ctypes.c_void_p(library.seccomp_init(otherwise))
     for action, name, argument, mask, value in rules:
-        if (number := library.seccomp_syscall_resolve_name(name.encode())) >= 0:  # each processor lacks some
+        if (number := call_number(name)) >= 0:
             condition = struct.pack("IIQQ", argument, _MASKED_EQUAL, mask, value)
             _require(library.seccomp_rule_add_array(context, action, number, bool(mask), condition), name)
     with open(os.memfd_create("filter"), "rb") as file:
         _require(library.seccomp_export_bpf(context, file.fileno()), "seccomp_export_bpf")
         file.seek(0)
         return file.read()
+
+
+def _load(seccomp_filter: bytes, load: Callable[[bytes], int]) -> int:
+    _require(_libc.prctl(_SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0), "prctl")
+    instructions = ctypes.create_string_buffer(seccomp_filter)
+    _require(status := load(struct.pack("HP", len(seccomp_filter) // 8, ctypes.addressof(instructions))), "seccomp")
+    return status
+
+
+def listen_for_threads() -> int:
+    """From now on, a thread of this process or of a fork starts or ends only after an answer on this descriptor."""
+    asking = _compile([(_ASK, "clone", 0, _CLONE_THREAD, _CLONE_THREAD), (_ASK, "exit", 0, 0, 0)], otherwise=_ALLOW)
+    return _load(asking, partial(_libc.syscall, call_number("seccomp"), _SET_FILTER, _NEW_LISTENER))
+
+
+def has_thread(process: int, thread: int) -> bool:
+    return _libc.syscall(call_number("tgkill"), process, thread, 0) == 0
 
 
 def _limit(kind: int, amount: int) -> None:
@@ -113,7 +148,4 @@ def confine(seccomp_filter: bytes, memory_bytes: int, output_bytes: int, cpu_s: 
     _limit(resource.RLIMIT_NOFILE, 64)
     _limit(resource.RLIMIT_CORE, 0)
     _require(_libc.capset(struct.pack("Ii", _CAPABILITIES_V3, 0), bytes(24)), "capset")  # containers run as root
-    _require(_libc.prctl(_SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0), "prctl")
-    instructions = ctypes.create_string_buffer(seccomp_filter)
-    program = struct.pack("HP", len(seccomp_filter) // 8, ctypes.addressof(instructions))
-    _require(_libc.prctl(_SET_SECCOMP, 2, program, 0, 0), "seccomp")
+    _load(seccomp_filter, lambda program: _libc.prctl(_SET_SECCOMP, 2, program, 0, 0))

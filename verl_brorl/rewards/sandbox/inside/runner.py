@@ -16,6 +16,7 @@ from typing import Any
 
 from verl_brorl.rewards.sandbox.inside.confinement import confine
 from verl_brorl.rewards.sandbox.inside.link import PROGRAMS_ACTIONS, Failed, Link
+from verl_brorl.rewards.sandbox.inside.threads import MOST_THREADS
 
 # Messages lie in a file, so that neither side can block the other. A byte on the bell says that one is there.
 MAILBOX, BELL = 3, 4
@@ -72,6 +73,10 @@ def _grant_usual_requests(memory_bytes: int) -> None:
         with suppress(ValueError):  # above the ceiling, at which it already is
             set_limit(kind, limits)
 
+    def stack_size(size: int = 0) -> int:
+        # Where the server cannot count threads, the limit on memory then bounds them.
+        return set_stack(size and min(max(size, memory_bytes // MOST_THREADS), memory_bytes // 3))
+
     def open_also_streams(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if isinstance(file, (str, os.PathLike)):
             number = 2 if str(file) == os.devnull and "r" not in mode else _STREAMS.get(str(file))
@@ -83,7 +88,7 @@ def _grant_usual_requests(memory_bytes: int) -> None:
     vars(builtins).update(exit=sys.exit, quit=sys.exit, open=open_also_streams)
     vars(io).update(open=open_also_streams)
     vars(resource).update(setrlimit=setrlimit)
-    vars(threading).update(stack_size=lambda size=0: set_stack(min(size, memory_bytes // 3)))
+    vars(threading).update(stack_size=stack_size)
 
 
 def _flush_files() -> None:

@@ -16,6 +16,7 @@ from verl_brorl.rewards.sandbox.inside.confinement import compile_filter, confin
 from verl_brorl.rewards.sandbox.inside.judge import LIMITS_IN_ALL, MB, Program, judge
 from verl_brorl.rewards.sandbox.inside.link import Failed
 from verl_brorl.rewards.sandbox.inside.runner import run
+from verl_brorl.rewards.sandbox.inside.threads import ThreadLimit
 
 _NO_MORE_JOBS = 2
 _JUDGE_BYTES, _INPUT_BYTES = 4096 * MB, 1024 * MB
@@ -24,14 +25,24 @@ _JUDGE_BYTES, _INPUT_BYTES = 4096 * MB, 1024 * MB
 def serve(mark: str, once: bool) -> None:
     """Each report is one line that starts with `mark`."""
     hide_memory()
-    seccomp_filter = compile_filter()
+    seccomp_filter, threads = compile_filter(), ThreadLimit()
     sys.setrecursionlimit(50_000)
     getattr(sys, "set_int_max_str_digits", int)(0)
     gc.freeze()  # keeps the pages shared
-    while not (status := os.waitpid(_fork(lambda: _judge_one(mark, seccomp_filter)), 0)[1]) and not once:
+    while not (status := _serve_one(mark, seccomp_filter, threads)) and not once:
         pass
     if status and os.waitstatus_to_exitcode(status) != _NO_MORE_JOBS:
         sys.exit(f"the judge ended with {os.waitstatus_to_exitcode(status)}")
+
+
+def _serve_one(mark: str, seccomp_filter: bytes, threads: ThreadLimit) -> int:
+    """The judge's exit status."""
+    ours, theirs = os.pipe()  # which closes when the judge and its spawner have ended
+    pid = _fork(lambda: _judge_one(mark, seccomp_filter, threads))
+    os.close(theirs)
+    threads.answer_until_closed(ours)
+    os.close(ours)
+    return os.waitpid(pid, 0)[1]
 
 
 def _fork(work: Callable[[], int]) -> int:
@@ -46,7 +57,8 @@ def _fork(work: Callable[[], int]) -> int:
         os._exit(1)
 
 
-def _judge_one(mark: str, seccomp_filter: bytes) -> int:
+def _judge_one(mark: str, seccomp_filter: bytes, threads: ThreadLimit) -> int:
+    threads.leave()
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     spawner = _fork(lambda: _spawn(theirs, ours, seccomp_filter))
     theirs.close()
