@@ -83,7 +83,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--concurrency",
         type=positive_number,
         metavar="N",
-        help="responses being generated at once (default: 32 on a CPU, 512 in vLLM, 64 on a server)",
+        help="responses being generated at once (default: 32 on a CPU, 2048 in vLLM, 64 on a server)",
     )
     engine.add_argument(
         "--retries", type=whole_number, metavar="N", help="further attempts at a server's failed request (default: 5)"

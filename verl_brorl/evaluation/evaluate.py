@@ -27,7 +27,7 @@ from verl_brorl.text.chat_tokens import ChatTokens, ModelOptions
 from verl_brorl.text.terminal import Tally
 
 MAX_SAMPLES, MAX_SAMPLES_IN_ALL, MAX_CONCURRENCY = 65_536, 10**9, 8192
-_CONCURRENCY = {"cpu": 32, "vllm": 512, "server": 64}
+_CONCURRENCY = {"cpu": 32, "vllm": 2048, "server": 64}  # twice vLLM's largest batch, so that it never waits for work
 
 # Then we ask whether anything works. One prompt's failures count once, since that prompt may be at fault.
 _FAILED_PROMPTS_IN_A_ROW = 16

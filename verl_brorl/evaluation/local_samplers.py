@@ -61,8 +61,11 @@ class VllmSampler(LocalSampler):
     def __init__(self, model: ModelOptions, dtype: str | None, engine_kwargs: dict[str, Any], *common: Any) -> None:
         super().__init__(*common)
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        # Importing verl asks CUDA for its devices. vLLM does not notice that, and a fork could then use no GPU.
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
         try:
             from vllm import AsyncEngineArgs
+            from vllm.usage.usage_lib import UsageContext
             from vllm.v1.engine.async_llm import AsyncLLM
         except ImportError as error:
             raise UsageError(
@@ -77,7 +80,8 @@ class VllmSampler(LocalSampler):
         except TypeError as error:
             raise UsageError(f"--engine-kwargs: {error}") from error
         try:
-            self._engine = AsyncLLM.from_engine_args(engine_args)
+            # Without a context, vLLM does not fit its batch to the GPU.
+            self._engine = AsyncLLM.from_engine_args(engine_args, usage_context=UsageContext.LLM_CLASS)
         except RuntimeError as error:  # its engine is a process of its own
             raise UsageError(f"vLLM could not load {model.name}. Its log above gives the cause") from error
         self._context = self._engine.model_config.max_model_len
