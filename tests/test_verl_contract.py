@@ -181,6 +181,28 @@ def test_the_gpu_servers_take_the_calls_that_we_make():
         assert "reject_request" in parameters_in(path, replica, "abort_all_requests")
 
 
+def test_vllms_server_seeds_by_replica_waits_for_first_tokens_and_returns_no_text():
+    source = (VERL / "workers/rollout/vllm_rollout/vllm_async_server.py").read_text()
+    assert '"seed": self.replica_rank + self.config.seed' in source
+    assert "max_concurrency=self.max_concurrency" in source
+    assert re.search(r"async for output in generator:\s+if not admitted:", source)
+    assert not re.search(r"\.text\b|decoded_token", source)
+
+
+@pytest.mark.parametrize(
+    ("engine", "size"),
+    [
+        ("fsdp", "self.ulysses_sequence_parallel_size"),
+        ("megatron", "self.engine_config.context_parallel_size"),
+        ("veomni", "parallel_state.get_parallel_state().ulysses_size"),
+        ("torchtitan", "self.engine_config.tensor_parallel_size"),
+    ],
+)
+def test_each_engine_multiplies_the_limit_on_tokens_by_the_size_that_we_divide_by(engine, size):
+    assert "max_token_len_per_gpu * sp_size" in (VERL / "workers/engine/utils.py").read_text()
+    assert f"(data, sp_size={size})" in (VERL / f"workers/engine/{engine}/transformer_impl.py").read_text()
+
+
 def test_megatron_counts_the_loss_mask_and_hands_our_loss_the_micro_batch():
     source = (VERL / "workers/engine/megatron/transformer_impl.py").read_text()
     assert re.search(r'loss_mask = data\["loss_mask"\]\s+batch_num_tokens =', source)

@@ -12,13 +12,14 @@ import torch
 from transformers import AutoModelForCausalLM
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.llm_server import FullyAsyncLLMServerClient, LLMServerClient
-from verl.workers.rollout.replica import RolloutMode
+from verl.workers.rollout.replica import RolloutMode, RolloutReplicaRegistry
 from verl.workers.rollout.router import GlobalRequestLoadBalancer
 
 from support.engines import VLLM
 from support.handles import Handle
 from verl_brorl.cpu.server import CpuServer
-from verl_brorl.rollout.servers.batching import ServesBatches
+from verl_brorl.rollout.manager import default_max_in_flight
+from verl_brorl.rollout.servers.batching import register_vllm_replica, vllm_server_class
 from verl_brorl.rollout.servers.client import RolloutState, current_rollout, reliable_client
 
 PROMPT, LONG, SECONDS_A_TOKEN = [1, 2, 3, 4], 200, 0.05
@@ -42,7 +43,7 @@ class Vllm:
     async def start(self, node):
         from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer
 
-        server_class = type("Server", (vLLMHttpServer, ServesBatches), {})
+        server_class = vllm_server_class(vLLMHttpServer)
         self.server = server_class(node.rollout, node.model, RolloutMode.HYBRID, [], 0, 0, 1, 1, "0")
         await self.server.launch_server()
 
@@ -158,6 +159,58 @@ def test_aborting_all_keeps_their_tokens_and_holds_or_rejects_later_requests(run
     assert (first.stop_reason, second.stop_reason) == ("aborted", late)
     assert 0 < len(first.token_ids) < LONG
     assert first.log_probs == log_probs_of(model, first.token_ids)
+
+
+def test_aborting_all_does_not_wait_for_the_queue_to_reach_a_slot(run, config, backend, server, monkeypatch):
+    if not isinstance(backend, Vllm):
+        pytest.skip("only verl's server waits")
+    pause, left_waiting = server.engine.pause_generation, []
+
+    def noting(**options):
+        left_waiting.append(server._admitting)  # above 0 if verl has given up, after 60 s
+        return pause(**options)
+
+    monkeypatch.setattr(server.engine, "pause_generation", noting)
+
+    async def scenario():
+        count = config.actor_rollout_ref.rollout.max_num_seqs + 8
+        requests = asyncio.gather(*(generate(server, max_tokens=LONG) for _ in range(count)))
+        await asyncio.sleep(1)
+        await server.abort_all_requests()
+        outputs = await requests
+        await server.resume_generation()
+        return outputs, await generate(server)
+
+    outputs, later = run(scenario())
+    assert left_waiting == [0]
+    assert {output.stop_reason for output in outputs} == {"aborted"}
+    assert sum(not output.token_ids for output in outputs) >= 8
+    assert later.stop_reason == "completed"
+
+
+@pytest.mark.parametrize(("params", "has_text"), [({}, False), ({"stop": ["never"]}, True)])
+def test_vllm_makes_text_only_to_find_a_stop_string(run, backend, server, monkeypatch, params, has_text):
+    if not isinstance(backend, Vllm):
+        pytest.skip("the CPU server has no text")
+    stream, texts = server.engine.generate, []
+
+    async def noting(**request):
+        async for output in stream(**request):
+            texts.append(output.outputs[0].text)
+            yield output
+
+    monkeypatch.setattr(server.engine, "generate", noting)
+    output = run(generate(server, max_tokens=20, **params))
+    assert (any(texts), len(output.token_ids), len(output.log_probs)) == (has_text, 20, 20)
+
+
+def test_our_replicas_actor_has_room_for_all_its_engines_and_for_control(config, monkeypatch):
+    monkeypatch.setattr(RolloutReplicaRegistry, "_registry", dict(RolloutReplicaRegistry._registry))
+    register_vllm_replica()
+    node = copy.deepcopy(config).actor_rollout_ref
+    node.rollout.data_parallel_size, node.rollout.max_num_seqs = 8, 256
+    replica = RolloutReplicaRegistry.get("vllm")(0, node.rollout, node.model)
+    assert replica.max_concurrency > default_max_in_flight(node.rollout, replicas=1) > 8 * 256
 
 
 def client_of(config, handle, stock=LLMServerClient):

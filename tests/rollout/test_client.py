@@ -77,6 +77,43 @@ def test_deterministic_sglang_gets_a_seed_for_each_rollout(recipe_with, full_det
     assert len(asyncio.run(scenario())) == 8
 
 
+@pytest.mark.parametrize(("engines", "seeds"), [(1, 0), (2, 16)])
+def test_vllms_engines_share_a_seed_so_each_request_and_each_resumption_brings_its_own(recipe_with, engines, seeds):
+    class Interrupted(Server):
+        async def generate(self, prompt_ids, **request):
+            await super().generate(**request)
+            return TokenOutput(token_ids=[1], stop_reason="aborted" if len(prompt_ids) == 1 else "completed")
+
+    async def scenario():
+        config = recipe_with("brorl", f"{ROLLOUT}.data_parallel_size={engines}")
+        (client,) = clients_of(config, {"only": Handle(server := Interrupted())}, stock=FullyAsyncLLMServerClient)
+        await asyncio.gather(*(roll_out(client, str(number)) for number in range(8)))
+        return {params.get("seed") for _, params in server.requests} - {None}
+
+    assert len(asyncio.run(scenario())) == seeds
+
+
+@pytest.mark.parametrize(("bases", "admitted"), [((Server, ServesBatches), 4096), ((Server,), 984)])
+def test_every_engine_of_our_replica_is_filled_and_a_users_own_is_not_flooded(recipe_with, bases, admitted):
+    config = recipe_with("brorl", f"{ROLLOUT}.data_parallel_size=8", f"{ROLLOUT}.agent.num_workers=1")
+    count = default_max_in_flight(config.actor_rollout_ref.rollout, replicas=1)
+
+    async def scenario():
+        server = type("Replica", bases, {})(is_open=False)
+        (client,) = clients_of(config, {"only": Handle(server, max_concurrency=count)})
+        rollouts = asyncio.gather(*(roll_out(client, str(number)) for number in range(count)))
+        arrived = 0
+        while not arrived or arrived < len(server.requests):
+            arrived = len(server.requests)
+            for _ in range(50):
+                await asyncio.sleep(0)
+        server.open.set()
+        await rollouts
+        return arrived
+
+    assert asyncio.run(scenario()) == admitted
+
+
 def test_sglang_is_told_of_a_cancelled_request_until_it_returns(recipe_with):
     async def scenario():
         server, aborted = Server(is_open=False), []

@@ -18,7 +18,8 @@ from verl_brorl.rollout.groups import GroupTracker
 from verl_brorl.rollout.jobs import Job
 from verl_brorl.rollout.samplers import AsyncSampler, SyncSampler
 from verl_brorl.rollout.scoring.actor import Compressed, RewardActor
-from verl_brorl.rollout.servers.client import count_servers, requests_admitted
+from verl_brorl.rollout.servers.batching import requests_admitted, requests_to_stay_busy
+from verl_brorl.rollout.servers.client import count_servers
 from verl_brorl.rollout.worker import RolloutWorker
 from verl_brorl.rows import Group, GroupSampler, prompts_of
 
@@ -26,8 +27,7 @@ _UNBOUNDED = 1_000_000
 
 
 def default_max_in_flight(rollout: Any, replicas: int) -> int:
-    """Twice what the replicas decode at once, so that none waits for work, but no more than their actors admit."""
-    return replicas * min(2 * rollout.max_num_seqs * rollout.data_parallel_size, requests_admitted(rollout))
+    return replicas * min(requests_to_stay_busy(rollout), requests_admitted(rollout))
 
 
 class LargeNRolloutManager:

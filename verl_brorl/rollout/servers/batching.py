@@ -1,17 +1,34 @@
-"""Both sides of a Ray call that carries many requests. A call costs more than all other work on a short rollout."""
+"""Both sides of a Ray call that carries many requests, and our subclass of verl's vLLM server, which takes such calls.
+
+A call costs more than all other work on a short rollout.
+"""
 
 import asyncio
 import pickle
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import ray
-from verl.workers.rollout.replica import RolloutReplicaRegistry
+from verl.workers.rollout.replica import CONTROL_METHOD_CONCURRENCY, RolloutReplicaRegistry
 
 Answer = tuple[int, Any, str | None]  # a request's place in its call, and its output or its error
 
 _MEDIA = ("image_data", "video_data", "audio_data")
+_RAY_CALLS_AT_ONCE = 1000
+_ABORT_POLL_S = 0.01
+
+
+def requests_to_stay_busy(rollout: Any) -> int:
+    """Twice what one replica's engines decode at once, so that none waits for work."""
+    return 2 * rollout.max_num_seqs * rollout.data_parallel_size
+
+
+def requests_admitted(rollout: Any, serves_batches: bool = True) -> int:
+    """By one server's actor. More would queue in Ray ahead of the calls that abort, resume or wake the server."""
+    # verl makes room for one engine, however many the replica has.
+    room = requests_to_stay_busy(rollout) if serves_batches and rollout.name == "vllm" else rollout.max_num_seqs
+    return max(_RAY_CALLS_AT_ONCE - CONTROL_METHOD_CONCURRENCY, room)
 
 
 class ServesBatches:
@@ -39,8 +56,34 @@ class ServesBatches:
             yield answers
 
 
+class _VllmServer(ServesBatches):
+    """Goes before verl's class."""
+
+    engine: Any
+
+    async def generate(self, prompt_ids: Any, sampling_params: dict[str, Any], *arguments: Any, **options: Any) -> Any:
+        # verl's server returns only tokens, so vLLM needs the text for nothing but stop strings.
+        params = {"detokenize": bool(sampling_params.get("stop"))} | sampling_params
+        return await super().generate(prompt_ids, params, *arguments, **options)
+
+    async def abort_all_requests(self, *arguments: Any, **options: Any) -> Any:
+        """verl first waits until each request has an output, which a queued one gets at once only if it is aborted."""
+        aborting = asyncio.create_task(super().abort_all_requests(*arguments, **options))  # type: ignore[misc]
+        await asyncio.wait([aborting], timeout=_ABORT_POLL_S)
+        while not aborting.done():
+            states = self.engine.output_processor.request_states
+            if queued := [request_id for request_id, state in states.items() if state.is_prefilling]:
+                await self.engine.abort(queued, internal=True)
+            await asyncio.wait([aborting], timeout=_ABORT_POLL_S)
+        return aborting.result()
+
+
+def vllm_server_class(verls: type) -> type:
+    return type(verls.__name__, (_VllmServer, verls), {})
+
+
 def register_vllm_replica() -> None:
-    """Here, `rollout.name=vllm` then starts verl's server with `ServesBatches`, unless it is a user's own."""
+    """Here, `rollout.name=vllm` then starts our subclass of verl's server, unless it is a user's own."""
     verls: Any = RolloutReplicaRegistry.get("vllm")
     if not verls.__module__.startswith("verl."):
         return
@@ -49,7 +92,11 @@ def register_vllm_replica() -> None:
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options)
             server = self.server_class.__ray_actor_class__  # type: ignore[has-type]
-            self.server_class = ray.remote(type(server.__name__, (server, ServesBatches), {}))
+            self.server_class = ray.remote(vllm_server_class(server))
+
+        @property
+        def max_concurrency(self) -> int:
+            return requests_admitted(self.config) + CONTROL_METHOD_CONCURRENCY
 
     RolloutReplicaRegistry.register("vllm", lambda: Replica)
 
@@ -57,8 +104,10 @@ def register_vllm_replica() -> None:
 class BatchedServer:
     """Stands in for a server's handle. The requests of one turn of the event loop travel together."""
 
-    def __init__(self, handle: Any) -> None:
-        self._handle, self._serves_batches = handle, hasattr(handle, "generate_many")
+    def __init__(self, handle: Any, added_params: Callable[[], dict[str, Any]] = dict) -> None:
+        """`added_params` gives sampling parameters for the request that is being sent."""
+        self._handle, self._added_params = handle, added_params
+        self.serves_batches = hasattr(handle, "generate_many")
         self._waiting: list[tuple[bytes, asyncio.Future[Any]]] = []
         self._calls: set[asyncio.Task[None]] = set()
         self.generate = SimpleNamespace(remote=self._generate)
@@ -67,8 +116,9 @@ class BatchedServer:
         return getattr(self._handle, name)
 
     def _generate(self, **request: Any) -> Any:
+        request["sampling_params"] = request["sampling_params"] | self._added_params()
         # Ray moves large arrays better than pickle does.
-        if not self._serves_batches or any(request.get(name) is not None for name in _MEDIA):
+        if not self.serves_batches or any(request.get(name) is not None for name in _MEDIA):
             return self._handle.generate.remote(**request)
         if not self._waiting:
             self._calls.add(call := asyncio.create_task(self._send()))

@@ -10,16 +10,15 @@ from types import SimpleNamespace
 from typing import Any
 
 import ray
-from verl.workers.rollout.replica import CONTROL_METHOD_CONCURRENCY, TokenOutput
+from verl.workers.rollout.replica import TokenOutput
 
 from verl_brorl.config.derived import has_deterministic_sglang
-from verl_brorl.rollout.servers.batching import BatchedServer
+from verl_brorl.rollout.servers.batching import BatchedServer, requests_admitted
 from verl_brorl.rollout.servers.faults import Aborter, ServerHealth
 
 Route = tuple[str, Any]  # a server's id and its handle
 RouteRequest = tuple[str, frozenset[str]]  # its id, and the servers on which it has failed
 
-_RAY_CALLS_AT_ONCE = 1000
 _FIRST_RETRY_DELAY_S = 0.1
 _LONGEST_RETRY_DELAY_S = 5.0
 
@@ -140,16 +139,12 @@ class _Server:
 
 @dataclass
 class _Attempt:
+    name: str  # the same in every run, and unique within a run
     tried: frozenset[str]  # the servers on which earlier attempts failed
     server_id: str | None = None
     server_request_id: str | None = None
     sends: int = 0  # a partial rollout is sent again after each update of the weights
     abandoned: bool = False
-
-
-def requests_admitted(rollout: Any) -> int:
-    """By one server's actor. More would queue in Ray ahead of the calls that abort, resume or wake the server."""
-    return max(_RAY_CALLS_AT_ONCE - CONTROL_METHOD_CONCURRENCY, rollout.max_num_seqs)
 
 
 current_rollout: ContextVar[RolloutState] = ContextVar("current_rollout")
@@ -166,9 +161,10 @@ class _Reliable:
         self.retries, self.health = retries, ServerHealth()
         self.in_flight: set[asyncio.Task[TokenOutput]] = set()
         self._servers: dict[str, _Server] = {}
-        self._slots_a_server = max(1, requests_admitted(rollout) // rollout.agent.num_workers)
         self._fixes_ids = rollout.full_determinism
-        self._sends_seeds = rollout.full_determinism or has_deterministic_sglang(config)
+        # The engines of one vLLM replica get one seed, and would draw the same numbers for a prompt's rollouts.
+        shares_a_seed = rollout.name == "vllm" and rollout.data_parallel_size > 1
+        self._sends_seeds = rollout.full_determinism or shares_a_seed or has_deterministic_sglang(config)
         if not rollout.router_config_path:  # a user's own router may take other arguments, or be asynchronous
             balancer = BatchedBalancer(balancer, self.health, lambda: _current_attempt.get().tried)
         super().__init__(config, balancer)  # type: ignore[call-arg]
@@ -186,9 +182,7 @@ class _Reliable:
             name = f"{rollout.name}-{rollout.requests}"
             if self._fixes_ids:
                 attempt_id = name
-            if self._sends_seeds:
-                sampling_params = sampling_params | self._seed(name)
-            attempt = _Attempt(tried)
+            attempt = _Attempt(name, tried)
             try:
                 output = await self._attempt(attempt, attempt_id, sampling_params=sampling_params, **kwargs)
             except Exception as error:
@@ -210,8 +204,10 @@ class _Reliable:
         if tried <= {server_id}:
             self.health.failed(server_id, str(getattr(error, "cause", error)))  # Ray's wrapper adds a traceback
 
-    def _seed(self, name: str) -> dict[str, int]:
-        rollout = self.config.actor_rollout_ref.rollout
+    def _seed(self) -> dict[str, int]:
+        """A partial rollout goes on under a new seed, since the old one may replay its first tokens' random numbers."""
+        attempt, rollout = _current_attempt.get(), self.config.actor_rollout_ref.rollout
+        name = attempt.name if attempt.sends == 1 else f"{attempt.name}/{attempt.sends}"
         seed = int.from_bytes(hashlib.sha256(f"{rollout.seed}-{name}".encode()).digest()[:8]) >> 1
         return {"sampling_seed" if rollout.name == "sglang" else "seed": seed}
 
@@ -237,9 +233,10 @@ class _Reliable:
     async def _acquire_server(self, request_id: str, **extra: Any) -> tuple[str, Any]:
         server_id, server = await super()._acquire_server(request_id, **extra)  # type: ignore[misc]
         if server_id not in self._servers:
-            self._servers[server_id] = _Server(
-                BatchedServer(server), asyncio.Semaphore(self._slots_a_server), Aborter(server)
-            )
+            rollout = self.config.actor_rollout_ref.rollout
+            handle = BatchedServer(server, self._seed if self._sends_seeds else dict)
+            slots = max(1, requests_admitted(rollout, handle.serves_batches) // rollout.agent.num_workers)
+            self._servers[server_id] = _Server(handle, asyncio.Semaphore(slots), Aborter(server))
         # The limit on all requests is not enough: replicas leave the balancer, and a session sticks to its server.
         await self._servers[server_id].slots.acquire()
         _current_attempt.get().server_id = server_id
