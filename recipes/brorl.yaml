@@ -38,7 +38,10 @@ actor_rollout_ref:
     kl_loss_type: k2             # ProRL v2 blog
     kl_loss_coef: 1.0e-4         # OpenRLHF and NeMo-RL
     use_dynamic_bsz: true        # ours: micro-batches are capped by tokens, whatever N is
-    ppo_max_token_len_per_gpu: ${brorl.add:${data.max_prompt_length},${data.max_response_length},4096}  # ours
+    # ours: the longest row and some room, divided among the GPUs that share a row
+    ppo_max_token_len_per_gpu: ${brorl.per_gpu:${brorl.add:${data.max_prompt_length},${data.max_response_length},4096}}
+  ref:
+    log_prob_max_token_len_per_gpu: ${brorl.reference_tokens_per_gpu:}  # ours: the actor's, if that holds a row
   rollout:
     name: vllm                   # ours
     calculate_log_probs: true    # truncated importance sampling needs them

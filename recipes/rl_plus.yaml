@@ -29,7 +29,9 @@ actor_rollout_ref:
     entropy_coeff: 2.5e-4        # derived from the code's 0.001 a micro-batch
     use_dynamic_bsz: true        # ours: micro-batches are capped by tokens, whatever N is
     # ours: no more than the longest row needs, since the entropy bonus nearly doubles the memory of the logits
-    ppo_max_token_len_per_gpu: ${brorl.max:4096,${brorl.add:${data.max_prompt_length},${data.max_response_length}}}
+    ppo_max_token_len_per_gpu: ${brorl.per_gpu:${brorl.max:4096,${brorl.add:${data.max_prompt_length},${data.max_response_length}}}}
+  ref:
+    log_prob_max_token_len_per_gpu: ${brorl.reference_tokens_per_gpu:}  # ours: the actor's, if that holds a row
   rollout:
     name: vllm                   # code
     n: 8                         # paper: 7 rollouts and 1 expert

@@ -88,3 +88,23 @@ def test_plugin_changes_no_hyper_parameter_and_states_the_defaults(compose):
 def test_rate_and_mini_batches_follow_the_users_batch(recipe_with, recipe, flags, rate, mini_batch):
     actor = recipe_with(recipe, *flags.split()).actor_rollout_ref.actor
     assert (actor.optim.lr, actor.ppo_mini_batch_size) == (pytest.approx(rate, rel=1e-3), mini_batch)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "flags", "of_actor", "of_reference"),
+    [
+        ("brorl", "", 20_480, 20_480),
+        ("brorl", "actor.ulysses_sequence_parallel_size=4", 5120, 5120),
+        ("rl_plus", "actor.ulysses_sequence_parallel_size=7", 1317, 1317),  # 7 x 1,316 is less than a row
+        ("[brorl,megatron]", "actor.megatron.context_parallel_size=2", 10_240, 10_240),
+        # The reference does not follow this key, and so must hold a whole row on one GPU.
+        ("brorl", "actor.fsdp_config.ulysses_sequence_parallel_size=4", 5120, 16_384),
+        ("rl_plus", "actor.ulysses_sequence_parallel_size=4 ref.ulysses_sequence_parallel_size=2", 2304, 4608),
+        ("brorl", "actor.ulysses_sequence_parallel_size=4 actor.ppo_max_token_len_per_gpu=9000", 9000, 9000),
+        ("brorl", "actor.ppo_max_token_len_per_gpu=64", 64, 64),
+    ],
+)
+def test_gpus_that_share_rows_share_the_limit_on_tokens(recipe_with, recipe, flags, of_actor, of_reference):
+    node = recipe_with(recipe, *(f"actor_rollout_ref.{flag}" for flag in flags.split())).actor_rollout_ref
+    assert node.actor.ppo_max_token_len_per_gpu == node.rollout.log_prob_max_token_len_per_gpu == of_actor
+    assert node.ref.log_prob_max_token_len_per_gpu == of_reference

@@ -101,6 +101,11 @@ def test_between_the_two_ends_it_does_not_know(recipe_with):
     assert "It may or may not fit" in verdicts(config, SEVEN_B)[0]
 
 
+def test_the_advice_allows_for_gpus_that_share_a_row(recipe_with):
+    flags = (f"{ACTOR}.ulysses_sequence_parallel_size=2", f"{ACTOR}.ppo_max_token_len_per_gpu=16384")
+    assert "down to 8192" in verdicts(recipe_with("brorl", "trainer.nnodes=8", *flags), SEVEN_B)[0]
+
+
 def test_tied_embeddings_and_images_need_host_memory(recipe_with):
     config, tied = recipe_with("rl_plus"), dataclasses.replace(SEVEN_B, ties_embeddings=True)
     plain = estimate(config, SEVEN_B).host
@@ -127,6 +132,8 @@ def test_tied_embeddings_and_images_need_host_memory(recipe_with):
         ("rl_plus", f"{MODEL}.use_fused_kernels=true", "logits", 13 * 512 * 152_064),
         ("rl_plus", f"{ACTOR}.use_dynamic_bsz=false {ACTOR}.ppo_micro_batch_size_per_gpu=4", "tokens", 4 * 9216),
         ("rl_plus", f"{ROLLOUT}.log_prob_max_token_len_per_gpu=30000", "tokens", 30_000),
+        ("brorl", f"{ACTOR}.ulysses_sequence_parallel_size=4", "logits", 8 * 5120 * 152_064),
+        ("[brorl,megatron]", f"{ACTOR}.megatron.context_parallel_size=2", "tokens", 10_240),
         ("brorl", "trainer.nnodes=8", "stored_tokens", 32 * 65_536 * 16_384 / 8),
         ("brorl", "", "most_rollouts", 20 * 65_536),
         ("adaptive", "brorl.grow.budget=0.25", "usual_rollouts", 5120),

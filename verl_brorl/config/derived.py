@@ -29,6 +29,12 @@ _SHARDING_KEYS = {
         "expert_tensor_parallel_size",
     ),
 }
+# By strategy, the size by which verl's engine multiplies a limit on each GPU's tokens.
+_SEQUENCE_PARALLEL_KEYS = {
+    "megatron": "megatron.context_parallel_size",
+    "veomni": "veomni.ulysses_parallel_size",
+    "torchtitan": "torchtitan.tensor_parallel_size",
+}
 
 
 def load_settings(config: DictConfig) -> Settings:
@@ -182,6 +188,26 @@ def needs_for_every_row(config: DictConfig) -> list[str]:
         and estimator_of(config).reads_tokens,
     }
     return [cause for cause, applies in needs.items() if applies]
+
+
+def sequence_parallel_size(role: DictConfig) -> int:
+    """The GPUs that share each row of the actor, or of the reference."""
+    if (older := role.get("ulysses_sequence_parallel_size") or 1) > 1:  # verl's older key wins under FSDP
+        return older
+    key = _SEQUENCE_PARALLEL_KEYS.get(role.strategy, "fsdp_config.ulysses_sequence_parallel_size")
+    return OmegaConf.select(role, key) or 1
+
+
+def tokens_per_gpu(tokens: int, role: DictConfig) -> int:
+    """The least limit for one GPU under which a micro-batch holds that many tokens."""
+    return math.ceil(tokens / sequence_parallel_size(role))
+
+
+def reference_tokens_per_gpu(config: DictConfig) -> int:
+    """The actor's limit, as in verl, unless fewer GPUs share the reference's rows and the longest would not fit."""
+    node, row = config.actor_rollout_ref, config.data.max_prompt_length + config.data.max_response_length
+    limit = node.actor.ppo_max_token_len_per_gpu
+    return max(limit, tokens_per_gpu(min(row, limit * sequence_parallel_size(node.actor)), node.ref))
 
 
 def virtual_pipelines(config: DictConfig) -> dict[str, DictConfig]:

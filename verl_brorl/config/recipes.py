@@ -10,7 +10,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
-from verl_brorl.config.derived import obstacles_to_reference_reset
+from verl_brorl.config.derived import obstacles_to_reference_reset, reference_tokens_per_gpu, tokens_per_gpu
 
 
 def _read(folder: Traversable) -> dict[str, DictConfig]:
@@ -92,6 +92,8 @@ for _name, _resolver in {
     "mini_batch_count": lambda prompts, size: max(1, prompts // size),
     "queue_capacity": queue_capacity,
     "with_own_reference": lambda value, *, _root_: None if any(obstacles_to_reference_reset(_root_)) else value,
+    "per_gpu": lambda tokens, *, _root_: tokens_per_gpu(tokens, _root_.actor_rollout_ref.actor),
+    "reference_tokens_per_gpu": lambda *, _root_: reference_tokens_per_gpu(_root_),
     "max": lambda *values: max(values),
     "add": lambda *terms: sum(terms),
     "multiply": lambda *factors: math.prod(factors),

@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from transformers import AutoConfig
 from verl.utils.model import get_hf_auto_model_class, update_model_config
 
-from verl_brorl.config.derived import filter_metric, has_own_reference, load_settings, uses_lora
+from verl_brorl.config.derived import filter_metric, has_own_reference, load_settings, sequence_parallel_size, uses_lora
 from verl_brorl.errors import UsageError
 from verl_brorl.methods.plans import MOST_BUDGETS
 
@@ -272,19 +272,11 @@ def _on_a_megatron_rank(engine: Any, model: ModelSizes) -> float:
     return of_stages / engine.pipeline_model_parallel_size
 
 
-def _sequence_parallel_size(config: DictConfig) -> int:
-    """The GPUs that share a row."""
-    actor = config.actor_rollout_ref.actor
-    engine, ulysses = _engine(actor), "ulysses_sequence_parallel_size"
-    sizes = [engine.get(key) for key in ("context_parallel_size", "ulysses_parallel_size", ulysses)]
-    return max(size or 1 for size in (*sizes, actor.get(ulysses)))
-
-
 def _few_tokens(config: DictConfig, gpus: int, row: int) -> int:
     """The tokens of the actor's micro-batch on one GPU, if all rows are short. Packing fills at least half of one."""
     actor = config.actor_rollout_ref.actor
     if not actor.use_dynamic_bsz:
-        return (actor.ppo_micro_batch_size_per_gpu or 1) * row // _sequence_parallel_size(config)
+        return (actor.ppo_micro_batch_size_per_gpu or 1) * row // sequence_parallel_size(actor)
     n, drawn = config.actor_rollout_ref.rollout.n, config.brorl.grow.train_rows
     rows = actor.ppo_mini_batch_size * min(n * config.brorl.train_fraction, drawn or n)
     return int(min(actor.ppo_max_token_len_per_gpu / 2, rows * row / gpus))
@@ -292,7 +284,7 @@ def _few_tokens(config: DictConfig, gpus: int, row: int) -> int:
 
 def _micro_batch_tokens(config: DictConfig, row: int) -> int:
     """The most of any pass. A cap on tokens is for one GPU, and a count of rows for all the GPUs that share them."""
-    node, sharing = config.actor_rollout_ref, _sequence_parallel_size(config)
+    node, sharing = config.actor_rollout_ref, sequence_parallel_size(config.actor_rollout_ref.actor)
     passes = [(node.actor, "ppo", node.actor.use_dynamic_bsz)]
     for role in (node.rollout, node.ref)[: 1 + has_own_reference(config)]:
         passes.append((role, "log_prob", role.log_prob_use_dynamic_bsz))

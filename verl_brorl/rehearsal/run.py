@@ -22,7 +22,7 @@ from transformers.utils import logging as transformers_logging
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 
-from verl_brorl.config.derived import filter_metric
+from verl_brorl.config.derived import filter_metric, tokens_per_gpu
 from verl_brorl.config.summary import labelled, wrapped
 from verl_brorl.errors import UsageError
 from verl_brorl.local_ray import MAIN_PPO, forked_python, private_ray
@@ -92,18 +92,10 @@ def _check_as_verl_would(real: DictConfig) -> bool:
             validate_config(checked, need_reference_policy(real), has_critic)
     except Exception as error:  # verl asserts, and Hydra wraps that
         raise UsageError(f"verl refuses the command: {error.__cause__ or error}") from error
-    sharing = max(
-        OmegaConf.select(node.actor, key) or 1
-        for key in (
-            "ulysses_sequence_parallel_size",
-            "fsdp_config.ulysses_sequence_parallel_size",
-            "megatron.context_parallel_size",
-        )
-    )
-    if node.actor.use_dynamic_bsz and node.actor.ppo_max_token_len_per_gpu * sharing < row:
+    if node.actor.use_dynamic_bsz and node.actor.ppo_max_token_len_per_gpu < (least := tokens_per_gpu(row, node.actor)):
         raise UsageError(
             f"actor_rollout_ref.actor.ppo_max_token_len_per_gpu={node.actor.ppo_max_token_len_per_gpu} is below a row "
-            f"of the greatest length, so the first long response would stop the run. Raise it to {-(-row // sharing)}."
+            f"of the greatest length, so the first long response would stop the run. Raise it to {least}."
         )
     if real.trainer.resume_mode == "resume_path" and not Path(str(real.trainer.resume_from_path), "actor").is_dir():
         raise UsageError(f"trainer.resume_from_path={real.trainer.resume_from_path} holds no actor. Name a checkpoint.")
@@ -297,10 +289,10 @@ def _training_key(real: DictConfig, needs: Estimate) -> str:
     if needs.state > needs.activations + needs.logits:
         more = f"{_ACTOR}.megatron.tensor_model_parallel_size" if actor.strategy == "megatron" else "trainer.nnodes"
         return f"raise {more}, or train a LoRA adapter"
-    if needs.tokens <= row:
+    if needs.tokens <= (least := tokens_per_gpu(row, actor)):
         return "lower data.max_response_length, or set actor_rollout_ref.model.use_fused_kernels=true"
     if actor.use_dynamic_bsz:
-        return f"lower {_ACTOR}.ppo_max_token_len_per_gpu, down to {row}"
+        return f"lower {_ACTOR}.ppo_max_token_len_per_gpu, down to {least}"
     return f"lower {_ACTOR}.ppo_micro_batch_size_per_gpu and each log_prob_micro_batch_size_per_gpu"
 
 
