@@ -11,13 +11,15 @@ import pytest
 from PIL import Image
 
 from support.chat_server import chat_server
+from verl_brorl.analysis.runs import load_runs
+from verl_brorl.analysis.scores import pair_up
 from verl_brorl.cli import main
 from verl_brorl.files.migrations import prompt_hash
 from verl_brorl.rewards.code import ASK_FOR_CODE
-from verl_brorl.rewards.gym.reward import ASK_FOR_TAGS
+from verl_brorl.rewards.gym.reward import ASK_FOR_TAGS, gold_of
 from verl_brorl.rewards.math.reward import ASK_FOR_BOX, ASK_FOR_HASHES
 from verl_brorl.run_log import ProblemCount, RunLog, read_history
-from verl_brorl.text.identity import problem_id
+from verl_brorl.text.identity import ProblemIds, possible_ids, problem_id
 from verl_brorl.text.prompts import ASK_FOR_LETTER
 
 RELEASED = Path(__file__).parent / "evaluation" / "released"
@@ -60,6 +62,7 @@ DISTINCT = {
     "part of a video": [row("<video>Who?", videos=[{"video": "a.mp4", "video_start": start}]) for start in (0, 9)],
     "image in the message": [row([{"type": "image", "image": a}, {"type": "text", "text": "Who?"}]) for a in "ab"],
     "tool": [row("Play.", extra_info=tool(seed)) for seed in (1, 2)],
+    "gold and prompt swapped": [row("12", gold="21"), row("21", gold="12")],
     "indentation": [row(f"for i in 1, 2:\n    n += i\n{indent}print(n)") for indent in ("", "    ")],
     "grid": [row(f"Sum row 1.\n{grid}") for grid in ("1 2 3\n4 5 6", "1 2\n3 4\n5 6")],
 }
@@ -79,6 +82,46 @@ def test_spacing_and_our_instructions_do_not_count(text, instruction):
     plain = row(text.replace("\r", "").replace("is\n1", "is  1"))["prompt"]
     assert problem_id(row(f"{text}\n\n{instruction}")["prompt"]) == problem_id(plain)
     assert problem_id(row(text, system=instruction)["prompt"]) == problem_id(plain)
+
+
+def puzzle(answer, index):
+    return gold_of("ab", {}, {"answer": answer, "metadata": {"source_index": index}})
+
+
+@pytest.mark.parametrize(
+    ("golds", "problems"),
+    [
+        (["0.5", "1/2", "$\\dfrac{1}{2}$", " .50", "\\frac12"], 1),
+        (["1,000", "1000", "1000.0", "\\boxed{1000}"], 1),
+        (["(1, 2)", "\\left(1,2\\right)"], 1),
+        (["apple", "pear", "\\text{pear}", "1 2", "12", "1,2", "1/0"], 6),
+        ([puzzle("A#", 1), puzzle("A#", 2), puzzle("B#", 3)], 2),
+    ],
+)
+def test_a_prompt_is_one_problem_for_each_gold_however_that_is_written(golds, problems, capsys):
+    save([row("Guess.", gold=gold) for gold in [*golds, golds[0]]])
+    main(["check", "in.parquet", "--sample", "1"])
+    printed = capsys.readouterr().out
+    assert (f"({problems} are distinct)" in printed, "have golds that differ" in printed) == (True, problems > 1)
+
+
+def test_a_hidden_answer_keeps_its_row_its_pass_rate_and_its_traces_and_compares_with_an_earlier_log():
+    save(rows := [row("Guess.", gold="1"), row("Guess.", gold="2"), row("Guess.", gold="1.0"), row("0+1")])
+    assert len(prepare("--drop-duplicates")) == 3
+    with chat_server(lambda request: {"content": "#### 1"}) as server:
+        assert main(["evaluate", "m", "in.parquet", "--server", server.url, "--out", "eval", "--samples", "2"]) == 0
+    assert [bool(each["target"]) for each in prepare("--traces-from", "eval")] == [True, False, True, True]
+    counts = read_history("eval").validations[0]
+    assert [(each.samples, each.correct) for each in counts] == [(4, 4), (2, 0), (2, 2)]
+    assert [each.problem for each in counts[1:]] == ["651d9ca0a2d7f029:6fb531be3a2717d0", "83b432503af03ba6"]
+    for name in problem_id, prompt_hash:  # as the earlier releases named a problem
+        earlier = [ProblemCount("sums", name(each["prompt"]), 2, 1) for each in rows[2:]]
+        RunLog(name.__name__, 0).record_validation(0, earlier)
+        old, new = (run.history.validations[0] for run in load_runs([Path(name.__name__), Path("eval")], {}))
+        assert [(each.samples, each.correct) for each in pair_up(old, new)["sums"].after] == [(6, 4), (2, 2)]
+        assert pair_up(new, old)["sums"].unpaired == 0
+    save(rows[1:2])  # alone in its file
+    assert len(prepare("--pass-rates", "eval", "--max-pass-rate", "0")) == 1
 
 
 def test_stored_ids_do_not_change():
@@ -102,6 +145,27 @@ def test_training_gives_verls_rows_the_ids_of_the_file(name):
     tracker = GroupTracker(Settings(), 1, 1, lambda jobs: None)
     tracker.open(dataset[n] | {"uid": str(n), "global_steps": 1} for n in range(len(dataset)))
     assert [group.problem for group in tracker.groups.values()] == [problem_id(r["prompt"], r) for r in DISTINCT[name]]
+
+
+@pytest.mark.costly
+def test_training_and_validation_tell_golds_apart_as_the_commands_do_and_open_no_image_for_it(monkeypatch):
+    from omegaconf import OmegaConf
+    from verl.utils.dataset.rl_dataset import RLHFDataset
+
+    from verl_brorl.config.settings import Settings
+    from verl_brorl.rollout.groups import GroupTracker
+
+    rows = [row("<image>How many?", gold=colour, images=[png(colour)]) for colour in ("red", "blue")]
+    rows += [row("Play.", gold=gold, extra_info=tool(seed)) for seed, gold in ((1, "1"), (2, "2"), (2, "3"))]
+    config = OmegaConf.create({"filter_overlong_prompts": False})
+    dataset, tracker = RLHFDataset(save(rows), None, config, processor=object()), GroupTracker(Settings(), 1, 1, len)
+    with monkeypatch.context() as patch:
+        patch.delattr(Image, "open")
+        tracker.memory.ids = tracker.validation_ids = ProblemIds.of_dataset(dataset)
+    for validate in False, True:
+        tracker.open(dataset[n] | {"uid": f"{validate}{n}", "global_steps": 1, "validate": validate} for n in range(5))
+    expected = [possible_ids(each["prompt"], each)[number < 3] for number, each in enumerate(rows)]
+    assert [group.problem for group in tracker.groups.values()] == expected * 2
 
 
 def test_pass_rates_and_traces_go_to_the_problem_that_was_evaluated():

@@ -314,3 +314,15 @@ def test_a_run_that_never_succeeds_is_told_of_its_reward_and_its_length_limit(re
     printed = report("run")
     assert "brorl.rehearse=true" in printed
     assert "Try a larger data.max_response_length" in printed
+
+
+def test_a_prompts_golds_are_named_apart_and_copies_in_a_step_are_one_visit(report):
+    golds = [f"{key(1)}:{key(gold)}" for gold in (2, 4)]
+    visits = visits_of([(golds[0], 8, 0, 0, 0), (golds[1], 8, 0, 0, 0), (golds[0], 8, 3, 0, 0)])
+    RunLog("run", 0).record_step(1, seconds=1, generated_tokens=1, rollouts=8, accuracy=0, visits=visit_columns(visits))
+    append_names(Path("run"), [ProblemName("train", problem, "m", n, "Guess.") for n, problem in enumerate(golds)])
+    report("run", "--prompts", "p.csv")
+    assert [(each["id"], each["index"], each["status"], each["history"]) for each in written()] == [
+        (golds[0], "0", "always solved", "step 1: 3/16"),
+        (golds[1], "1", "never solved", "step 1: 0/8"),
+    ]

@@ -3,18 +3,26 @@
 import json
 from itertools import count
 
+import datasets
 import numpy as np
 import pytest
+from omegaconf import OmegaConf
 
 from verl_brorl.config.settings import Settings
 from verl_brorl.errors import UsageError
+from verl_brorl.files import records
+from verl_brorl.files.visits import Visits
 from verl_brorl.methods import CHOICES, PromptChoice, minibatches
 from verl_brorl.methods.memory import Memory
 from verl_brorl.record.successes import Success
+from verl_brorl.record.table import PromptRecord, Status, visits_of
 from verl_brorl.rollout import group_metrics
 from verl_brorl.rollout.groups import GroupTracker
 from verl_brorl.rollout.jobs import WorkerReport
 from verl_brorl.rows import Outcome, TrainRow
+from verl_brorl.run_log import RunLog, visit_columns
+from verl_brorl.text.identity import problem_id
+from verl_brorl.training.state.record import RecordFiles
 
 PROMPT = {"raw_prompt": [{"role": "user", "content": "?"}], "global_steps": 1}
 GROW, PREFIX = {"max_n": 64, "budget": 10}, {"key": "target", "when": "unsolved", "use": "prefix"}
@@ -31,18 +39,23 @@ class OnePrompt:
         self.tracker = GroupTracker(Settings(**keys), 8, 1, self.jobs.extend)
         self.memory = self.tracker.memory
 
-    def visit(self, right, after_prefix=0, trace=None, longest=1.0):
+    def visit(self, *arguments, **options):
+        return self.step([self.group(*arguments, **options)])[0]
+
+    def group(self, right, after_prefix=0, trace=None, longest=1.0, prompt=PROMPT):
         """`right` are the numbers of the right rollouts. The answer comes after the share `longest` of the trace."""
-        self.tracker.open([PROMPT | {"uid": "a", "target": trace}])
+        self.tracker.open([prompt | {"uid": "a", "target": trace}])
         while self.jobs:
             job = self.jobs.pop()
             self.tracker.record(
                 WorkerReport([("a", self._outcome(job, right, after_prefix, longest))], 0), lambda ended: None
             )
-        group = self.tracker.groups.pop("a")
-        self.report = group_metrics.report([group], 8, with_experts=False, scored=True)
-        self.memory.remember(next(self.steps), [group], self.report)
-        return group
+        return self.tracker.groups.pop("a")
+
+    def step(self, groups):
+        self.report = group_metrics.report(groups, 8, with_experts=False, scored=True)
+        self.memory.remember(next(self.steps), groups, self.report)
+        return groups
 
     def _outcome(self, job, right, after_prefix, longest):
         if (job.prefix_share or job.experts_only) and not (job.expert_cell or job.own_success):
@@ -143,3 +156,97 @@ def test_each_of_a_prompts_two_groups_needs_a_baseline_and_passes_the_filter_alo
     assert minibatches.trainable(failed + prefixed + plain, filters=True) == prefixed + plain
     assert minibatches.trainable(failed + prefixed[:1], filters=False) == failed
     assert minibatches.groups_of(failed + prefixed).tolist() == [0, 0, 1, 1]
+
+
+# Copies of a prompt
+
+
+def log_step(log, step, visits):
+    log.record_step(step, seconds=1, generated_tokens=1, rollouts=8, accuracy=0, visits=visit_columns(visits))
+
+
+def record_files(folder, start_from=None, dataset=(PROMPT,)):
+    keys = {"record": {"start_from": start_from and str(start_from)}, "expert": {"own": True}}
+    config = OmegaConf.create({"data": {}, "trainer": {"default_local_dir": str(folder)}, "brorl": keys})
+    (files := RecordFiles(config, Settings(**keys))).start(dataset, None)
+    return files
+
+
+@pytest.mark.parametrize(
+    ("copies", "streak", "status"),
+    [
+        ([[], [], []], -1, Status.NEVER_SOLVED),
+        ([range(8)] * 3, 1, Status.ALWAYS_SOLVED),
+        ([[], [1]], 0, Status.ALWAYS_SOLVED),
+        ([range(8), [], []], 0, Status.ALWAYS_SOLVED),
+    ],
+)
+def test_copies_in_one_step_are_one_visit_in_the_trainer_and_in_its_log(tmp_path, copies, streak, status):
+    run, other = OnePrompt(), PROMPT | {"raw_prompt": "other"}
+    first, *_, last = run.step([*map(run.group, copies), run.group([], prompt=other)])
+    history = run.memory.record.history(first.problem)
+    assert (history.visits, history.streak, run.memory.record.statuses()[0]) == (1, streak, status)
+    assert history.pass_rate == sum(map(len, copies)) / (8 * len(copies))
+    assert (run.report.first_met, len(run.report.visits)) == ([first, last], len(copies) + 1)
+    log_step(RunLog(tmp_path, 0), 1, run.report.visits)
+    assert Visits.read(tmp_path).record().rows.tobytes() == run.memory.record.rows.tobytes()
+
+
+@pytest.mark.parametrize("resumes", [True, False])
+def test_an_earlier_releases_record_which_counted_each_copy_comes_to_agree_with_its_log(tmp_path, resumes):
+    log, stored, problem = RunLog(tmp_path, 0), PromptRecord(), problem_id(PROMPT["raw_prompt"])
+    for step in 1, 2, 3:
+        log_step(log, step, visits := visits_of([(problem, 8, 0, 0, 0), ("b", 8, 0, 0, 0)] * 2))
+        if step < 3:
+            stored.add(step, visits)
+    stored.set_prefix(problem, 0.5), stored.end_streak("b")
+    (checkpoint := tmp_path / "global_step_2").mkdir()
+    records.save_record(checkpoint, stored, {})
+    files = record_files(tmp_path / "next", None if resumes else checkpoint)
+    if resumes:
+        saved = {"draws": files.memory.state_dict()["draws"], "choices": {}, "started_from": None}
+        files.load(checkpoint, {"record": saved}, has_new_data=False)
+    else:
+        log = RunLog(tmp_path / "next", 0, visits=visit_columns(files.earlier_visits))
+        log_step(log, 1, visits_of([("c", 8, 0, 0, 0)]))
+        assert Visits.read(tmp_path / "next").record().rows["visits"].tolist() == [2, 2, 1]
+    history = files.memory.record.history
+    assert (history(problem), history("b").streak) == ((2, -2, 0, None, None, 0.5), 0)
+
+
+# One prompt with several golds
+
+
+class Dataset(list):
+    """As verl's, which keeps its file's rows in a table."""
+
+    def __init__(self, golds):
+        rows = [{"prompt": PROMPT["raw_prompt"], "reward_model": {"ground_truth": gold}} for gold in golds]
+        super().__init__(PROMPT | each for each in rows)
+        self.dataframe = datasets.Dataset.from_list(rows)
+
+
+def run_on(files):
+    run = OnePrompt(expert={"own": True})
+    run.memory = run.tracker.memory = files.memory
+    return run
+
+
+def test_a_success_is_no_expert_for_another_gold_and_stays_with_its_own_when_the_others_leave(tmp_path):
+    one, two = data = Dataset("12")
+    run = run_on(files := record_files(tmp_path, dataset=data))
+    run.visit([3], prompt=one)
+    of_two, of_one = run.visit([], prompt=two), run.visit([], prompt=one)
+    assert (of_two.own_success, of_two.history.visits, of_one.own_success.text) == (None, 0, "3")
+    files.save(tmp_path)
+    later = run_on(record_files(tmp_path / "next", tmp_path, Dataset("1"))).visit([], prompt=one)
+    assert (later.history.visits, later.own_success.text) == (2, "3")
+
+
+def test_golds_that_an_earlier_release_pooled_start_from_their_shared_history_but_share_no_success(tmp_path):
+    one, two = data = Dataset("12")
+    run_on(files := record_files(tmp_path)).visit([3], prompt=one)
+    files.save(tmp_path)
+    run = run_on(record_files(tmp_path / "next", tmp_path, data))
+    first, second = run.visit([], prompt=two), run.visit([], prompt=two)
+    assert (first.history.pass_rate, first.own_success, second.history.pass_rate) == (1 / 8, None, 0)

@@ -1,6 +1,7 @@
 """Our validation metrics against verl's own, which are the oracle."""
 
 import random
+from collections import Counter
 
 import pytest
 from verl.trainer.ppo.v1 import PPOTrainer
@@ -25,3 +26,16 @@ def test_names_and_values_are_verls(seed):
     stock = PPOTrainer._val_metrics_update(None, *zip(*problems, strict=True), results, [], requested)
     assert len(stock) > 20
     assert validation_metrics(problems, results, requested) == pytest.approx(stock, abs=1e-12)
+
+
+@pytest.mark.parametrize(("sources", "keys_a_source"), [(16, 108), (17, 8)])
+def test_many_sources_keep_their_core_metrics_and_their_means(sources, keys_a_source):
+    def metrics_of(count):
+        problems = [(f"task{number}", str(number)) for number in range(count) for _ in range(16)]
+        names = ("reward", "score", "acc", "verifier_timeout", "verifier_error")
+        return validation_metrics(problems, {name: [0, 1, 0, 0] * 4 * count for name in names}, Counter(problems))
+
+    alone, metrics = metrics_of(1), metrics_of(sources)
+    assert len(metrics) == sources * keys_a_source
+    kept = {name: value for name, value in alone.items() if "val-core" in name or name.endswith("/mean@16")}
+    assert kept.items() <= metrics.items()

@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from verl_brorl.errors import UsageError
 from verl_brorl.files.evaluations import PASS_RATES_FILE
 from verl_brorl.files.migrations import pass_rate_row
 from verl_brorl.files.records import ProblemName, read_names
-from verl_brorl.record.table import COUNTS, Status
+from verl_brorl.record.table import COUNTS, Status, record_number
 
 _EXAMPLES = 2  # of each status
 _BATCH = 4096  # problems
@@ -103,7 +104,7 @@ def _problem(run: Run, statuses: Statuses, place: int, names: Names, history: st
         statuses.partition if statuses.record.rows["in_data"][place] else _ONLY_EVALUATED,
         source,
         number if isinstance(number, int | None) else str(number),
-        problem,
+        str(name.problem) if name else problem,
         _STATUS_NAMES[statuses.by_place[place]],
         known.visits,
         known.pass_rate,
@@ -134,6 +135,9 @@ def _names(run: Run, wanted: Container[str] | None = None) -> Names:
     for each in reversed(run.ancestry):
         for name in _evaluated_names(each.folder) if each.history.evaluated else read_names(each.folder):
             partition, problem = str(name.partition), str(name.problem)
+            if partition != VAL:
+                with suppress(ValueError):  # a damaged line names nothing
+                    problem = f"{record_number(problem):016x}"
             if wanted is None or problem in wanted:
                 names[partition, None, problem] = name
                 if partition == VAL:

@@ -12,7 +12,9 @@ import numpy as np
 
 from verl_brorl.analysis.runs import Run
 from verl_brorl.core.coverage import pass_at_k, powers_of_two
+from verl_brorl.files.migrations import under_problem_ids
 from verl_brorl.run_log import ProblemCount
+from verl_brorl.text.identity import without_gold
 
 Counts = Sequence[ProblemCount]
 Source = str | None  # None is all sources together, which no name of a user's can collide with.
@@ -82,6 +84,7 @@ def pair_up(before: Counts, after: Counts) -> dict[Source, Pairing]:
 def _pair(before: Counts, after: Counts) -> Pairing:
     if not (before and after):
         return Pairing(before, after)
+    before, after = _pooled_as_in(after, before), _pooled_as_in(before, after)
     earlier = {(count.source, count.problem): count for count in before}
     shared = [count for count in after if (count.source, count.problem) in earlier]
     if not shared:
@@ -89,6 +92,15 @@ def _pair(before: Counts, after: Counts) -> Pairing:
     return Pairing(
         [earlier[count.source, count.problem] for count in shared], shared, len(before) + len(after) - 2 * len(shared)
     )
+
+
+def _pooled_as_in(other: Counts, counts: Counts) -> Counts:
+    """A prompt's golds count as one problem where `other` does not tell them apart, as no earlier release did."""
+    prompts = {count.problem: prompt for count in counts if (prompt := without_gold(count.problem)) != count.problem}
+    if not prompts:
+        return counts
+    named = {count.problem for count in other}
+    return under_problem_ids(list(counts), {problem: prompt for problem, prompt in prompts.items() if prompt in named})
 
 
 def on_shared_problems(validations: Sequence[Counts]) -> list[Counts]:

@@ -16,6 +16,7 @@ from verl_brorl.prepare.selection import leak_groups
 from verl_brorl.rewards.scoring import TIMEOUT_S, TimedReward
 from verl_brorl.rewards.spec import is_right
 from verl_brorl.text.chat_tokens import ModelOptions
+from verl_brorl.text.identity import has_several_golds
 from verl_brorl.text.prefixes import answer_starts
 from verl_brorl.text.terminal import Tally
 from verl_brorl.text.turns import is_sound, text_of
@@ -92,18 +93,17 @@ def _check_golds(file: Scan, options: CheckOptions, report: CheckReport) -> None
 
 def _duplicates(file: Scan) -> list[str]:
     problems, _, golds = file.problems.columns()
-    distinct = len(np.unique(problems))
-    if distinct == len(problems):
-        return []
-    warnings = [
-        f"{len(problems) - distinct:,} of {file.rows:,} rows are duplicate prompts ({distinct:,} are distinct). "
-        "If that is not on purpose, use `verl-brorl prepare --drop-duplicates`"
-    ]
-    order = np.argsort(problems)
-    problems, golds = problems[order], golds[order]
-    conflicts = problems[1:][(problems[1:] == problems[:-1]) & (golds[1:] != golds[:-1])]
-    if len(conflicts):
-        warnings.append(f"{len(np.unique(conflicts)):,} duplicate prompt(s) have golds that are written differently")
+    warnings = []
+    if (distinct := len(np.unique(problems ^ golds))) < len(problems):
+        warnings.append(
+            f"{len(problems) - distinct:,} of {file.rows:,} rows are duplicate prompts ({distinct:,} are distinct). "
+            "If that is not on purpose, use `verl-brorl prepare --drop-duplicates`"
+        )
+    if conflicts := len(np.unique(problems[has_several_golds(problems, golds)])):
+        warnings.append(
+            f"{conflicts:,} duplicate prompt(s) have golds that differ, so each gold is a problem of its own. "
+            "Unless the prompt hides the answer on purpose, correct them"
+        )
     return warnings
 
 

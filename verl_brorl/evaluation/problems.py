@@ -30,6 +30,10 @@ class Problem(NamedTuple):
     gold: Any
     extra_info: dict[str, Any]
 
+    @property
+    def row(self) -> dict[str, Any]:
+        return {"reward_model": {"ground_truth": self.gold}, "extra_info": self.extra_info}
+
 
 class Problems:
     def __init__(self, paths: Sequence[str], limit: int | None, reward_kwargs: Mapping[str, Any]) -> None:

@@ -19,7 +19,7 @@ from verl_brorl.files.migrations import prompt_hash
 from verl_brorl.files.writing import draft_of
 from verl_brorl.rewards.spec import after_thinking
 from verl_brorl.run_log import FILE_NAME, Gaps, ProblemCount, RunLog, read_history
-from verl_brorl.text.identity import problem_id
+from verl_brorl.text.identity import ProblemIds, without_gold
 from verl_brorl.text.prompts import message_text
 from verl_brorl.text.terminal import BLANK, Table, percent
 
@@ -57,10 +57,11 @@ def write_results(folder: Path, journal: Journal, problems: Problems, settings: 
             yield entry | {"index": as_index(entry["index"])}
 
     def pass_rates() -> Iterable[dict[str, Any]]:
+        ids = ProblemIds((problem.messages, problem.row) for problem in problems)
         for problem in problems:
             n, right, source = samples[problem.number], correct[problem.number], problem.data_source
-            identity = problem_id(problem.messages, {"extra_info": problem.extra_info})
-            hashes.append((prompt_hash(problem.messages), identity))
+            identity = ids.of(problem.messages, problem.row)
+            hashes.append((prompt_hash(problem.messages), without_gold(identity)))
             totals.gaps[source] += Gaps(missing=settings["samples"] - n)
             totals.counts += [ProblemCount(source, identity, n, right)] if n else []
             text = "\n\n".join(message_text(message) for message in problem.messages if message["role"] != "system")

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from verl_brorl.errors import UsageError
 from verl_brorl.files import migrations
 from verl_brorl.files.reading import ReadOptions, Record, open_records
 from verl_brorl.run_log import read_history
-from verl_brorl.text.identity import fingerprint, problem_id, question_id
+from verl_brorl.text.identity import fingerprint, possible_ids, question_id
 from verl_brorl.text.prompts import Message
 
 VERSION = 1
@@ -59,8 +60,8 @@ class Evaluated:
 
     def key(self, row: Record, prompts: Iterable[list[Message]]) -> str | None:
         """Of the first of the row's `prompts` that has samples."""
-        keys = ((problem_id if self._has_identities else question_id)(prompt, row) for prompt in prompts)
-        return next((key for key in keys if self._samples[key]), None)
+        keys = (possible_ids(prompt, row) if self._has_identities else [question_id(prompt, row)] for prompt in prompts)
+        return next((key for key in chain.from_iterable(keys) if self._samples[key]), None)
 
     def pass_rate(self, key: str) -> float:
         return self._correct[key] / self._samples[key]

@@ -6,6 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
+from verl_brorl.record.table import PromptRecord
 from verl_brorl.text.identity import Chat, content_digest, question_id
 
 
@@ -14,6 +17,19 @@ def checkpoint_state(stored: dict[str, Any]) -> dict[str, Any]:
     state: dict[str, Any] = {"version": 1, "identity": {}, "reference_step": 0, "validation_due": False}
     state |= dict.fromkeys(("sampler", "n", "kl", "data_order", "step_figures", "record")) | stored
     return state | {"sampler": state["sampler"] and {"plans": {}} | state["sampler"]}
+
+
+def record_by_steps(stored: PromptRecord, of_log: PromptRecord) -> PromptRecord:
+    """Earlier releases counted a prompt's copies in a step as several visits. The log corrects those that it has."""
+    rows = stored.rows
+    _, places, in_log = np.intersect1d(rows["problem"], of_log.rows["problem"], return_indices=True)
+    old, new = rows[places], of_log.rows[in_log]
+    had_copies = (old["samples"] == new["samples"]) & (old["visits"] > new["visits"])
+    new["prefix"], new["in_data"] = old["prefix"], old["in_data"]
+    # No log says where an expert ended a streak of failures.
+    new["streak"] = np.where(new["streak"] < 0, np.maximum(new["streak"], old["streak"]), new["streak"])
+    rows[places[had_copies]] = new[had_copies]
+    return PromptRecord.of(rows)
 
 
 def prompt_hash(messages: Chat) -> str:

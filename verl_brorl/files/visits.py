@@ -1,13 +1,14 @@
 """A run's visits, after those of the runs that it continues. `report` and `prepare` rebuild its record from them."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from verl_brorl.record.table import PromptRecord
+from verl_brorl.record.table import PromptRecord, with_copies_pooled
 from verl_brorl.run_log import FILE_NAME, History, read_history
 
 WHY_NO_VISITS = "Earlier releases logged none, and nor does a run whose reward model shares its GPUs"
@@ -46,7 +47,7 @@ def _at(folder: Path, known: Sequence[Log]) -> list[Log]:
 @dataclass(frozen=True)
 class Visits:
     evaluated: np.ndarray | None  # those of the evaluation from which the record started
-    by_step: dict[int, np.ndarray]  # in the steps' order
+    by_step: dict[int, np.ndarray]  # in the steps' order, with one for each problem
     unknown_steps: int  # whose visits no log at hand has
 
     @classmethod
@@ -59,7 +60,8 @@ class Visits:
             found |= {step: each.visits for step, each in steps if step <= end and each.visits is not None}
             end = min(end, first_step(history))
         evaluated = next((each.earlier_visits for each in lineage if each.earlier_visits is not None), None)
-        return cls(evaluated, {step: found[step] for step in sorted(found)}, last - len(found.keys() - {0}))
+        by_step = {step: with_copies_pooled(found[step]) for step in sorted(found)}
+        return cls(evaluated, by_step, last - len(found.keys() - {0}))
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -67,6 +69,19 @@ class Visits:
         while parent := find_parent(logs[-1]):
             logs.append(parent)
         return cls.of([log.history for log in logs])
+
+    @classmethod
+    def before(cls, checkpoint: Path) -> Self | None:
+        """Those up to the checkpoint's step, if its run's log is beside it."""
+        if not (checkpoint.parent / FILE_NAME).exists():
+            return None
+        visits, last = cls.read(checkpoint.parent), checkpoint.name.rpartition("_")[2]
+        steps = {step: each for step, each in visits.by_step.items() if not last.isdecimal() or step <= int(last)}
+        return replace(visits, by_step=steps)
+
+    def record(self) -> PromptRecord:
+        deque(self.replay(record := PromptRecord()), maxlen=0)
+        return record
 
     def replay(self, record: PromptRecord) -> Iterator[int]:
         """Adds them to an empty record. It is the trainer's as of each step that this yields."""

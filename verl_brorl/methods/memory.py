@@ -10,22 +10,33 @@ from verl_brorl.errors import UsageError
 from verl_brorl.methods import CHOICES
 from verl_brorl.methods.plans import next_prefix
 from verl_brorl.record.successes import Successes, is_rare
-from verl_brorl.record.table import PromptRecord, Status, visits_of
+from verl_brorl.record.table import PromptHistory, PromptRecord, Status, visits_of, with_copies_pooled
 from verl_brorl.rows import Group, StepReport
-from verl_brorl.text.identity import problem_id
+from verl_brorl.text.identity import ProblemIds, possible_ids, without_gold
 
 
 class Memory:
     """It changes only between steps, and only the driver's main thread uses it."""
 
-    def __init__(self, settings: Settings, seed: int = 0) -> None:
+    def __init__(self, settings: Settings, seed: int = 0, ids: ProblemIds | None = None) -> None:
+        self.ids = ids or ProblemIds()
         self._settings, self.choice = settings, CHOICES[settings.choice](settings)
         self.record, self.successes = PromptRecord(), Successes(settings.record.max_kept_mb * 1e6)
         self._rng, self._skipped = np.random.default_rng(seed), 0
 
+    def problem_of(self, prompt: Mapping[str, Any]) -> str:
+        """It keeps the gold in its id when the prompt's other golds leave the data."""
+        of_gold, of_prompt = possible_ids(prompt["raw_prompt"], prompt)
+        return of_gold if of_prompt in self.ids.with_several_golds or self.record.history(of_gold).visits else of_prompt
+
+    def history(self, problem: str) -> PromptHistory:
+        """Until its first visit, that of its prompt, from the time when the record did not tell the golds apart."""
+        own = self.record.history(problem)
+        return own if own.visits else self.record.history(without_gold(problem))
+
     def draws(self, prompt: Mapping[str, Any]) -> bool:
         """The floor holds for every choice, so that no prompt is retired and a step always fills."""
-        chance = self.choice.chance(self.record.history(problem_id(prompt["raw_prompt"], prompt)), prompt)
+        chance = self.choice.chance(self.history(self.problem_of(prompt)), prompt)
         if not 0 <= chance <= 1:
             raise UsageError(f"brorl.choice={self._settings.choice} gave a chance of {chance}. Keep it from 0 to 1.")
         is_drawn = self._rng.random() < max(chance, self._settings.revisit.floor)
@@ -34,7 +45,7 @@ class Memory:
 
     def recall(self, group: Group) -> None:
         """At the group's start. Read later, it would depend on how long the responses were."""
-        group.history = self.record.history(group.problem)
+        group.history = self.history(group.problem)
         if self._settings.expert.own:
             group.own_success = self.successes.by_problem.get(group.problem)
 
@@ -42,7 +53,11 @@ class Memory:
         """Enters the groups that ended in this step, and adds to its report."""
         visited = [(group, counts) for group in groups if (counts := _counts(group))[0]]
         report.visits = visits_of((group.problem, *counts) for group, counts in visited)
-        report.first_met = [visited[index][0] for index in self.record.add(step, report.visits).tolist()]
+        firsts: dict[str, Group] = {}
+        for group, _ in visited:
+            firsts.setdefault(group.problem, group)
+        new = set(self.record.add(step, with_copies_pooled(report.visits)).tolist())
+        report.first_met = [group for index, group in enumerate(firsts.values()) if index in new]
         for group, (samples, right, _, later_right) in visited:
             if group.outcome.success and (later_right or is_rare(right, samples)):
                 self.successes.keep(group.problem, group.outcome.success[1])

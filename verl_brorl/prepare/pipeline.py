@@ -140,7 +140,7 @@ def _select(
     rows: Fingerprints, has_expert: np.ndarray, outputs: Outputs, dropped: Tally, first_held_out: int | None
 ) -> dict[Path, np.ndarray]:
     problems, questions, golds = rows.columns()
-    kept = first_of_each(problems, has_expert) if outputs.drop_duplicates else np.ones_like(has_expert)
+    kept = first_of_each(problems ^ golds, has_expert) if outputs.drop_duplicates else np.ones_like(has_expert)
     dropped.add("duplicate prompt", count=int((~kept).sum()))
     if outputs.validation is None:
         return {outputs.train: kept}

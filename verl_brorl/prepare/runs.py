@@ -1,6 +1,5 @@
 """What `prepare` reads of a training run, in the form in which `Evaluated` gives it of an evaluation."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -11,9 +10,8 @@ from verl_brorl.files.records import SUCCESSES_FILE, read_successes
 from verl_brorl.files.visits import WHY_NO_VISITS, Visits
 from verl_brorl.prepare.options import Tallies
 from verl_brorl.record.successes import Success
-from verl_brorl.record.table import PromptRecord
 from verl_brorl.run_log import FILE_NAME
-from verl_brorl.text.identity import problem_id
+from verl_brorl.text.identity import possible_ids
 from verl_brorl.text.prompts import Message
 
 _LATEST, _CHECKPOINT = "latest_checkpointed_iteration.txt", "global_step_"
@@ -43,8 +41,8 @@ class TrainedRates:
     def __init__(self, folder: Path, tallies: Tallies) -> None:
         if _is_checkpoint(folder):
             raise UsageError(f"--pass-rates reads a run's log, and {folder} is a checkpoint. Give the run's folder")
-        visits, self._record = Visits.read(folder), PromptRecord()
-        deque(visits.replay(self._record), maxlen=0)
+        visits = Visits.read(folder)
+        self._record = visits.record()
         if not len(self._record.rows):
             if not visits.unknown_steps:
                 raise UsageError(f"the run in {folder} has not logged a step yet, so it has no pass rates")
@@ -55,7 +53,7 @@ class TrainedRates:
 
     def key(self, row: Record, prompts: Iterable[list[Message]]) -> str | None:
         """Of the first of the row's `prompts` that has a visit."""
-        keys = (problem_id(prompt, row) for prompt in prompts)
+        keys = (key for prompt in prompts for key in possible_ids(prompt, row))
         return next((key for key in keys if self._record.history(key).visits), None)
 
     def pass_rate(self, key: str) -> float:
@@ -76,7 +74,7 @@ class KeptSuccesses:
                 tallies.warnings.add("kept successes cannot be traces, as they call tools or were cut off")
 
     def key(self, row: Record, prompts: Iterable[list[Message]]) -> str | None:
-        return next((key for prompt in prompts if (key := problem_id(prompt, row)) in self._keys), None)
+        return next((key for prompt in prompts for key in possible_ids(prompt, row) if key in self._keys), None)
 
     def right_responses(self, most: int) -> Iterator[tuple[str, Record]]:
         """A run has only one for each key."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from verl_brorl.errors import UsageError
 from verl_brorl.files.reading import Record
-from verl_brorl.text.identity import fingerprint, problem_id, question_id
+from verl_brorl.text.identity import gold_id, has_several_golds, problem_id, question_id
 from verl_brorl.text.prompts import Message
 
 
@@ -20,7 +20,7 @@ class Fingerprints:
     def add(self, messages: list[Message], row: Record, gold: Any) -> None:
         problem = problem_id(messages, row)
         question = question_id(messages, row) if any(each["role"] == "system" for each in messages) else problem
-        self._values.extend(int(each, 16) for each in (problem, question, fingerprint(str(gold))))
+        self._values.extend(int(each, 16) for each in (problem, question, gold_id(gold)))
 
     def __len__(self) -> int:
         return len(self._values) // 3
@@ -40,8 +40,7 @@ def first_of_each(problems: np.ndarray, has_expert: np.ndarray) -> np.ndarray:
 
 def leak_groups(problems: np.ndarray, questions: np.ndarray, golds: np.ndarray) -> np.ndarray:
     """A question that has one gold under every system message gives its answer away, so it is one group."""
-    asked, counts = np.unique(np.unique(np.column_stack([questions, golds]), axis=0)[:, 0], return_counts=True)
-    return np.where(np.isin(questions, asked[counts > 1]), problems, questions)
+    return np.where(has_several_golds(questions, golds), problems, questions)
 
 
 def validation_mask(problems: np.ndarray, size: float, seed: int) -> np.ndarray:

@@ -55,9 +55,26 @@ class PromptHistory(NamedTuple):
 _UNKNOWN = PromptHistory()
 
 
+def record_number(problem: str) -> int:
+    """A problem's id is its prompt's, in hexadecimal, and for some a colon and its gold's."""
+    prompt, _, gold = problem.partition(":")
+    return int(prompt, 16) ^ int(gold or "0", 16)
+
+
 def visits_of(counts: Iterable[tuple[str, int, int, int, int]]) -> np.ndarray:
     """From each visit's problem id and its `COUNTS`."""
-    return np.array([(int(problem, 16), *rest) for problem, *rest in counts], VISIT)
+    return np.array([(record_number(problem), *rest) for problem, *rest in counts], VISIT)
+
+
+def with_copies_pooled(visits: np.ndarray) -> np.ndarray:
+    """A step's groups of one problem are one visit, in the first one's place, since none came before another."""
+    _, firsts, places = np.unique(visits["problem"], return_index=True, return_inverse=True)
+    if len(firsts) == len(visits):
+        return visits
+    pooled = visits[firsts]
+    for name in COUNTS:
+        pooled[name] = np.bincount(places, visits[name])
+    return pooled[np.argsort(firsts)]
 
 
 def problem_ids(rows: np.ndarray) -> list[str]:
@@ -118,7 +135,7 @@ class PromptRecord:
         return self._table[: len(self._index)]
 
     def history(self, problem: str) -> PromptHistory:
-        if (place := self._index.find(int(problem, 16))) is None:
+        if (place := self._index.find(record_number(problem))) is None:
             return _UNKNOWN
         row: Any = self._table.item(place)
         _, visits, solved, streak, first, last, prefix, recent = row[:8]
@@ -127,7 +144,7 @@ class PromptRecord:
         return PromptHistory(visits, streak, rate, first, last, prefix if prefix == prefix else None)
 
     def add(self, step: int, visits: np.ndarray, in_data: bool = True) -> np.ndarray:
-        """Each `VISIT` has a sample. Returns the indices of those whose problems are new to the data."""
+        """Each `VISIT` has a sample, and follows those before it. Returns the indices of those new to the data."""
         places = self._index.enter(visits["problem"])
         if len(self._index) > len(self._table):
             larger = np.zeros(len(self._index) * 5 // 4, PROBLEM)
@@ -173,7 +190,7 @@ class PromptRecord:
         return self._rates / _WHOLE / problems if (problems := int(self._grades.sum())) else None
 
     def _row_of(self, problem: str) -> int:
-        if (row := self._index.find(int(problem, 16))) is None:
+        if (row := self._index.find(record_number(problem))) is None:
             raise KeyError(problem)
         return row
 

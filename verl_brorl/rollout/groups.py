@@ -19,7 +19,7 @@ from verl_brorl.methods.plans import MOST_BUDGETS, Ration
 from verl_brorl.rollout.jobs import Job, WorkerReport, split_into_jobs
 from verl_brorl.rows import TRAIN, VALIDATION, Group
 from verl_brorl.text.cells import cell
-from verl_brorl.text.identity import problem_id
+from verl_brorl.text.identity import ProblemIds
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +39,7 @@ class GroupTracker:
         """`start_jobs` must not block. It is called under the lock, so that no cancellation can overtake a job."""
         self.settings, self.plan = settings, PLANS[settings.plan](settings, n)
         self.memory = Memory(settings)  # a trainer puts that of its checkpoint here
+        self.validation_ids = ProblemIds()  # and those of its validation data
         self.groups: dict[str, Group] = {}  # in the order of their start, until a sampler takes them
         self.generated = 0
         self.progress = 0  # rises whenever a rollout or a job ends
@@ -58,7 +59,10 @@ class GroupTracker:
                 uid, partition = prompt["uid"], VALIDATION if prompt.get("validate") else TRAIN
                 n, source = int(prompt.get("__rollout_n__") or self._n[partition]), prompt.get("data_source", "unknown")
                 domain = str(prompt.get("ability") or "other").lower()
-                problem = problem_id(prompt["raw_prompt"], prompt)
+                if partition == VALIDATION:
+                    problem = self.validation_ids.of(prompt["raw_prompt"], prompt)
+                else:
+                    problem = self.memory.problem_of(prompt)
                 group = self.groups[uid] = Group(uid, partition, n, str(source), problem, domain=domain)
                 group.prompt, group.index = prompt["raw_prompt"], cell(prompt, "extra_info.index")
                 if partition == VALIDATION:

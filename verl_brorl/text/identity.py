@@ -7,9 +7,15 @@ import hashlib
 import io
 import json
 import re
-from collections.abc import Iterable, Mapping
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from fractions import Fraction
+from typing import Any, Self
+
+import numpy as np
+
+from verl_brorl.text.cells import cell
 
 # Those of `prepare`, of verl's GSM8K and MATH scripts and of DAPO. Two files that differ only in these share a problem.
 _ANSWER_INSTRUCTIONS = (
@@ -28,6 +34,21 @@ _MEDIA = ("image", "video", "audio")
 _TOOL_SETTINGS = ("tools_kwargs", "interaction_kwargs")
 # An indented line, as in a program, or two lines without letters, as in a grid.
 _LAID_OUT = re.compile(r"\n[ \t]+\S|^[^\nA-Za-z]+\n[^\nA-Za-z]+$", re.M)
+# The usual spellings of a gold. The reward knows more, but its rules change, and stored ids must not.
+_SPELLINGS = [
+    (re.compile(pattern), plain)
+    for pattern, plain in (
+        (r"\$|\\(?:left|right)\b|\\[,!;]", ""),
+        (r"\s+", " "),
+        (r" ?([^\w ]) ?", r"\1"),
+        (r"^\\(?:boxed|text)\{(.*)\}$", r"\1"),
+        (r"\\[dt]frac", r"\\frac"),
+        (r"\\frac(?:\{(-?\d+)\}| ?(\d))(?:\{(\d+)\}|(\d))", r"\1\2/\3\4"),
+    )
+]
+_NUMBER = re.compile(r"[+-]?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+|\d+/0*[1-9]\d*)", re.ASCII)
+_LONGEST_ANSWER = 200  # a longer gold, such as a program's tests, is taken as it is
+_PUZZLES_ANSWER = re.compile(r'\{"gym_task": .*?\["answer", (.*?)\], \["metadata", ')
 
 Chat = Iterable[Mapping[str, Any]]
 
@@ -37,6 +58,75 @@ def problem_id(messages: Chat, row: Mapping[str, Any] | None = None) -> str:
     messages = _as_messages(messages)
     system = _text(message for message in messages if message["role"] == "system")
     return _id(messages, row or {}, {"system": system})
+
+
+def possible_ids(messages: Chat, row: Mapping[str, Any]) -> tuple[str, str]:
+    """The row's id in data that holds its prompt with several golds, and its id in any other."""
+    problem = problem_id(messages, row)
+    return f"{problem}:{gold_id(cell(row, 'reward_model.ground_truth'))}", problem
+
+
+def without_gold(problem: str) -> str:
+    return problem.partition(":")[0]
+
+
+def gold_id(gold: Any) -> str:
+    """Equal for the usual ways of writing one answer."""
+    gold = gold.tolist() if hasattr(gold, "tolist") else gold
+    if isinstance(gold, list | tuple):
+        return gold_id(gold[0]) if len(gold) == 1 else fingerprint(" ".join(map(gold_id, gold)))
+    if isinstance(gold, Mapping):
+        return fingerprint(json.dumps(given_fields(gold), sort_keys=True, default=content_digest))
+    text = str(gold).strip()
+    if puzzle := _PUZZLES_ANSWER.match(text):  # the rest holds its place among the generated ones
+        text = puzzle[1]
+    if len(text) <= _LONGEST_ANSWER:
+        for pattern, plain in () if text.isalnum() else _SPELLINGS:
+            text = pattern.sub(plain, text).strip()
+        text = str(Fraction(text.replace(",", ""))) if _NUMBER.fullmatch(text) else text
+    return fingerprint(f"\0{text}")  # unlike any prompt's, since the two are combined by exclusive or
+
+
+class ProblemIds:
+    """Those of one data set. A gold enters an id only where its prompt has another, as with a hidden answer."""
+
+    def __init__(self, rows: Iterable[tuple[Chat, Mapping[str, Any]]] = ()) -> None:
+        first: dict[str, str] = {}
+        ids = (possible_ids(*row) for row in rows)
+        self.with_several_golds = {problem for of_gold, problem in ids if first.setdefault(problem, of_gold) != of_gold}
+
+    @classmethod
+    def of_dataset(cls, dataset: Any) -> Self:
+        """From verl's. It opens a row's images, so only rows that may share a prompt are fetched."""
+        return cls(((row := dataset[index])["raw_prompt"], row) for index in _suspects(dataset))
+
+    def of(self, messages: Chat, row: Mapping[str, Any]) -> str:
+        of_gold, problem = possible_ids(messages, row)
+        return of_gold if problem in self.with_several_golds else problem
+
+
+def has_several_golds(prompts: np.ndarray, golds: np.ndarray) -> np.ndarray:
+    """For each row, from the fingerprints of all."""
+    order = np.argsort(prompts)
+    ordered, golds = prompts[order], golds[order]
+    return np.isin(prompts, ordered[1:][(ordered[1:] == ordered[:-1]) & (golds[1:] != golds[:-1])])
+
+
+def _suspects(dataset: Any) -> Iterator[int]:
+    """The rows whose question and media, as the file has them, come with another gold too."""
+    table: Any = getattr(dataset, "dataframe", None)  # a dataset class of the user's may have none
+    key, columns = getattr(dataset, "prompt_key", "prompt"), getattr(table, "column_names", ())
+    if not {key, "reward_model"} <= set(columns) or len(table) != len(dataset):
+        return
+    media = [name for name in columns if name != key and any(kind in name.lower() for kind in _MEDIA)]
+    prompts, golds = array("Q"), array("Q")
+    for batch in table.select_columns([key, "reward_model", *media]).with_format("arrow").iter(256):
+        for row in batch.to_pylist():
+            text = _text(message for message in _as_messages(row[key] or ()) if message["role"] != "system")
+            text += json.dumps([row[name] for name in media], default=content_digest) if media else ""
+            prompts.append(int(fingerprint(text), 16))
+            golds.append(int(gold_id(cell(row, "reward_model.ground_truth")), 16))
+    yield from np.flatnonzero(has_several_golds(np.asarray(prompts), np.asarray(golds))).tolist()
 
 
 def question_id(messages: Chat, row: Mapping[str, Any] | None = None) -> str:

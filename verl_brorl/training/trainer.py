@@ -26,6 +26,7 @@ from verl_brorl.config.scoring import hand_over_settings
 from verl_brorl.errors import UsageError
 from verl_brorl.rollout.servers.batching import register_vllm_replica
 from verl_brorl.rows import TRAIN, GroupSampler, prompts_of
+from verl_brorl.text.identity import ProblemIds
 from verl_brorl.training.driver.stages import LogProbPasses, MetadataStages, PaddedStages, VerlsStages
 from verl_brorl.training.driver.step_log import IdleSteps, StepLog, Tally
 from verl_brorl.training.driver.validation import Validation
@@ -165,6 +166,7 @@ class Trainer(PPOTrainer):
 
     def fit(self, agent_loop_manager: Any) -> None:
         agent_loop_manager.tracker.memory = self.record_files.memory
+        agent_loop_manager.tracker.validation_ids = ProblemIds.of_dataset(self.val_dataset)
         self.replay_buffer = sampler = agent_loop_manager.sampler(self.replay_buffer, self._abort_requests)
         if state := self.checkpoints.loaded.get("sampler"):
             sampler.load_state_dict(state)

@@ -18,10 +18,13 @@ from verl_brorl.rewards.extras import finite_or_none, is_finite, without_reward
 from verl_brorl.rewards.spec import is_right
 from verl_brorl.rows import VALIDATION, Group, GroupSampler, Row
 from verl_brorl.run_log import Gaps, ProblemCount, RunLog
+from verl_brorl.text.identity import without_gold
 from verl_brorl.training.store import CHUNK_ROWS, Transcript, transcripts
 
 # As in verl, which seeds anew for each problem and each k.
 _DRAWS, _SEED = 1000, 42
+# verl's spreads and bootstraps are about 100 keys for each data source. Beyond this many, `val-aux` keeps only means.
+_MOST_SOURCES_IN_FULL = 16
 
 ProblemKey = tuple[str, str]  # a data source and a uid
 Columns = dict[str, list[Any]]
@@ -124,7 +127,7 @@ class Validation:
             rows = [(group, row) for group in groups.values() for row in group.outcome.rollouts]
             counts = count_problems([group for group, _ in rows], [row.correct for _, row in rows])
         gaps = count_gaps(groups.values(), list(map(str, sources)), results)
-        hashes = [(group.prompt_hash, group.problem) for group in groups.values()]
+        hashes = [(group.prompt_hash, without_gold(group.problem)) for group in groups.values()]
         self._name_problems(groups.values())
         self._run_log.record_validation(step, counts, sampling=self._sampling(), gaps=gaps, prompt_hashes=hashes)
         metrics["val-aux/lost_rollouts"] = sum(group.outcome.lost.total() for group in groups.values())
@@ -205,11 +208,13 @@ def validation_metrics(
                 can_vote = None not in predictions and len(predictions) == len(values)
                 for statistic, figure in _statistics(tuple(values), tuple(predictions) if can_vote else ()):
                     figures[source][name][statistic].append(figure)
+    in_full = len({source for source, _ in requested or problems}) <= _MOST_SOURCES_IN_FULL
     return {
         f"{section}/{source}/{name}/{statistic}": fmean(of_source[name][statistic])
         for source, of_source in figures.items()
         for name in of_source
         for statistic, section in _sections(of_source[name], name == ("acc" if "acc" in of_source else "reward"))
+        if in_full or section == "val-core" or statistic.startswith("mean@")
     }
 
 

@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 
 from verl_brorl.config.settings import Settings
 from verl_brorl.errors import UsageError
-from verl_brorl.files import records
+from verl_brorl.files import migrations, records
 from verl_brorl.files.evaluations import Evaluated
 from verl_brorl.files.visits import Visits
 from verl_brorl.files.writing import draft_of
@@ -19,22 +19,21 @@ from verl_brorl.methods.memory import Memory
 from verl_brorl.record.successes import Success, is_rare
 from verl_brorl.record.table import visits_of
 from verl_brorl.rows import Group
-from verl_brorl.run_log import FILE_NAME
-from verl_brorl.text.identity import problem_id, question_text
+from verl_brorl.text.identity import ProblemIds, question_text
 
 logger = logging.getLogger(__name__)
 
 
 class RecordFiles:
     def __init__(self, config: DictConfig, settings: Settings) -> None:
-        self._config, self._settings = config, settings
+        self._config, self._settings, self._ids = config, settings, ProblemIds()
         self.memory = self._new_memory()
         self.earlier_visits: np.ndarray | None = None  # those from which this launch's record starts
         self._started_from = settings.record.start_from
         self._validated: set[tuple[str, str]] = set()  # named in this launch
 
     def _new_memory(self) -> Memory:
-        return Memory(self._settings, self._config.data.get("seed") or 0)
+        return Memory(self._settings, self._config.data.get("seed") or 0, self._ids)
 
     @property
     def _folder(self) -> Path:
@@ -42,6 +41,7 @@ class RecordFiles:
 
     def start(self, dataset: Any, tokenizer: Any) -> None:
         """From `brorl.record.start_from`. No model has loaded yet, so a wrong folder costs little."""
+        self.memory.ids = self._ids = ProblemIds.of_dataset(dataset)
         if not (name := self._config.brorl.record.start_from):
             return
         if ((folder := Path(str(name)).expanduser().resolve()) / records.TABLE_FILE).exists():
@@ -49,7 +49,7 @@ class RecordFiles:
         else:
             self._start_from_evaluation(Evaluated(folder))
         rows = map(dataset.__getitem__, range(len(dataset)))
-        if not any(self.memory.record.history(problem_id(row["raw_prompt"], row)).visits for row in rows):
+        if not any(self.memory.history(self.memory.problem_of(row)).visits for row in rows):
             raise UsageError(
                 f"brorl.record.start_from={name} holds none of the problems in data.train_files. Run "
                 "`verl-brorl evaluate` on those files, with their system message, or set the key to null."
@@ -66,15 +66,13 @@ class RecordFiles:
     def _start_from_checkpoint(self, checkpoint: Path, tokenizer: Any) -> None:
         """Another run's, whose weights this one may have merged. All that it knew counts as step 0."""
         self._read(checkpoint)
+        if visits := Visits.before(checkpoint):  # `report` rebuilds a record from the log
+            self.memory.record = migrations.record_by_steps(self.memory.record, visits.record())
+            evaluated = visits_of([]) if visits.evaluated is None else visits.evaluated
+            self.earlier_visits = np.concatenate([evaluated, *visits.by_step.values()])
         record, kept = self.memory.record, self.memory.successes.by_problem
         record.change_data()
         record.rows["first_success"] = record.rows["last_success"] = 0
-        if (checkpoint.parent / FILE_NAME).exists():  # `report` rebuilds a record from the log
-            visits, last = Visits.read(checkpoint.parent), checkpoint.name.rpartition("_")[2]
-            parts = [each for step, each in visits.by_step.items() if not last.isdecimal() or step <= int(last)]
-            self.earlier_visits = np.concatenate(
-                [visits_of([]) if visits.evaluated is None else visits.evaluated, *parts]
-            )
         example = next((each for each in kept.values() if each.text and each.token_ids is not None), None)
         if example and tokenizer.decode(np.asarray(example.token_ids), skip_special_tokens=True) != example.text:
             logger.warning("%s had another tokenizer, so only the text of its successes is kept.", checkpoint)
@@ -103,6 +101,8 @@ class RecordFiles:
             logger.warning("brorl.record.start_from has no effect, since the checkpoint has a record of its own.")
         self._started_from, self.earlier_visits = saved["record"]["started_from"], None
         self._read(checkpoint)
+        if not saved["record"].get("pools_copies") and (visits := Visits.before(checkpoint)):
+            self.memory.record = migrations.record_by_steps(self.memory.record, visits.record())
         self.memory.load_state_dict(saved["record"])
         if has_new_data:
             self.memory.record.change_data()
@@ -112,7 +112,7 @@ class RecordFiles:
                 shutil.copyfile(names, draft)
 
     def state(self) -> dict[str, Any]:
-        return {"record": self.memory.state_dict() | {"started_from": self._started_from}}
+        return {"record": self.memory.state_dict() | {"started_from": self._started_from, "pools_copies": True}}
 
     def save(self, checkpoint: Path) -> None:
         records.save_record(checkpoint, self.memory.record, self.memory.successes.by_problem)
