@@ -17,7 +17,6 @@ train "+recipe=$RECIPE" \
     actor_rollout_ref.model.path=nvidia/Nemotron-Research-Reasoning-Qwen-1.5B \
     "data.train_files='$ROOT/data/deepscaler.parquet'" \
     "data.val_files='$ROOT/data/math500.parquet'" \
-    data.filter_overlong_prompts=true \
     actor_rollout_ref.rollout.tensor_model_parallel_size=1 \
     actor_rollout_ref.rollout.gpu_memory_utilization=0.7 \
     trainer.n_gpus_per_node=8 \

@@ -22,7 +22,6 @@ train "+recipe=[$RECIPE${OVERLAY:+,$OVERLAY}]" \
     actor_rollout_ref.model.path=nvidia/Nemotron-Research-Reasoning-Qwen-1.5B \
     "data.train_files='$ROOT/data/mix.parquet'" \
     "data.val_files='$ROOT/data/mix_val.parquet'" \
-    data.filter_overlong_prompts=true \
     actor_rollout_ref.rollout.tensor_model_parallel_size=1 \
     actor_rollout_ref.rollout.gpu_memory_utilization=0.8 \
     actor_rollout_ref.rollout.agent.num_workers=16 \

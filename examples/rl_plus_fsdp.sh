@@ -33,7 +33,6 @@ train "+recipe=[$RECIPE${OVERLAY:+,$OVERLAY}]" \
     "actor_rollout_ref.model.custom_chat_template='$TEMPLATE'" \
     "data.train_files='$ROOT/data/openr1.parquet'" \
     "data.val_files='$ROOT/data/math500_bare.parquet'" \
-    data.filter_overlong_prompts=true \
     trainer.nnodes=1 \
     trainer.n_gpus_per_node=8 \
     trainer.experiment_name="${RECIPE}_$ENGINE" \

@@ -14,6 +14,7 @@ data:
   train_batch_size: 128          # paper: prompts a step, counted after filtering
   max_prompt_length: 1024        # guess: the paper gives only the context of 16,384 tokens
   max_response_length: 15360     # the rest of that context
+  filter_overlong_prompts: true  # ours: verl would cut off their start
 
 algorithm:
   adv_estimator: brorl           # paper: group mean, then normalisation over the batch's trajectories

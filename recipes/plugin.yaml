@@ -12,6 +12,7 @@ brorl:
   cut_off_is_wrong: false      # in training, a response that the length limit ends earns nothing
   unconfined_code: false       # let verl's own scorers run a model's text outside a sandbox
   max_idle_steps: 20           # the run stops after this many steps in a row with nothing to learn from
+  save_every_min: 30           # also save by the clock, and at the end. null: only as trainer.save_freq says
   reference_reset_every: null  # steps
   rollout:
     max_in_flight: null        # null: from max_num_seqs and the number of replicas
@@ -69,5 +70,7 @@ hydra:
   callbacks:
     brorl_preflight:           # applies a method, and refuses what cannot work, before Ray starts
       _target_: verl_brorl.config.preflight.Preflight
+    brorl_preemption:          # on SIGTERM or SIGUSR1, has the trainer save and stop
+      _target_: verl_brorl.config.preemption.Preemption
     brorl_rehearsal:           # does nothing without brorl.rehearse
       _target_: verl_brorl.rehearsal.Rehearsal

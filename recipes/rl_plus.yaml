@@ -12,6 +12,7 @@ data:
   train_batch_size: 128          # paper
   max_prompt_length: 1024        # paper
   max_response_length: 8192      # paper
+  filter_overlong_prompts: true  # ours: verl would cut off their start
 
 algorithm:
   norm_adv_by_std_in_grpo: false # code. It applies when an ablation or a control chooses the estimator grpo

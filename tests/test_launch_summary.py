@@ -20,6 +20,8 @@ def test_the_summary_of_adaptive_with_experts(recipe_with):
         "  learning rate: 1e-06",
         "  experts:       1 from the column target, added to a group with no right answer, with the loss supervised",
         "  rewards:       the plugin's, for math, choices, code and puzzles; a response that is cut off is wrong",
+        "  saves:         every 30 minutes (keeping the latest), on SIGTERM or SIGUSR1, and at the end, in",
+        "                 checkpoints/verl_examples/gsm8k",
     ]
 
 
@@ -34,6 +36,8 @@ def test_the_summary_of_adaptive_with_experts(recipe_with):
         ("brorl reward.custom_reward_function.reward_kwargs.scorers.taco=verl", "puzzles; taco goes to verl"),
         ("brorl reward.custom_reward_function.path=mine.py", "rewards:       compute_score in mine.py"),
         ("adaptive", "a group with no right answer grows"),
+        ("plugin trainer.save_freq=5 brorl.save_every_min=null", "saves:         every 5 steps, on SIGTERM"),
+        ("plugin brorl.save_every_min=null", "saves:         never"),
         ("luffy", "among each group's N, with the loss luffy"),
         ("plugin", "verl's own, chosen by data_source"),
         ("plugin reward.reward_model.enable=true reward.reward_model.model_path=rm", ":       the reward model rm"),

@@ -16,9 +16,9 @@ VERSION_1 = """\
 """
 
 
-def train(folder, resumed_step, last_step, mark):
+def train(folder, resumed_step, last_step, mark, **lineage):
     """One attempt that validates at its start and at every step. `mark` tells its records from other attempts'."""
-    log = RunLog(folder, resumed_step)
+    log = RunLog(folder, resumed_step, **lineage)
     log.record_validation(resumed_step, [ProblemCount("s", "p", 9, mark)])
     for step in range(resumed_step + 1, last_step + 1):
         log.record_step(step, seconds=1.0, generated_tokens=mark, rollouts=4, accuracy=0.5)
@@ -31,6 +31,19 @@ def step_marks(folder):
 
 def validation_marks(folder):
     return {step: counts[0].correct for step, counts in read_history(folder).validations.items()}
+
+
+def test_the_log_follows_the_launch_that_saved_the_checkpoint(tmp_path):
+    train(tmp_path, 0, 4, 1, launch="first")
+    train(tmp_path, 1, 4, 2, launch="rewound", resumed_launch="first")
+    train(tmp_path, 3, 4, 3, launch="back", resumed_launch="first")
+    assert step_marks(tmp_path) == {1: 1, 2: 1, 3: 1, 4: 3}
+    # Killed between saving step 3 and logging it, so that the log has no step 3 of those weights.
+    train(tmp_path, 2, 2, 4, launch="killed", resumed_launch="rewound")
+    RunLog(tmp_path, 3, launch="next", resumed_launch="killed")
+    assert step_marks(tmp_path) == {1: 1, 2: 2}
+    train(tmp_path, 2, 3, 5, launch="foreign", resumed_launch="elsewhere", parent=tmp_path / "other")
+    assert step_marks(tmp_path) == {3: 5}
 
 
 def test_reads_the_released_format(tmp_path):

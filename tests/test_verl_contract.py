@@ -36,7 +36,7 @@ PRIVATE_NAMES = {
         _compute_old_log_prob(batch,metrics) _compute_ref_log_prob(batch,metrics) _compute_advantage(batch,metrics)
         _update_actor(batch,metrics) _compute_metrics(batch,metrics,timing_raw,global_steps,epoch)
         _compute_values(batch,metrics) _update_critic(batch,metrics)
-        _reissue_inflight_prompts(partition_id) _log_rollout_data(batch,timing_raw,rollout_data_dir)
+        _load_checkpoint() _log_rollout_data(batch,timing_raw,rollout_data_dir)
         _val_metrics_update(data_sources,sample_uids,reward_extra_infos_dict,sample_turns,expected_acc_counts)
         _dump_generations(inputs,outputs,gts,scores,reward_extra_infos_dict,dump_path)
         _maybe_log_val_generations(inputs,outputs,scores) _get_n_gpus_for_throughput() _rollout_server_managers()""",
@@ -48,7 +48,8 @@ PRIVATE_NAMES = {
         _compute_teacher_logprobs(output,prompt_ids,response_ids,validate,sample_kwargs)
         _compute_multi_modal_inputs(output,input_ids)
         _compute_position_ids(input_ids,attention_mask,multi_modal_inputs)""",
-    "verl.experimental.agent_loop.agent_loop:AgentLoopBase": "_assert_mm_supported(has_multi_modal)",
+    "verl.experimental.agent_loop.agent_loop:AgentLoopBase": """
+        _assert_mm_supported(has_multi_modal) _cap_text_prompt_length(prompt_ids)""",
     "verl.experimental.agent_loop.agent_loop": "_agent_loop_registry",
     "verl.workers.rollout.llm_server:LLMServerClient": """
         _acquire_server(request_id) _release_server(server_id,request_id) _vllm_request_id(request_id)
@@ -59,7 +60,8 @@ PRIVATE_NAMES = {
     "verl.workers.engine.fsdp:FSDPEngine": "_build_module() _build_fsdp_module(module) _autocast_dtype",
     "verl.single_controller.base.worker:Worker": "_query_dispatch_info(mesh_name)",
     "verl.single_controller.base.worker_group:WorkerGroup": "_dispatch_info",
-    "ray.experimental.internal_kv": "_internal_kv_put(key,value,overwrite)",
+    "ray.experimental.internal_kv": "_internal_kv_put(key,value,overwrite) _internal_kv_exists(key)",
+    "ray._private.worker": "_post_init_hooks",
 }
 LISTED = [(owner, entry) for owner, entries in PRIVATE_NAMES.items() for entry in entries.split()]
 # Ours, or another library's, though some file of verl that we build on uses the same word.

@@ -1,4 +1,4 @@
-"""The one kind of error that a user, rather than a maintainer, has to act on."""
+"""The errors that a user, rather than a maintainer, has to act on."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class UsageError(ValueError):
     """A setting or an input that cannot work. The message names the cause and the cure."""
+
+
+class Preempted(Exception):
+    """A signal has asked the run to stop. The message says what is saved."""
 
 
 def nearest(name: str, names: Iterable[str]) -> str:

@@ -104,6 +104,7 @@ class Outcome:
     lost: Counter[str] = field(default_factory=Counter)  # by kind of fault
     first_fault: str | None = None
     retries: int = 0
+    has_cut_prompt: bool = False  # verl has cut off its start, to fit rollout.prompt_length
     grades: set[float] = field(default_factory=set)  # the values that were compared with brorl.right_at
     unfinished: int = 0  # rollouts that earned nothing for that reason
     experts: Counter[str] = field(default_factory=Counter)  # places, by what became of them
@@ -122,6 +123,7 @@ class Outcome:
         self.lost = self.lost + other.lost  # not in place: another thread may be reading it
         self.first_fault = self.first_fault or other.first_fault
         self.retries += other.retries
+        self.has_cut_prompt |= other.has_cut_prompt
         self.grades |= other.grades
         self.unfinished += other.unfinished
         self.experts += other.experts

@@ -102,7 +102,10 @@ class History:
 
 
 class RunLog:
-    """Appends to the log in `folder`. `resumed_step` is 0 for a fresh run, and otherwise the checkpoint's step."""
+    """Appends to the log in `folder`. `resumed_step` is 0 for a fresh run, and otherwise the checkpoint's step.
+
+    `launch` is this launch's id, and `resumed_launch` that of the launch that saved the checkpoint.
+    """
 
     def __init__(
         self,
@@ -114,13 +117,16 @@ class RunLog:
         val_only: bool = False,
         method: Mapping[str, Any] | None = None,
         visits: Mapping[str, list[Any]] | None = None,
+        launch: str | None = None,
+        resumed_launch: str | None = None,
     ) -> None:
         self._mark = {"val_only": True} if val_only else {}
         self._noted_hashes: set[tuple[str, str]] = set()
         self.path = Path(folder).absolute() / FILE_NAME
         self.path.parent.mkdir(parents=True, exist_ok=True)
         origin = {name: str(value) for name, value in (("parent", parent), ("evaluated", evaluated)) if value}
-        self._append("start", resumed_step=int(resumed_step), **origin, **_known(method=method, visits=visits))
+        optional = _known(method=method, visits=visits, launch=launch, resumed_launch=resumed_launch)
+        self._append("start", resumed_step=int(resumed_step), **origin, **optional)
 
     def record_step(
         self,
@@ -224,6 +230,8 @@ class _RunAttempt:
     method: dict[str, Any] = field(default_factory=dict)
     earlier_visits: np.ndarray | None = None
     fillers: list[_Validation] = field(default_factory=list)  # of launches that trained nothing
+    launch: str = ""
+    resumed_launch: str = ""
 
 
 @dataclass
@@ -299,6 +307,7 @@ def _apply(record: dict[str, Any], attempts: _Attempts) -> bool:
         origin = {name: str(record[name]) for name in ("parent", "evaluated") if record.get(name)}
         attempt = _RunAttempt(resumed_step, reached=resumed_step, origin=origin, method=dict(record.get("method", {})))
         attempt.earlier_visits = _visits(record.get("visits"))
+        attempt.launch, attempt.resumed_launch = (str(record.get(name, "")) for name in ("launch", "resumed_launch"))
         attempts.start(attempt, val_only)
     if kind not in ("step", "validation"):
         return False
@@ -387,19 +396,27 @@ def _latest_to_train(attempts: list[_RunAttempt]) -> _RunAttempt:
     trained: list[_RunAttempt] = []
     first = attempts[0]
     early = _RunAttempt(first.resumed_step, origin=first.origin, method=first.method)  # all before any that trained
+    by_launch: dict[str, _RunAttempt] = {}
+    resumed = {attempt.resumed_launch for attempt in attempts} - {""}
     furthest = 0
     for attempt in attempts:
-        # The checkpoint is that of the latest attempt to get so far. It is saved just before its step is logged.
-        needed = attempt.resumed_step - 1
-        numbers = reversed(range(len(trained))) if furthest >= needed else ()
-        number = next((number for number in numbers if trained[number].reached >= needed), len(trained) - 1)
-        parent = trained[number] if trained else early
-        if attempt.steps:
-            attempt.parent = parent if attempt.resumed_step else None
+        number = len(trained) - 1
+        parent = by_launch.get(attempt.resumed_launch)
+        is_foreign = bool(parent is None and trained and attempt.origin)  # its checkpoint is another run's
+        if parent is None:
+            # The checkpoint is that of the latest attempt to get so far. It is saved just before its step is logged.
+            needed = attempt.resumed_step - 1
+            numbers = reversed(range(len(trained))) if furthest >= needed else ()
+            number = next((number for number in numbers if trained[number].reached >= needed), number)
+            parent = trained[number] if trained else early
+        if attempt.steps or attempt.launch in resumed:  # a kill may have come between its first save and its first line
+            attempt.parent = parent if attempt.resumed_step and not (is_foreign and attempt.launch) else None
             # Attempts that stopped before that step are dropped: the new one is both later and further on.
             trained[number + 1 :] = [attempt]
             furthest = max(furthest, attempt.reached)
-        elif not (trained and attempt.origin):  # or else it has validated another run's checkpoint
+            if attempt.launch:
+                by_launch[attempt.launch] = attempt
+        elif not is_foreign:
             parent.fillers += attempt.validations
     return trained[-1] if trained else early
 

@@ -11,6 +11,7 @@ import pytest
 from support import adaptive, tiny
 from support.oracle import PLAIN_SGD, Method
 from verl_brorl.cli import main
+from verl_brorl.files.records import load_record
 from verl_brorl.run_log import read_history
 
 pytestmark = pytest.mark.e2e
@@ -98,6 +99,36 @@ def test_an_adaptive_run_of_the_second_release_resumes_and_reports_whole(launch,
     assert method.error(run, 3, mini_batches=2, n=adaptive.N) < 1e-4
     assert list(read_history(tmp_path).steps) == [1, 2, 3]
     assert main(["report", str(tmp_path), "--out", str(tmp_path / "report.html")]) == 0
+
+
+@pytest.mark.slow
+def test_a_run_of_the_third_release_resumes_with_its_record(launch, tmp_path):
+    """released/README.md says how it was made."""
+    shutil.copytree(RELEASED / "record", tmp_path, dirs_exist_ok=True)
+    method, actor = adaptive.METHOD, "actor_rollout_ref.actor"
+    flags = (*PLAIN_SGD, *adaptive.FLAGS, f"{actor}.optim.lr={method.rate}", f"{actor}.ppo_mini_batch_size=4")
+    flags += (adaptive.save_steps(tmp_path / "train.parquet", adaptive.MIXED), "trainer.test_freq=1")
+    run = launch(tmp_path, "adaptive", *flags, "trainer.total_training_steps=3")
+    assert method.error(run, 3, mini_batches=2, n=adaptive.N) < 1e-4
+    assert load_record(tmp_path / "global_step_3").rows["visits"].tolist() == [3] * 8
+    history = read_history(tmp_path)
+    assert (list(history.steps), list(history.validations)) == ([1, 2, 3], [1, 2, 3])
+    assert len({frozenset(count.problem for count in counts) for counts in history.validations.values()}) == 1
+    assert main(["report", str(tmp_path), "--out", str(tmp_path / "report.html")]) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "recipe", "step"), [("run", "rl_plus", 3), ("adaptive", "adaptive", 2), ("record", "adaptive", 2)]
+)
+def test_each_releases_run_goes_on_in_another_folder(launch, tmp_path, name, recipe, step):
+    old = shutil.copytree(RELEASED / name, tmp_path / "old")
+    flags = (RELEASED / "flags.txt").read_text().split() if name == "run" else adaptive.FLAGS
+    resume = ("trainer.resume_mode=resume_path", f"trainer.resume_from_path={old}/global_step_{step}")
+    run = launch(tmp_path / "new", recipe, *PLAIN_SGD, *flags, *resume, f"trainer.total_training_steps={step + 1}")
+    history = read_history(run.folder)
+    assert (list(history.steps), history.parent) == ([step + 1], str(old))
+    assert main(["report", str(old), str(run.folder), "--out", str(tmp_path / "report.html")]) == 0
 
 
 def test_a_run_of_the_first_release_resumes_and_reports(launch, tmp_path, capsys):

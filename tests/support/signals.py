@@ -1,7 +1,11 @@
-"""Runs in which one process gets a signal, from the agent loop `signals` in extensions.py."""
+"""Runs that get a signal: from the agent loop `signals` in extensions.py, or as from a scheduler."""
 
 import dataclasses
+import os
 import time
+from contextlib import suppress
+
+import psutil
 
 
 def stopped_by(launch, folder, signal, *flags):
@@ -15,3 +19,24 @@ def stopped_by(launch, folder, signal, *flags):
     assert run.log.count("To resume") == marker.exists()
     assert not marker.exists() or f"To resume from {folder}/global_step_{marker.read_text()}" in error
     return error, seconds
+
+
+def launching_process():
+    """The one that a scheduler would signal. A `Launcher` starts only a stub, for which a fork does the work."""
+    return next(each for each in psutil.Process().children(recursive=True) if _name(each) == "raylet").parent()
+
+
+def _name(process):
+    with suppress(psutil.Error):
+        return process.status() != psutil.STATUS_ZOMBIE and process.name()
+
+
+def signal_when(condition, number, whole_group=False):
+    """For a `Launcher`'s `watch`. It sends the signal once, as soon as the condition holds of the run."""
+    sent = []
+
+    def watch(run):
+        if not sent and condition(run):
+            sent.append((os.killpg if whole_group else os.kill)(launching_process().pid, number))
+
+    return watch

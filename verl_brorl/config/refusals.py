@@ -27,6 +27,7 @@ from verl_brorl.config.derived import (
 from verl_brorl.config.recipes import method_values
 from verl_brorl.config.scoring import require_scorable_rows, reward_problems
 from verl_brorl.config.settings import ExpertSettings, GrowSettings, RevisitSettings, Settings
+from verl_brorl.config.storage import storage_problems
 from verl_brorl.errors import UsageError, nearest
 from verl_brorl.methods import CHOICES, ESTIMATORS, EXPERT_LOSSES, PLANS, AdaptivePlan, SkipStreaks
 from verl_brorl.methods.estimators import k_of_pass_at_k
@@ -59,7 +60,7 @@ def check_settings(config: DictConfig) -> Settings:
     """The settings, if the plugin's trainer can run with them."""
     settings = load_settings(config)
     _require_whole_method(config, settings)
-    problems = [*_general(config, settings), *reward_problems(config)]
+    problems = [*_general(config, settings), *reward_problems(config), *storage_problems(config)]
     problems += [*_experts(config, settings), *pipeline_problems(config)]
     problems += [*_estimator(config, settings), *weighting_problems(config, settings), *_record(config, settings)]
     if settings.expert.use == "prefix":

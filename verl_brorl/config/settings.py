@@ -100,6 +100,7 @@ class Settings:
     cut_off_is_wrong: bool = False
     unconfined_code: bool = False
     max_idle_steps: Annotated[_Whole, Field(ge=1, description="at least 1")] = 20
+    save_every_min: Annotated[_Finite | None, Field(gt=0, description="null or above 0")] = 30.0
     reference_reset_every: Annotated[_Whole | None, Field(ge=1, description="null or at least 1")] = None
     rollout: RolloutSettings = field(default_factory=RolloutSettings)
     grow: GrowSettings = field(default_factory=GrowSettings)

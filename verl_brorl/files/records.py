@@ -39,7 +39,10 @@ def save_record(checkpoint: Path, record: PromptRecord, successes: Mapping[str, 
 
 
 def load_record(checkpoint: Path) -> PromptRecord:
-    return PromptRecord.of(np.load(checkpoint / TABLE_FILE))
+    rows = np.load(checkpoint / TABLE_FILE)
+    if not (rows["visits"].all() and rows["samples"].all()):  # as when a crash has left zeros in the file
+        raise ValueError(f"{TABLE_FILE} has problems that were never sampled")
+    return PromptRecord.of(rows)
 
 
 def read_successes(checkpoint: Path) -> Iterator[tuple[str, Success]]:

@@ -1,5 +1,6 @@
 """Writing files so that a failure or a kill spoils nothing that was there."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,7 @@ def draft_of(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=path.parent, prefix=".") as folder:
         yield (draft := Path(folder, path.name))
+        sync(draft)
         draft.replace(path)
 
 
@@ -38,3 +40,15 @@ def append_lines(path: Path, lines: bytes) -> None:
         file.seek(max(file.tell() - 1, 0))
         ends_torn = file.read(1) not in (b"", b"\n")
         file.write(b"\n" + lines if ends_torn else lines)
+
+
+def sync(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # the file system has no such call
+            raise
+    finally:
+        os.close(descriptor)

@@ -85,7 +85,7 @@ class AdaptivePlan(GroupPlan):
             return None
         if expert.use == "whole":
             return Round(0, experts=expert.per_prompt if data_waits else 1)
-        share = _FIRST_PREFIX if group.history.prefix is None else group.history.prefix
+        share = planned_prefix(group)
         return Round(group.n, prefix=share) if share else None
 
     def observe(self, groups: Sequence[Group]) -> Mapping[str, float] | None:
@@ -113,16 +113,20 @@ class AdaptivePlan(GroupPlan):
         return min(max(cap, 2 * self.n), self.settings.grow.max_n or 0)
 
 
+def planned_prefix(group: Group) -> float:
+    """Returns the share of a trace that the group's prefix has, if it gets one."""
+    return _FIRST_PREFIX if group.history.prefix is None else group.history.prefix
+
+
 def next_prefix(group: Group) -> float | None:
     """The share of a trace for the problem's next prefix, or None while it has never had one.
 
     It is longer after rollouts that were all wrong, and shorter after ones that were mostly right. Once it is gone,
     it comes back only if the model fails without it.
     """
-    share, prefixed = group.history.prefix, group.outcome.prefixed
-    if share is None and not prefixed:
+    share, prefixed = planned_prefix(group), group.outcome.prefixed
+    if group.history.prefix is None and not prefixed:
         return None
-    share = _FIRST_PREFIX if share is None else share
     judged = prefixed or group.outcome.rollouts
     if 2 * (right := sum(row.correct for row in judged)) > len(judged):
         # An early answer may have cut the prefix short of its share, and the next is to be shorter than that.

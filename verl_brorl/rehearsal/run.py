@@ -269,7 +269,7 @@ def _needs(real: DictConfig, needs: Estimate, validation_rows: int) -> dict[str,
         "host memory": f"{_gib(needs.host)} GiB a node, of which {_gib(needs.stored_tokens)} are a step's rows at "
         "their longest. If short, lower data.train_batch_size",
         "disk": f"{_gib(needs.checkpoint)} GiB a checkpoint. "
-        + (saved if trainer.save_freq > 0 else "One is saved, at the end. Set trainer.save_freq to survive a crash"),
+        + (f"{saved}, beside one by the clock" if trainer.save_freq > 0 else "Leave room for two"),
         "rollouts": f"{_rollouts(real, needs)}; {validation_rows * samples:,} a validation ({samples} for each prompt)",
     }
 

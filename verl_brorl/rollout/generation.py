@@ -37,6 +37,7 @@ class SharedPromptLoop(SingleTurnAgentLoop):
     _media: dict[str, Any]
     _media_features: dict[str, Any]
     _prompt_ids: list[int]
+    prompt_is_whole: bool
 
     async def for_prompt(self, messages: Any) -> "SharedPromptLoop":
         loop, messages = copy.copy(self), list(messages)
@@ -46,6 +47,11 @@ class SharedPromptLoop(SingleTurnAgentLoop):
             messages, mm_inputs_out=loop._media_features, **loop._media
         )
         return loop
+
+    def _cap_text_prompt_length(self, prompt_ids: list[int]) -> list[int]:
+        kept = super()._cap_text_prompt_length(prompt_ids)
+        self.prompt_is_whole = len(kept) == len(prompt_ids)
+        return kept
 
     async def continuing(self, prefix: list[int], params: dict[str, Any], prompt: dict[str, Any]) -> Any:
         """A rollout whose response starts with `prefix`, outside the loss, and is no longer than any other may be."""
@@ -109,6 +115,7 @@ class Generator(AgentLoopWorker):
         agent = prompt.pop("agent_name", None) or config.agent.default_agent_loop
         if self.is_single_turn(job) and (job.prefix_share or not config.trace.backend):
             loop = await self._single_turn_loop().for_prompt(prompt["raw_prompt"])
+            job.prompt_is_whole = loop.prompt_is_whole
             if job.prefix:
                 return lambda number: loop.continuing(job.prefix, params, prompt), loop.unanswered()
             return lambda number: loop.run(params, **prompt), loop.unanswered()
@@ -144,6 +151,9 @@ class Generator(AgentLoopWorker):
             if not outputs or not all(output.response_ids for output in outputs):
                 outcome.lose("agent_loop", "an agent loop returned no response")
                 return None
+            # Another agent loop does not say whether it has cut a prompt that fills the limit.
+            fills_limit = len(outputs[0].prompt_ids) == self.rollout_config.prompt_length
+            outcome.has_cut_prompt |= fills_limit and not job.prompt_is_whole
             last = outputs[-1]
             await self._compute_teacher_logprobs(
                 last, last.prompt_ids, last.response_ids, job.partition != TRAIN, job.prompt

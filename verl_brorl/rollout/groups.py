@@ -15,9 +15,9 @@ from verl_brorl.errors import UsageError
 from verl_brorl.files.migrations import prompt_hash
 from verl_brorl.methods import PLANS, Round
 from verl_brorl.methods.memory import Memory
-from verl_brorl.methods.plans import MOST_BUDGETS, Ration
+from verl_brorl.methods.plans import MOST_BUDGETS, Ration, planned_prefix
 from verl_brorl.rollout.jobs import Job, WorkerReport, split_into_jobs
-from verl_brorl.rows import TRAIN, VALIDATION, Group
+from verl_brorl.rows import TRAIN, VALIDATION, Group, Row
 from verl_brorl.text.cells import cell
 from verl_brorl.text.identity import ProblemIds
 
@@ -56,19 +56,8 @@ class GroupTracker:
         with self.lock:
             opened = []
             for prompt in prompts:
-                uid, partition = prompt["uid"], VALIDATION if prompt.get("validate") else TRAIN
-                n, source = int(prompt.get("__rollout_n__") or self._n[partition]), prompt.get("data_source", "unknown")
-                domain = str(prompt.get("ability") or "other").lower()
-                if partition == VALIDATION:
-                    problem = self.validation_ids.of(prompt["raw_prompt"], prompt)
-                else:
-                    problem = self.memory.problem_of(prompt)
-                group = self.groups[uid] = Group(uid, partition, n, str(source), problem, domain=domain)
-                group.prompt, group.index = prompt["raw_prompt"], cell(prompt, "extra_info.index")
-                if partition == VALIDATION:
-                    group.prompt_hash = prompt_hash(prompt["raw_prompt"])
-                else:
-                    self.memory.recall(group)
+                group = self._new_group(prompt)
+                uid, partition = group.uid, group.partition
                 step = partition, int(prompt["global_steps"])
                 self._ordinals[step] += 1
                 self._open[uid] = _OpenGroup(prompt, self._ordinals[step])
@@ -80,6 +69,32 @@ class GroupTracker:
                 for group in opened:
                     self._open[group.uid].ration = ration
             self._start_jobs(jobs)
+
+    def restore(self, prompt: dict[str, Any], rows: list[Row]) -> None:
+        """Enters a group that had ended when a checkpoint was saved, which has kept only its prompt and its rows."""
+        with self.lock:
+            group = self._new_group(prompt)
+            group.outcome.rows, group.done = rows, True
+            group.size = max((row.number + 1 for row in rows), default=0)
+            group.outcome.experts["used"] = sum(row.is_expert and row.is_final for row in rows)
+            if any(row.prefix_len for row in rows):
+                group.outcome.prefix_share = planned_prefix(group)
+
+    def _new_group(self, prompt: dict[str, Any]) -> Group:
+        uid, partition = prompt["uid"], VALIDATION if prompt.get("validate") else TRAIN
+        n, source = int(prompt.get("__rollout_n__") or self._n[partition]), prompt.get("data_source", "unknown")
+        domain = str(prompt.get("ability") or "other").lower()
+        if partition == VALIDATION:
+            problem = self.validation_ids.of(prompt["raw_prompt"], prompt)
+        else:
+            problem = self.memory.problem_of(prompt)
+        group = self.groups[uid] = Group(uid, partition, n, str(source), problem, domain=domain)
+        group.prompt, group.index = prompt["raw_prompt"], cell(prompt, "extra_info.index")
+        if partition == VALIDATION:
+            group.prompt_hash = prompt_hash(prompt["raw_prompt"])
+        else:
+            self.memory.recall(group)
+        return group
 
     def record(self, report: WorkerReport, publish: Callable[[list[Group]], None]) -> None:
         """A group counts as done only after `publish` has told verl of it, since a sampler may then clear its key."""

@@ -34,6 +34,7 @@ class Job:
     own_success: Success | None = None
     prefix_share: float = 0.0  # of a trace, which its rollouts are to continue
     prefix: list[int] = field(default_factory=list)  # once the worker has chosen it
+    prompt_is_whole: bool = False  # once the worker has seen that it needed no cut
 
 
 @dataclass

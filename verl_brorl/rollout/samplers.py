@@ -16,12 +16,13 @@ from verl_brorl.config.derived import filter_metric, scores_after_sampling
 from verl_brorl.methods.prorl import KeepRate, needed_prefix
 from verl_brorl.rollout import group_metrics
 from verl_brorl.rollout.groups import GroupTracker
-from verl_brorl.rows import TRAIN, VALIDATION, Group, Row, StepReport, parse_key
+from verl_brorl.rows import TRAIN, VALIDATION, Group, Row, StepReport, parse_key, prompts_of
 
 logger = logging.getLogger(__name__)
 
 PROGRESS_INTERVAL_S = 30.0
 _STEPS_TO_DOUBT_RIGHT_AT = 3
+_ENDED = ("finished", "failure")  # statuses of a prompt in TransferQueue
 
 _BUFFER_ARGUMENTS = (
     *("trainer_mode", "trainer_config", "max_off_policy_threshold", "max_off_policy_strategy", "sampler_kwargs"),
@@ -47,6 +48,7 @@ class BaseSampler:
         self._steps_short = 0  # since the last right answer: those whose scores varied
         self._last_progress = time.monotonic(), 0
         self._step = 0
+        self._warned_of_cuts: set[str] = set()
 
     def state_dict(self) -> dict[str, Any]:
         with self.tracker.lock:
@@ -78,9 +80,21 @@ class BaseSampler:
         report.metrics["brorl/sampling/distinct_prompts"] = group_metrics.count_distinct_prompts(
             kept, warn=self._filters
         )
+        report.metrics["brorl/rollout/cut_prompts"] = self._count_cut_prompts(self._judged, "this step's")
         self._watch_grades()
         self._judged, self._counts = [], Counter()
         return report
+
+    def _count_cut_prompts(self, groups: Sequence[Group], whose: str) -> int:
+        """Warns of them once in training, and once in validation."""
+        if (cut := sum(group.outcome.has_cut_prompt for group in groups)) and whose not in self._warned_of_cuts:
+            self._warned_of_cuts.add(whose)
+            logger.warning(
+                "%d of %s %d prompts lost their start, since they are longer than %d tokens. Raise "
+                "data.max_prompt_length, or drop such prompts with data.filter_overlong_prompts=true.",
+                *(cut, whose, len(groups), self.config.actor_rollout_ref.rollout.prompt_length),
+            )
+        return cut
 
     def _watch_grades(self) -> None:
         """A reward whose best is below 1, as a judge's often is, would otherwise look like a task that is too hard."""
@@ -106,6 +120,7 @@ class BaseSampler:
         tq.kv_clear(keys=[group.uid for group in groups], partition_id=VALIDATION)
         group_metrics.check_lost_rows(groups, planned, self.limits.max_lost_share)
         group_metrics.warn_of_lost_rows(groups)
+        self._count_cut_prompts(groups, "validation's")
 
     def _sample_validation(self) -> tuple[KVBatchMeta, dict[str, Any]]:
         return batch_of(VALIDATION, list(self.validation_groups())), {}
@@ -236,6 +251,21 @@ class AsyncSampler(BaseSampler, ReplayBufferAsync):
         self._batch_size = self.config.data.train_batch_size
         self._planned = self._batch_size * self.config.actor_rollout_ref.rollout.n
         self._listing_s = 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"unreported": [group.uid for group in self._groups_of(TRAIN)]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """verl has restored the queue. Its groups that ended after the last report belong in the next."""
+        super().load_state_dict(state)
+        tags = tq.kv_list(TRAIN).get(TRAIN, {})
+        ended = {uid for uid in state.get("unreported", tags) if tags.get(uid, {}).get("status") in _ENDED}
+        rows: dict[str, list[Row]] = {uid: [] for uid in sorted(ended)}
+        for key, tag in tags.items():
+            if not tag.get("is_prompt") and (uid := parse_key(key)[0]) in rows:
+                rows[uid].append(Row.from_tag(key, tag))
+        for prompt in prompts_of(tq.kv_batch_get(keys=list(rows), partition_id=TRAIN)) if rows else ():
+            self.tracker.restore(prompt, rows[prompt["uid"]])
 
     def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[KVBatchMeta, dict[str, Any]]:
         if partition_id != TRAIN:

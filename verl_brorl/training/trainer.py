@@ -3,8 +3,10 @@
 Of the driver's code, only this file uses verl's private names. The objects that it calls know nothing of the trainer.
 """
 
+import copy
 import logging
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import ray
 from omegaconf import DictConfig, OmegaConf
@@ -18,22 +20,26 @@ from verl.trainer.ppo.v1 import (
     PPOTrainerSync,
     register_trainer,
 )
+from verl.trainer.ppo.v1.trainer_separate_async import HybridEngineMode
+from verl.utils.debug import marked_timer
 
 from verl_brorl.config.derived import estimator_of, filter_metric, padded_stages_cause, scores_after_sampling
 from verl_brorl.config.paths import agree_on_paths
+from verl_brorl.config.preemption import stop_is_requested
 from verl_brorl.config.refusals import check_data, check_settings
 from verl_brorl.config.scoring import hand_over_settings
-from verl_brorl.errors import UsageError
+from verl_brorl.errors import Preempted, UsageError
 from verl_brorl.rollout.servers.batching import register_vllm_replica
 from verl_brorl.rows import TRAIN, GroupSampler, prompts_of
 from verl_brorl.text.identity import ProblemIds
+from verl_brorl.training.driver.long_prompts import report_dropped_prompts
 from verl_brorl.training.driver.stages import LogProbPasses, MetadataStages, PaddedStages, VerlsStages
 from verl_brorl.training.driver.step_log import IdleSteps, StepLog, Tally
 from verl_brorl.training.driver.validation import Validation
 from verl_brorl.training.ranks.loss import actor_loss
 from verl_brorl.training.ranks.workers import CriticWorker, DetachedModelWorker, ModelWorker
 from verl_brorl.training.registry import claim_expert_warning, register_estimators, warn_without_experts
-from verl_brorl.training.state.checkpoints import Checkpoints
+from verl_brorl.training.state.checkpoints import Checkpoints, SaveClock, SealingCallback
 from verl_brorl.training.state.record import RecordFiles
 from verl_brorl.training.state.reference import Reference
 from verl_brorl.training.state.resuming import Resumption, tidy_restored_rows
@@ -48,8 +54,19 @@ Metrics = dict[str, Any]
 Timings = dict[str, float]
 
 
+class _FinishedStep(NamedTuple):
+    """What a checkpoint of a step needs, beside the weights and the record, which sampling does not change."""
+
+    step: int
+    state: dict[str, Any]
+    loader_state: dict[str, Any]
+
+
 class Trainer(PPOTrainer):
     replay_buffer: GroupSampler
+    checkpoint_callback: Any
+    train_dataloader: Any
+    _finished: _FinishedStep | None = None  # the latest of this launch
 
     # The launch
 
@@ -62,7 +79,10 @@ class Trainer(PPOTrainer):
         config.trainer.val_before_train |= config.trainer.val_only  # or else verl would train
         config.trainer.v1.trainer_mode = self.settings.mode  # verl reads the mode from the trainer's name
         super().__init__(config)
+        self.kl_controller = self.kl_ctrl_in_reward if config.algorithm.use_kl_in_reward else None
         self.checkpoints, self.tally = Checkpoints(config), Tally()
+        self.checkpoint_callback = SealingCallback(self.checkpoint_callback)
+        self.save_clock = SaveClock(self.settings.save_every_min)
         self.record_files = RecordFiles(config, self.settings)
         self.liveness = Liveness(self.settings.rollout.silence_timeout_s, self.how_to_resume)
         self.idle_steps = IdleSteps(self.settings.max_idle_steps)
@@ -84,8 +104,7 @@ class Trainer(PPOTrainer):
         return self.checkpoints.how_to_resume()
 
     def _setup(self) -> None:
-        agree_on_paths(self.config)
-        self.checkpoints.claim_folder()
+        self.checkpoints.claim_folder(unshared_nodes=agree_on_paths(self.config))
         if self.config.actor_rollout_ref.rollout.name == "vllm":
             register_vllm_replica()
         # The manager starts reward actors of its own, and needs one of verl's only to learn where a reward model is.
@@ -98,23 +117,37 @@ class Trainer(PPOTrainer):
         self._load_our_state()
         if self.settings.trains_on_experts or self.settings.weighs_rows:
             self.actor_rollout_wg.set_loss_fn(actor_loss(self.config, self.settings))
-        earlier = self.record_files.earlier_visits
-        self.step_log = StepLog(self.config, self.global_steps, self.total_training_steps, self.tally, earlier)
-        if self.checkpoints.resumed_in_place and self.step_log.catch_up(self.global_steps, self.checkpoints.loaded):
+        checkpoints, saved = self.checkpoints, self.checkpoints.start.saved
+        self.step_log = StepLog(
+            self.config,
+            self.global_steps,
+            self.total_training_steps,
+            self.tally,
+            self.record_files.earlier_visits,
+            parent=checkpoints.parent,
+            launch=checkpoints.launch,
+            resumed_launch=saved["launch"],
+        )
+        if checkpoints.latest is not None and self.step_log.catch_up(self.global_steps, saved):
             self.config.trainer.val_before_train = True
 
     def _init_dataloader(self) -> None:
         if self.settings.skips:  # a prompt is drawn or passed over alone
             OmegaConf.update(self.config, "data.gen_batch_size", 1, force_add=True)
-        super()._init_dataloader()
+        try:
+            super()._init_dataloader()
+        finally:  # verl fails on a data set that its filter has emptied
+            datasets = {f"{name}_files": getattr(self, f"{name}_dataset", None) for name in ("train", "val")}
+            report_dropped_prompts(self.config.data, datasets)
         check_data(self.config, self.settings, self.train_dataset, self.val_dataset)
         self.record_files.start(self.train_dataset, self.tokenizer)
-        # verl saves and validates after its last step, if it knows which that is and has any `save_freq`.
+        # verl saves and validates after its last step, if it knows which that is.
         trainer = self.config.trainer
         self.total_training_steps: int = min(self.total_training_steps, trainer.total_epochs * self.steps_per_epoch)
-        if trainer.save_freq <= 0:
-            trainer.save_freq = self.total_training_steps
         self.on_data_loaded()
+        self.resumption = Resumption(self.config, self.train_dataset, self.kl_controller)
+        change = self.resumption.change_of_data(self.checkpoints.start.saved)
+        self.checkpoints.require_steps_left(self.total_training_steps, self.steps_per_epoch, change)
 
     def on_data_loaded(self) -> None:
         """For a subclass. No model has loaded yet."""
@@ -128,7 +161,6 @@ class Trainer(PPOTrainer):
         actor, has_reference = self.actor_rollout_wg, self.use_reference_policy
         own_reference = self.ref_policy_wg if has_reference and not self.ref_in_actor else None
         self.reference = Reference(actor, own_reference, has_reference, self.settings.reference_reset_every)
-        self.kl_controller = self.kl_ctrl_in_reward if self.config.algorithm.use_kl_in_reward else None
         passes = LogProbPasses(self.config, actor, own_reference, _data_parallel_ranks, self.tally)
         verls = VerlsStages(
             balance=super()._balance_batch,
@@ -146,14 +178,17 @@ class Trainer(PPOTrainer):
             else MetadataStages(self.config, self.settings, passes, verls, self.tokenizer, self.kl_controller)
         )
 
+    def _load_checkpoint(self) -> None:
+        with self.checkpoints.loading():
+            super()._load_checkpoint()
+
     def _load_our_state(self) -> None:
-        self.resumption = Resumption(self.config, self.train_dataset, self.kl_controller)
         self.reference.check_resettable()
-        if not self.global_steps:
+        folder, saved = self.checkpoints.start.checkpoint, self.checkpoints.start.saved
+        if folder is None:
             return
-        folder, saved = self.checkpoints.load(self.global_steps)
         self.reference.load(folder, saved)
-        self.checkpoints.take_over(folder, self.global_steps)
+        self.checkpoints.note_loaded()
         if not self.config.trainer.val_only:
             critic = self.critic_wg if self.use_critic else None
             self.resumption.apply_rates(
@@ -162,13 +197,14 @@ class Trainer(PPOTrainer):
             self.resumption.restore_kl_coefficient(saved)
             self.record_files.load(folder, saved, has_new_data=bool(self.resumption.change_of_data(saved)))
             self.train_dataloader_it = self.resumption.rest_of_the_pass(saved, self.train_dataloader)
-            self.resumption.warn_if_finished(self.global_steps, self.total_training_steps, self.steps_per_epoch)
 
     def fit(self, agent_loop_manager: Any) -> None:
         agent_loop_manager.tracker.memory = self.record_files.memory
         agent_loop_manager.tracker.validation_ids = ProblemIds.of_dataset(self.val_dataset)
         self.replay_buffer = sampler = agent_loop_manager.sampler(self.replay_buffer, self._abort_requests)
-        if state := self.checkpoints.loaded.get("sampler"):
+        if self.trainer_mode != "sync":
+            tidy_restored_rows(TRAIN)
+        if state := self.checkpoints.start.saved["sampler"]:
             sampler.load_state_dict(state)
         submit, name = agent_loop_manager.generate_sequences, self.record_files.name_validated
         self.validation = Validation(self.config, sampler, submit, self.tokenizer, self.step_log.run_log, name)
@@ -176,31 +212,44 @@ class Trainer(PPOTrainer):
         def position() -> tuple[int, Any]:  # verl adds to its timings whenever a stage ends
             return self.global_steps, (dict(getattr(self, "timing_raw", {})), agent_loop_manager.tracker.progress)
 
-        with self.liveness.while_training(self._rollout_server_managers(), self.actor_rollout_wg, position):
-            super().fit(agent_loop_manager)
+        def interrupt() -> None:
+            # An async checkpoint holds the queue of groups, which is in order only between steps.
+            if self.trainer_mode == "sync":
+                agent_loop_manager.tracker.fail(Preempted())
+
+        self.save_clock.restart()
+        with self.liveness.while_training(self._rollout_server_managers(), self.actor_rollout_wg, position, interrupt):
+            try:
+                super().fit(agent_loop_manager)
+            except Preempted:
+                self._save_before_stopping()
+                raise Preempted(self.how_to_resume() or "It has saved nothing.") from None
 
     def _abort_requests(self) -> None:
         self.checkpoint_manager.abort_replicas(reject_request=True)
         self.checkpoint_manager.resume_generation_replicas()
 
-    def _reissue_inflight_prompts(self, partition_id: str = TRAIN) -> int:
-        if self.trainer_mode != "sync":
-            tidy_restored_rows(partition_id)
-        return super()._reissue_inflight_prompts(partition_id)
-
     # A step
 
     def step(self, metrics: Metrics, timing_raw: Timings) -> KVBatchMeta:
+        if stop_is_requested():
+            raise Preempted
         self.step_log.begin_step()
         self.stages.begin_step()
         batch = super().step(metrics, timing_raw)  # one update, or several in separate_async
         had_signal = self.stages.end_step(self.global_steps, metrics)
         self.step_log.report = report = self.replay_buffer.report_step()
         self.record_files.name(report.first_met)
-        if self.idle_steps.runs_out(had_signal, report) and self.global_steps < self.total_training_steps:
+        self._finish_step()
+        is_last, every = self.global_steps >= self.total_training_steps, self.config.trainer.save_freq
+        if self.idle_steps.runs_out(had_signal, report) and not is_last:
             if self.idle_steps.has_learnt:
                 self._save_checkpoint()
-            raise self.idle_steps.error()
+            raise self.idle_steps.error(is_saved=self.checkpoints.latest == self.global_steps)
+        verl_saves = every > 0 and (is_last or self.global_steps % every == 0)
+        if not verl_saves and (is_last or self.save_clock.is_due() or stop_is_requested()):
+            with marked_timer("save_checkpoint", timing_raw):
+                self._save_checkpoint(is_temporary=not is_last)
         return batch
 
     def _fetch_one_gen_batch(self) -> TensorDict:
@@ -244,17 +293,42 @@ class Trainer(PPOTrainer):
 
     # After a step
 
-    def _save_checkpoint(self) -> None:
+    def _finish_step(self) -> None:
+        self.checkpoints.supersede_others()
+        state = {"sampler": self.replay_buffer.state_dict()} | self.resumption.state() | self.reference.state()
+        state |= self.record_files.state() | self.step_log.state(self.global_steps)
+        self._finished = copy.deepcopy(_FinishedStep(self.global_steps, state, self.train_dataloader.state_dict()))
+
+    @property
+    def _saves(self) -> bool:
+        return self.config.trainer.save_freq > 0 or self.settings.save_every_min is not None
+
+    def _save_checkpoint(self, is_temporary: bool = False) -> None:
+        if not (self._saves and self._finished):
+            return
         # Megatron cannot load an optimiser that was saved before its first step.
         if self.stages.skipped_every_update and self.config.actor_rollout_ref.actor.strategy == "megatron":
             logger.warning("Step %d is not saved, because no step has changed the weights yet.", self.global_steps)
             return
-        state = {"sampler": self.replay_buffer.state_dict()} | self.resumption.state() | self.reference.state()
-        state |= self.record_files.state() | self.step_log.state(self.global_steps)
-        with self.checkpoints.saving(self.global_steps, state) as folder:
+        with self.checkpoints.saving(self.global_steps, self._finished.state, is_temporary) as folder:
             self.record_files.save(folder)
             self.reference.save(folder)
             super()._save_checkpoint()
+        self.save_clock.restart()
+
+    def _save_before_stopping(self) -> None:
+        """Saves the last finished step. Since then, the run has at most validated or begun to sample."""
+        if not (self._saves and (finished := self._finished) and finished.step != self.checkpoints.latest):
+            return
+        self.release_gpus()
+        self.global_steps = finished.step
+        self.train_dataloader = SimpleNamespace(state_dict=lambda: finished.loader_state)
+        self._save_checkpoint(is_temporary=True)
+
+    def release_gpus(self) -> None:
+        """Makes the rollout servers give up their memory, as they do before any other save."""
+        self.checkpoint_manager.abort_replicas()
+        self.checkpoint_manager.sleep_replicas()
 
     def _validate(self) -> dict[str, float]:
         if scores_after_sampling(self.config):
@@ -316,6 +390,10 @@ class SeparateAsyncTrainer(PPOTrainerSeparateAsync, Trainer):
     def _init_resource_pool_mgr(self) -> None:
         super()._init_resource_pool_mgr()
         _choose_workers(self.role_worker_mapping, DetachedModelWorker)
+
+    def release_gpus(self) -> None:
+        if self.current_mode == HybridEngineMode.ROLLOUT:
+            self.switch_to_trainer()
 
     def _setup(self) -> None:
         # With hybrid_engine=false, verl passes one info line an argument that logging rejects, unless the line is off.

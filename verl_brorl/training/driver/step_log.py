@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -60,14 +59,18 @@ class StepLog:
     report: StepReport  # of the latest step's groups
 
     def __init__(
-        self, config: DictConfig, resumed_step: int, last_step: int, tally: Tally, earlier: np.ndarray | None = None
+        self,
+        config: DictConfig,
+        resumed_step: int,
+        last_step: int,
+        tally: Tally,
+        earlier: np.ndarray | None = None,
+        **lineage: Any,
     ) -> None:
-        """`earlier` are the visits from which the record starts."""
-        trainer, folder = config.trainer, Path(config.trainer.default_local_dir)
-        source = Path(trainer.resume_from_path).resolve().parent if trainer.resume_mode == "resume_path" else None
-        parent = None if source == folder.resolve() else source
-        origin: dict[str, Any] = {"parent": parent, "method": _method(config), "visits": _columns(earlier)}
-        self.run_log = RunLog(folder, resumed_step, val_only=trainer.val_only, **origin)
+        """`earlier` are the visits from which the record starts. `lineage` tells `RunLog` whose checkpoint it is."""
+        trainer = config.trainer
+        origin: dict[str, Any] = lineage | {"method": _method(config), "visits": _columns(earlier)}
+        self.run_log = RunLog(trainer.default_local_dir, resumed_step, val_only=trainer.val_only, **origin)
         self._validate_every, self._last_step, self._tally = trainer.test_freq, last_step, tally
 
     def catch_up(self, step: int, saved: Mapping[str, Any]) -> bool:
@@ -201,10 +204,10 @@ class IdleSteps:
         self.has_learnt |= had_signal
         return len(self._idle) >= self._limit
 
-    def error(self) -> UsageError:
+    def error(self, is_saved: bool) -> UsageError:
         return UsageError(
             f"The last {len(self._idle)} steps had nothing to learn from, so the run stops"
-            f"{', with this step saved' * self.has_learnt}. {likely_cause(self._idle)} "
+            f"{', with this step saved' if is_saved else ''}. {likely_cause(self._idle)} "
             f"To wait longer, raise brorl.max_idle_steps."
         )
 

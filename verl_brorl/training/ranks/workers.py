@@ -20,6 +20,7 @@ from verl.utils.device import get_device_name
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
 from verl_brorl.config.derived import loss_sums_over_rows
+from verl_brorl.files.writing import sync
 from verl_brorl.training.ranks.inputs import UpdateWork, by_rank, for_update
 from verl_brorl.training.ranks.micro_batches import LOSS_IS_ROW_ADDITIVE, PackingWorker
 from verl_brorl.training.ranks.passes import Pass, PassStats
@@ -82,6 +83,11 @@ class ModelWorker(ActorRolloutRefWorker):
     ) -> None:
         self._configured_optimizer = group_settings(self.actor.engine.optimizer)
         super().load_checkpoint(local_path, hdfs_path, del_local_after_load)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def save_checkpoint(self, local_path: str, *arguments: Any, **options: Any) -> None:
+        super().save_checkpoint(local_path, *arguments, **options)
+        _sync_shards(local_path, self.rank)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def restore_configured_optimizer(self, updates: int) -> tuple[float | None, float | None]:
@@ -162,8 +168,19 @@ class CriticWorker(TrainingWorker):
         super().load_checkpoint(local_path, hdfs_path, del_local_after_load)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def save_checkpoint(self, local_path: str, *arguments: Any, **options: Any) -> None:
+        super().save_checkpoint(local_path, *arguments, **options)
+        _sync_shards(local_path, self.rank)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def restore_configured_optimizer(self, updates: int) -> tuple[float | None, float | None]:
         return restore_settings(self.engine, self._configured_optimizer, updates)
+
+
+def _sync_shards(folder: str, rank: int) -> None:
+    """Only the node that wrote a file can flush it. Megatron's writer does so by itself."""
+    for file in Path(folder).rglob(f"*_rank_{rank}.pt"):
+        sync(file)
 
 
 def group_settings(optimizer: Any) -> GroupSettings:

@@ -1,221 +1,211 @@
-"""A run's folder of checkpoints: whose it is, what the plugin adds to each, and how many it keeps.
-
-The plugin's files are written before verl's own, so verl's marker of the latest step vouches for them too.
-"""
+"""A launch's use of its folder: where it starts, when it saves, and which checkpoints it keeps."""
 
 import errno
-import fcntl
-import json
 import logging
 import os
 import shutil
-from collections.abc import Container, Iterator, Mapping
-from contextlib import contextmanager, suppress
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
-from verl.utils.checkpoint.checkpoint_manager import get_checkpoint_tracker_filename
+from omegaconf import DictConfig
 
-from verl_brorl.config.paths import RECIPE_KEY
+from verl_brorl.config.paths import on_each
 from verl_brorl.errors import UsageError
-from verl_brorl.files import migrations, records
+from verl_brorl.files.locking import lock
+from verl_brorl.files.records import NAMES_FILE
+from verl_brorl.files.writing import sync
+from verl_brorl.run_log import FILE_NAME
+from verl_brorl.training.state import folders
+from verl_brorl.training.state.identity import changes, describe_run
+from verl_brorl.training.state.start import OWN_FOLDER, Start, choose_start
 
 logger = logging.getLogger(__name__)
 
-STATE_VERSION = 1  # a new field does not raise it, since readers pass over those
-
-STATE_FILE = "brorl.json"
-ROLES = ("actor", "critic")
-_PREFIX = "global_step_"
+LOCK_FILE = "brorl.lock"
 # torch reports a failed write without the system's reason.
 _TORCHS_FAILED_WRITES = ("unexpected pos", "failed writing file", "iostream error")
 _SIGNS_OF_A_FULL_DISK = (*_TORCHS_FAILED_WRITES, os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
+_OLD_LIMIT = "remove_previous_ckpt_in_save"
 
-LOCK_FILE = "brorl.lock"
-_OWN_FOLDER = "give it a folder of its own with trainer.experiment_name or trainer.default_local_dir"
+
+class SaveClock:
+    """Says when a run must save, so that a kill costs it no more than `minutes` of work."""
+
+    def __init__(self, minutes: float | None) -> None:
+        self._minutes = minutes
+        self._saved_at = self._asked_at = time.monotonic()
+
+    def restart(self) -> None:
+        self._saved_at = self._asked_at = time.monotonic()
+
+    def is_due(self) -> bool:
+        """Call this after each step. A save is due if another step like it would end too late."""
+        now, before = time.monotonic(), self._asked_at
+        self._asked_at = now
+        return self._minutes is not None and (now - self._saved_at) + (now - before) >= 60 * self._minutes
+
+
+@dataclass
+class SealingCallback:
+    """Seals a checkpoint before the user's `trainer.checkpoint_callback_class` sees it, which may upload it."""
+
+    users: Any
+
+    def on_save(self, checkpoint_dir: str, global_step: int, **others: Any) -> None:
+        run_folder = Path(checkpoint_dir).parent
+        for file in filter(Path.exists, (run_folder / FILE_NAME, run_folder / NAMES_FILE)):
+            sync(file)
+        folders.seal(Path(checkpoint_dir))
+        folders.mark(run_folder, global_step)
+        self.users.on_save(checkpoint_dir=checkpoint_dir, global_step=global_step, **others)
 
 
 class Checkpoints:
+    start: Start
+
     def __init__(self, config: DictConfig) -> None:
         self._config = config
-        self.loaded: Mapping[str, Any] = {}  # the plugin's state in the checkpoint that the run resumed from
-        self.resumed_in_place = False  # from a checkpoint in the run's own folder
-        self._saved_steps: list[int] = []
+        self.launch = uuid.uuid4().hex  # ties this launch's checkpoints to its records in the run log
+        self.latest: int | None = None  # the step of the run's newest checkpoint in its own folder
+        self._has_trained = False
 
     @property
     def _folder(self) -> Path:
         return Path(self._config.trainer.default_local_dir)
 
-    def claim_folder(self) -> None:
-        """Keeps this run from training in another's folder, or from going on with another's checkpoint unasked."""
+    @property
+    def parent(self) -> Path | None:
+        """The folder of another run, if this launch starts from one of its checkpoints."""
+        if self.start.checkpoint is None or self.start.is_in_place:
+            return None
+        source = self.start.checkpoint.resolve().parent
+        is_set_aside = source.name.startswith(folders.SET_ASIDE) and source.parent == self._folder.resolve()
+        return None if is_set_aside else source
+
+    def claim_folder(self, unshared_nodes: Sequence[Any] = ()) -> None:
+        """Locks the folder, and chooses the checkpoint to start from. `unshared_nodes` have folders of their own."""
+        self._unshared_nodes = list(unshared_nodes)
+        folders.require_ordinary_files(self._folder)
         if not self._config.trainer.val_only:  # which saves nothing, and may run beside the trainer
-            self._lock = lock(self._folder)
-        require_same_run(self._config)
-        if self._config.trainer.resume_mode == "auto":
-            mend_marker(self._folder)
+            self._lock_file = (self._folder / LOCK_FILE).open("a")
+            refusal = f"Another trainer is running in {self._folder}. Stop that one, or {OWN_FOLDER}."
+            lock(self._lock_file, "trainer", refusal)
+        self._run = describe_run(self._config)
+        self.start = choose_start(self._config, self._run, is_shared=not unshared_nodes)
 
-    def load(self, step: int) -> tuple[Path, Mapping[str, Any]]:
-        """The checkpoint that verl has just loaded, and the plugin's state in it."""
-        trainer, folder = self._config.trainer, step_folder(self._folder, step)
-        if trainer.resume_mode == "resume_path":
-            folder = Path(trainer.resume_from_path).absolute()
-        self.loaded = _read_state(folder)
-        if self.loaded["version"] > STATE_VERSION:
-            raise UsageError(f"{folder} was saved by a newer verl-brorl. Upgrade the package to resume from it.")
-        return folder, self.loaded
+    def require_steps_left(self, last_step: int, steps_an_epoch: int, change_of_data: str | None) -> None:
+        """Only the very command that has finished may end without training, as it does when a script is repeated."""
+        trainer, start = self._config.trainer, self.start
+        if trainer.val_only or not start.checkpoint or start.step < last_step:
+            return
+        message = (
+            f"No step is left after {start.checkpoint}. To train on, raise trainer.total_training_steps "
+            f"({trainer.total_training_steps or 'null'}) or trainer.total_epochs ({trainer.total_epochs}, of "
+            f"{steps_an_epoch} steps each), whichever ends the run."
+        )
+        changed = changes(start.saved, self._run, "models", "identity", "tuning")
+        if change_of_data:
+            changed.append(f"the training data has changed: {change_of_data}")
+        if changed:
+            raise UsageError(f"{message}\nIt had other settings: {'; '.join(changed)}. For a new run, {OWN_FOLDER}.")
+        if not start.is_in_place:
+            raise UsageError(f"{message} To validate it, set trainer.val_only=true.")
+        logger.warning("%s", message)
 
-    def take_over(self, folder: Path, step: int) -> None:
-        """Once all of that checkpoint has loaded. Only a resume in place shows that earlier ones are this run's."""
-        is_own = folder.resolve() == step_folder(self._folder, step).resolve()
-        self.resumed_in_place = is_own and not self._config.trainer.val_only
-        self._remove_old(step)
+    def loading(self) -> AbstractContextManager[None]:
+        """Within the block, verl's settings name the checkpoint that was chosen."""
+        mode = "resume_path" if self.start.checkpoint else "disable"
+        return _overridden(self._config.trainer, resume_mode=mode, resume_from_path=str(self.start.checkpoint))
+
+    def note_loaded(self) -> None:
+        if self.start.is_in_place and not self._config.trainer.val_only:
+            self.latest = self.start.step
+
+    def supersede_others(self) -> None:
+        """Once a step is trained, the checkpoints that did not lead to it are moved out of the way, as in the log."""
+        if self._has_trained:
+            return
+        self._has_trained, steps = True, []
+        for step in folders.steps_in(self._folder):
+            if folders.is_unfinished(checkpoint := folders.step_folder(self._folder, step)):
+                self._remove([checkpoint])
+            elif self.latest is None or step > self.latest:
+                steps.append(step)
+        if steps:
+            logger.warning(
+                "The checkpoints of the steps %s did not lead to these weights. They are now in %s, for you to delete.",
+                *(", ".join(map(str, steps)), folders.set_aside(self._folder, steps)),
+            )
+        folders.mark(self._folder, self.latest)
 
     @contextmanager
-    def saving(self, step: int, state: dict[str, Any]) -> Iterator[Path]:
-        """Writes the plugin's state into the step's folder. The block writes the rest."""
-        folder = step_folder(self._folder, step)
-        self._remove_old(step, make_room=True)
+    def saving(self, step: int, state: dict[str, Any], is_temporary: bool) -> Iterator[Path]:
+        """Writes the plugin's state into the step's folder, and the block writes the rest.
+
+        The next checkpoint replaces one that `is_temporary`.
+        """
+        folder, trainer = folders.step_folder(self._folder, step), self._config.trainer
+        if not is_temporary:
+            self._remove_expired(room=1)
+        if not all(model["digest"] for model in self._run["models"].values()):  # it may have been downloaded since
+            self._run["models"] = describe_run(self._config)["models"]
+        heading = {"launch": self.launch, "origin": self.start.origin, "is_temporary": is_temporary} | self._run
+        # verl would count temporary checkpoints, forget earlier launches, and delete the last before the next is whole.
+        no_limits = {key: None for key in trainer if key.endswith("_ckpt_to_keep") or key == _OLD_LIMIT}
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            heading = {"version": STATE_VERSION, "identity": identity(self._config)}
-            (folder / STATE_FILE).write_text(json.dumps(heading | state))
-            with _keeping_two(self._config):
+            folders.write_state(folder, heading | state)
+            with _overridden(trainer, **no_limits):
                 yield folder
         except Exception as error:
+            if (folder / folders.MANIFEST_FILE).exists():  # only the user's callback has failed
+                self.latest = step
+                raise
             if not tells_of_a_full_disk(error):
                 raise
-            if latest_step(self._folder) != step:
-                remove_checkpoint(folder)
+            self._remove([folder])
             raise RuntimeError(
                 f"{folder} could not be written, because the disk or the quota is full. Without it, "
                 f"{shutil.disk_usage(self._folder).free / 1e9:.1f} GB are free. Make room, or lower "
                 "trainer.max_actor_ckpt_to_keep."
             ) from error
-        self._saved_steps.append(step)
-        self._remove_old(step)
+        self.latest = step
+        self._remove_expired(room=0)
 
-    def _remove_old(self, step: int, make_room: bool = False) -> None:
-        """verl counts only the checkpoints that it has saved since the launch."""
-        steps = range(step + (not make_room)) if self.resumed_in_place else self._saved_steps
-        for role in ROLES:
-            if (keep := self._config.trainer[f"max_{role}_ckpt_to_keep"] or 0) > 0:
-                remove_old(self._folder, role, max(1, keep - make_room), steps)
+    def _remove_expired(self, room: int) -> None:
+        trainer = self._config.trainer
+        given = {role: 1 if trainer.get(_OLD_LIMIT) else trainer[f"max_{role}_ckpt_to_keep"] for role in folders.ROLES}
+        limits = {role: max(1, limit - room) for role, limit in given.items() if limit and limit > 0}
+        if self.latest is not None:
+            self._remove(folders.expired(self._folder, self.latest, limits))
+
+    def _remove(self, paths: list[Path]) -> None:
+        folders.remove(paths)
+        if paths and self._unshared_nodes:
+            on_each(self._unshared_nodes, folders.remove, paths)
 
     def how_to_resume(self) -> str:
-        """Nothing if the folder's latest checkpoint is an earlier run's, or is the one that has just failed to load."""
-        step = latest_step(self._folder)
-        if not (step and (self.resumed_in_place or step in self._saved_steps)):
+        """Returns a sentence, or nothing if the run has no checkpoint of its own that is known to load."""
+        if self.latest is None:
             return ""
-        flag = "" if self._config.trainer.resume_mode == "auto" else " with trainer.resume_mode=auto"
-        return f"To resume from {step_folder(self._folder, step)}, run the same command{flag}."
-
-
-def _read_state(checkpoint: Path) -> dict[str, Any]:
-    file = checkpoint / STATE_FILE
-    return migrations.checkpoint_state(json.loads(file.read_text()) if file.exists() else {})
+        flag = " with trainer.resume_mode=auto" if self._config.trainer.resume_mode == "disable" else ""
+        return f"To resume from {folders.step_folder(self._folder, self.latest)}, run the same command{flag}."
 
 
 @contextmanager
-def _keeping_two(config: DictConfig) -> Iterator[None]:
-    """Told to keep one, verl deletes the last whole checkpoint before the new one is whole."""
-    saves_now = not config.actor_rollout_ref.actor.checkpoint.async_save
-    keys = [key for role in ROLES if saves_now and config.trainer[key := f"max_{role}_ckpt_to_keep"] == 1]
-    config.trainer.update(dict.fromkeys(keys, 2))
-    yield
-    config.trainer.update(dict.fromkeys(keys, 1))
-
-
-def step_folder(run_folder: Path, step: int) -> Path:
-    return (run_folder / f"{_PREFIX}{step}").absolute()
-
-
-def _marker(run_folder: Path) -> Path:
-    return Path(get_checkpoint_tracker_filename(str(run_folder)))
-
-
-def _steps_with(run_folder: Path, part: str) -> list[int]:
-    numbers = (path.parent.name.removeprefix(_PREFIX) for path in run_folder.glob(f"{_PREFIX}*/{part}"))
-    return sorted(int(number) for number in numbers if number.isdecimal())
-
-
-def latest_step(run_folder: Path) -> int | None:
-    """verl empties its marker before it writes the step, which it does last: the newest folder with data is whole."""
-    if not _marker(run_folder).exists():
-        return None
-    if text := _marker(run_folder).read_text().strip():
-        return int(text)
-    steps = _steps_with(run_folder, "data.pt")
-    return max(steps, key=lambda step: (step_folder(run_folder, step) / "data.pt").stat().st_mtime_ns, default=None)
-
-
-def mend_marker(run_folder: Path) -> None:
-    marker = _marker(run_folder)
-    if marker.exists() and not marker.read_text().strip():
-        if step := latest_step(run_folder):
-            marker.write_text(str(step))
-        else:
-            marker.unlink()
-
-
-def remove_old(run_folder: Path, role: str, keep: int, steps: Container[int]) -> None:
-    """Of the checkpoints of these `steps`, leaves the role's weights in the last `keep` whole ones."""
-    present = [step for step in _steps_with(run_folder, role) if step in steps]
-    whole = [step for step in _steps_with(run_folder, "data.pt") if step in present]
-    for step in set(present) - {*whole[-keep:], latest_step(run_folder)}:
-        shutil.rmtree(step_folder(run_folder, step) / role, ignore_errors=True)
-    for step in _steps_with(run_folder, STATE_FILE):
-        if step in steps and not any((step_folder(run_folder, step) / each).exists() for each in ROLES):
-            remove_checkpoint(step_folder(run_folder, step))
-
-
-def remove_checkpoint(folder: Path) -> None:
-    """Leaves whatever else a user has put there, such as an exported model."""
-    for name in (*ROLES, "transfer_queue"):
-        shutil.rmtree(folder / name, ignore_errors=True)
-    for name in ("data.pt", STATE_FILE, records.TABLE_FILE, records.SUCCESSES_FILE):
-        (folder / name).unlink(missing_ok=True)
-    with suppress(OSError):
-        folder.rmdir()
+def _overridden(node: DictConfig, **values: Any) -> Iterator[None]:
+    before = {key: node[key] for key in values}
+    node.update(values)
+    try:
+        yield
+    finally:
+        node.update(before)
 
 
 def tells_of_a_full_disk(error: Exception) -> bool:
     """By its text, since Ray wraps a worker's error."""
     return any(sign in str(error) for sign in _SIGNS_OF_A_FULL_DISK)
-
-
-def lock(folder: Path) -> IO[str]:
-    """Held while the file is open. The system frees it when the process ends, and no forked process inherits it."""
-    folder.mkdir(parents=True, exist_ok=True)
-    file = (folder / LOCK_FILE).open("a")
-    try:
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            raise UsageError(f"Another trainer is running in {folder}. Stop that one, or {_OWN_FOLDER}.") from None
-        logger.warning("%s cannot be locked (%s), so nothing keeps a second trainer out of it.", folder, error.strerror)
-    return file
-
-
-def identity(config: DictConfig) -> dict[str, Any]:
-    """What makes a run another run. Flags alone can turn a recipe into its control, so the method counts too."""
-    model = str(config.actor_rollout_ref.model.path)
-    folder = os.path.expanduser(model)
-    keys = ("algorithm.adv_estimator", "actor_rollout_ref.actor.policy_loss.loss_mode", "brorl.expert.key")
-    return {
-        "actor_rollout_ref.model.path": os.path.realpath(folder) if os.path.exists(folder) else model,
-        "the recipe": OmegaConf.select(config, RECIPE_KEY) or None,
-    } | {key: OmegaConf.select(config, key) for key in keys}
-
-
-def require_same_run(config: DictConfig) -> None:
-    folder = Path(config.trainer.default_local_dir)
-    if config.trainer.resume_mode != "auto" or not (step := latest_step(folder)):
-        return
-    checkpoint, now = step_folder(folder, step), identity(config)
-    saved = {key: value for key, value in _read_state(checkpoint)["identity"].items() if key in now}
-    if changes := [f"{key} was {value} and is now {now[key]}" for key, value in saved.items() if value != now[key]]:
-        raise UsageError(
-            f"{checkpoint} is another run's checkpoint: {'; '.join(changes)}.\nFor a new run, {_OWN_FOLDER}.\n"
-            f"To go on from that checkpoint, add trainer.resume_mode=resume_path trainer.resume_from_path={checkpoint}"
-        )

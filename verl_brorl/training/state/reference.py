@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from verl_brorl.errors import UsageError
-from verl_brorl.training.state.checkpoints import STATE_FILE
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +48,7 @@ class Reference:
         if not self._is_beside_actor:
             raise UsageError(
                 f"{checkpoint} holds a reference that was reset, which cannot be loaded under LoRA or "
-                f"actor_rollout_ref.hybrid_engine=false. Resume without those, or delete {STATE_FILE} there to go "
+                "actor_rollout_ref.hybrid_engine=false. Resume without those, or delete the files brorl* there to go "
                 "on with actor_rollout_ref.model.path as the reference."
             )
         self._actor.load_reference(str(checkpoint / REFERENCE_FOLDER))

@@ -50,7 +50,7 @@ class DataOrder:
 class Resumption:
     """`saved` is the plugin's state in the checkpoint."""
 
-    def __init__(self, config: DictConfig, dataset: Any, kl_controller: Any) -> None:
+    def __init__(self, config: DictConfig, dataset: Any, kl_controller: Any = None) -> None:
         self._config, self._dataset = config, dataset
         self._adaptive_kl = kl_controller if kl_controller and config.algorithm.kl_ctrl.type == "adaptive" else None
 
@@ -95,15 +95,6 @@ class Resumption:
         logger.warning("The training data has changed since the checkpoint: %s. A new pass over it starts.", change)
         loader.next_iter_state = None
         return None
-
-    def warn_if_finished(self, step: int, last_step: int, steps_an_epoch: int) -> None:
-        trainer = self._config.trainer
-        if step >= last_step:
-            logger.warning(
-                "No step is left after step %d. To train on, raise trainer.total_training_steps (%s) or "
-                "trainer.total_epochs (%d, of %d steps each), whichever ends the run.",
-                *(step, trainer.total_training_steps or "null", trainer.total_epochs, steps_an_epoch),
-            )
 
 
 def tidy_restored_rows(partition: str) -> None:

@@ -16,7 +16,8 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, RayError
 
-from verl_brorl.errors import UsageError
+from verl_brorl.config.preemption import stop_is_requested
+from verl_brorl.errors import Preempted, UsageError
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ _UNANSWERED_S = 5.0
 # If the interrupt, or the clean-up after it, hangs as well, the driver exits after this long.
 _GRACE_S = 30.0
 _INTERRUPT = signal.SIGUSR2  # Ray's processes block SIGINT
+_STOP_AT_THE_START = "The launch had trained nothing, so there is nothing to save."
 
 # A pass of the model gives no sign of life. It gets extra time, at a rate far below that of any GPU.
 _SLOWEST_TOKENS_A_SECOND = 100
@@ -95,6 +97,10 @@ class Watchdog:
             yield
         except BaseException as error:
             left.set()
+            if isinstance(error, Preempted):
+                raise
+            if causes == [_STOP_AT_THE_START]:
+                raise Preempted(causes[0]) from None
             # A death often shows first as some other error, which does not name it.
             if not causes and (death := self._find_death() or self._find_death()):
                 causes.append(death)
@@ -142,12 +148,15 @@ class Liveness:
             in_this_run = actor["namespace"] in ("transfer_queue", ray.get_runtime_context().namespace)
             if in_this_run and actor["name"].startswith(("TransferQueueController", "TransferQueueStorageUnit")):
                 self._watchdog.watch(actor["name"], ray.get_actor(**actor))
-        return self._watchdog.guarding()
+        return self._watchdog.guarding(lambda: _STOP_AT_THE_START if stop_is_requested() else None)
 
     def while_training(
-        self, managers: list[Any], actor: Any, position: Callable[[], tuple[int, Any]]
+        self, managers: list[Any], actor: Any, position: Callable[[], tuple[int, Any]], interrupt: Callable[[], None]
     ) -> AbstractContextManager[None]:
-        """`managers` are verl's, of the rollout servers. `position` gives the step, and what else shows progress."""
+        """`managers` are verl's, of the rollout servers. `position` gives the step, and what else shows progress.
+
+        `interrupt` is called from another thread, again and again, once the run has been asked to stop.
+        """
         for number, manager in enumerate(managers):
             if manager.get_replicas():
                 balancer = "the load balancer of the separate servers" if number else "the load balancer"
@@ -158,7 +167,13 @@ class Liveness:
                     self._watchdog.watch(name, server)
         for rank, worker in enumerate(actor.workers):
             self._watchdog.watch(f"the model worker of rank {rank}", worker, may_be_busy=True)
-        return self._watchdog.guarding(lambda: self._find_stall(position(), managers))
+
+        def patrol() -> str | None:
+            if stop_is_requested():
+                interrupt()
+            return self._find_stall(position(), managers)
+
+        return self._watchdog.guarding(patrol)
 
     def allow_passes(self, tokens_a_gpu: float) -> None:
         self._model_pass_s = tokens_a_gpu / _SLOWEST_TOKENS_A_SECOND

@@ -1,0 +1,202 @@
+"""The checkpoints in a run's folder: which are whole, and how they are sealed, set aside and removed.
+
+verl writes a checkpoint in place. Ours count as whole only once a manifest of their files has been added.
+"""
+
+import itertools
+import json
+import shutil
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from verl.utils.checkpoint.checkpoint_manager import get_checkpoint_tracker_filename
+
+from verl_brorl.errors import UsageError
+from verl_brorl.files import migrations, records
+from verl_brorl.files.digests import sampled_digest
+from verl_brorl.files.writing import append_lines, sync, write_whole
+
+STATE_VERSION = 1  # a new field does not raise it, since readers pass over those
+STATE_FILE, MANIFEST_FILE, LOADER_FILE = "brorl.json", "brorl_manifest.json", "data.pt"
+ROLES = ("actor", "critic")
+SET_ASIDE = "superseded_"
+UNFINISHED = "its save did not finish"
+
+_PREFIX = "global_step_"
+_OUR_FILES = (STATE_FILE, records.TABLE_FILE, records.SUCCESSES_FILE)
+_VERLS_FOLDERS = (*ROLES, "transfer_queue", "transfer_queue.tmp")
+_BLOCKS_OF_A_SHARD = 8
+
+
+def require_ordinary_files(run_folder: Path) -> None:
+    """Tries what a run does with its files, which the mount of a bucket may not allow."""
+    try:
+        run_folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=run_folder, prefix=".") as name:
+            write_whole(file := Path(name, "before", "file"), b"first\n")
+            append_lines(file, b"second\n")
+            write_whole(file, file.read_bytes())
+            file.parent.rename(Path(name, "after"))
+    except OSError as error:
+        raise UsageError(
+            f"A run must create, append to and rename files in trainer.default_local_dir={run_folder}, and cannot: "
+            f"{error.strerror}. Set it to a folder on a disk or a shared file system, and not on a mounted bucket."
+        ) from error
+
+
+def step_folder(run_folder: Path, step: int) -> Path:
+    return (run_folder / f"{_PREFIX}{step}").absolute()
+
+
+def step_of(checkpoint: Path) -> int | None:
+    """Returns the step in a checkpoint's name, as verl reads it."""
+    number = checkpoint.name.rpartition(_PREFIX)[2]
+    return int(number) if _PREFIX in checkpoint.name and number.isdecimal() else None
+
+
+def steps_in(run_folder: Path) -> list[int]:
+    """Returns the steps whose folders hold any file, in order."""
+    folders = {step: path for path in run_folder.glob(f"{_PREFIX}*") if (step := step_of(path)) is not None}
+    return sorted(step for step, path in folders.items() if any(map(Path.is_file, path.rglob("*"))))
+
+
+def marked_step(run_folder: Path) -> int | None:
+    """Returns the step that verl's marker calls the latest, if the marker can be read."""
+    with suppress(FileNotFoundError, ValueError):
+        return int(_marker(run_folder).read_text())
+    return None
+
+
+def mark(run_folder: Path, step: int | None) -> None:
+    if step is None:
+        _marker(run_folder).unlink(missing_ok=True)
+    else:
+        write_whole(_marker(run_folder), str(step).encode())
+    sync(run_folder)
+
+
+def _marker(run_folder: Path) -> Path:
+    return Path(get_checkpoint_tracker_filename(str(run_folder)))
+
+
+def write_state(checkpoint: Path, state: dict[str, Any]) -> None:
+    write_whole(checkpoint / STATE_FILE, json.dumps({"version": STATE_VERSION} | state).encode())
+
+
+def read_state(checkpoint: Path) -> dict[str, Any]:
+    file = checkpoint / STATE_FILE
+    stored = json.loads(file.read_text()) if file.exists() else {}
+    if stored.get("version", 1) > STATE_VERSION:
+        raise UsageError(f"{checkpoint} was saved by a newer verl-brorl. Upgrade the package to resume from it.")
+    return migrations.checkpoint_state(stored)
+
+
+def seal(checkpoint: Path) -> None:
+    """Syncs the checkpoint, and then writes its manifest."""
+    paths = [checkpoint / name for name in (*_OUR_FILES, LOADER_FILE)]
+    paths += [path for name in _VERLS_FOLDERS for path in (checkpoint / name).rglob("*")]
+    files = [path for path in paths if path.is_file()]
+    for path in {*files, *(file.parent for file in files)}:
+        sync(path)
+    digests = {str(file.relative_to(checkpoint)): _digest(file) for file in files}
+    write_whole(checkpoint / MANIFEST_FILE, json.dumps(digests).encode())
+    sync(checkpoint)
+
+
+def _digest(file: Path) -> str:
+    return sampled_digest([file]) if file.name in _OUR_FILES else sampled_digest([file], _BLOCKS_OF_A_SHARD)
+
+
+def find_damage(checkpoint: Path, optional: tuple[str, ...] = (), is_vouched_for: bool = False) -> str | None:
+    """Returns why the checkpoint cannot be loaded, or None if it is whole.
+
+    Files whose paths start with one of `optional` may be missing. The marker, or a user, vouches that a save finished.
+    """
+    if not (checkpoint / "actor").is_dir() and "actor" not in optional:
+        return "it holds no actor"
+    part = STATE_FILE
+    try:
+        state, part = read_state(checkpoint), MANIFEST_FILE
+        if (checkpoint / MANIFEST_FILE).exists():
+            return next(_differences_from_manifest(checkpoint, optional), None)
+        if state["launch"] or not (is_vouched_for or (checkpoint / LOADER_FILE).is_file()):
+            return UNFINISHED
+        # Stock verl and earlier releases wrote no manifest, so only the files' own formats can tell.
+        for file in filter(Path.is_file, [checkpoint / LOADER_FILE, *checkpoint.glob("*/*.pt")]):
+            if not zipfile.is_zipfile(file):
+                return f"{file.relative_to(checkpoint)} is cut short"
+        if state["record"]:
+            part = "its record"
+            records.load_record(checkpoint)
+            next(records.read_successes(checkpoint), None)
+    except UsageError:
+        raise
+    except (FileNotFoundError, ValueError, EOFError) as error:
+        return f"{part} cannot be read ({error})"
+    return None
+
+
+def _differences_from_manifest(checkpoint: Path, optional: tuple[str, ...]) -> Iterator[str]:
+    for name, digest in json.loads((checkpoint / MANIFEST_FILE).read_text()).items():
+        if not (checkpoint / name).exists():
+            if not name.startswith(optional):
+                yield f"{name} is missing"
+        elif not name.startswith("actor/huggingface/") and _digest(checkpoint / name) != digest:  # which users edit
+            yield f"{name} has changed since it was saved"
+
+
+def is_unfinished(checkpoint: Path) -> bool:
+    """Says whether the plugin began this checkpoint and never sealed it."""
+    return not (checkpoint / MANIFEST_FILE).exists() and bool(_state_if_readable(checkpoint).get("launch"))
+
+
+def _state_if_readable(checkpoint: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        return read_state(checkpoint)
+    return {}
+
+
+def set_aside(run_folder: Path, steps: Iterable[int]) -> Path:
+    """Moves these checkpoints into a new folder, and returns it."""
+    target = next(path for number in itertools.count(1) if not (path := run_folder / f"{SET_ASIDE}{number}").exists())
+    target.mkdir()
+    for step in sorted(steps):  # the newest last, so that a kill halfway leaves the old run as it was
+        (checkpoint := step_folder(run_folder, step)).rename(target / checkpoint.name)
+    return target
+
+
+def expired(run_folder: Path, latest: int, limits: dict[str, int]) -> list[Path]:
+    """Returns the checkpoints, and the roles' folders in others, that need not be kept beside the `latest`.
+
+    Those are the temporary ones, and all but each role's last so many of the rest.
+    """
+    checkpoints = [step_folder(run_folder, step) for step in steps_in(run_folder) if step <= latest]
+    lasting = [each for each in checkpoints if not _state_if_readable(each).get("is_temporary")]
+    parts = set()
+    for role, limit in limits.items():
+        saved = [each for each in lasting if (each / role).exists() and (each / LOADER_FILE).exists()]
+        parts |= {each / role for each in saved[:-limit]}
+    emptied = [
+        each
+        for each in {part.parent for part in parts}
+        if all(each / role in parts or not (each / role).exists() for role in ROLES)
+    ]
+    return sorted({*checkpoints[:-1]} - {*lasting} | {*emptied} | parts)
+
+
+def remove(paths: Iterable[Path]) -> None:
+    """Removes checkpoints or roles' folders, and leaves whatever else a user has put there, such as an export."""
+    for path in paths:
+        if path.name in ROLES:
+            shutil.rmtree(path, ignore_errors=True)
+            continue
+        for name in _VERLS_FOLDERS:
+            shutil.rmtree(path / name, ignore_errors=True)
+        for name in (LOADER_FILE, MANIFEST_FILE, *reversed(_OUR_FILES)):
+            (path / name).unlink(missing_ok=True)
+        with suppress(OSError):
+            path.rmdir()
