@@ -43,7 +43,7 @@ class SharedPromptLoop(SingleTurnAgentLoop):
         loop, messages = copy.copy(self), list(messages)
         loop._media, loop._media_features = await super().process_multi_modal_info(messages), {}
         self._assert_mm_supported(bool(loop._media))
-        loop._prompt_ids = await super().ct_build_initial_tokens(
+        loop._prompt_ids = await super(SharedPromptLoop, loop).ct_build_initial_tokens(
             messages, mm_inputs_out=loop._media_features, **loop._media
         )
         return loop
