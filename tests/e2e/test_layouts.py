@@ -1,11 +1,15 @@
 """Other ways to lay a run out, through main_ppo: two nodes, servers of their own, FSDP1 and LoRA."""
 
 import dataclasses
+import os
+import re
 import shutil
+import socket
 import sys
 
 import pytest
 
+from support import tiny
 from support.launcher import SUPPORT
 from support.oracle import PLAIN_SGD, Method, token_entropy, tokens_in
 from verl_brorl.run_log import read_history
@@ -75,3 +79,31 @@ def test_lora_reaches_the_server_and_the_base_model_is_the_reference(launch, tmp
     )
     assert [metrics["actor/kl_loss"] > 1e-5 for metrics in run.metrics.values()] == [False, True, True]
     assert all(metrics["training/rollout_probs_diff_max"] < 1e-5 for metrics in run.metrics.values())
+
+
+@pytest.mark.usefixtures("bubblewrap")
+def test_a_node_without_a_working_sandbox_is_named_before_any_model_loads(launch, tmp_path):
+    # The nodes are one machine, so this bwrap tells them apart by the working folder of its caller.
+    (bwrap := tmp_path / "bwrap").write_text(
+        f'#!/bin/sh\n[ /proc/$PPID/cwd -ef {tmp_path}/second_node ] || exec {shutil.which("bwrap")} "$@"\n'
+    )
+    bwrap.chmod(0o755)
+    on_cluster = dataclasses.replace(
+        launch,
+        wrapper=(sys.executable, str(SUPPORT / "two_nodes.py")),
+        env={"PATH": f"{tmp_path}:{os.environ['PATH']}"},
+    )
+    code = tiny.problem(0, "programs", reward_model={"ground_truth": '{"inputs": [""], "outputs": ["1"]}'})
+    run = on_cluster(
+        tmp_path,
+        "grpo",
+        "trainer.nnodes=2",
+        "~hydra.callbacks.cpu_preflight",
+        "ray_kwargs.ray_init.num_cpus=null",
+        "ray_kwargs.ray_init.num_gpus=null",
+        "reward.custom_reward_function.path=pkg://verl_brorl.rewards",
+        f"data.val_files={tiny.save_rows(tmp_path / 'val.parquet', [tiny.problem(0, 'programs'), code])}",
+        fails=True,
+    )
+    node = re.escape(socket.gethostname())
+    assert re.search(rf"programs cannot be scored: on 1 of 2 nodes, {node} \(127.0.0.1\): .*apt install", run.log)

@@ -1,10 +1,12 @@
 """What the reward needs from a launch: its settings, and rows that it can score safely."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import ray
 from omegaconf import DictConfig, OmegaConf
 from verl.utils.reward_score import default_compute_score
 
@@ -12,7 +14,7 @@ from verl_brorl.config.derived import OUR_REWARD, filter_metric, uses_our_reward
 from verl_brorl.config.settings import Settings
 from verl_brorl.errors import UsageError
 from verl_brorl.rewards.routing import VERLS_MEMORY_MB, find_scorer, require_confined, spec_of
-from verl_brorl.rewards.scoring import require_scorable
+from verl_brorl.rewards.scoring import require_scorable, tools_of
 from verl_brorl.rewards.spec import RewardSpec
 
 _OPTIONS = "reward.custom_reward_function.reward_kwargs"
@@ -118,13 +120,38 @@ def require_scorable_rows(config: DictConfig, datasets: Sequence[Any]) -> None:
     if not uses_our_reward(config):
         return
     options = dict(config.reward.custom_reward_function.get("reward_kwargs") or {})
+    # Ray starts an actor only on a node that has CPUs, and may restart it on any of those.
+    nodes = (
+        [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")] if ray.is_initialized() else []
+    )
+    tried: set[str] = set()
     for dataset in datasets:
         for row in _rows_of(dataset):
+            source, gold = row["data_source"], _gold_of(row)
             try:
-                require_scorable(row["data_source"], _gold_of(row), **options)
+                if len(nodes) > 1 and (tools := tools_of(source, gold, options.get("scorers"))) and tools not in tried:
+                    _require_on_each(nodes, partial(require_scorable, source, gold, **options))
+                    tried.add(tools)
+                require_scorable(source, gold, **options)
             except UsageError as error:
-                raise UsageError(f"The rows of {row['data_source']} cannot be scored: {error}") from error
+                raise UsageError(f"The rows of {source} cannot be scored: {error}") from error
         require_readable_golds(config, _rows_of(dataset))
+
+
+def _require_on_each(nodes: list[dict[str, Any]], require: Callable[[], None]) -> None:
+    """Names every node on which `require` refuses, and gives the first one's cause and cure."""
+    from verl_brorl.config.paths import on_each  # which imports this module
+
+    def refusal() -> str | None:
+        try:
+            require()
+        except (UsageError, OSError) as error:
+            return str(error)
+        return None
+
+    if bad := [(node, cause) for node, cause in zip(nodes, on_each(nodes, refusal), strict=True) if cause]:
+        names = ", ".join(f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})" for node, _ in bad)
+        raise UsageError(f"on {len(bad)} of {len(nodes)} nodes, {names}: {bad[0][1]}")
 
 
 def _rows_of(dataset: Any) -> Iterator[dict[str, Any]]:

@@ -270,4 +270,5 @@ CODE = RewardSpec(
     instruction=lambda prompt, _: "" if "```python\nYour code" in prompt else ASK_FOR_CODE,
     claims=are_tests,
     require_tools=lambda gold, options: require_sandbox(_TOOLKIT, options),
+    tools=lambda gold: "a sandbox for programs",
 )

@@ -2,6 +2,7 @@
 
 import math
 import multiprocessing
+import os
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -86,6 +87,13 @@ def require_scorable(data_source: Any, ground_truth: Any, **reward_kwargs: Any) 
         sandbox_arguments(scorer, data_source, service, reward_kwargs.get("unconfined_code") is True)
 
 
+def tools_of(data_source: Any, ground_truth: Any, scorers: Mapping[str, Any] | None) -> str | None:
+    """What a node needs for this row besides the package, or None. `require_scorable` of one such row tries it."""
+    scorer = find_scorer(data_source, scorers) or spec_of(data_source, ground_truth)
+    own = scorer.tools(ground_truth) if isinstance(scorer, RewardSpec) else None
+    return own or ("the scorers' files" if scorers else None)  # every row loads them all
+
+
 def _checked(options: RewardOptions, service: Mapping[str, Any]) -> RewardOptions:
     for name in "require_think_end", "partial_credit":
         if not isinstance(value := getattr(options, name), bool):
@@ -122,6 +130,8 @@ class TimedReward:
         if not self.has_scorer(data_source):
             return self._threads.submit(compute_score, *row, **self._kwargs)
         if self._processes is None:
+            # The fork server imports verl, whose own look for GPUs would leave a scorer unable to use one.
+            os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
             # A plain fork would copy the engine's threads and its hold on the GPU.
             context = multiprocessing.get_context("forkserver")
             context.set_forkserver_preload([__name__, "verl.utils.import_utils"])

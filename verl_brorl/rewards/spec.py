@@ -44,6 +44,8 @@ class RewardSpec:
     claims: Callable[[Any], bool] = lambda gold: False
     # Raises `UsageError` if this machine lacks what it takes to score a gold.
     require_tools: Callable[[Any, RewardOptions], None] = lambda gold, options: None
+    # Golds for which this is equal need the same tools. None if the package itself is enough.
+    tools: Callable[[Any], str | None] = lambda gold: None
 
     def accepts(self, response: str, gold: Any, extra_info: Any = None, **options: Any) -> bool:
         settings = RewardOptions(**options)

@@ -186,4 +186,5 @@ GYM = RewardSpec(
     instruction=lambda prompt, _: "" if ASK_FOR_TAGS in prompt else ASK_FOR_TAGS,
     claims=lambda gold: isinstance(text := only_gold(gold), str) and text.startswith(_START),
     require_tools=_require_tools,
+    tools=lambda gold: "a sandbox for puzzles" if _task_of(gold) in SANDBOXED else "Reasoning Gym",
 )
