@@ -20,8 +20,7 @@ def test_the_summary_of_adaptive_with_experts(recipe_with):
         "  learning rate: 1e-06",
         "  experts:       1 from the column target, added to a group with no right answer, with the loss supervised",
         "  rewards:       the plugin's, for math, choices, code and puzzles; a response that is cut off is wrong",
-        "  saves:         every 30 minutes (keeping the latest), on SIGTERM or SIGUSR1, and at the end, in",
-        "                 checkpoints/verl_examples/gsm8k",
+        "  saves:         every 30 minutes (keeping the latest), on SIGTERM or SIGUSR1, and at the end",
     ]
 
 

@@ -60,19 +60,25 @@ def test_sigterm_in_a_validation_saves_its_step_and_the_requeue_validates_it(lau
 
 
 @pytest.mark.slow
-def test_sigusr1_to_all_processes_saves_an_async_run(launch, tmp_path):
-    watch = signal_when(lambda run: 2 in run.metrics, signal.SIGUSR1, whole_group=True)
-    run = launch(tmp_path, "grpo", "brorl.mode=colocate_async", ENDLESS, fails=True, watch=watch)
-    assert (run.status, checkpoints(tmp_path)) == (REQUEUE, [max(run.metrics)])
+def test_sigterm_to_all_processes_ends_the_run_with_the_status_to_requeue_on(launch, tmp_path):
+    watch = signal_when(lambda run: 2 in run.metrics, signal.SIGTERM, whole_group=True)
+    assert launch(tmp_path, "grpo", ENDLESS, fails=True, watch=watch).status == REQUEUE
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["colocate_async", "separate_async"])
-def test_an_async_resume_logs_each_group_that_it_trains_on_once(launch, tmp_path, mode):
+def test_sigusr1_to_all_processes_saves_an_async_run_whose_resume_logs_each_group_once(launch, tmp_path, mode):
+    """The signal comes while a reward hangs in the validation after step 2."""
     flags = (f"brorl.mode={mode}", "actor_rollout_ref.actor.ppo_mini_batch_size=4")
     if mode == "separate_async":
         flags += ("actor_rollout_ref.rollout.nnodes=1", "trainer.v1.separate_async.parameter_sync_step=1")
-    launch(tmp_path, "grpo", *flags)
+    hanging = tiny.save_rows(tmp_path / "val.parquet", [tiny.problem(999, extra_info={"index": 0, "fault": "hang"})])
+    slow = (f"data.val_files={hanging}", "actor_rollout_ref.rollout.val_kwargs.n=16", "trainer.test_freq=2")
+    watch = signal_when(lambda run: (run.folder / "victim_0").exists(), signal.SIGUSR1, whole_group=True)
+    first = launch(
+        tmp_path, "grpo", *flags, *slow, "brorl.rollout.reward_timeout_s=4", ENDLESS, fails=True, watch=watch
+    )
+    assert (first.status, checkpoints(tmp_path)) == (REQUEUE, [2])
     run = launch(tmp_path, "grpo", *flags, "trainer.total_training_steps=4")
     trained = {row["input"].removesuffix("?") for step in range(1, 5) for row in run.rows(step)}
     record, steps = load_record(tmp_path / "global_step_4").rows, read_history(tmp_path).steps.values()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import signal
 
 import pytest
 
@@ -9,7 +10,7 @@ from support import adaptive, remembering
 from support.engines import FSDP1_ON_TWO_RANKS, NO_CPU_PREFLIGHT, VLLM
 from support.launcher import read_lines
 from support.oracle import PLAIN_SGD, Method
-from support.signals import stopped_by
+from support.signals import signal_when, stopped_by
 
 pytestmark = pytest.mark.e2e
 
@@ -95,3 +96,12 @@ def test_own_successes_and_prefixes(launch, tmp_path, mode, use):
         method = adaptive.METHOD if use == "prefix" else remembering.with_sampled_probabilities(run)
         assert remembering.largest_error(run, method) < 1e-4
         assert all(metrics.get("training/rollout_probs_diff_max", 0) < 1e-4 for metrics in run.metrics.values())
+
+
+@pytest.mark.slow
+def test_sigterm_saves_a_run_whose_engine_is_generating(launch, tmp_path):
+    slow = ("actor_rollout_ref.rollout.n=128", "brorl.rollout.max_in_flight=2", "trainer.total_training_steps=9")
+    watch = signal_when(lambda run: 1 in run.metrics, signal.SIGTERM)
+    run = launch(tmp_path, "grpo", NO_CPU_PREFLIGHT, *VLLM, *slow, fails=True, watch=watch)
+    assert (run.status, list(run.metrics)) == (75, [1])
+    assert (tmp_path / "global_step_1/brorl_manifest.json").exists()

@@ -6,7 +6,7 @@ import datasets
 import pytest
 
 from support.launcher import SUPPORT
-from verl_brorl.config import paths, scoring
+from verl_brorl.config import scoring
 
 pytestmark = pytest.mark.costly
 
@@ -26,9 +26,11 @@ def test_one_row_for_each_tool_is_tried_on_the_nodes_that_can_score(recipe_with,
         seen.append((given, golds[-1]))
         return [refusal] * len(given)
 
-    monkeypatch.setattr(scoring, "ray", SimpleNamespace(is_initialized=lambda: True, nodes=lambda: nodes + others))
+    monkeypatch.setattr(
+        "verl_brorl.config.nodes.ray", SimpleNamespace(is_initialized=lambda: True, nodes=lambda: nodes + others)
+    )
     monkeypatch.setattr(scoring, "require_scorable", lambda source, gold, **_: golds.append(gold))
-    monkeypatch.setattr(paths, "on_each", on_each)
+    monkeypatch.setattr(scoring, "on_each", on_each)
     rows = [{"data_source": "mixed", "reward_model": {"ground_truth": gold}} for gold in ["1", CODE, *PUZZLES] * 2]
     table = datasets.Dataset.from_list(rows)
     scoring.require_scorable_rows(recipe_with("grpo", *flags), [SimpleNamespace(dataframe=table)] * 2)

@@ -9,7 +9,7 @@ import json
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -17,7 +17,6 @@ from typing import Any
 
 import huggingface_hub as hub
 import pyarrow as pa
-import ray
 from huggingface_hub.errors import (
     CacheNotFound,
     GatedRepoError,
@@ -27,9 +26,9 @@ from huggingface_hub.errors import (
 )
 from omegaconf import DictConfig, OmegaConf
 from pyarrow import parquet
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from verl_brorl.config.derived import uses_critic
+from verl_brorl.config.nodes import nodes_with, on_each
 from verl_brorl.config.scoring import require_readable_golds
 from verl_brorl.config.storage import FOLDER_KEYS
 from verl_brorl.files.evaluations import PASS_RATES_FILE
@@ -228,7 +227,7 @@ def _did_you_mean(name: str, names: Iterable[str]) -> str:
 
 def agree_on_paths(config: DictConfig) -> list[dict[str, Any]]:
     """Makes relative paths mean the same on every node, and returns the nodes that do not share the run's folder."""
-    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].keys() & {"CPU", "GPU"}]
+    nodes = nodes_with("CPU", "GPU")
     if len(nodes) < 2:
         return []
     # If all nodes have one working folder, relative paths start from it, as in stock verl.
@@ -269,9 +268,3 @@ def _not_sharing(nodes: list[dict[str, Any]], folder: Path) -> list[dict[str, An
             ", ".join(node["NodeManagerHostname"] for node in blind),
         )
     return blind
-
-
-def on_each(nodes: list[dict[str, Any]], function: Callable[..., Any], *arguments: Any) -> list[Any]:
-    task = ray.remote(num_cpus=0)(lambda: function(*arguments))
-    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
-    return ray.get([task.options(scheduling_strategy=place).remote() for place in places])

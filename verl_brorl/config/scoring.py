@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ray
 from omegaconf import DictConfig, OmegaConf
 from verl.utils.reward_score import default_compute_score
 
 from verl_brorl.config.derived import OUR_REWARD, filter_metric, uses_our_reward, verls_scorer_service
+from verl_brorl.config.nodes import nodes_with, on_each
 from verl_brorl.config.settings import Settings
 from verl_brorl.errors import UsageError
 from verl_brorl.rewards.routing import VERLS_MEMORY_MB, find_scorer, require_confined, spec_of
@@ -121,9 +121,7 @@ def require_scorable_rows(config: DictConfig, datasets: Sequence[Any]) -> None:
         return
     options = dict(config.reward.custom_reward_function.get("reward_kwargs") or {})
     # Ray starts an actor only on a node that has CPUs, and may restart it on any of those.
-    nodes = (
-        [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")] if ray.is_initialized() else []
-    )
+    nodes = nodes_with("CPU")
     tried: set[str] = set()
     for dataset in datasets:
         for row in _rows_of(dataset):
@@ -140,7 +138,6 @@ def require_scorable_rows(config: DictConfig, datasets: Sequence[Any]) -> None:
 
 def _require_on_each(nodes: list[dict[str, Any]], require: Callable[[], None]) -> None:
     """Names every node on which `require` refuses, and gives the first one's cause and cure."""
-    from verl_brorl.config.paths import on_each  # which imports this module
 
     def refusal() -> str | None:
         try:

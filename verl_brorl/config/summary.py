@@ -35,7 +35,7 @@ def launch_summary(config: DictConfig, command: Command) -> str:
         "learning rate": f"{float(actor.optim.lr):.3g}",
         "experts": _experts(config, settings),
         "rewards": "; ".join(_rewards(config, settings)),
-        "saves": wrapped(saving_schedule(config, settings)),
+        "saves": _saves(config, settings),
         "method set": "\n".join(_set_by_method(config, command)),
     }
     if moved := " ".join(f"{key}={shown(value)}" for key, value in command.from_old_keys.items()):
@@ -44,7 +44,7 @@ def launch_summary(config: DictConfig, command: Command) -> str:
     return "\n".join(["verl-brorl will run with", *(labelled(name, text) for name, text in lines.items() if text)])
 
 
-def saving_schedule(config: DictConfig, settings: Settings) -> str:
+def _saves(config: DictConfig, settings: Settings) -> str:
     trainer, minutes = config.trainer, settings.save_every_min
     if trainer.val_only:
         return ""
@@ -52,7 +52,7 @@ def saving_schedule(config: DictConfig, settings: Settings) -> str:
     times += [f"every {minutes:g} minutes (keeping the latest)"] if minutes else []
     if not times:
         return "never, so the run's weights are lost when it ends"
-    return f"{', '.join(times)}, on SIGTERM or SIGUSR1, and at the end, in {trainer.default_local_dir}"
+    return f"{', '.join(times)}, on SIGTERM or SIGUSR1, and at the end"
 
 
 def _set_by_method(config: DictConfig, command: Command) -> Iterator[str]:

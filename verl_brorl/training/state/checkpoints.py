@@ -14,7 +14,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from verl_brorl.config.paths import on_each
+from verl_brorl.config.nodes import on_each
 from verl_brorl.errors import UsageError
 from verl_brorl.files.locking import lock
 from verl_brorl.files.records import NAMES_FILE
