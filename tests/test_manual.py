@@ -39,7 +39,7 @@ def test_every_metric_named_in_the_source_is_documented():
 @pytest.mark.costly
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: re.search(r"\+\w+=\S+", command)[0])
 def test_documented_command_composes(launched, command):
-    flags = shlex.split(re.sub("<[^>]*whole[^>]*>", USERS_OWN, re.sub(r'<your data[^>]*>|"\$@"', "", command)))
+    flags = shlex.split(re.sub("<[^>]*whole[^>]*>", USERS_OWN, re.sub(r'<your data[^>]*>|"\$@"|&$', "", command)))
     assert "will run with" in launched(*flags)[1]
 
 

@@ -260,7 +260,8 @@ def _needs(real: DictConfig, needs: Estimate, validation_rows: int) -> dict[str,
     trainer, samples = real.trainer, real.actor_rollout_ref.rollout.val_kwargs.n
     parts = f"state {_gib(needs.state)}, activations {_gib(needs.activations)}, logits {_gib(needs.logits)}"
     kept = trainer.max_actor_ckpt_to_keep
-    saved = f"trainer.max_actor_ckpt_to_keep keeps {kept or 'all'}"
+    saved = [f"trainer.max_actor_ckpt_to_keep keeps {kept or 'all'}"] if trainer.save_freq > 0 else []
+    saved += ["The clock keeps one, and needs room for the next"] if real.brorl.save_every_min else []
     return {
         "GPU, training": f"{_range(needs.training)}. The high end is {parts} for {needs.tokens:,} tokens, and an "
         f"allowance. {_advice(needs.training, _training_key(real, needs))}",
@@ -268,8 +269,7 @@ def _needs(real: DictConfig, needs: Estimate, validation_rows: int) -> dict[str,
         f"longest rollouts a server. {_generation_advice(needs)}",
         "host memory": f"{_gib(needs.host)} GiB a node, of which {_gib(needs.stored_tokens)} are a step's rows at "
         "their longest. If short, lower data.train_batch_size",
-        "disk": f"{_gib(needs.checkpoint)} GiB a checkpoint. "
-        + (f"{saved}, beside one by the clock" if trainer.save_freq > 0 else "Leave room for two"),
+        "disk": f"{_gib(needs.checkpoint)} GiB a checkpoint. {'. '.join(saved) or 'None is saved'}",
         "rollouts": f"{_rollouts(real, needs)}; {validation_rows * samples:,} a validation ({samples} for each prompt)",
     }
 

@@ -168,6 +168,7 @@ class Checkpoints:
             if not tells_of_a_full_disk(error):
                 raise
             self._remove([folder])
+            folders.mark(self._folder, self.latest)  # verl may have got as far as its marker
             raise RuntimeError(
                 f"{folder} could not be written, because the disk or the quota is full. Without it, "
                 f"{shutil.disk_usage(self._folder).free / 1e9:.1f} GB are free. Make room, or lower "
