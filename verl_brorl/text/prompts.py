@@ -1,11 +1,12 @@
 """Prompts as chat messages that ask for an answer in a form that the reward reads."""
 
 import json
+from collections.abc import Mapping
 from typing import Any, TypeGuard
 
 from verl_brorl.errors import UsageError
 from verl_brorl.text.cells import decoded, is_blank
-from verl_brorl.text.identity import has_media, without_instructions
+from verl_brorl.text.identity import has_media, question_text, without_instructions
 from verl_brorl.text.turns import TOOL_ROLES, after_last_question, json_or_text, role_of
 
 Message = dict[str, Any]
@@ -117,3 +118,11 @@ def problem_text(messages: list[Message]) -> str:
     """The problem alone: without the system message, common answer instructions and differences in spacing."""
     text = " ".join(message_text(message) for message in messages if message["role"] != "system")
     return " ".join(without_instructions(text).split())
+
+
+def with_question(extra_info: Any, prompt: Any) -> dict[str, Any]:
+    """Returns a row's `extra_info` with the `question`, from which the reward tells an answer that only repeats it."""
+    known = dict(extra_info) if isinstance(extra_info, Mapping) else {}
+    if isinstance(known.get("question"), str) and known["question"].strip():
+        return known
+    return known | {"question": without_instructions(question_text(prompt)).strip()}
