@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from support import tiny
-from verl_brorl.rewards.spec import opens_thinking
+from verl_brorl.rewards.thinking import opens_thinking
 from verl_brorl.rollout.jobs import Job
 from verl_brorl.rollout.scoring.client import RewardPool, Unfinished
 from verl_brorl.rollout.scoring.messages import Fault, Turn, checked_reward

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from statistics import median_low
 
 from verl_brorl.check.scan import CheckReport, Example, counted
-from verl_brorl.rewards.spec import ends_thinking, opens_thinking
+from verl_brorl.rewards.thinking import ends_thinking, opens_thinking
 from verl_brorl.text.chat_tokens import ChatTokens, ModelOptions, context_of
 from verl_brorl.text.terminal import Tally
 from verl_brorl.text.traces import Unreplayable, continuation, spread

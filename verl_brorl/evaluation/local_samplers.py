@@ -9,7 +9,7 @@ import numpy as np
 from verl_brorl.errors import UsageError
 from verl_brorl.evaluation.models import load, require_whole
 from verl_brorl.evaluation.samples import Sample, SampleFailed, Sampling
-from verl_brorl.rewards.spec import is_still_thinking
+from verl_brorl.rewards.thinking import is_still_thinking
 from verl_brorl.text.chat_tokens import ChatTokens, ModelOptions
 from verl_brorl.text.prompts import Message
 

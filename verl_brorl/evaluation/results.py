@@ -17,7 +17,7 @@ from verl_brorl.evaluation.problems import Problems
 from verl_brorl.files.evaluations import PASS_RATES_FILE, RESPONSES_FILE
 from verl_brorl.files.migrations import prompt_hash
 from verl_brorl.files.writing import draft_of
-from verl_brorl.rewards.spec import after_thinking
+from verl_brorl.rewards.thinking import after_thinking
 from verl_brorl.run_log import FILE_NAME, Gaps, ProblemCount, RunLog, read_history
 from verl_brorl.text.identity import ProblemIds, without_gold
 from verl_brorl.text.prompts import message_text

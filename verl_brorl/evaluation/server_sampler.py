@@ -20,7 +20,7 @@ from verl_brorl.errors import UsageError
 from verl_brorl.evaluation import models
 from verl_brorl.evaluation.journal import digest
 from verl_brorl.evaluation.samples import ENDINGS, Sample, SampleFailed, Sampling
-from verl_brorl.rewards.spec import ends_thinking, opens_thinking
+from verl_brorl.rewards.thinking import ends_thinking, opens_thinking
 from verl_brorl.text.chat_tokens import ChatTokens
 from verl_brorl.text.prompts import Message
 from verl_brorl.text.terminal import printable

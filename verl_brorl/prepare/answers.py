@@ -10,7 +10,8 @@ from verl_brorl.files.reading import Record
 from verl_brorl.prepare.layout import WRONG_OPTION, column_key
 from verl_brorl.rewards import extract_answer
 from verl_brorl.rewards.routing import spec_of
-from verl_brorl.rewards.spec import RewardSpec, after_thinking, read_golds
+from verl_brorl.rewards.spec import RewardSpec, read_golds
+from verl_brorl.rewards.thinking import after_thinking
 from verl_brorl.text.cells import as_list, decoded, is_blank
 
 # One answer, or a list of alternatives.

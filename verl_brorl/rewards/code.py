@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from verl_brorl.rewards.sandbox.jobs import require_sandbox, run_job
 from verl_brorl.rewards.sandbox.script import Toolkit
-from verl_brorl.rewards.spec import RewardOptions, RewardSpec, after_thinking, only_gold, result
+from verl_brorl.rewards.spec import RewardOptions, RewardSpec, only_gold, result
+from verl_brorl.rewards.thinking import after_thinking
 
 # A program may use these names without importing them, since the public sets' own testers import them for it.
 # Where two have a name, the later one's counts, as in LiveCodeBench. But typing's Counter is only an alias.

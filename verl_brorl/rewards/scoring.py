@@ -18,7 +18,8 @@ from verl_brorl.rewards.routing import (
     sandbox_arguments,
     spec_of,
 )
-from verl_brorl.rewards.spec import RewardOptions, RewardSpec, ends_thinking, result
+from verl_brorl.rewards.spec import RewardOptions, RewardSpec, result
+from verl_brorl.rewards.thinking import ends_thinking
 
 _DEFAULT = RewardOptions()
 _OPTIONS = (

@@ -5,17 +5,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from verl_brorl.rewards.thinking import ends_thinking
+
 _ROUNDING = 1e-6
 
 _QUOTED = r"""(['"])((?:(?!\1).)+)\1"""
 _LIST_AS_TEXT = re.compile(rf"\[(?:{_QUOTED}(?:, ?)?)+\]")
 _LONGEST_LIST_AS_TEXT = 2000  # keeps the pattern cheap
-
-_PROMPT_END = 32  # tokens, which hold any opening tag
-_NAMES = "(?:seed:)?(?:think(?:ing)?|thought|reasoning)"
-_OPENS = re.compile(rf"<{_NAMES}>|\[THINK\]|<\|begin_of_thought\|>|◁think▷")
-_ENDS_OPEN = re.compile(rf"(?:{_OPENS.pattern})\Z")
-_CLOSES = re.compile(rf"</{_NAMES}>|\[/THINK\]|<\|end_of_thought\|>|◁/think▷")
 
 
 class RewardOptions(NamedTuple):
@@ -79,32 +75,3 @@ def only_gold(cell: Any) -> Any:
     """In a file where some math gold has alternatives, every gold is a list."""
     is_list = isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) == 1
     return cell[0] if is_list and len(cell) == 1 else cell
-
-
-# Where a model's thinking ends. Nothing inside it is an answer, in any domain.
-
-
-def opens_thinking(prompt: str) -> bool:
-    """Whether the chat template has already written the response's opening tag."""
-    return bool(_ENDS_OPEN.search(prompt.rstrip()[-64:]))
-
-
-def ends_thinking(response: str) -> bool:
-    return bool(_CLOSES.search(response))
-
-
-def end_of_thinking(response: str) -> int:
-    """The index of the first closing tag, or -1."""
-    return closing.start() if (closing := _CLOSES.search(response)) else -1
-
-
-def after_thinking(response: str) -> str:
-    """The text after the last closing tag. Empty if the response is still thinking there."""
-    visible = _CLOSES.split(response)[-1]
-    return "" if _OPENS.search(visible) else visible
-
-
-def is_still_thinking(tokenizer: Any, prompt_ids: Any, response_ids: Any) -> bool:
-    """Whether the prompt has opened the thinking, and the response never closes it. Special tokens count as tags."""
-    is_open = opens_thinking(tokenizer.decode(prompt_ids[-_PROMPT_END:]))
-    return is_open and not ends_thinking(tokenizer.decode(response_ids))

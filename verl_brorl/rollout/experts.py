@@ -12,7 +12,7 @@ from verl.experimental.agent_loop.tool_agent_loop import ToolAgentLoop
 from verl.experimental.agent_loop.tool_parser import ToolParser
 
 from verl_brorl.record.successes import Success
-from verl_brorl.rewards.spec import is_still_thinking
+from verl_brorl.rewards.thinking import is_still_thinking
 from verl_brorl.rollout.generation import Generator, loop_target
 from verl_brorl.rollout.jobs import Job
 from verl_brorl.rollout.scoring.client import RewardPool

@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from verl_brorl.rewards import extract_answer
-from verl_brorl.rewards.spec import end_of_thinking, read_golds
+from verl_brorl.rewards.spec import read_golds
+from verl_brorl.rewards.thinking import end_of_thinking
 
 _LONGEST_ANSWER = 10_000  # characters. A longer gold is a program's tests
 _EMPTY_THINKING = 32

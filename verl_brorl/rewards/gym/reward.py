@@ -24,7 +24,8 @@ from verl_brorl.rewards.gym.tasks import (
 from verl_brorl.rewards.sandbox.inside.link import pack, unpack
 from verl_brorl.rewards.sandbox.jobs import require_sandbox, run_job
 from verl_brorl.rewards.sandbox.script import Toolkit
-from verl_brorl.rewards.spec import RewardOptions, RewardSpec, after_thinking, only_gold, result
+from verl_brorl.rewards.spec import RewardOptions, RewardSpec, only_gold, result
+from verl_brorl.rewards.thinking import after_thinking
 
 ASK_FOR_TAGS = "Please reason step by step, and put only your final answer between <answer> and </answer>."
 MAX_ANSWER_CHARS = 50_000

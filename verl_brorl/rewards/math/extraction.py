@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from verl_brorl.rewards.math.notation import MAX_ANSWER_CHARS
 from verl_brorl.rewards.math.units import SCALE_WORD
-from verl_brorl.rewards.spec import after_thinking
+from verl_brorl.rewards.thinking import after_thinking
 
 # Only the last few statements can belong to the final answer.
 MAX_STATEMENTS = 64
@@ -29,11 +29,12 @@ _LABEL = re.compile(
         [*_]{0,3}\ ?[:\uff1a]
       | ^[*_#\ ]{1,8}(?i:(?:final\ )?answer)[*_\ ]{0,4}\r?$
       | <answer>
+      | (?P<chinese>答案[*_]{0,3}\ ?(?:[:\uff1a]|[是为][:\uff1a]?))
       | (?P<hashes>(?<!\#)\#{4}(?!\#))
       | (?P<phrase>(?i:\b(?:the|my|our)\ (?:final\ |correct\ )?answer\ is\b):?)""",
     re.M | re.X,
 )
-_KEYWORD = re.compile("nswer|NSWER|####")
+_KEYWORD = re.compile("nswer|NSWER|####|答案")
 _VALUE = re.compile(r"(?:[*_]{1,3}(?=\s|\Z))?\s*+(\\\[.*?\\\]|\$\$.*?\$\$|[^\n]*)", re.S)
 _SENTENCE_END = re.compile(r"(?<!\b[A-J])(?<!\bsq)\.[*_]{0,3}\s+(?=[A-Z])|</answer>")
 _WORDY = re.compile(r"[*_\s]*[A-Za-z]{2,}\b(?!\()")
@@ -50,6 +51,12 @@ _CLOSING_MATH = re.compile(r"\A\}|\.?\}\s*(?:\\\]|\$\$?)?\.?\Z")
 _PROSE = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{2,} [a-z]{2,}\b")
 _LEADS_ON = re.compile(r"(?:\b(?:is|are|equals)|\b(?i:so|thus|hence|therefore),?|[a-z]{2}:)[*_:\s]*\Z")
 
+_MATH_START = r"(?:[\s$*]|\\[(\[]|\\text(?:bf)?\{|\})*+\Z"
+_DENIES = re.compile(rf"(?:(?:\bnot|n't|\bnever|\bcannot)(?: be| equal(?: to)?)?|\\neq?|≠|不是){_MATH_START}")
+_IS_WRONG = re.compile(r"(?:[ $*]|\\[)\]])*+is (?:wrong|incorrect|not (?:right|correct|the answer))\b")
+_SIGN_BEFORE = re.compile(r"(?:(?:[=$(\[]|\bis) ?- ?|(?<!\S)-)\Z")
+_OPERATOR_BEFORE = re.compile(r"(?:[\d})] ?[-+/]|\^\{?|\\cdot|\\times|\\div|\\(?:[dt]?frac(?:\{[^{}]*\})?|sqrt)\{) ?\Z")
+_OPERATOR_AFTER = re.compile(r" ?(?:(?:[-+/]|\\cdot|\\times|\\div) ?(?:\d|\\(?!boxed|text))|\^(?!\{?\\circ|\{?\\text))")
 _END_TOKEN = re.compile(r"<[|\uff5c][^<>\n]{1,40}[|\uff5c]>|</s>|<eos>|<end_of_turn>|<pad>")
 _MAX_GAP = 300
 _BUILDS_ON = re.compile(
@@ -79,9 +86,25 @@ class Statement(NamedTuple):
 
 def statements(text: str) -> list[Statement]:
     """The last stated answers, in order."""
-    boxes = _boxes(text)
+    boxes = _as_meant(text, _boxes(text))
     labelled = [label for label in _labelled(text, boxes) if not _adds_nothing(label, boxes)]
     return sorted(boxes + labelled)[-MAX_STATEMENTS:]
+
+
+def _as_meant(text: str, boxes: list[Statement]) -> list[Statement]:
+    """A box takes the sign before it. One that is denied states nothing, and one within a formula has no value."""
+    meant: list[Statement] = []
+    for box in boxes:
+        before = text[max(0, box.start - 40) : box.start]
+        if _DENIES.search(before) or _IS_WRONG.match(text, box.end):
+            meant = [each._replace(text="") if each.text == box.text else each for each in meant]
+        elif _SIGN_BEFORE.search(before):
+            meant.append(box._replace(text=box.text and f"-({box.text})"))
+        elif _OPERATOR_BEFORE.search(before) or _OPERATOR_AFTER.match(text, box.end):
+            meant.append(box._replace(text=""))
+        else:
+            meant.append(box)
+    return meant
 
 
 def _adds_nothing(label: Statement, boxes: list[Statement]) -> bool:
@@ -139,8 +162,13 @@ def _labelled(text: str, boxes: list[Statement]) -> Iterator[Statement]:
         assert value
         stated = _first_sentence(value[1])
         end = value.start(1) + len(stated)
-        if label[0] == "<answer>" and text.find("</answer>", end) < 0:
-            stated = ""
+        if label["chinese"] and boxes:
+            continue  # it may as well open a remark, which only English is searched for
+        if label[0] == "<answer>":
+            closing = text.find("</answer>", end)
+            further = text[value.end(1) : min(closing, following.start() if following else closing)]
+            lines = [stated, *filter(None, map(str.strip, further.splitlines()))]
+            stated = "" if closing < 0 else ", ".join(line.rstrip(",") for line in lines)
         elif label["hashes"] and (not stated or _HEADING.match(value[1])):
             # A Markdown heading, unless one word on the last line is all that the response states.
             if boxes or len(labels) > 1 or " " in value[1].strip() or text[end:].strip():

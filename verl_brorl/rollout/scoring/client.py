@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from ray.exceptions import RayActorError
 
-from verl_brorl.rewards.spec import is_still_thinking
+from verl_brorl.rewards.thinking import is_still_thinking
 from verl_brorl.rollout.jobs import Job
 from verl_brorl.rollout.scoring.messages import Fault, Reward, Turn
 from verl_brorl.rollout.trajectories import Trajectory

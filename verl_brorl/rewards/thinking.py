@@ -1,0 +1,60 @@
+"""Where a model's thinking ends. Nothing inside it is an answer, in any domain."""
+
+import re
+from typing import Any
+
+_PROMPT_END = 32  # tokens, which hold any opening tag
+_NAMES = "(?:seed:)?(?:think(?:ing)?|thought|reasoning)"
+_OPENING_TAGS = rf"<{_NAMES}>|\[THINK\]|<\|begin_of_thought\|>|<\|START_THINKING\|>|◁think▷|<\|channel>thought"
+# gpt-oss writes to channels. Without its special tokens, their names run into the text.
+_OPENS = re.compile(rf"{_OPENING_TAGS}|<\|channel\|>(?:analysis|commentary)|\Aanalysis(?=[A-Z])")
+_ENDS_OPEN = re.compile(rf"(?:{_OPENING_TAGS})\Z")
+_CLOSES = re.compile(
+    rf"</{_NAMES}>|\[/THINK\]|<\|end_of_thought\|>|<\|END_THINKING\|>|◁/think▷|<channel\|>"
+    r"|<\|channel\|>final(?:<\|message\|>)?|assistantfinal"
+)
+_OF_CHANNELS = ("<|channel|>", "<|message|>", "<|channel>")
+
+
+def opens_thinking(prompt: str) -> bool:
+    """Whether the chat template has already written the response's opening tag."""
+    return bool(_ENDS_OPEN.search(prompt.rstrip()[-64:]))
+
+
+def ends_thinking(response: str) -> bool:
+    return bool(_CLOSES.search(response))
+
+
+def end_of_thinking(response: str) -> int:
+    """The index of the first closing tag, or -1."""
+    return closing.start() if (closing := _CLOSES.search(response)) else -1
+
+
+def after_thinking(response: str) -> str:
+    """The text after the last closing tag. Empty if the response is still thinking there."""
+    visible = _CLOSES.split(response)[-1]
+    return "" if _OPENS.search(visible) else visible
+
+
+def is_still_thinking(tokenizer: Any, prompt_ids: Any, response_ids: Any) -> bool:
+    """Whether the prompt has opened the thinking, and the response never closes it. Special tokens count as tags."""
+    is_open = opens_thinking(tokenizer.decode(prompt_ids[-_PROMPT_END:]))
+    return is_open and not ends_thinking(tokenizer.decode(response_ids))
+
+
+class KeepsThinkingTags:
+    """A tokenizer whose `decode` keeps the special tokens that mark the thinking, even when it skips the others."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        special = {number: str(token) for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+        tags = {n for n, text in special.items() if text in _OF_CHANNELS or _OPENS.match(text) or _CLOSES.match(text)}
+        self._skipped = special.keys() - tags if tags else None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tokenizer, name)
+
+    def decode(self, ids: Any, skip_special_tokens: bool = False, **options: Any) -> str:
+        if skip_special_tokens and self._skipped is not None:
+            ids, skip_special_tokens = [number for number in map(int, ids) if number not in self._skipped], False
+        return self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens, **options)
