@@ -18,6 +18,8 @@ brorl:
     max_in_flight: null        # null: from max_num_seqs and the number of replicas
     retries: 2                 # of each failed request
     reward_timeout_s: 120      # from the start of the call, not of its wait in a queue
+    reward_concurrency: null   # reward calls at once in the whole run, as a judge may demand
+    reward_retries: 2          # of a reward call that raises, with a growing wait
     max_lost_share: 0.25       # the run stops when a step loses more of its rows
     max_prompts_factor: 20     # dynamic sampling gives up after this many batches of prompts in one step
     silence_timeout_s: 14400   # the run stops when no rollout and no stage has ended for this long

@@ -111,6 +111,7 @@ class Outcome:
     expert_notes: dict[str, str] = field(default_factory=dict)  # one example of each refusal
     own_traces: int = 0  # of the traces in use, those that the run found itself
     prefix_share: float = 0.0  # of its trace
+    paid_answer: tuple[str, str] | None = None  # of one right rollout, with the id of the gold
     success: tuple[int, Success] | None = None  # the first right rollout that may be rare, with its number
 
     def lose(self, kind: str, cause: str) -> None:
@@ -129,6 +130,7 @@ class Outcome:
         self.experts += other.experts
         self.expert_notes |= other.expert_notes
         self.own_traces += other.own_traces
+        self.paid_answer = self.paid_answer or other.paid_answer
         self.prefix_share = other.prefix_share or self.prefix_share
         # By number, since the first to finish would be the shortest.
         self.success = min(filter(None, (self.success, other.success)), key=lambda pair: pair[0], default=None)

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -20,12 +21,23 @@ def rows(name):
         return [json.loads(line) for line in file]
 
 
-def earns(response, gold):
-    return compute_score("any", response, gold)["score"] == 1
+def earns(response, gold, question=None):
+    return compute_score("any", response, gold, {"question": question})["score"] == 1
 
 
 def test_math500_solutions_earn_their_gold():
-    assert [row["answer"] for row in rows("math500.jsonl") if not earns(row["solution"], row["answer"])] == []
+    assert [row for row in rows("math500.jsonl") if not earns(row["solution"], row["answer"], row["problem"])] == []
+
+
+@pytest.mark.costly
+def test_a_math500_questions_longest_formula_is_paid_only_where_it_is_the_answer():
+    def longest(question):
+        return max(
+            re.findall(r"\$\$?(.+?)\$|\\\[(.+?)\\\]", question, re.S) or [""], key=lambda pair: len("".join(pair))
+        )
+
+    copies = [("".join(longest(row["problem"])), row["answer"], row["problem"]) for row in rows("math500.jsonl")]
+    assert [copy for copy, gold, question in copies if earns(f"\\boxed{{{copy}}}", gold, question)] == [r"\sqrt{53}"]
 
 
 def test_gsm8k_solutions_earn_their_gold():
@@ -38,7 +50,7 @@ def test_qwen_verdicts_differ_only_where_qwen_missed_a_thousands_separator():
         (row["gt"], verdict)
         for row in rows("qwen25math_cot_100x8.jsonl")
         for response, verdict in zip(row["response"], row["score"], strict=True)
-        if earns(response, row["gt"]) != verdict
+        if earns(response, row["gt"], row["question"]) != verdict
     ]
     assert differences == [("10{,}000", False)]
 

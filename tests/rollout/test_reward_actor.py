@@ -4,6 +4,7 @@ import asyncio
 import faulthandler
 import itertools
 import pickle
+import string
 import threading
 import time
 from collections import Counter
@@ -14,6 +15,8 @@ import pytest
 from ray.exceptions import RayActorError
 from verl.experimental.reward_loop.reward_manager.naive import NaiveRewardManager
 
+from support import tiny
+from verl_brorl.rewards import compute_score
 from verl_brorl.rollout.scoring import actor as reward_actor_module
 from verl_brorl.rollout.scoring.actor import Compressed, RewardActor
 from verl_brorl.rollout.scoring.client import RewardClient
@@ -52,18 +55,19 @@ def make_actor(recipe_with, monkeypatch):
     """A actor whose reward function takes the rollout's number. Call it inside the event loop."""
     monkeypatch.setattr(faulthandler, "dump_traceback_later", lambda *_, **__: None)  # it would end pytest
 
-    def make(function, limit_s, threads=32):
+    def make(function, limit_s, threads=32, most_calls=None):
         async def coroutine(solution_str, **_):
             return await function(solution_str)
 
         def load(self):
             reward = coroutine if asyncio.iscoroutinefunction(function) else lambda **row: function(row["solution_str"])
-            tokenizer = SimpleNamespace(decode=lambda ids, **_: ids.tolist()[0])
+            tokenizer = SimpleNamespace(decode=lambda ids, **_: ids.tolist()[0], added_tokens_decoder={})
             self.reward_manager = NaiveRewardManager(self.config, tokenizer, reward)
 
         monkeypatch.setattr(RewardActor, "_init_reward_fn", load)
         monkeypatch.setattr(reward_actor_module, "_CONCURRENT_THREADS", threads)
-        return RewardActor(recipe_with("grpo", f"brorl.rollout.reward_timeout_s={limit_s}"), None)
+        monkeypatch.setattr(reward_actor_module, "_FIRST_WAIT_S", 0.01)
+        return RewardActor(recipe_with("grpo", f"brorl.rollout.reward_timeout_s={limit_s}"), None, most_calls)
 
     return make
 
@@ -242,3 +246,47 @@ def test_the_default_manager_makes_the_same_call_from_the_last_output_as_from_al
     assert arguments == asyncio.run(call(all_outputs))
     assert (arguments["solution_str"], arguments["extra_info"]["tool"]) == ([6, 7], 1)
     assert prompt["extra_info"] == {"index": 9}
+
+
+def test_a_call_that_raises_is_tried_twice_more_and_calls_keep_to_their_share(make_actor):
+    calls, running = Counter(), [0]
+
+    async def judge(number):
+        calls[number] += 1
+        running.append(running[-1] + 1)
+        await asyncio.sleep(0.005)
+        running.append(running[-1] - 1)
+        if calls[number] <= number % 4:
+            raise ConnectionError("429")
+        return 1.0
+
+    async def run():
+        return await make_actor(judge, 60, most_calls=3).score(PROMPT, rollouts(range(16)))
+
+    assert kinds(asyncio.run(run())) == {n: "reward_error" if n % 4 == 3 else "scored" for n in range(16)}
+    assert (max(running), max(calls.values())) == (3, 3)
+
+
+@pytest.mark.parametrize(("opening", "closing"), [("<|channel>thought", "<channel|>"), ("[THINK]", "[/THINK]")])
+def test_our_reward_gets_the_question_and_the_special_tokens_around_the_thinking(
+    recipe_with, monkeypatch, opening, closing
+):
+    tokenizer = tiny.make_tokenizer(string.printable)
+    tokenizer.add_tokens([opening.removesuffix("thought"), closing], special_tokens=True)
+    manager = lambda self: setattr(self, "reward_manager", NaiveRewardManager(self.config, tokenizer, compute_score))  # noqa: E731
+    monkeypatch.setattr(RewardActor, "_init_reward_fn", manager)
+    monkeypatch.setattr(faulthandler, "dump_traceback_later", lambda *_, **__: None)
+    texts = [
+        f"{opening} \\boxed{{12}}{closing}I give up.",
+        f"{opening} \\boxed{{5}}{closing}#### 12",
+        "\\boxed{3 \\cdot 4}",
+    ]
+    turns = {
+        n: [Turn(np.array([0]), np.array(tokenizer.encode(text + tiny.EOS)), 1, {})] for n, text in enumerate(texts)
+    }
+    prompt = PROMPT | {"reward_model": {"ground_truth": "12"}, "raw_prompt": [{"role": "user", "content": "3*4 = ?"}]}
+
+    async def run():
+        return await RewardActor(recipe_with("grpo"), None).score(prompt, turns)
+
+    assert [reward.score for reward in asyncio.run(run()).values()] == [0, 1, 0]

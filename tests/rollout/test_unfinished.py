@@ -19,7 +19,9 @@ from verl_brorl.text.chat_tokens import context_of
 END = tiny.EOS
 
 
-def scored(texts, function, partition=TRAIN, prompt="?", limit=4, positions=99, engine="vllm", special=False):
+def scored(
+    texts, function, partition=TRAIN, prompt="?", limit=4, positions=99, engine="vllm", special=False, own=False
+):
     """Each response's score and verdict. A part of one in brackets is a tool's output."""
     tokenizer = tiny.make_tokenizer()
     tokenizer.add_tokens(["<think>", "</think>"], special_tokens=special)
@@ -39,6 +41,8 @@ def scored(texts, function, partition=TRAIN, prompt="?", limit=4, positions=99, 
         row = Row("uid", number, 0, len(prompt_ids), len(ids), sum(mask), 2, 1, 0, 0)
         fields = {"input_ids": torch.tensor(prompt_ids + ids), "loss_mask": torch.tensor(mask)}
         trajectories.append(Trajectory([row], [fields], [Turn(np.array(prompt_ids), np.array(ids), 2, {})]))
+        if own:  # the agent loop has scored it
+            trajectories[-1].reward = checked_reward(value := function(text, len(ids)), {"acc": value})
     pool = RewardPool([], Unfinished(tokenizer, {0}, limit, context_of({"name": engine}, positions), True), "acc")
     pool._clients = itertools.repeat(Client())
     asyncio.run(pool.score(Job("uid", partition, 1, 1, {}, range(len(texts))), trajectories))
@@ -77,6 +81,12 @@ def test_a_response_that_the_limit_ended_is_wrong(options, wrong):
 )
 def test_it_earns_no_more_than_a_blank_response_of_its_length(function, score):
     assert scored(["1111", "2221"], function) == [(score, False)] * 2
+
+
+@pytest.mark.parametrize("wrong", [-1, 0.1])
+def test_under_an_agent_loops_own_scores_it_earns_what_a_wrong_response_does(wrong):
+    verdicts = scored(["1111", f"2{END}", f"1{END}"], lambda text, _: 1 if "1" in text else wrong, own=True)
+    assert verdicts == [(wrong, False), (wrong, False), (1, True)]
 
 
 @pytest.mark.parametrize("partition", [TRAIN, VALIDATION])

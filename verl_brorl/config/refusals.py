@@ -149,6 +149,7 @@ def _general(config: DictConfig, settings: Settings) -> Iterator[str]:
     for key, is_on in (
         ("length_term.weight", settings.length_term.weight),
         ("cut_off_is_wrong", settings.cut_off_is_wrong),
+        ("rollout.reward_concurrency", settings.rollout.reward_concurrency),
     ):
         if is_on and scores_after_sampling(config):
             yield (

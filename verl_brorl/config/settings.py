@@ -21,6 +21,8 @@ class RolloutSettings:
     max_in_flight: Annotated[_Whole | None, Field(ge=1, description="null or at least 1")] = None
     retries: Annotated[_Whole, Field(ge=0, description="0 or more")] = 2
     reward_timeout_s: Annotated[_Real, Field(gt=0, le=86_400, description="above 0 and at most 86400")] = 120.0
+    reward_concurrency: Annotated[_Whole | None, Field(ge=1, description="null or at least 1")] = None
+    reward_retries: Annotated[_Whole, Field(ge=0, le=10, description="from 0 to 10")] = 2
     max_lost_share: Annotated[_Real, Field(ge=0, lt=1, description="0 or more, and below 1")] = 0.25
     max_prompts_factor: Annotated[_Whole, Field(ge=1, description="at least 1")] = 20
     silence_timeout_s: Annotated[_Real, Field(gt=0, description="above 0")] = 14_400.0

@@ -6,13 +6,14 @@ from typing import Any
 _PROMPT_END = 32  # tokens, which hold any opening tag
 _NAMES = "(?:seed:)?(?:think(?:ing)?|thought|reasoning)"
 _OPENING_TAGS = rf"<{_NAMES}>|\[THINK\]|<\|begin_of_thought\|>|<\|START_THINKING\|>|◁think▷|<\|channel>thought"
-# gpt-oss writes to channels. Without its special tokens, their names run into the text.
-_OPENS = re.compile(rf"{_OPENING_TAGS}|<\|channel\|>(?:analysis|commentary)|\Aanalysis(?=[A-Z])")
+_OPENS = re.compile(rf"{_OPENING_TAGS}|<\|channel\|>(?:analysis|commentary)")
 _ENDS_OPEN = re.compile(rf"(?:{_OPENING_TAGS})\Z")
 _CLOSES = re.compile(
     rf"</{_NAMES}>|\[/THINK\]|<\|end_of_thought\|>|<\|END_THINKING\|>|◁/think▷|<channel\|>"
-    r"|<\|channel\|>final(?:<\|message\|>)?|assistantfinal"
+    r"|<\|channel\|>final(?:<\|message\|>)?"
 )
+# Without gpt-oss's special tokens, the names of its channels run into the text.
+_BARE_ANALYSIS, _BARE_FINAL = re.compile("analysis[A-Z]"), "assistantfinal"
 _OF_CHANNELS = ("<|channel|>", "<|message|>", "<|channel>")
 
 
@@ -22,7 +23,7 @@ def opens_thinking(prompt: str) -> bool:
 
 
 def ends_thinking(response: str) -> bool:
-    return bool(_CLOSES.search(response))
+    return bool(_CLOSES.search(response)) or _BARE_FINAL in response
 
 
 def end_of_thinking(response: str) -> int:
@@ -32,8 +33,8 @@ def end_of_thinking(response: str) -> int:
 
 def after_thinking(response: str) -> str:
     """The text after the last closing tag. Empty if the response is still thinking there."""
-    visible = _CLOSES.split(response)[-1]
-    return "" if _OPENS.search(visible) else visible
+    visible = _CLOSES.split(response)[-1].rpartition(_BARE_FINAL)[2]
+    return "" if _OPENS.search(visible) or _BARE_ANALYSIS.match(visible) else visible
 
 
 def is_still_thinking(tokenizer: Any, prompt_ids: Any, response_ids: Any) -> bool:

@@ -16,6 +16,7 @@ from verl_brorl.rows import Group, Row, StepReport
 logger = logging.getLogger(__name__)
 
 FAULTS = ("request", "agent_loop", "reward_timeout", "reward_error", "reward_not_finite")
+_FOR_A_JUDGE = "If the reward calls a service that limits its callers, set brorl.rollout.reward_concurrency. "
 # Why a place may get no expert, each with the cure that a warning gives.
 CURES = {
     "missing": "the column brorl.expert.key is empty there",
@@ -48,10 +49,11 @@ def check_lost_rows(groups: Sequence[Group], planned: int, max_lost_share: float
     lost = sum((outcome.lost for outcome in faulty), Counter())
     rows = max(planned, sum(len(group.outcome.rows) for group in groups) + lost.total())
     if lost.total() > max_lost_share * rows:
+        advice = _FOR_A_JUDGE if lost["reward_error"] + lost["reward_timeout"] > lost.total() / 2 else ""
         # Only a server may recover by itself, so that a resume helps.
         raise (RuntimeError if lost["request"] > lost.total() / 2 else UsageError)(
             f"{lost.total()} of {rows} rollouts were lost ({dict(lost)}), more than "
-            f"brorl.rollout.max_lost_share={max_lost_share} allows. The first cause: {faulty[0].first_fault}"
+            f"brorl.rollout.max_lost_share={max_lost_share} allows. {advice}The first cause: {faulty[0].first_fault}"
         )
 
 

@@ -51,7 +51,8 @@ class LargeNRolloutManager:
         self.tracker = GroupTracker(self.settings, rollout.n, rollout.val_kwargs.n, self._deal)
         replicas = count_servers(llm_client)
         in_flight = self.settings.rollout.max_in_flight or default_max_in_flight(rollout, replicas)
-        count = min(rollout.agent.num_workers, in_flight)
+        # Each worker needs a reward actor of its own, and each of those a share of the calls.
+        count = min(rollout.agent.num_workers, in_flight, self.settings.rollout.reward_concurrency or in_flight)
         actors = self._start_reward_actors(count, reward_loop_worker_handles)
         worker_class = ray.remote(self.worker_class)
         self._rollout_workers = [
@@ -75,7 +76,10 @@ class LargeNRolloutManager:
         router = ray.get(stock_workers[0].__ray_call__.remote(address)) if stock_workers else None
         actor_class = ray.remote(max_restarts=-1, max_concurrency=_UNBOUNDED, scheduling_strategy="SPREAD")(RewardActor)
         config = Compressed(self.config)
-        return [actor_class.remote(config, router) for _ in range(max(workers, self.config.reward.num_workers))]
+        count, calls = max(workers, self.config.reward.num_workers), self.settings.rollout.reward_concurrency
+        # Under a limit on calls, more actors than workers would only leave some shares idle.
+        shares = [len(range(number, calls, workers)) for number in range(workers)] if calls else [None] * count
+        return [actor_class.remote(config, router, share) for share in shares]
 
     def sampler(self, stock_buffer: Any, abort_requests: Callable[[], None]) -> GroupSampler:
         """The replacement of verl's replay buffer. `abort_requests` ends all that the servers are generating."""

@@ -16,6 +16,7 @@ from verl_brorl.config.derived import filter_metric, scores_after_sampling
 from verl_brorl.methods.prorl import KeepRate, needed_prefix
 from verl_brorl.rollout import group_metrics
 from verl_brorl.rollout.groups import GroupTracker
+from verl_brorl.rollout.paid_answers import PaidAnswers
 from verl_brorl.rows import TRAIN, VALIDATION, Group, Row, StepReport, parse_key, prompts_of
 
 logger = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class BaseSampler:
         self.config, self.tracker, self.limits = config, tracker, tracker.settings.rollout
         self.validated: dict[str, Group] = {}
         self._filters = filter_metric(self.config) is not None
-        self._keep_rate = KeepRate()
+        self._keep_rate, self._paid_answers = KeepRate(), PaidAnswers()
         self._judged: list[Group] = []  # since the last report
         self._counts: Counter[str] = Counter()
         self._steps_short = 0  # since the last right answer: those whose scores varied
@@ -82,6 +83,7 @@ class BaseSampler:
         )
         report.metrics["brorl/rollout/cut_prompts"] = self._count_cut_prompts(self._judged, "this step's")
         self._watch_grades()
+        self._paid_answers.watch(self._judged)
         self._judged, self._counts = [], Counter()
         return report
 

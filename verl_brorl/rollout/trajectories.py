@@ -29,6 +29,7 @@ from verl_brorl.methods.prorl import length_term
 from verl_brorl.record.successes import Success, is_rare
 from verl_brorl.rewards.extras import without_reward
 from verl_brorl.rollout.jobs import Job
+from verl_brorl.rollout.paid_answers import describe_paid_answer
 from verl_brorl.rollout.scoring.messages import Fault, Reward, Turn, number_fault
 from verl_brorl.rows import TRAIN, Outcome, Row, ragged
 from verl_brorl.text.chat_tokens import Context, context_of
@@ -226,7 +227,7 @@ class RowFinalizer:
 
 
 class SuccessFinder:
-    """Sends the driver one right response of a job, if it may be rare. The driver knows the whole group."""
+    """Sends the driver a job's first right answer, and its response if that may be rare in the whole group."""
 
     def __init__(self, settings: Settings, tokenizer: Any, stop_ids: set[int]) -> None:
         self._tokenizer, self._stop_ids = tokenizer, stop_ids
@@ -235,11 +236,12 @@ class SuccessFinder:
     def note(self, job: Job, trajectories: list[Trajectory], outcome: Outcome) -> None:
         """`outcome` has the job's rows."""
         right = sorted(row.number for row in outcome.rollouts if row.correct)
-        if not (self._is_on and job.partition == TRAIN and right):
-            return
-        if not (job.is_later or is_rare(len(right), len(outcome.rollouts))):
+        if not (job.partition == TRAIN and right):
             return
         found = next(each for each in trajectories if each.rows[0].number == right[0])
+        outcome.paid_answer = describe_paid_answer(self._tokenizer, found.turns[-1].response_ids, job.prompt)
+        if not (self._is_on and (job.is_later or is_rare(len(right), len(outcome.rollouts)))):
+            return
         if len(found.rows) == 1:
             outcome.success = right[0], self._success(found.rows[0], found.fields[0], found.turns[0])
         elif self._warns:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from verl_brorl.errors import UsageError
+from verl_brorl.rewards.thinking import KeepsThinkingTags
 from verl_brorl.text.prompts import Message
 from verl_brorl.text.traces import Replay, TraceEncoder, stop_token_ids
 
@@ -115,6 +116,7 @@ class ChatTokens:
             self.positions = model_positions(config)
             self._builder = prompt_builder(self.tokenizer, config.get("model_type"), options.template_kwargs)
             self.encoder = TraceEncoder(self.tokenizer, generation_config)
+            self._for_the_reward = KeepsThinkingTags(self.tokenizer)
             self.stop_ids = frozenset(stop_token_ids(self.tokenizer, generation_config))
         except Exception as error:  # the hub, tokenizers and Jinja raise their own kinds
             raise UsageError(f"cannot use the tokenizer of {options.name}: {error}") from error
@@ -126,5 +128,5 @@ class ChatTokens:
         return Replay(self.encoder, self._builder, messages, prompt_ids)
 
     def as_scored(self, response_ids: list[int]) -> str:
-        """The text that verl gives the reward function."""
-        return self.tokenizer.decode(response_ids, skip_special_tokens=True)
+        """The text that this package's reward gets in training."""
+        return self._for_the_reward.decode(response_ids, skip_special_tokens=True)

@@ -34,7 +34,7 @@ _LABEL = re.compile(
       | (?P<phrase>(?i:\b(?:the|my|our)\ (?:final\ |correct\ )?answer\ is\b):?)""",
     re.M | re.X,
 )
-_KEYWORD = re.compile("nswer|NSWER|####|答案")
+_KEYWORD = re.compile("nswer|NSWER|####|答案(?=[*_ :\uff1a是为])")
 _VALUE = re.compile(r"(?:[*_]{1,3}(?=\s|\Z))?\s*+(\\\[.*?\\\]|\$\$.*?\$\$|[^\n]*)", re.S)
 _SENTENCE_END = re.compile(r"(?<!\b[A-J])(?<!\bsq)\.[*_]{0,3}\s+(?=[A-Z])|</answer>")
 _WORDY = re.compile(r"[*_\s]*[A-Za-z]{2,}\b(?!\()")
@@ -164,11 +164,12 @@ def _labelled(text: str, boxes: list[Statement]) -> Iterator[Statement]:
         end = value.start(1) + len(stated)
         if label["chinese"] and boxes:
             continue  # it may as well open a remark, which only English is searched for
-        if label[0] == "<answer>":
-            closing = text.find("</answer>", end)
-            further = text[value.end(1) : min(closing, following.start() if following else closing)]
-            lines = [stated, *filter(None, map(str.strip, further.splitlines()))]
-            stated = "" if closing < 0 else ", ".join(line.rstrip(",") for line in lines)
+        if label[0] == "<answer>" and (closing := text.find("</answer>", end)) < 0:
+            stated = ""
+        elif label[0] == "<answer>":  # its lines are the parts of one answer
+            further = text[value.end(1) : min(closing, following.start() if following else closing)].rstrip()
+            stated = ", ".join(line.strip(" ,") for line in [stated, *further.splitlines()] if line.strip())
+            end = value.end(1) + len(further) if further else end
         elif label["hashes"] and (not stated or _HEADING.match(value[1])):
             # A Markdown heading, unless one word on the last line is all that the response states.
             if boxes or len(labels) > 1 or " " in value[1].strip() or text[end:].strip():

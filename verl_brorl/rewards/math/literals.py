@@ -9,11 +9,15 @@ from verl_brorl.rewards.math.units import Quantity, split_unit, units_agree
 
 _CHOICE = re.compile(r"(?:(?i:option|choice) )?(?:\( ?([A-Ja-j]) ?\)|\[([A-J])\]|([A-Ja-dfghj])\)?)")
 _LABELLED = re.compile(
-    r"(?:(?i:option|choice) )?(?:\( ?([A-J]) ?\)[.:]?|([A-J])(?:\)|[.:] | - (?=[a-z]+ [a-z]{3}))) ?([^\s,;].*)"
+    r"(?:(?i:option|choice) )?(?:\( ?([A-J]) ?\)[.:]?|"
+    r"([A-J])(?:\)|[.:] | - (?=[a-z]+ [a-z]{3})|,? (?=because |since ))) ?([^\s,;].*)"
 )
 _SECOND_THOUGHT = re.compile(
     r"\([A-J]\)|(?<![\w(])[A-J][).:]|(?:^|,|\bor) ?[A-HJ](?:$|,| or| and)|^(?:is|or|and|wrong|incorrect)\b"
+    r"|^(?:\W|\\[a-z]+|[A-J](?![a-z]))*[A-HJ]\W*$|(?:^|\s)(?:[/|+]|\\?&) ?[A-J]\b"  # further letters, however joined
+    rf"|^(?:because|since) .*(?:{HEDGE.pattern})"
 )
+_LETTERS = re.compile(r"[A-J](?:(?:, ?| and | )?[A-J])+")
 _YES_OR_NO = re.compile(
     r"(yes|no|true|false)(?: ?[,.:;] ?(?!(?:no|not|but)\b|.*\b(?:yes|true|false|if|unless)\b)"
     r"([a-z]{2,}(?:[ ,'-]+[a-z]+)+|(?:because|since|for example) .+))?",
@@ -26,6 +30,12 @@ _FOR_ALL = re.compile(
 _WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '-]+[^\W\d_]+)*|[^\W\d_](?:[ '-]+[^\W\d_]{2,})+|[A-Z]")
 _NO_VOWEL = re.compile(r"[b-df-hj-np-tv-z]{2}|[b-df-hj-np-tv-xz]{3,4}|[w-z]{3,4}")
 _CLOCK = re.compile(r"([01]?\d|2[0-4]) ?: ?([0-5]\d)")
+# A date, a span or a score. Nobody means the difference or the quotient.
+_CHAIN = re.compile(r"[\d.]+(?: ?--? ?[\d.]+)+|\d+(?:/\d+){2,}")
+_CASE_COUNTS = re.compile(r"[a-z][A-Z]|^(?i:(?:([a-z])\1)+|(?!no)[a-z]{2})$")  # as in genotypes and chemical symbols
+_STRING = r"""(?<!\w)(?:'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)")(?!\w)"""
+_QUOTED = re.compile(rf"(?=.*['\"])(?:{_STRING}|[\s\d\[\](){{}},:.-]|True|False|None)++")
+_WRAPPER = re.compile(r"^[$`\s]+|[$`.\s]+$|\\text(?:tt)?\{([^{}]*)\}|\\(?=[{}_ ])")
 _IN_BASE = re.compile(r"\(?(-?(?=[A-F]*\d)[\dA-F.]+)\)?_\{ ?(\w+) ?\}")
 # What the parser is known to read without loss. It drops primes, dots and an index on a number, to name a few.
 _COMMANDS = (
@@ -49,14 +59,30 @@ def is_words(text: str) -> bool:
 
 def is_literal(text: str) -> bool:
     """Whether a gold needs no parser."""
-    patterns = (_CHOICE, _CLOCK, _IN_BASE, re.compile(r"[\d :]+|\\emptyset"))
+    patterns = (_CHOICE, _CLOCK, _IN_BASE, _CHAIN, re.compile(r"[\d :]+|\\emptyset"))
     return is_words(text) or any(p.fullmatch(text) for p in patterns) or exact_value(text) is not None
 
 
 def is_opaque(text: str) -> bool:
     """Whether only the same text can equal it."""
     prose = re.fullmatch(r"[\w ]+", text) and any(len(word) > 2 and is_words(word) for word in text.split())
-    return bool(prose or _MISREAD.search(text) or not _READABLE.fullmatch(text))
+    return bool(prose or _MISREAD.search(text) or _CHAIN.fullmatch(text) or not _READABLE.fullmatch(text))
+
+
+def is_quoted(gold: str) -> bool:
+    """Whether it is a string, or a list or a dict with strings, as a program would print it."""
+    return gold[:1] in "'\"[({" and bool(_QUOTED.fullmatch(gold))
+
+
+def same_strings(gold: str, answer: str) -> bool:
+    """Every character inside the quotation marks counts. Their kind does not, and one string may go without."""
+
+    def pieces(text: str) -> list[str]:
+        tokens = re.finditer(rf"{_STRING}|\S", text)
+        return [token[0] if token.lastindex is None else f"'{token[token.lastindex]}" for token in tokens]
+
+    answer = _WRAPPER.sub(r"\1", answer)
+    return pieces(gold) in (pieces(answer), [f"'{answer}"])
 
 
 def same_text(gold: str, answer: str) -> bool:
@@ -68,6 +94,8 @@ def without_labels(gold: str, answer: str) -> tuple[str, str]:
     ends = [_FOR_ALL.search(text) for text in (gold, answer)]
     if not (ends[0] and ends[1]) or same_text(ends[0][0], ends[1][0]):
         gold, answer = _FOR_ALL.sub("", gold) or gold, _FOR_ALL.sub("", answer) or answer
+    if _LETTERS.fullmatch(gold) and _LETTERS.fullmatch(answer) and (gold.isalpha() or answer.isalpha()):
+        return re.sub("[^A-J]", "", gold), re.sub("[^A-J]", "", answer)  # several options, with and without commas
     (gold_label, gold_rest), (label, rest) = _split_label(gold), _split_label(answer)
     if gold_label and label and not (gold_label == label and gold_rest and rest):
         return gold_label, label
@@ -88,6 +116,9 @@ def compare_values(gold_text: str, answer_text: str, algebra: Algebra) -> bool |
     """Whether two single values, with their units, are equal. `algebra` decides what text and arithmetic cannot."""
     gold = split_unit(gold_text)
     answer = split_unit(answer_text, letters_are_units=exact_value(gold.value) is not None)
+    for angle, other in ((gold, answer), (answer, gold)):
+        if angle.unit == "°" and other.unit in ("", "rad") and r"\pi" in other.value and r"\pi" not in angle.value:
+            return algebra(rf"\frac{{{angle.value}}}{{180}} \cdot \pi", other.value)
     if not units_agree(gold.unit, answer.unit):
         return False
     equal = _compare(gold.value, answer.value, algebra)
@@ -103,7 +134,9 @@ def _compare(gold: str, answer: str, algebra: Algebra) -> bool | None:
     if (gold_value := exact_value(gold)) is not None and (value := exact_value(answer)) is not None:
         return gold_value == value or abs(gold_value - value) < tolerance(gold, answer)
     if is_words(gold) and is_words(answer):
-        return _fold(gold) == _fold(answer)
+        return _fold(gold) == _fold(answer) and not (_CASE_COUNTS.search(gold) or _CASE_COUNTS.search(answer))
+    if _CHAIN.fullmatch(gold):
+        return _without_zeros(gold) == _without_zeros(answer)
     if (gold_time := _CLOCK.fullmatch(gold)) and (":" in answer or gold_time[2][0] == "0"):
         return same_text(gold.lstrip("0"), answer.lstrip("0"))
     gold_digits, digits = _IN_BASE.fullmatch(gold), _IN_BASE.fullmatch(answer)
@@ -114,6 +147,10 @@ def _compare(gold: str, answer: str, algebra: Algebra) -> bool | None:
     if is_opaque(gold) or is_opaque(answer) or (is_words(answer) and gold_value is not None):
         return False
     return algebra(gold, answer)
+
+
+def _without_zeros(chain: str) -> str:
+    return re.sub(r"(?<![\d.])0+(?=\d)| |(?<=-)-", "", chain)
 
 
 def _as_share(quantity: Quantity) -> str:

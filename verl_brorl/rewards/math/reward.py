@@ -7,16 +7,24 @@ import itertools
 import os
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
 from cachetools import LRUCache, cached
 
 from verl_brorl.rewards.math.extraction import DOUBT, extract_answer
-from verl_brorl.rewards.math.literals import compare_values, is_literal, same_text, without_labels
-from verl_brorl.rewards.math.notation import MAX_ANSWER_CHARS, exact_value, is_single_value, normalise
+from verl_brorl.rewards.math.literals import (
+    compare_values,
+    is_literal,
+    is_quoted,
+    same_strings,
+    same_text,
+    without_labels,
+)
+from verl_brorl.rewards.math.notation import MAX_ANSWER_CHARS, exact_value, is_single_value, normalise, split
 from verl_brorl.rewards.math.pool import Limits, Verdict, VerifierPool, best
+from verl_brorl.rewards.math.unworked import has_open_operation, repeats_question
 from verl_brorl.rewards.spec import RewardOptions, RewardSpec, read_golds, result
 
 CACHE_SIZE = 16_384
@@ -59,6 +67,8 @@ def judge(gold: str, answer: str, limits: Limits) -> Verdict:
         return Verdict.RIGHT
     if len(answer) > MAX_ANSWER_CHARS:
         return Verdict.OVER_LIMIT
+    if is_quoted(gold):
+        return Verdict.of(same_strings(gold, answer))
     if exact_value(gold) is None or exact_value(answer) is None:
         gold, answer = normalise(gold), normalise(answer)
     if same_text(gold, answer):
@@ -72,6 +82,27 @@ def judge(gold: str, answer: str, limits: Limits) -> Verdict:
         if equal is not None:
             return Verdict.of(equal)
     return _ask("compare", (gold, answer), limits)
+
+
+def leaves_work_undone(gold: str, answer: str, question: str, limits: Limits) -> bool:
+    """For an answer that equals the gold. Of `2 + 3 = 5`, the last side that equals it counts."""
+    if gold == answer or _INTEGER.fullmatch(answer) or is_quoted(gold):
+        return False
+    gold, answer = without_labels(normalise(gold), normalise(answer))
+    if same_text(gold, answer):
+        return False
+
+    def equals_gold(text: str) -> bool:
+        return judge(gold, text, limits) is Verdict.RIGHT
+
+    def value(text: str) -> str:
+        sides = split(text, r"=|\\approx").parts
+        return next(filter(equals_gold, reversed(sides)), text) if len(sides) > 1 else text
+
+    form, stated = value(gold), value(answer)
+    return has_open_operation(form, stated) or (
+        bool(question) and repeats_question(form, stated, question, equals_gold)
+    )
 
 
 def can_parse(gold: str) -> bool:
@@ -90,7 +121,7 @@ def usable_golds(ground_truth: Any) -> list[str]:
     golds, problem = [], UnusableGold("missing" if ground_truth is None else "empty")
     if isinstance(ground_truth, dict | bytes):
         raise UnusableGold(f"a {type(ground_truth).__name__}, not text or a number")
-    for text in read_golds(ground_truth):
+    for text in _alternatives(ground_truth):
         try:
             golds.append(_bare_answer(text))
         except UnusableGold as error:
@@ -98,6 +129,15 @@ def usable_golds(ground_truth: Any) -> list[str]:
     if not golds:
         raise problem
     return golds
+
+
+def _alternatives(ground_truth: Any) -> list[str]:
+    """The text of a list is an answer itself. Only one of numbers or LaTeX also stands for its items."""
+    items = read_golds(ground_truth)
+    if not isinstance(ground_truth, str) or items == [ground_truth.strip()]:
+        return items
+    are_spellings = re.search(r"[$\\]", ground_truth) or len(items) == 1 or None not in map(exact_value, items)
+    return [*(items if are_spellings else ()), ground_truth]
 
 
 def gold_problem(ground_truth: Any, parse: bool = True) -> str | None:
@@ -125,16 +165,18 @@ def _bare_answer(text: str) -> str:
 
 @lru_cache(maxsize=16_384)
 def _is_understood(gold: str) -> bool:
-    return exact_value(gold) is not None or is_literal(text := normalise(gold)) or can_parse(text)
+    return exact_value(gold) is not None or is_quoted(gold) or is_literal(text := normalise(gold)) or can_parse(text)
 
 
 def _score(response: str, ground_truth: Any, extra_info: Any, options: RewardOptions) -> dict[str, float]:
-    verdict = _verdict(extract_answer(response), ground_truth, Limits(options.timeout_s, options.memory_mb))
+    question = extra_info.get("question") if isinstance(extra_info, Mapping) else None
+    limits = Limits(options.timeout_s, options.memory_mb)
+    verdict = _verdict(extract_answer(response), ground_truth, question if isinstance(question, str) else "", limits)
     right = float(verdict is Verdict.RIGHT)
     return result(right, right, timed_out=verdict is Verdict.OVER_LIMIT, failed=verdict is Verdict.ERROR)
 
 
-def _verdict(answer: str | None, ground_truth: Any, limits: Limits) -> Verdict:
+def _verdict(answer: str | None, ground_truth: Any, question: str, limits: Limits) -> Verdict:
     try:
         golds = usable_golds(ground_truth)
     except UnusableGold:
@@ -142,7 +184,9 @@ def _verdict(answer: str | None, ground_truth: Any, limits: Limits) -> Verdict:
     verdicts: list[Verdict] = []
     for gold in golds:
         if answer is not None and Verdict.RIGHT not in verdicts:
-            verdicts.append(judge(gold, answer, limits))
+            verdict = judge(gold, answer, limits)
+            is_undone = verdict is Verdict.RIGHT and leaves_work_undone(gold, answer, question, limits)
+            verdicts.append(Verdict.of(False) if is_undone else verdict)
     return best(verdicts)
 
 

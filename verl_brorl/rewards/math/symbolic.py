@@ -38,10 +38,17 @@ def _plain_symbol(match: re.Match[str]) -> str:
 
 
 _RATIONAL = r"\\(?:frac|binom)\{\d+\}\{\d+\}"
+_FUNCTION = r"\\(?:(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln)(?![a-z])(?:[_^]\{[^{}]*\})*+ ?"
 _FOR_THE_PARSER = rules(
     (r"\\unit\{(\w)\}", r"\1"),
     (r"(\\(?:sin|cos|tan|cot|sec|csc)(?:\^\{\d\})?) ?(\(?)([\d.]+) ?°", r"\1 \2{\\frac{\3\\pi}{180}}"),
     ("°", ""),
+    # A function's bare argument ends at the next factor. The parser would take in the whole product.
+    (
+        rf"({_FUNCTION})(?:(\([^()]*\))|((?:[\w.]|\\(?:pi|theta|alpha|beta|phi|omega)| |\^\{{[^{{}}]*\}})+?))"
+        r"(?= ?(?:\\cdot|e\^|/ ?\\(?!pi)|(?<!\\pi)(?<!\\pi )/))",
+        lambda m: f"({m[1]}{m[2] or f'({m[3]})'})" if m[2] or m[3].strip() else m[0],
+    ),
     (r"([\d.]+)%", r"\\frac{\1}{100}"),
     (r"\^(?:T|\{T\})", r"^{1 \\cdot T}"),  # not a transpose, which a number would survive
     # Floats would be compared to six places.

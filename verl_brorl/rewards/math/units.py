@@ -28,7 +28,9 @@ _SYNONYMS = (
     "L l liter litre, s sec second, min minute, h hr hour, ° deg degree, rad radian, dollar usd, sq square, cu cubic, "
     "/ per, N newton, J joule, W watt, V volt, A ampere, K kelvin, C celsius, F fahrenheit, hz hertz, %, am, pm, st, "
     "nd, rd, th, ohm, mol, atm, cal, kcal, kwh, rpm, cent, euro, yuan, yen, rupee, unit, day, week, month, cup, "
-    "yd yard, gallon, ton, people, men, women, children, fish, sheep, dice, teeth, mice, geese, deer, candy, total"
+    "yd yard, gallon, ton, people, men, women, children, fish, sheep, dice, teeth, mice, geese, deer, candy, total, "
+    "bar, mbar, torr, mmhg, psi, db decibel, bq becquerel, gy, sv, wb weber, T tesla, H henry, gauss, lux, lm lumen, "
+    "erg, dyne, da dalton, amu, au, ly, angstrom, pa pascal, coulomb, farad, kbit, kb, mb, gb, btu, hp, ha hectare"
 )
 _SHORT_NAME = {name: names.split()[0] for names in _SYNONYMS.split(", ") for name in names.split()}
 _SHORT_NAME |= {"mph": "mi / h", "kph": "km / h"}

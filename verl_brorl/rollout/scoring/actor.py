@@ -11,6 +11,7 @@ import inspect
 import math
 import os
 import pickle
+import random
 import sys
 import threading
 import time
@@ -29,11 +30,14 @@ from verl.experimental.reward_loop.reward_manager.naive import NaiveRewardManage
 
 from verl_brorl.config.derived import load_settings, uses_our_reward, verls_scorer_service
 from verl_brorl.rewards.routing import require_confined, verls_right_at
+from verl_brorl.rewards.thinking import KeepsThinkingTags
 from verl_brorl.rollout.scoring.messages import Fault, LastOutput, Reward, Turn, all_outputs, checked_reward
+from verl_brorl.text.prompts import with_question
 
 _CONCURRENT_THREADS = min(32, (os.cpu_count() or 1) + 4)  # as in verl, which uses asyncio's default pool
 _CONCURRENT_COROUTINES = 512
 _FREEZE_MARGIN_S = 10
+_FIRST_WAIT_S, _LONGEST_WAIT_S = 1.0, 60.0  # before a retry
 
 T = TypeVar("T")
 
@@ -61,17 +65,23 @@ def _decompress(data: bytes) -> Any:
 
 
 class RewardActor(RewardLoopWorker):
-    def __init__(self, config: DictConfig, reward_router_address: str | None) -> None:
+    def __init__(self, config: DictConfig, reward_router_address: str | None, most_calls: int | None = None) -> None:
+        """`most_calls` is this process's share of brorl.rollout.reward_concurrency."""
         super().__init__(config, reward_router_address)
         settings = load_settings(config)
-        self._timeout = settings.rollout.reward_timeout_s
+        self._timeout, self._retries = settings.rollout.reward_timeout_s, settings.rollout.reward_retries
+        self._is_ours = uses_our_reward(config)
+        if self._is_ours:  # any other gets the text that verl would give it
+            self.reward_manager.tokenizer = KeepsThinkingTags(self.reward_manager.tokenizer)
         # Our reward has applied the rule already: its `acc` is 1 or 0.
-        self._right_at = 1.0 if uses_our_reward(config) else settings.right_at
+        self._right_at = 1.0 if self._is_ours else settings.right_at
         self._uses_verls_scorer = verls_scorer_service(config) is not None
         self._verls_has_service = None if settings.unconfined_code else verls_scorer_service(config)
         function = getattr(self.reward_manager, "compute_score", None)
         waits_on_network = inspect.iscoroutinefunction(function) or reward_router_address is not None
-        self._slots = asyncio.Semaphore(_CONCURRENT_COROUTINES if waits_on_network else _CONCURRENT_THREADS)
+        self._slots = asyncio.Semaphore(
+            most_calls or (_CONCURRENT_COROUTINES if waits_on_network else _CONCURRENT_THREADS)
+        )
         self._calls = TimedCalls(self._timeout)
         self._watchdog: asyncio.Task[None] | None = None
         self._last_sign_of_life = -math.inf
@@ -103,10 +113,22 @@ class RewardActor(RewardLoopWorker):
     async def score(self, prompt: dict[str, Any], rollouts: dict[int, list[Turn]]) -> dict[int, Reward | Fault]:
         """Leaves out the rollouts that it did not start, which means that the process should be replaced."""
         await self.ready()
+        if self._is_ours and "raw_prompt" in prompt:
+            prompt = prompt | {"extra_info": with_question(prompt.get("extra_info"), prompt["raw_prompt"])}
         rewards = await asyncio.gather(*(self._score_one(prompt, *rollout) for rollout in rollouts.items()))
         return {number: reward for number, reward in zip(rollouts, rewards, strict=True) if reward}
 
     async def _score_one(self, prompt: dict[str, Any], number: int, turns: list[Turn]) -> Reward | Fault | None:
+        reward = await self._attempt(prompt, number, turns)
+        for retry in range(self._retries):
+            if not (isinstance(reward, Fault) and reward.has_raised):
+                break
+            # At random, so that the calls that a judge has turned away together do not return together.
+            await asyncio.sleep(min(_FIRST_WAIT_S * 4**retry, _LONGEST_WAIT_S) * random.uniform(0.5, 1.5))
+            reward = await self._attempt(prompt, number, turns)
+        return reward
+
+    async def _attempt(self, prompt: dict[str, Any], number: int, turns: list[Turn]) -> Reward | Fault | None:
         async with self._slots:
             if self._calls.is_clogged():
                 return None
@@ -129,7 +151,7 @@ class RewardActor(RewardLoopWorker):
                 right_at = verls_right_at(prompt.get("data_source"), right_at)
             return checked_reward(result["reward_score"], result.get("reward_extra_info") or {}, right_at)
         except BaseException:  # from a coroutine, SystemExit would stop the event loop
-            return Fault("reward_error", f"the reward function failed:\n{traceback.format_exc()}")
+            return Fault("reward_error", f"the reward function failed:\n{traceback.format_exc()}", has_raised=True)
         finally:
             self._show_life()  # many healthy coroutines in a row can keep the watchdog from its turn
 

@@ -60,6 +60,7 @@ class RewardPool:
     def __init__(self, actors: list[Any], unfinished: Unfinished, filter_metric: str | None) -> None:
         self._clients = itertools.cycle([RewardClient(actor) for actor in actors])
         self._unfinished, self._deciding = unfinished, {"score", "acc", filter_metric or "acc"}
+        self._lowest_wrong: dict[str, Reward] = {}  # by data source, in the latest job that had a wrong response
 
     async def score(self, job: Job, trajectories: list[Trajectory]) -> None:
         """Gives a reward to each that its agent loop left without one. An unfinished one earns nothing."""
@@ -73,11 +74,22 @@ class RewardPool:
         # A blank response keeps its length, which a reward manager may penalise. So one of each length is scored.
         by_length = {_length(each): each for each in unfinished if each.rows[0].number in rewards}
         blanks = await self._ask(job, {each.rows[0].number: self._blank(each) for each in by_length.values()})
+        wrong = self._note_lowest_wrong(job, trajectories)
         for each in unfinished:
             blank = blanks[by_length[_length(each)].rows[0].number] if each.rows[0].number in rewards else None
             assert isinstance(each.reward, Reward)
-            each.reward = each.reward.unfinished(blank if isinstance(blank, Reward) else None, self._deciding)
+            limit = blank if isinstance(blank, Reward) and not blank.is_right else wrong
+            each.reward = each.reward.unfinished(limit, self._deciding)
             each.is_unfinished = True
+
+    def _note_lowest_wrong(self, job: Job, trajectories: list[Trajectory]) -> Reward | None:
+        """It stands in for a blank's reward where that is unknown, as when an agent loop scores itself."""
+        source = str(job.prompt.get("data_source"))
+        if wrong := [
+            each.reward for each in trajectories if isinstance(each.reward, Reward) and not each.reward.is_right
+        ]:
+            self._lowest_wrong[source] = min(wrong, key=lambda reward: reward.score)
+        return self._lowest_wrong.get(source)
 
     async def verdict(self, job: Job, trajectory: Trajectory) -> Reward | Fault:
         """The reward function's own, even of a response that is unfinished."""

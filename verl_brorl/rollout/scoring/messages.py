@@ -72,11 +72,11 @@ class Reward:
     is_right: bool
 
     def unfinished(self, blank: "Reward | None", names: Iterable[str]) -> "Reward":
-        """Wrong, and with no more than a `blank` response earns, on the score and on these extras.
+        """Wrong, and with no more than a `blank` or wrong response earns, on the score and on these extras.
 
         0 would not do: it beats a wrong answer's -1, and falls below a floor of 0.1. It is the last resort.
         """
-        limits = {"score": 0.0} if blank is None or blank.is_right else blank.info | {"score": blank.score}
+        limits = {"score": 0.0} if blank is None else blank.info | {"score": blank.score}
         lowered = {
             name: min(value, limit if is_finite(limit := limits.get(name)) else 0.0)  # type: ignore[type-var]
             for name in names
@@ -89,6 +89,7 @@ class Reward:
 class Fault:
     kind: str
     cause: str
+    has_raised: bool = False  # then another call may succeed
 
 
 def checked_reward(score: Any, info: Any, right_at: float = 1.0) -> Reward | Fault:
