@@ -131,6 +131,7 @@ def test_a_kill_neither_repeats_nor_loses_a_sample(capsys, rows):
         (["--out", "."], "something other than"),
         (["--dtype", "float32"], "does not apply"),
         (["--reward-kwargs", '{"timeout": 1}'], "unknown option"),
+        (["--reward-kwargs", '{"right_at": "0.9"}'], "must be a number"),
         (["--temperature", "nan"], "between 0 and 2"),
     ],
 )

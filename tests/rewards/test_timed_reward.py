@@ -19,9 +19,10 @@ import os, sitecustomize
 def score(**_): return float(sitecustomize.started_in <= {os.getpid()})
 """
 SCRIPT = """
-from verl_brorl.rewards.scoring import TimedReward
+import asyncio
+from verl_brorl.evaluation.scoring import TimedReward
 reward = TimedReward({"scorers": {"*": "scorer.py:score"}})
-print(reward.submit("any", "", "", None).result()["score"])
+print(asyncio.run(reward.score("any", "", "", None))["score"])
 reward.close()
 """
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -80,6 +81,8 @@ def reward_settings(args: argparse.Namespace) -> dict[str, Any]:
     options |= {"unconfined_code": True} if args.unconfined_code else {}
     trial: dict[str, Any] = options | {"require_think_end": True}
     compute_score("", "", "0", **trial)  # refuses a bad option, and scores nothing
+    if type(right_at := options.get("right_at", 1)) not in (int, float) or not math.isfinite(right_at):
+        raise UsageError(f"right_at in --reward-kwargs must be a number, not {right_at!r}")
     if args.reward_timeout and not options.get("scorers"):
         raise UsageError("--reward-timeout limits the scorers of --reward-kwargs. For our reward, set timeout_s there")
     return {"reward_kwargs": options} | ({"reward_timeout": args.reward_timeout} if args.reward_timeout else {})

@@ -14,16 +14,18 @@ import numpy as np
 from tqdm import tqdm
 
 from verl_brorl.errors import UsageError
-from verl_brorl.evaluation.journal import Journal, as_stored, open_journal, resumed, scorer_digest
+from verl_brorl.evaluation.journal import Journal, Scoring, as_stored, open_journal, resumed, scorer_digest
 from verl_brorl.evaluation.local_samplers import CpuSampler, VllmSampler
 from verl_brorl.evaluation.models import Weights, locate
 from verl_brorl.evaluation.problems import Problem, Problems
 from verl_brorl.evaluation.results import Totals, write_results
 from verl_brorl.evaluation.samples import Sample, SampleFailed, Sampler, Sampling
+from verl_brorl.evaluation.scoring import TimedReward
 from verl_brorl.evaluation.server_sampler import ServerSampler, describe_server
-from verl_brorl.rewards.scoring import TIMEOUT_S, TimedReward
+from verl_brorl.rewards.scoring import TIMEOUT_S
 from verl_brorl.rewards.spec import is_right
 from verl_brorl.text.chat_tokens import ChatTokens, ModelOptions
+from verl_brorl.text.prompts import with_question
 from verl_brorl.text.terminal import Tally
 
 MAX_SAMPLES, MAX_SAMPLES_IN_ALL, MAX_CONCURRENCY = 65_536, 10**9, 8192
@@ -74,10 +76,12 @@ def evaluate(job: Evaluation) -> tuple[Totals, Tally]:
             raise UsageError("the server does not answer. Start it or wait for it, and check --server")
         return _server_sampler(job, server) if job.server else _local_sampler(job, weights, problems, concurrency)
 
-    scorer = scorer_digest(job.reward_kwargs, problems.extra_info_digest)
+    scoring = Scoring(
+        scorer_digest(job.reward_kwargs, problems.extra_info_digest), job.reward_kwargs.get("right_at", 1)
+    )
     on_resume = partial(resumed, job.out, settings, job.same_model)
     with (
-        open_journal(job.out, settings, (problems.count, job.samples), scorer, on_resume) as journal,
+        open_journal(job.out, settings, (problems.count, job.samples), scoring, on_resume) as journal,
         closing(TimedReward(job.reward_kwargs, job.reward_timeout)) as reward,
     ):
         drawing = Drawing(journal, problems, job.sampling.seed, reward, one_model=not job.same_model)
@@ -225,14 +229,15 @@ class Drawing:
 
     async def _verdict(self, problem: Problem, sample: Sample) -> dict[str, Any]:
         response = "" if sample.still_thinking else sample.response
+        extra_info = with_question(problem.extra_info, problem.messages)
         try:
-            future = self._reward.submit(problem.data_source, response, problem.gold, problem.extra_info)
-            reward = await asyncio.wrap_future(future)
+            reward = await self._reward.score(problem.data_source, response, problem.gold, extra_info)
         except (Exception, SystemExit) as error:
             raise _ScoringFailed(self._reward.explain(error)) from error
         correct = is_right(reward["score"], reward["acc"]) and not sample.still_thinking
         faults = {name: bool(reward[name]) for name in ("verifier_timeout", "verifier_error")}
-        return {"score": reward["score"], "correct": correct, "scorer": self._journal.scorer, **faults}
+        verdict = {"score": reward["score"], "correct": correct, "grade": reward.get("grade")}
+        return verdict | self._journal.scoring._asdict() | faults
 
     async def _require_a_control_to_work(self, failure: SampleFailed) -> None:
         """Tries prompts from all over the data: those that have worked, or else others than the failed ones."""

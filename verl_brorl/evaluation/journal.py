@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from verl_brorl.evaluation.samples import Sample
 from verl_brorl.files.evaluations import SETTINGS_FILE, VERSION, read_settings
 from verl_brorl.files.locking import lock
 from verl_brorl.files.writing import write_whole
+from verl_brorl.rewards.spec import is_right
 
 JOURNAL_FILE = "journal.jsonl"
 
@@ -32,17 +33,29 @@ StoredSettings = dict[str, Any]
 # A resume may change these. vLLM's only spread the work, so that a run which was out of memory can go on.
 _FREE = {
     "engine_kwargs": r"\w+_parallel_size|gpu_memory_utilization|max_num_seqs|max_num_batched_tokens|enforce_eager",
-    "reward_kwargs": "sandbox_fusion|unconfined_code|timeout_s|memory_mb",
+    "reward_kwargs": "sandbox_fusion|unconfined_code|timeout_s|memory_mb|right_at",
 }
 _SECRET = re.compile(r"(?i)(?:.*[_-])?(?:token|key|secret|password|credentials?|authorization)")
 _PLAIN_WORD = re.compile(r"[\w.-]{0,16}|sha256:[0-9a-f]{16}")
 
 
-class Journal:
-    """Of several lines for one sample, the last counts. A verdict counts if its `scorer` is today's."""
+class Scoring(NamedTuple):
+    """A verdict comes from these two."""
 
-    def __init__(self, file: IO[bytes], shape: tuple[int, int], scorer: str) -> None:
-        self._file, self.scorer = file, scorer
+    scorer: str  # a `scorer_digest`
+    right_at: float
+
+    def stands_by(self, entry: Entry) -> bool:
+        """A user's scorer may cost money, so its `grade` is kept, which serves under any `right_at`."""
+        is_graded = entry.get("grade") is not None
+        return entry.get("scorer") == self.scorer and (is_graded or entry.get("right_at") == self.right_at)
+
+
+class Journal:
+    """Of several lines for one sample, the last counts. A verdict counts if today's `scoring` stands by it."""
+
+    def __init__(self, file: IO[bytes], shape: tuple[int, int], scoring: Scoring) -> None:
+        self._file, self.scoring = file, scoring
         self._starts = np.zeros(shape, dtype=np.int64)  # of each sample's line, counted from 1
         self.scored = np.zeros(shape, dtype=bool)
         self.served_by: str | None = None
@@ -51,7 +64,7 @@ class Journal:
 
     def _note(self, start: int, entry: Entry) -> None:
         self._starts[entry["row"], entry["sample"]] = start + 1
-        self.scored[entry["row"], entry["sample"]] = entry.get("scorer") == self.scorer
+        self.scored[entry["row"], entry["sample"]] = self.scoring.stands_by(entry)
         self.served_by = entry["served_by"] or self.served_by
 
     @property
@@ -74,6 +87,8 @@ class Journal:
         for start, entry in _entries(self._file):
             place = entry["row"], entry["sample"]
             if self.scored[place] and self._starts[place] == start + 1:
+                if entry["grade"] is not None and not entry["still_thinking"]:
+                    entry["correct"] = is_right(entry["score"], entry["grade"], self.scoring.right_at)
                 yield entry
 
 
@@ -93,7 +108,7 @@ def open_journal(
     folder: Path,
     settings: StoredSettings,
     shape: tuple[int, int],
-    scorer: str,
+    scoring: Scoring,
     on_resume: Callable[[StoredSettings], StoredSettings],
 ) -> Iterator[Journal]:
     """Settings bind a folder from its first sample on, so a command that was mistyped can be corrected.
@@ -115,7 +130,7 @@ def open_journal(
             file.write(b"" if file.read(1) == b"\n" else b"\n")
             file.flush()
         write_whole(folder / SETTINGS_FILE, json.dumps(settings, indent=2).encode())
-        yield Journal(file, shape, scorer)
+        yield Journal(file, shape, scoring)
 
 
 def as_stored(settings: StoredSettings) -> StoredSettings:

@@ -30,16 +30,26 @@ _SMALL_N = 8
 
 @dataclass
 class Totals:
+    right_at: float
     counts: list[ProblemCount] = field(default_factory=list)
     # By data source.
     cut_off: Counter[str] = field(default_factory=Counter)
     tokens: Counter[str] = field(default_factory=Counter)
     only_thinking: Counter[str] = field(default_factory=Counter)
+    scores: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # their sum
+    best_grade: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # at least 0
     gaps: dict[str, Gaps] = field(default_factory=lambda: defaultdict(Gaps))
+    is_graded: bool = False  # some score says more than its verdict
+
+    @property
+    def short_of_right(self) -> dict[str, float]:
+        """The best grade of each source at which a scorer pays something, but never enough."""
+        solved = {count.source for count in self.counts if count.correct}
+        return {source: best for source, best in sorted(self.best_grade.items()) if best and source not in solved}
 
 
 def write_results(folder: Path, journal: Journal, problems: Problems, settings: dict[str, Any]) -> Totals:
-    totals, samples, correct = Totals(), [0] * problems.count, [0] * problems.count
+    totals, samples, correct = Totals(journal.scoring.right_at), [0] * problems.count, [0] * problems.count
     hashes: list[tuple[str, str]] = []
     as_index = str if problems.has_text_index else int
     names = [("data_source", pa.string()), ("index", pa.string() if problems.has_text_index else pa.int64())]
@@ -53,6 +63,10 @@ def write_results(folder: Path, journal: Journal, problems: Problems, settings: 
             totals.cut_off[source] += is_cut_off
             totals.only_thinking[source] += bool(only_thinking and not (is_cut_off or entry["correct"]))
             totals.tokens[source] += entry["tokens"] or 0
+            totals.scores[source] += entry["score"]
+            if entry["grade"] and not entry["still_thinking"]:
+                totals.best_grade[source] = max(totals.best_grade[source], entry["grade"])
+            totals.is_graded |= entry["score"] != entry["correct"]
             totals.gaps[source] += Gaps(0, entry["verifier_timeout"], entry["verifier_error"])
             yield entry | {"index": as_index(entry["index"])}
 
@@ -103,16 +117,18 @@ def summary_tables(totals: Totals) -> list[Table]:
     scores = [
         [marked[source], f"{len(counts):,}", f"{(n := sum(count.samples for count in counts)):,}"]
         + [percent(pass_rates(counts, k).mean()) if k <= _fewest(counts) else BLANK for k in ks]
+        + [f"{totals.scores[source] / n:.3g}"] * totals.is_graded
         + [f"{totals.tokens[source] / n:,.0f}" if totals.tokens[source] else BLANK]
         + [f"{totals.cut_off[source]:,}", f"{totals.gaps[source].missing:,}"]
         for source, counts in sources.items()
     ]
     scores += [
-        [marked[source], "0", "0", *[BLANK] * (len(ks) + 2), f"{gaps.missing:,}"]
+        [marked[source], "0", "0", *[BLANK] * (len(ks) + totals.is_graded + 2), f"{gaps.missing:,}"]
         for source, gaps in sorted(totals.gaps.items())
         if source not in sources
     ]
-    header = ["source", "problems", "samples", *(f"pass@{k}" for k in ks), "mean tokens", "cut off", "failed"]
+    header = ["source", "problems", "samples", *(f"pass@{k}" for k in ks), *["mean score"] * totals.is_graded]
+    header += ["mean tokens", "cut off", "failed"]
     tables = [Table("Scores", header, scores, notes=list(_caveats(totals)))]
     if most == 1:
         return tables
@@ -123,11 +139,22 @@ def summary_tables(totals: Totals) -> list[Table]:
         for source, counts in sources.items()
     ]
     header = ["source", "never right", "always right", *(f"useful at N={n}" for n in sizes)]
-    notes = ["A group is useful if it has both a right and a wrong rollout.", suggestion(totals.counts)]
+    advice = suggestion(totals.counts)
+    if short := totals.short_of_right:
+        others = [count for count in totals.counts if count.source not in short]
+        advice = f"{suggestion(others)} " if others else ""
+        advice += f"No suggestion covers {', '.join(short)}, where right_at may be too high."
+    notes = ["A group is useful if it has both a right and a wrong rollout.", advice]
     return [*tables, Table("Prompts, for training", header, rows, notes=notes)]
 
 
 def _caveats(totals: Totals) -> Iterator[str]:
+    for source, best in totals.short_of_right.items():
+        yield (
+            f"{source}: no response is right, since the best got {best:.7g} and right_at is {totals.right_at:g}. If a "
+            f'right answer gets that, put "right_at": {best:.7g} in --reward-kwargs and run the command again, which '
+            "neither samples nor calls your scorer. In training, set brorl.right_at."
+        )
     for source, gaps in sorted(totals.gaps.items()):
         if gaps.missing:
             yield f"{source}: {gaps.missing:,} sample(s) are missing, so the score is of the others only."
