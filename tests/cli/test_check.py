@@ -152,7 +152,7 @@ def test_a_users_own_reward_judges_the_traces_and_its_faults_are_errors(capsys):
         return main(["check", file, "--reward-kwargs", scorers, *flags]), capsys.readouterr().out
 
     status, printed = check("score")
-    assert (status, "1 of 3 traces: the reward rejects it" in printed, "gold" in printed) == (0, True, False)
+    assert (status, "1 of 3 traces: the reward rejects it" in printed, "rows: the gold" in printed) == (0, True, False)
     status, printed = check("needs_text")
     assert (status, printed.count("error: the reward failed: IndexError")) == (1, 1)
     status, printed = check("hangs", "--reward-timeout", "0.5")

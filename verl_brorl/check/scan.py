@@ -15,13 +15,14 @@ from verl_brorl.rewards.routing import find_scorer, spec_of
 from verl_brorl.rewards.scoring import require_scorable
 from verl_brorl.rewards.spec import RewardSpec
 from verl_brorl.text.cells import cell, has_column
-from verl_brorl.text.prompts import Message, is_chat, message_text
-from verl_brorl.text.terminal import Tally
+from verl_brorl.text.prompts import Message, is_chat, message_text, with_question
+from verl_brorl.text.terminal import Table, Tally
 from verl_brorl.text.traces import are_log_probs, read_log_probs, read_traces
 from verl_brorl.text.turns import Trace, Turns
 
 _KEYS = "actor_rollout_ref.rollout"
 _VERLS_PARALLEL_CALLS, _VERLS_OUTPUT_LENGTH = 1, 256
+FEWEST_ROWS, _MOST_SOURCES = 3, 128  # on which cheats are tried
 
 
 @dataclass
@@ -30,6 +31,7 @@ class CheckReport:
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     example: dict[str, str] = field(default_factory=dict)  # one expert row as it will be tokenised
+    cheats: Table | None = None
 
 
 def counted(tally: Tally, out_of: int, unit: str = "rows") -> list[str]:
@@ -110,6 +112,10 @@ class Example:
     traces: list[Trace]
     log_probs: list[Any]  # for each trace, a teacher's or None
 
+    @property
+    def for_reward(self) -> dict[str, Any]:
+        return with_question(self.extra_info, self.messages)
+
 
 @dataclass
 class Scan:
@@ -127,6 +133,14 @@ class Scan:
     # Drawn evenly from the rows that have a gold.
     sample: list[Example] = field(default_factory=list)
     sampled_from: int = 0
+    first_rows: dict[str, list[Example]] = field(default_factory=dict)  # by source, as the sample may miss a rare one
+    has_more_sources: bool = False
+
+    def note_source(self, example: Example) -> None:
+        if example.data_source not in self.first_rows and len(self.first_rows) == _MOST_SOURCES:
+            self.has_more_sources = True
+        elif len(rows := self.first_rows.setdefault(example.data_source, [])) < FEWEST_ROWS:
+            rows.append(example)
 
 
 def scan(
@@ -168,6 +182,7 @@ def scan(
         if lacks_options(" ".join(map(message_text, example.messages)), example.gold):
             result.without_options.add("the gold is a letter, but the prompt lists no options", place)
         result.sampled_from += 1
+        result.note_source(example)
         if len(result.sample) < sample_size or not sample_size:
             result.sample.append(example)
         elif (slot := rng.randrange(result.sampled_from)) < sample_size:  # reservoir sampling

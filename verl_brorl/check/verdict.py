@@ -1,5 +1,6 @@
 """Finds what would waste a training run. An error means that it would crash or learn nothing; the rest are warnings."""
 
+import asyncio
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -8,12 +9,14 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from verl_brorl.check.cheating import try_cheats
 from verl_brorl.check.scan import CheckReport, Example, Scan, counted, domain_of, scan
 from verl_brorl.check.tokens import TokenCheck
+from verl_brorl.evaluation.scoring import TimedReward
 from verl_brorl.prepare.answers import has_answer
 from verl_brorl.prepare.layout import LOG_PROBS_COLUMN, VERL_GOLD
 from verl_brorl.prepare.selection import leak_groups
-from verl_brorl.rewards.scoring import TIMEOUT_S, TimedReward
+from verl_brorl.rewards.scoring import TIMEOUT_S
 from verl_brorl.rewards.spec import is_right
 from verl_brorl.text.chat_tokens import ModelOptions
 from verl_brorl.text.identity import has_several_golds
@@ -55,7 +58,12 @@ def check(path: str, options: CheckOptions) -> CheckReport:
     report.warnings += _duplicates(file)
     for other in options.validation:
         _check_validation(file, other, options, report)
-    _check_experts(file, options, report)
+    # One loop for all calls, which the reward's locks belong to.
+    with closing(TimedReward(options.reward_kwargs, options.reward_timeout)) as reward, asyncio.Runner() as loop:
+        trial = _Trial(reward, loop, options, verify=(verify := options.verify and not file.unscorable.total))
+        _check_experts(file, options, trial, report)
+        if verify:
+            loop.run(try_cheats(file, reward, trial.failed_sources, not options.sample_size, report))
     if not options.as_prefixes:
         _check_log_probs(file, options, report)
     return report
@@ -118,7 +126,7 @@ def _check_validation(file: Scan, path: str, options: CheckOptions, report: Chec
         report.notes.append(f"no prompt of {path} is in this file")
 
 
-def _check_experts(file: Scan, options: CheckOptions, report: CheckReport) -> None:
+def _check_experts(file: Scan, options: CheckOptions, trial: "_Trial", report: CheckReport) -> None:
     if not file.rows_with_expert:
         cause = "holds no trace" if options.expert_key in file.columns else "is missing"
         need = "Only rl_plus, luffy and brorl_plus need them"
@@ -127,11 +135,9 @@ def _check_experts(file: Scan, options: CheckOptions, report: CheckReport) -> No
     if not options.as_prefixes:
         file.tool_use.sum_up(report)
     tokens = options.model and TokenCheck(options.model, report, options.max_model_len, options.as_prefixes)
-    with closing(TimedReward(options.reward_kwargs, options.reward_timeout)) as reward:
-        trial = _Trial(reward, options, verify=options.verify and not file.unscorable.total)
-        for example in tqdm(file.sample, desc="Trying traces", unit=" rows", delay=1, disable=None):
-            texts = list(tokens.as_scored(example) if tokens else map(text_of, filter(is_sound, example.traces)))
-            trial.judge(example, trial.prefixes_with_answers(example) if options.as_prefixes else texts)
+    for example in tqdm(file.sample, desc="Trying traces", unit=" rows", delay=1, disable=None):
+        texts = list(tokens.as_scored(example) if tokens else map(text_of, filter(is_sound, example.traces)))
+        trial.judge(example, trial.prefixes_with_answers(example) if options.as_prefixes else texts)
     if tokens:
         tokens.sum_up(len(file.sample))
     report.errors += [f"{reason}. It was not tried on that source again" for _, reason in trial.failed]
@@ -143,10 +149,14 @@ def _check_experts(file: Scan, options: CheckOptions, report: CheckReport) -> No
 class _Trial:
     """Has the reward judge traces. A user's scorer also meets an empty response, once for each source."""
 
-    def __init__(self, reward: TimedReward, options: CheckOptions, verify: bool) -> None:
-        self._reward, self._options, self._verify = reward, options, verify
+    def __init__(self, reward: TimedReward, loop: asyncio.Runner, options: CheckOptions, verify: bool) -> None:
+        self._reward, self._loop, self._options, self._verify = reward, loop, options, verify
         self._works: dict[str, bool] = {}  # by source
         self.rejected, self.failed, self.partial = Tally(), Tally(), Tally()
+
+    @property
+    def failed_sources(self) -> set[str]:
+        return {source for source, works in self._works.items() if not works}
 
     def prefixes_with_answers(self, example: Example) -> Iterator[str]:
         """The traces that can be judged. The others are counted."""
@@ -182,7 +192,7 @@ class _Trial:
     def _is_right(self, example: Example, response: str) -> bool | None:
         self._works[example.data_source] = False
         try:
-            result = self._reward.submit(example.data_source, response, example.gold, example.extra_info).result()
+            result = self._loop.run(self._reward.score(example.data_source, response, example.gold, example.for_reward))
         except (Exception, SystemExit) as error:
             self.failed.add(self._reward.explain(error), example.place)
             return None

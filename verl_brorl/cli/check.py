@@ -11,7 +11,7 @@ from verl_brorl.cli.options import (
     whole_number,
 )
 from verl_brorl.errors import UsageError
-from verl_brorl.text.terminal import printable
+from verl_brorl.text.terminal import print_tables, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,13 +35,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="whole",
         help="your brorl.expert.use; a trace for a prefix may be long, and lack its answer (default: %(default)s)",
     )
-    parser.add_argument("--no-verify", action="store_true", help="judge no answer or trace")
+    parser.add_argument("--no-verify", action="store_true", help="judge no answer or trace, and try no cheat")
     parser.add_argument(
         "--sample",
         type=whole_number,
         default=2500,
         metavar="N",
-        help="how many rows get the slow checks of answers, traces and tokens; 0 for all (default: %(default)s)",
+        help="how many rows get the slow checks of answers, traces and tokens; 0 for all (default: %(default)s). "
+        "Cheats are tried on up to 64 of them for a source, or with 0 on up to 2,500 in all",
     )
     add_reward_arguments(parser)
     model = parser.add_argument_group("with a model's tokenizer")
@@ -87,6 +88,7 @@ def run(args: argparse.Namespace) -> int:
         print("One expert row, as it will be tokenised:")
         for label, text in report.example.items():
             print(f"  {label}: {printable(text)}")
+    print_tables([report.cheats] if report.cheats else [])
     for level, lines in ("note", report.notes), ("warning", report.warnings), ("error", report.errors):
         for line in lines:
             print(f"{level}: {printable(line)}")
