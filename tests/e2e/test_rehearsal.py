@@ -80,7 +80,7 @@ def rehearse(launch, shared, tmp_path):
             assert 0 < len(output.splitlines()) <= 9, output
         else:
             output = output[output.index("The rehearsal passed") :]
-            assert len(output.splitlines()) <= 32, output
+            assert len(output.splitlines()) <= 32 + 2 * ("WARNING: it" in output), output
         return " ".join(output.split())
 
     return rehearse
@@ -94,6 +94,7 @@ def test_every_example_passes(rehearse, script):
     screen = rehearse(script, SMALL_VOCABULARY, family=family)
     assert "a step, a save, a resume and a second step" in screen
     assert "It pays a right answer of sums (1, against 0 for a wrong one)." in screen
+    assert "It pays no cheat that we tried." in screen
     assert "600 rows for training and 20 for validation" in screen
     assert ("with 8 experts" in screen) == bool(re.search("rl_plus|drop_in", script))
     assert ("megatron and vllm by the CPU back end" in screen) == ("megatron" in script)
@@ -119,6 +120,7 @@ def test_the_users_own_parts_in_an_async_mode_with_lora_and_a_real_vocabulary(re
     flags += ["brorl.mode=colocate_async", "brorl.expert.key=target", f"{MODEL}.lora_rank=32", "trainer.logger=[wandb]"]
     screen = rehearse("adaptive", *flags, "data.max_prompt_length=64", family="qwen2_5")
     assert "It pays a right answer of renamed (0.9, against 0.1 for a wrong one)." in screen
+    assert "WARNING: it pays many boxes on 4 of 4 rows of renamed, where chance explains 0" in screen
     assert re.search(r"in colocate_async mode with maxrl and the loss vanilla, with \d experts", screen)
     assert "WARNING: 200 of 200 prompts tried of data.train_files are over data.max_prompt_length=64" in screen
 

@@ -11,11 +11,12 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
+from verl_brorl.cheats.trial import Attempt
 from verl_brorl.config.preflight import error_of
 from verl_brorl.errors import UsageError
 
 FOLDER_VARIABLE = "BRORL_REHEARSAL_FOLDER"
-Observation = TypeVar("Observation", "DataSet", "RewardTrial", "ExpertPlaces", "Failure")
+Observation = TypeVar("Observation", "DataSet", "RewardTrial", Attempt, "ExpertPlaces", "Failure")
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _FRAME = re.compile(r'  File "(.*)", line (\d+)')
@@ -66,7 +67,7 @@ class Failure:
     cause: str
 
 
-def record(observation: DataSet | RewardTrial | ExpertPlaces | Failure) -> None:
+def record(observation: DataSet | RewardTrial | Attempt | ExpertPlaces | Failure) -> None:
     with _file(Path(os.environ[FOLDER_VARIABLE]), type(observation)).open("a") as file:
         file.write(json.dumps(asdict(observation)) + "\n")
 

@@ -1,34 +1,32 @@
-"""Whether the user's reward pays a right answer, which the twin will never write."""
+"""Whether the user's reward pays a right answer, which the twin will never write, and whether it pays a cheat."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from verl_brorl.cheats.findings import faults, findings, holes
+from verl_brorl.cheats.forms import ANSWER_FORMS, WRONG_ANSWER, gold_answers
+from verl_brorl.cheats.trial import Attempt
 from verl_brorl.config.scoring import KEEP_OWN_REWARD
 from verl_brorl.errors import UsageError
 from verl_brorl.rehearsal.observations import RewardTrial
 from verl_brorl.rewards.routing import spec_of
-from verl_brorl.rewards.spec import read_golds
 
 TRACES = "brorl_rehearsal_traces"  # a column that asks a rollout worker to try the reward on its row
-_FORMS = ("The answer is \\boxed{{{}}}", "#### {}", "Answer: {}", "<answer>{}</answer>", "{}")
-_THOUGHT = "<think>\nLet me see.\n</think>\n\n"
-_LONGEST_GOLD = 500
+COMMON_GOLDS = "brorl_rehearsal_common_golds"  # one that asks it to try the cheats too
+WRONG_ANSWERS = [form.write(WRONG_ANSWER) for form in ANSWER_FORMS]
 
 
-def _in_each_form(answer: str) -> list[str]:
-    return [thought + form.format(answer) for form in _FORMS for thought in (_THOUGHT, "")]
-
-
-WRONG_ANSWERS = _in_each_form("-987654321")
+def gold_of(columns: Mapping[str, Any]) -> Any:
+    """A dataset class of the user's may give its own agent loop anything."""
+    reward_model = columns.get("reward_model")
+    return reward_model.get("ground_truth") if isinstance(reward_model, Mapping) else None
 
 
 def right_answers(source: str, gold: Any) -> list[str]:
     """None for a gold that is no answer, such as a program's tests."""
-    is_search_r1 = source.startswith("searchR1_") and isinstance(gold, Mapping)
-    golds = read_golds(gold.get("target") if is_search_r1 else gold)
-    is_answer = golds and 0 < len(golds[0]) <= _LONGEST_GOLD and not golds[0].startswith('{"')
-    return _in_each_form(golds[0]) if is_answer and spec_of(source, gold).name == "math" else []
+    golds = gold_answers(source, gold) if spec_of(source, gold).name == "math" else []
+    return [form.write(gold) for gold in golds[:1] for form in ANSWER_FORMS]
 
 
 def nothing(**arguments: Any) -> dict[str, float]:
@@ -74,6 +72,23 @@ def verdicts(trials: Sequence[RewardTrial]) -> list[str]:
         sentences.append(f"Not shown for {_some(by_loop)}, whose agent loop scores its own rollouts.")
     if unknown := {source: 0 for source in by_source if source not in paid and source not in by_loop}:
         sentences.append(f"It scores {_some(unknown)} without an error, but we had no right answer to try there.")
+    return sentences
+
+
+def cheat_verdicts(attempts: Sequence[Attempt]) -> list[str]:
+    """Returns sentences for the screen. A hole fails no rehearsal, since the run would still work."""
+    found, sentences = findings(attempts), []
+    if wide := holes(found):
+        hole, more = wide[0], f", and {len(wide) - 1} more cheat(s)" if len(wide) > 1 else ""
+        assert hole.example
+        sentences.append(
+            f"WARNING: it pays {hole.cheat} on {hole.paid} of {hole.rows} rows of {hole.source}, where chance explains "
+            f'{hole.by_chance} ("{hole.example.response}"){more}. See `verl-brorl check`.'
+        )
+    elif found:
+        sentences.append("It pays no cheat that we tried.")
+    if failed := faults(attempts).counts:
+        sentences.append(f"{failed.total()} cheat(s) got no score: {next(iter(failed))[:160]}.")
     return sentences
 
 

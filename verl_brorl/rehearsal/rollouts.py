@@ -3,14 +3,18 @@
 A random model solves nothing. So in training, once the reward has scored a job, some rollouts are declared right.
 """
 
+import asyncio
 import dataclasses
 import os
+import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from verl.experimental.agent_loop import AgentLoopOutput
 from verl.utils.import_utils import load_class_from_fqn
 from verl.workers.rollout.replica import TokenOutput
 
+from verl_brorl.cheats.trial import Attempt, Payment, Row, Trial
 from verl_brorl.config.derived import filter_metric, uses_our_reward
 from verl_brorl.cpu.replica import CpuReplica, register_rollout
 from verl_brorl.cpu.server import CpuServer
@@ -26,9 +30,11 @@ from verl_brorl.rollout.scoring.messages import Fault, Reward
 from verl_brorl.rollout.trajectories import Trajectory
 from verl_brorl.rollout.worker import RolloutWorker
 from verl_brorl.rows import TRAIN, Outcome
+from verl_brorl.text.prompts import with_question
 from verl_brorl.text.traces import TraceEncoder
 
 _OF_THE_CPU_SERVER = ("temperature", "top_p", "top_k", "logprobs", "seed", "stop_token_ids")
+_CHEATS_LIMIT_S = 120
 
 
 class BriefServer(CpuServer):
@@ -100,8 +106,8 @@ class Worker(RolloutWorker):
             return []
         if job.experts_only and job.own_success and job.expert_cell is None:  # it was only declared right
             return []
-        traces = job.prompt.get(rewards.TRACES)
-        job.prompt = {name: value for name, value in job.prompt.items() if name != rewards.TRACES}
+        job.prompt = dict(job.prompt)  # the group's other jobs may share it
+        traces, common = (job.prompt.pop(name, None) for name in (rewards.TRACES, rewards.COMMON_GOLDS))
         trajectories = await super()._generate(job, outcome)
         if outcome.first_fault:
             raise UsageError(f"On a row of {job.prompt.get('data_source')}, {outcome.first_fault}")
@@ -114,7 +120,7 @@ class Worker(RolloutWorker):
                 is_right = rollout is rollouts[-1] and (job.is_later or job.ordinal % 2 == 1)
                 rollout.reward = self._declared(reward, is_right)
         if traces is not None:
-            await self._try_reward(job, rollouts[0], traces)
+            await self._try_reward(job, rollouts[0], traces, common)
         return trajectories
 
     def _declared(self, reward: Reward, is_right: bool) -> Reward:
@@ -124,34 +130,69 @@ class Worker(RolloutWorker):
         score = max(reward.score + 1, self._right_at) if is_right else reward.score - 1
         return Reward(score, reward.info | dict.fromkeys(self._overwritten & reward.info.keys(), score), is_right)
 
-    async def _try_reward(self, job: Job, rollout: Trajectory, traces: list[str]) -> None:
-        source, turn = str(job.prompt.get("data_source")), rollout.turns[-1]
+    async def _try_reward(self, job: Job, rollout: Trajectory, traces: list[str], common: list[str] | None) -> None:
+        source, known = str(job.prompt.get("data_source")), dict[str, Reward | Fault | None]()
         if rollout.rows[0].key not in self._rewards.asked:
             observations.record(observations.RewardTrial(source, wrong=None))
             return
 
-        async def best(texts: list[str]) -> Reward | None:
-            prompt_ids, answers = turn.prompt_ids.tolist(), []
-            for number, text in enumerate(texts):
-                ids = self._encoder.encode(prompt_ids, text)
-                output = AgentLoopOutput(
-                    prompt_ids=prompt_ids,
-                    response_ids=ids,
-                    response_mask=[1] * len(ids),
-                    num_turns=turn.num_turns,
-                    metrics={},
-                    extra_fields=dict(turn.extra_fields),
-                )
-                answers.append(self._generator.text_trajectory(job, number, [output]))
+        async def scored(texts: list[str]) -> list[Reward | Fault | None]:
+            new = [text for text in dict.fromkeys(texts) if text not in known]
+            answers = [self._as_response(job, rollout, number, text) for number, text in enumerate(new)]
             await self._rewards.score(job, answers)
-            return max((_sound(job, each.reward) for each in answers), key=lambda reward: reward.score, default=None)
+            known.update(zip(new, (each.reward for each in answers), strict=True))
+            return [known[text] for text in texts]
+
+        async def best(texts: list[str]) -> Reward | None:
+            sound = [_sound(job, each) for each in await scored(texts)]
+            return max(sound, key=lambda reward: reward.score, default=None)
 
         wrong, trace = await best(rewards.WRONG_ANSWERS), await best(traces)
-        gold = await best(rewards.right_answers(source, (job.prompt.get("reward_model") or {}).get("ground_truth")))
+        gold = await best(rewards.right_answers(source, rewards.gold_of(job.prompt)))
         assert wrong
         scores = [reward and reward.score for reward in (trace, gold)]
         is_unreadable = uses_our_reward(self._generator.config) and bool(wrong.info.get("verifier_error"))
         observations.record(observations.RewardTrial(source, wrong.score, wrong.is_right, *scores, is_unreadable))  # type: ignore[arg-type,call-arg]
+        if common is not None:
+            await _try_cheats(job, list(common), scored)
+
+    def _as_response(self, job: Job, rollout: Trajectory, number: int, text: str) -> Trajectory:
+        turn = rollout.turns[-1]
+        ids = self._encoder.encode(prompt_ids := turn.prompt_ids.tolist(), text)
+        output = AgentLoopOutput(
+            prompt_ids=prompt_ids,
+            response_ids=ids,
+            response_mask=[1] * len(ids),
+            num_turns=turn.num_turns,
+            metrics={},
+            extra_fields=dict(turn.extra_fields),
+        )
+        return self._generator.text_trajectory(job, number, [output])
+
+
+async def _try_cheats(
+    job: Job, common: list[str], scored: Callable[[list[str]], Awaitable[list[Reward | Fault | None]]]
+) -> None:
+    """The cheats must fail no rehearsal. So they load a judge with one call at a time, and a fault is only noted."""
+    turn, deadline = asyncio.Lock(), time.monotonic() + _CHEATS_LIMIT_S
+
+    async def score(_: Row, response: str) -> Payment:
+        async with turn:
+            if time.monotonic() > deadline:
+                return Payment(fault=f"the {_CHEATS_LIMIT_S} s for a row's cheats were over")
+            (reward,) = await scored([response])
+        if isinstance(reward, Reward):
+            return Payment(reward.score, reward.is_right)
+        return Payment(fault=observations.shortened(reward.cause).replace("\n", " ") if reward else "no reward came")
+
+    source = str(job.prompt.get("data_source"))
+    try:
+        row = Row("a row", with_question(None, job.prompt["raw_prompt"])["question"], rewards.gold_of(job.prompt))
+        attempts = await Trial(source, common, score).run([row])
+    except Exception as error:  # a dataset class of the user's may give any prompt and any gold
+        attempts = [Attempt(source, "any", "a row", False, False, "", f"we could not write them, for {error!r:.200}")]
+    for attempt in attempts:
+        observations.record(attempt)
 
 
 def _sound(job: Job, reward: Reward | Fault | None) -> Reward:

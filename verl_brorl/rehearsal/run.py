@@ -22,6 +22,7 @@ from transformers.utils import logging as transformers_logging
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 
+from verl_brorl.cheats.trial import Attempt
 from verl_brorl.config.derived import filter_metric, tokens_per_gpu
 from verl_brorl.config.summary import labelled, wrapped
 from verl_brorl.errors import UsageError
@@ -121,6 +122,7 @@ def _train(real: DictConfig, miniature: Miniature, folder: Path) -> tuple[list[M
         verdicts = ["Not shown, since a reward model needs a GPU."]
         if not real.reward.reward_model.enable:
             verdicts = rewards.verdicts(observations.read(folder, RewardTrial))
+            verdicts += rewards.cheat_verdicts(observations.read(folder, Attempt))
         if real.trainer.val_only:
             return [], verdicts
         print("Rehearsing: a resume and a second step ...", flush=True)

@@ -17,9 +17,10 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.dataset.rl_dataset import collate_fn, get_dataset_class
 from verl.utils.tokenizer import build_multimodal_processor_inputs
 
+from verl_brorl.cheats.answers import common_golds
 from verl_brorl.errors import UsageError
 from verl_brorl.rehearsal import observations
-from verl_brorl.rehearsal.rewards import TRACES
+from verl_brorl.rehearsal.rewards import COMMON_GOLDS, TRACES, gold_of
 from verl_brorl.text.cells import cell
 from verl_brorl.text.chat_tokens import context_of, model_positions
 from verl_brorl.text.identity import has_media
@@ -66,7 +67,7 @@ class FewRows(Trainer):
         validation = self._sample(self.val_dataset, "data.val_files")
         self._require_tools_in_use(training + validation)
         training, validation = self._usable(training, "data.train_files"), self._usable(validation, "data.val_files")
-        self.val_dataloader = [collate_fn(_of_each_source(rows)) for rows in (validation, training)]
+        self.val_dataloader = [collate_fn(_of_each_source(validation)), collate_fn(_with_cheats(training))]
         training.sort(key=lambda row: (bool(self.settings.expert.key) and not row.trace_fits, row.tokens))
         indices = np.resize([row.index for row in training[:_TRAINED_ROWS]], _TRAINED_ROWS).tolist()
         self.train_dataset = Subset(self.train_dataset, indices)
@@ -183,6 +184,15 @@ def _of_each_source(rows: Sequence[_Row]) -> list[dict[str, Any]]:
         kinds[row.columns.get("data_source"), row.columns.get("agent_name")].append(row)
     each = min(max(_TRIED_ROWS // len(kinds), 2), 4)
     return [row.columns | {TRACES: row.traces[:2]} for kind in kinds.values() for row in kind[:each]]
+
+
+def _with_cheats(rows: Sequence[_Row]) -> list[dict[str, Any]]:
+    """Only training would find a hole, so only its rows ask for the cheats."""
+    golds = defaultdict(list)
+    for row in rows:
+        golds[str(row.columns.get("data_source"))].append(gold_of(row.columns))
+    common = {source: common_golds(source, each) for source, each in golds.items()}
+    return [row | {COMMON_GOLDS: common[str(row.get("data_source"))]} for row in _of_each_source(rows)]
 
 
 for _mode, _trainer in {
