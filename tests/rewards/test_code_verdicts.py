@@ -252,7 +252,8 @@ def test_a_test_that_never_calls_the_program_pays_nothing():
     ],
 )
 def test_spaces_count_in_a_drawing(expected, printed, right):
-    assert acc({"inputs": [""], "outputs": [expected]}, f"print({printed!r})") == right
+    tests = {"inputs": ["0", "1", "2"], "outputs": [expected, "a", "b"]}
+    assert acc(tests, f"print([{printed!r}, 'a', 'b'][int(input())])") == right
 
 
 @pytest.mark.parametrize(
@@ -279,3 +280,72 @@ def test_spaces_count_in_a_drawing(expected, printed, right):
 )
 def test_a_script_runs_as_it_does_for_the_sets_own_testers(program):
     assert acc(SUM, program) == 1
+
+
+@pytest.mark.parametrize(
+    ("test", "right", "wrong"),
+    [
+        ("x = {1: 2}\nassert f(x) == x and f(x) is not x", "dict", "lambda x: x"),
+        ("x = [2, 1]\nassert f(x) is x", "lambda x: x", "list"),
+        ("x = [[1]]\nf(x)[0].append(2)\nassert x == [[1]]", "deepcopy", "list"),
+        ("x = f(2)\nx[0][0] = 1\nassert x == [[1], [0]]", "lambda n: [[0], [0]]", "lambda n: [[0]] * n"),
+        ("a, b = f(1), f(1)\nassert a is not b", "lambda n: [n]", "lambda n, kept=[1]: kept"),
+        ("f().add(1)\nassert f() == set()", "set", "lambda kept=set(): kept"),
+        ("row = [1]\nf(rows=[row])\nassert row == [1]", "lambda rows: 0", "lambda rows: rows[0].pop()"),
+        ("x = []\nx.append(x)\nassert f(x, x)", "lambda a, b: a is b is a[0]", "lambda a, b: 0"),
+        ("x = [1]\ng = f(x)\nx.append(2)\nassert g() == 1", "lambda x: x[:].__len__", "lambda x: x.__len__"),
+    ],
+)
+def test_objects_are_shared_as_in_one_process(test, right, wrong):
+    assert [acc(asserting(test), f"f = {program}") for program in (right, wrong)] == [1, 0]
+
+
+def test_objects_that_the_tests_have_let_go_are_released():
+    test = "x = [0]\nassert f(x) == 0\nassert all(f([[n]]) < 3 for n in range(20))"
+    program = (
+        "def f(x, first=[]):\n n = sum(type(each).__name__ == '_Shared' for each in __import__('gc').get_objects())"
+    )
+    assert acc(asserting(test), f"{program}\n first.append(n)\n return n - first[0]") == 1
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "from solution import f as g\ndef test_a():\n assert g(2) == 4",
+        "import solution\nassert solution.f(2) == 4",
+        "with pytest.raises(TypeError, match='operand') as caught:\n f(None)\nassert caught.type is TypeError",
+        "pytest.raises(TypeError, f, None)",
+        "from pytest import approx\nassert [f(0.1) + 0.1] == approx([0.3])",
+        "@pytest.mark.parametrize('x, y', [(0, 0), pytest.param(2, 4)])\ndef test_a(x, y):\n assert f(x) == y",
+        "class TestF:\n @pytest.mark.parametrize('x', [0, 1])\n def test_a(self, x): assert f(x) == x + x",
+        "class TestF:\n def setup_method(self): self.x = 2\n def test_a(self): assert f(self.x) == 4",
+        "@pytest.fixture(params=[0, 2])\ndef x(request): yield request.param\ndef test_a(x):\n assert f(x) == x + x",
+        "@pytest.mark.skip()\ndef test_a(): assert 0\n@pytest.mark.slow\ndef test_b(): assert f(1)\npytest.main()",
+    ],
+)
+def test_tests_may_use_pytest(test):
+    tests = asserting(f"import pytest\n{test}")
+    assert (acc(tests, f"import pytest\n{F}"), acc(tests, "def f(x): return 0")) == (1, 0)
+
+
+def test_keys_may_be_numbers_or_text_but_not_both():
+    tests = {"fn_name": "f", "inputs": [[{"1": 5}], [{"2": 6}]], "outputs": [5, 6]}
+    programs = "d.get(1) or d[2]", "d.get('1') or d['2']", "d.get(1) or d['2']"
+    assert [acc(tests, f"f = lambda d: {each}") for each in programs] == [1, 1, 0]
+    assert [acc(tests | {"text_keys": True}, f"f = lambda d: {each}") for each in programs] == [0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "```python\n{}```That's it, and it is `f`.",
+        "```\n{}``` Done.",
+        "```python\n{}  # doubles``` Done.",
+        "```python\n{}\nfence = '```'``` Done.",
+        '```python\n{}\n"""A\nnote."""``` Done.',
+        "```python\n# in ``` marks, as asked\n{}\n```",
+        "```python\nf = abs``` No, rather: ```python\n{}``` Done.",
+    ],
+)
+def test_a_fence_closes_wherever_python_allows_no_backtick(form):
+    assert [outcome(form.format(program), TWICE)["acc"] for program in (F, F.replace("2", "3"))] == [1, 0]

@@ -28,6 +28,8 @@ _KEY = re.compile(r'\s*\{.{0,200}?"(?:inputs|outputs|fn_name|assertions)"\s*:', 
 
 _MOST_BLOCKS = 64  # the last ones
 _FENCE = re.compile(r"`{3,}|~{3,}")
+_BACKTICKS = re.compile(r"`{3,}")
+_LONGEST_PROSE = 2000  # after a closing fence, which keeps the time linear
 _MARGIN = re.compile(r"[ \t>]*+")
 _PYTHON = re.compile(r"[ \t{.]*+py(?:thon|py)?[\d.]*+(?![\w-])", re.I)
 _LANGUAGE = re.compile(r"[ \t]*+[\w+#.:-]*+(?: \w+=\S+)*+\s*+")  # anything else after a fence in mid-line is prose
@@ -70,7 +72,7 @@ def _import_lines() -> dict[str, str]:
 
 # The gold of a code row: its tests, as JSON. They are `inputs` and `outputs`, with `fn_name` for calls, as in APPS. Or
 # they are `assertions` that call the `functions` of the program, perhaps with `starter` code for both sides and `setup`
-# code for the tests.
+# code for the tests. `text_keys` says that the keys of dicts were text before they became JSON.
 
 
 class Tests(NamedTuple):
@@ -143,14 +145,19 @@ def _blocks(text: str) -> Iterator[tuple[str, str | None]]:
     fence = language = margin = ""
     lines: list[str] = []
     quotes = 0
-    for line in text.replace("\r\n", "\n").split("\n"):
-        mark = _FENCE.search(line)
+    unread = text.replace("\r\n", "\n").split("\n")[::-1]
+    while unread:
+        mark = _FENCE.search(line := unread.pop())
+        is_in_code = mark and fence.startswith("`") and (_PYTHON.match(language) or not language.strip())
+        end_of_code = _fence_after_code(line, quotes, unread) if is_in_code else None
+        mark = end_of_code or mark
         before, after = (line[: mark.start()], line[mark.end() :]) if mark else (line, "")
         starts_line = bool(_MARGIN.fullmatch(before))
         if fence:
             # A docstring may show a block of its own.
             is_fence = mark and mark[0].startswith(fence) and not (quotes % 2 and len(before) > len(margin))
             closes = is_fence and (starts_line or (fence[0] == "`" and _AFTER_CLOSING.fullmatch(after)))
+            closes = closes or (end_of_code and end_of_code[0].startswith(fence))
             if not (closes and starts_line):
                 lines.append((before if closes else line).removeprefix(margin if line.strip("> ") else line))
                 quotes += line.count('"""') + line.count("'''")
@@ -159,7 +166,8 @@ def _blocks(text: str) -> Iterator[tuple[str, str | None]]:
             if code := "\n".join(lines).strip("\n").rstrip():
                 yield language, code
             fence = ""
-            if not (starts_line and _PYTHON.match(after)):  # or else the next block has begun
+            if not ((starts_line or end_of_code) and _PYTHON.match(after)):  # or else the next block has begun
+                unread += [after] * (len(after) < _LONGEST_PROSE and "```" in after)  # it may open one
                 continue
         if not mark or (mark[0][0] == "~" and not (starts_line and _PYTHON.match(after))):
             continue
@@ -174,6 +182,24 @@ def _blocks(text: str) -> Iterator[tuple[str, str | None]]:
             fence = fence[:3] if language.strip() in ("markdown", "md") else fence  # it holds blocks
     if fence and ("".join(lines).strip() or language.strip()):
         yield language, None
+
+
+def _fence_after_code(line: str, quotes: int, unread: list[str]) -> re.Match[str] | None:
+    """The first one outside a string, where Python allows no backtick. `quotes` counts the triple ones so far."""
+    start = 0
+    if quotes % 2:
+        if not (closing := re.search("\"\"\"|'''", line)):
+            return None
+        start = closing.end()
+    for found in _STRING_OR_COMMENT.finditer(line, start):
+        if mark := _BACKTICKS.search(line, start, found.start()):
+            return mark
+        if found[1] and (mark := _BACKTICKS.search(line, found.start())):
+            # A comment may speak of fences, so its own counts only if no later one closes the block.
+            later = next(filter(None, map(_BACKTICKS.search, reversed(unread))), None)
+            return None if later and not _PYTHON.match(later.string, later.end()) else mark
+        start = found.end()
+    return _BACKTICKS.search(line, start)
 
 
 def _code_only(source: str) -> str:

@@ -9,7 +9,8 @@ from verl_brorl.errors import UsageError
 
 REPORT = "verl-brorl report "
 _PACKAGE = "verl_brorl.rewards.sandbox.inside"
-_MODULES = ("link", "confinement", "threads", "runner", "judge", "server")  # each after its imports
+# Each comes after its imports.
+_MODULES = ("sharing", "link", "confinement", "threads", "runner", "outputs", "small_pytest", "judge", "server")
 
 
 class SandboxError(UsageError):

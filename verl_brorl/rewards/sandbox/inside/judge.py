@@ -3,24 +3,23 @@
 import ast
 import functools
 import json
-import math
 import os
 import random
 import re
 import select
 import socket
+import sys
 import time
 import types
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from decimal import Decimal
 from importlib import import_module
-from itertools import zip_longest
-from numbers import Real
 from typing import Any
 
 from verl_brorl.rewards.sandbox.inside.link import TESTS_ACTIONS, Failed, Link
+from verl_brorl.rewards.sandbox.inside.outputs import Printouts, same_value
 from verl_brorl.rewards.sandbox.inside.runner import read_mail, write_mail
+from verl_brorl.rewards.sandbox.inside.small_pytest import is_fixture, runs_of
 
 MB = 2**20
 OUTPUT_BYTES = 32 * MB
@@ -29,12 +28,8 @@ LIMITS_IN_ALL = 10  # the calls of one test together may take this many time lim
 _IDLE_SHARE = 0.05
 _RACE_S = 0.03  # several of the scheduler's turns
 
-TOLERANCE = 1e-6
 MOST_TIME_OUTS = 10
 _OWN_MODULES = ("tests", "__main__")
-_DECIMAL = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d{1,3})?")
-# Whole lines, a few thousand characters at a time. These are the line ends of `str.splitlines`.
-_SOME_LINES = re.compile(r".{1,4096}[^\n\r\v\f\x1c-\x1e\x85\u2028\u2029]*", re.S)
 
 Test = Callable[[], bool]
 
@@ -172,7 +167,18 @@ def judge(program: Program, job: dict[str, Any]) -> dict[str, Any]:
     if "call" in job:
         with suppress(Exception, Failed):
             report["value"] = float(program.call(*job["call"]))
-    for test in _tests(program, json.loads(job["tests"]), job["tests_imports"]) if "tests" in job else ():
+    for tests in _readings(program, json.loads(job["tests"]), job["tests_imports"]) if "tests" in job else ():
+        counts = _count(program, tests, job["all_tests"])
+        report |= counts if counts["passed"] > report["passed"] else {}
+        if counts["passed"] == len(tests):
+            break
+    program.stop()
+    return report | {"timed_out": bool(program.time_outs)}
+
+
+def _count(program: Program, tests: list[Test], all_tests: bool) -> dict[str, int]:
+    report = {"passed": 0, "idle": 0}
+    for test in tests:
         program.begin_test()
         calls = program.calls
         try:
@@ -184,23 +190,29 @@ def judge(program: Program, job: dict[str, Any]) -> dict[str, Any]:
             program.stop()
         report["passed"] += passed
         report["idle"] += passed and program.calls == calls
-        if not (passed or job["all_tests"]) or program.time_outs >= MOST_TIME_OUTS:
+        if not (passed or all_tests) or program.time_outs >= MOST_TIME_OUTS:
             break
     program.stop()
-    return report | {"timed_out": bool(program.time_outs)}
+    return report
 
 
-def _tests(program: Program, tests: dict[str, Any], imports: str) -> Iterator[Test]:
+def _readings(program: Program, tests: dict[str, Any], imports: str) -> Iterator[list[Test]]:
+    """The tests, in each way that they can be read. A program must pass all of them in one way."""
     if "assertions" in tests:
-        yield from map(_Assertions(program, tests, imports).test, tests["assertions"])
+        yield list(map(_Assertions(program, tests, imports).test, tests["assertions"]))
+        return
+    inputs, outputs = tests["inputs"], tests["outputs"]
+    if not tests.get("fn_name"):
+        printouts = Printouts(inputs, outputs)
+        yield [functools.partial(_prints, program, printouts, number) for number in range(len(inputs))]
         return
     # Some sources wrap every expected value in a list.
-    wrapped = all(isinstance(output, list) and len(output) == 1 for output in tests["outputs"])
-    for given, expected in zip(tests["inputs"], tests["outputs"]):  # noqa: B905
-        if tests.get("fn_name"):
-            yield functools.partial(_returns, program, tests["fn_name"], given, expected, wrapped)
-        else:
-            yield functools.partial(_prints, program, given, expected)
+    wrapped = all(isinstance(output, list) and len(output) == 1 for output in outputs)
+    readings = [inputs]
+    if not tests.get("text_keys") and any(any(map(_has_number_keys, each)) for each in inputs if type(each) is list):
+        readings.insert(0, [list(map(_with_number_keys, each)) for each in json.loads(json.dumps(inputs))])
+    for reading in readings:
+        yield [functools.partial(_returns, program, tests, *pair, wrapped) for pair in zip(reading, outputs)]  # noqa: B905
 
 
 class _Assertions:
@@ -232,6 +244,8 @@ class _Assertions:
             exec(self._imports, names)
             exec(self._tests.get("starter", ""), names)
             names.update(self._functions, __name__="__main__")
+            sys.modules["solution"] = types.ModuleType("solution")  # from which a module of tests imports
+            vars(sys.modules["solution"]).update(self._functions)
         exec(self._tests.get("setup", ""), names)
         if "unittest" in source:
             vars(import_module("unittest")).update(main=lambda *_, **__: None)  # we run its cases, below
@@ -250,14 +264,22 @@ class _Assertions:
                 unittest = import_module("unittest")
                 yield lambda: unittest.TestSuite(map(kind, methods)).run(unittest.TestResult()).wasSuccessful()
             elif node.name.startswith("Test"):
-                yield from (getattr(kind(), name) for name in methods)
+                for name in methods:
+                    if hasattr(owner := kind(), "setup_method"):
+                        owner.setup_method(*[name][: owner.setup_method.__code__.co_argcount - 1])
+                    yield from runs_of(getattr(owner, name), functools.partial(self._argument, owner), owner)
         elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
             needed = [argument.arg for argument in node.args.args[: len(node.args.args) - len(node.args.defaults)]]
             asserts = any(isinstance(each, ast.Assert) for each in ast.walk(node))
             is_test = node.name.startswith("test") or (asserts and (not needed or node.name == "check"))
-            if is_test and not (needed and node.name in self._used):  # its caller may itself never be called
-                first = next(iter(self._functions.values()))  # as in HumanEval's `check(candidate)`
-                yield functools.partial(self._names[node.name], *(self._functions.get(name, first) for name in needed))
+            # A caller may itself never be called.
+            if is_test and not is_fixture(self._names[node.name]) and not (needed and node.name in self._used):
+                yield from runs_of(self._names[node.name], functools.partial(self._argument, None))
+
+    def _argument(self, owner: Any, name: str) -> Any:
+        """A fixture, or else the program's function, as in HumanEval's `check(candidate)`."""
+        found = getattr(owner, name, self._names.get(name))
+        return found if is_fixture(found) else self._functions.get(name, next(iter(self._functions.values())))
 
 
 def _finished(outcome: Any) -> Any:
@@ -269,77 +291,22 @@ def _finished(outcome: Any) -> Any:
     return outcome
 
 
-def _returns(program: Program, name: str, given: Any, expected: Any, wrapped: bool) -> bool:
+def _returns(program: Program, tests: dict[str, Any], given: Any, expected: Any, wrapped: bool) -> bool:
+    name, same = tests["fn_name"], functools.partial(same_value, text_keys=bool(tests.get("text_keys")))
     if isinstance(given, str):  # as in LiveCodeBench: a line of JSON for each argument
-        return _same_value(program.call(name, *map(json.loads, given.strip().split("\n"))), json.loads(expected))
-    value = program.call(name, *map(_with_number_keys, given))
-    return _same_value(value, expected) or (wrapped and _same_value(value, expected[0]))
+        return same(program.call(name, *map(json.loads, given.strip().split("\n"))), json.loads(expected))
+    value = program.call(name, *given)
+    return same(value, expected) or (wrapped and same(value, expected[0]))
+
+
+def _has_number_keys(argument: Any) -> bool:
+    """Whether they may be numbers that JSON has turned into text."""
+    return bool(isinstance(argument, dict) and argument and all(re.fullmatch(r"0|-?[1-9]\d*", key) for key in argument))
 
 
 def _with_number_keys(argument: Any) -> Any:
-    """JSON has turned them into text."""
-    if isinstance(argument, dict) and all(re.fullmatch(r"0|-?[1-9]\d*", key) for key in argument):
-        return {int(key): value for key, value in argument.items()}
-    return argument
+    return {int(key): value for key, value in argument.items()} if _has_number_keys(argument) else argument
 
 
-def _same_value(value: Any, expected: Any) -> bool:
-    if isinstance(expected, list):
-        return (
-            isinstance(value, (list, tuple)) and len(value) == len(expected) and all(map(_same_value, value, expected))
-        )
-    if isinstance(expected, dict) and isinstance(value, dict):
-        keyed = {str(key): item for key, item in value.items()}
-        return keyed.keys() == expected.keys() and all(_same_value(keyed[key], expected[key]) for key in keyed)
-    if isinstance(expected, float) and isinstance(value, (Real, Decimal)):
-        return math.isclose(value, expected, rel_tol=TOLERANCE, abs_tol=TOLERANCE)
-    return (value == expected) is True  # an array compares item by item
-
-
-def _prints(program: Program, given: Any, expected: Any) -> bool:
-    """It goes row by row, since a list of short rows takes a hundred times the memory of their text."""
-    printed, wanted = program.run(_as_text(given)), _as_text(expected)
-    has_same_gaps = True
-    for number, (row, wanted_row) in enumerate(zip_longest(_rows(printed), _rows(wanted), fillvalue="")):
-        if row == wanted_row:
-            continue
-        wanted_words = wanted_row.split()
-        words = row.split(maxsplit=len(wanted_words))
-        if len(words) != len(wanted_words) or not (words == wanted_words or all(map(_same_word, words, wanted_words))):
-            return False
-        is_stripped = number == 0 and not wanted_row[0].isspace()  # some sets have stripped their outputs
-        has_same_gaps = has_same_gaps and _gaps(row.lstrip() if is_stripped else row) == _gaps(wanted_row)
-    return has_same_gaps or not _is_drawing(wanted)
-
-
-def _rows(text: str) -> Iterator[str]:
-    """The lines that are not blank, without the space at their ends."""
-    for lines in _SOME_LINES.finditer(text):
-        yield from filter(None, map(str.rstrip, lines[0].splitlines()))
-
-
-def _gaps(row: str) -> tuple[str, ...]:
-    """The indentation, and the space between words."""
-    return tuple(re.split(r"\S+", row)[:-1])
-
-
-def _is_drawing(text: str) -> bool:
-    """Whether the spaces carry meaning. Many sets have stray ones in outputs where they do not."""
-    if not re.search(r"[^\W_]", text):
-        return True
-    gaps = set(map(_gaps, _rows(text)))
-    is_hollow = any(len(gap) > 1 for each in gaps for gap in each[1:]) and len(gaps) > 1
-    return is_hollow or len({each[0] for each in gaps}) > 1
-
-
-def _as_text(lines: Any) -> str:
-    return "".join(f"{line}\n" for line in lines) if isinstance(lines, list) else str(lines)
-
-
-def _same_word(word: str, expected: str) -> bool:
-    """Only a number that is expected with a point may be rounded. 007 is not 7."""
-    if word == expected or not (_DECIMAL.fullmatch(word) and _DECIMAL.fullmatch(expected)):
-        return word == expected
-    if "." in expected:
-        return math.isfinite(float(word)) and _same_value(float(word), float(expected))
-    return "." in word and Decimal(word) == Decimal(expected)
+def _prints(program: Program, printouts: Printouts, number: int) -> bool:
+    return printouts.match(program.run(printouts.inputs[number]), number)

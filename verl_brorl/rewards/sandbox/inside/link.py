@@ -1,35 +1,36 @@
 """Calls between the judge and a runner, in both directions.
 
 Data is copied with its type: built-in values, the standard library's, and objects of classes that the tests define.
-Any other object stays where it is. The other side gets a `Remote`, which equals only itself.
+A mutable one keeps its identity, by `sharing.py`. Any other object stays where it is. The other side gets a `Remote`,
+which equals only itself.
 """
 
 import builtins
 import operator
 import re
 import sys
-from collections import OrderedDict, UserList, deque, namedtuple
+from collections import UserList, namedtuple
 from collections.abc import Callable, ItemsView, Iterable, Mapping, Set
 from importlib import import_module
 from numbers import Complex, Integral, Real
 from typing import Any
 
+from verl_brorl.rewards.sandbox.inside.sharing import SharedObjects
+
 # By module. Each is rebuilt from what its `__reduce__` gives.
-_REDUCED = {"range": "builtins", "slice": "builtins", "bytearray": "builtins", "Counter": "collections"}
+_REDUCED = {"range": "builtins", "slice": "builtins"}
 _REDUCED |= {"Decimal": "decimal", "Fraction": "fractions"}
 _REDUCED |= dict.fromkeys(("date", "time", "datetime", "timedelta", "timezone"), "datetime")
 _BUILDERS: dict[str, Callable[..., Any]] = {
-    "deque": deque,
-    "OrderedDict": OrderedDict,
     "Pattern": re.compile,
     "keys": lambda keys: dict.fromkeys(keys).keys(),
     "items": lambda items: dict(items).items(),
     "namedtuple": lambda fields, items: namedtuple("Record", fields, rename=True)(*items),
-    "ndarray": lambda items, dtype: import_module("numpy").array(items, dtype),
+    "ndarray": lambda items, dtype, shape: import_module("numpy").array(items, dtype).reshape(shape),
     "type": lambda name: {name: kind for name, kind in vars(builtins).items() if isinstance(kind, type)}[name],
 }
-_CHANGING = (list, deque, dict, set)  # arguments whose changes the caller sees
-_PLAIN = (int, float, complex, bytes, tuple, list, set, frozenset, Mapping, UserList)
+_PLAIN = (int, float, complex, bytes, tuple, frozenset, Mapping, UserList)
+_SCALARS = frozenset({type(None), bool, int, float, str})
 
 # All that a program may do with an object of the tests. An attribute would lead it to the expected values.
 TESTS_ACTIONS: dict[str, Callable[..., Any]] = {"iter": iter, "next": next, "bool": bool, "len": len}
@@ -69,20 +70,23 @@ class Link:
     """One side's end. `exchange` sends a message and waits for the next. Objects of `classes` are copied."""
 
     def __init__(self, exchange: Callable[[Any], Any], actions: dict[str, Any], classes: dict[str, Any]) -> None:
-        self._exchange, self._actions, self._classes = exchange, actions, classes
+        self._exchange, self._actions, self._shared = exchange, actions, SharedObjects(classes)
         self._lent: dict[int, Any] = {}
         self._numbers: dict[int, int] = {}  # by `id`, which would show the other side our addresses
         self._remotes: dict[int, Remote] = {}
+        self._readers = {
+            "yours": self._lent.__getitem__,
+            "mine": lambda number: self._remotes.setdefault(number, Remote(self, number)),
+            "shared": self._shared.__getitem__,
+            "built": _build,
+        }
 
     def ask(self, action: str, *args: Any) -> Any:
-        copies: list[Any] = []
         try:
-            reply = self._exchange({"action": action, **self._write(args, copies)})
+            reply = self._exchange({"action": action, **self._write(args)})
             while "action" in reply:
                 reply = self._exchange(self.answer(reply))
-            value, changed = self._read(reply, copies)
-            for place, content in changed:
-                _refill(args[place], content)
+            value = self._read(reply)
             if not (raised := reply["raised"]):
                 return value
             kind = getattr(builtins, raised)
@@ -94,84 +98,64 @@ class Link:
         raise error
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
-        copies: list[Any] = []
-        args, raised = self._read(request, copies), None
-        pack_one = self._packer(list(copies))
-        before = {place: pack_one(arg) for place, arg in enumerate(args) if type(arg) in _CHANGING}
+        args, raised = self._read(request), None
         try:
             value = self._actions[request["action"]](*args)
         except Exception as error:
             value, raised = str(error), next(kind for kind in type(error).__mro__ if _is_built_in(kind)).__name__
-        changed = [(place, args[place]) for place in before if pack_one(args[place]) != before[place]]
-        return {"raised": raised, **self._write([value, changed], copies)}
+        del args  # so that those which the call has not kept are released
+        return {"raised": raised, **self._write(value)}
 
-    def _write(self, value: Any, copies: list[Any]) -> dict[str, Any]:
-        """Copied objects lie in a flat list, so that they may form long chains and cycles."""
-        pack_one = self._packer(copies)
-        packed = pack_one(value)
-        return {"value": packed, "copies": [[type(each).__name__, pack_one(vars(each))] for each in copies]}
+    def _write(self, value: Any) -> dict[str, Any]:
+        packed, changes = pack(value, self._special), self._shared.changes(self._pack_all)
+        return {"value": packed, "changes": changes, "released": self._shared.release_unused()}
 
-    def _packer(self, copies: list[Any]) -> Callable[[Any], Any]:
-        places = {id(each): place for place, each in enumerate(copies)}
+    def _pack_all(self, items: list[Any]) -> list[Any]:
+        return [item if type(item) in _SCALARS else pack(item, self._special) for item in items]
 
-        def special(value: Any) -> Any:
-            if type(value) is Remote:
-                return {"yours": [value._number]}
-            if type(value).__name__ in self._classes and hasattr(value, "__dict__") and not isinstance(value, _PLAIN):
-                if places.setdefault(id(value), len(copies)) == len(copies):
-                    copies.append(value)
-                return {"copy": [places[id(value)]]}
-            if parts := _parts(value):
-                return {"built": [pack(part, special) for part in parts]}
-            if isinstance(value, _PLAIN) or type(value).__module__.startswith(("numpy", "sortedcontainers")):
-                return None
-            number = self._numbers.setdefault(id(value), len(self._numbers))
-            self._lent[number] = value
-            return {"mine": [number]}
+    def _special(self, value: Any) -> Any:
+        if type(value) is Remote:
+            return {"yours": [value._number]}
+        if number := self._shared.number(value):
+            return {"shared": [number]}
+        if parts := _parts(value):
+            return {"built": [pack(part, self._special) for part in parts]}
+        if isinstance(value, _PLAIN) or type(value).__module__.startswith(("numpy", "sortedcontainers")):
+            return None
+        number = self._numbers.setdefault(id(value), len(self._numbers))
+        self._lent[number] = value
+        return {"mine": [number]}
 
-        return lambda value: pack(value, special)
+    def _read(self, message: dict[str, Any]) -> Any:
+        self._shared.apply(message["changes"], self._unpack_all)
+        value = unpack(message["value"], self._readers)
+        for number in message["released"]:
+            self._shared.release(number)
+        return value
 
-    def _read(self, message: dict[str, Any], copies: list[Any]) -> Any:
-        """The objects of a request come back first in its reply, and are changed in place."""
-        for name, _ in message["copies"][len(copies) :]:
-            copies.append(object.__new__(self._classes.get(name) or self._classes.setdefault(name, type(name, (), {}))))
-        readers = {
-            "yours": self._lent.__getitem__,
-            "mine": lambda number: self._remotes.setdefault(number, Remote(self, number)),
-            "copy": copies.__getitem__,
-            "built": _build,
-        }
-        for each, (_, attributes) in zip(copies, message["copies"]):  # noqa: B905
-            _refill(vars(each), {key: item for key, item in unpack(attributes, readers).items() if key[:2] != "__"})
-        return unpack(message["value"], readers)
+    def _unpack_all(self, items: list[Any]) -> list[Any]:
+        return [item if type(item) in _SCALARS else unpack(item, self._readers) for item in items]
 
 
 def _is_built_in(kind: type) -> bool:
     return vars(builtins).get(kind.__name__) is kind
 
 
-def _refill(target: Any, content: Any) -> None:
-    target.clear()
-    (target.extend if isinstance(target, (list, deque)) else target.update)(content)
-
-
 def _parts(value: Any) -> Any:
-    """The arguments for `_build`, or None."""
+    """The arguments for `_build`, or None. They hold no list of ours, since a shared one is filled only later."""
     name = (kind := type(value)).__name__
     if name in _REDUCED and kind.__module__ == _REDUCED[name]:
         return name, *value.__reduce__()[1]
     if isinstance(value, type):
         return ("type", value.__name__) if _is_built_in(value) else None
-    if kind is OrderedDict or isinstance(value, deque):
-        return (name, dict(value)) if kind is OrderedDict else ("deque", list(value))
     if isinstance(value, re.Pattern):
         return name, value.pattern, value.flags
     if isinstance(value, Set) and not isinstance(value, (set, frozenset)):
-        return "items" if isinstance(value, ItemsView) else "keys", list(value)
+        return "items" if isinstance(value, ItemsView) else "keys", tuple(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return "namedtuple", value._fields, tuple(value)
     if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
-        return "ndarray", value.tolist(), value.dtype.str
+        return "ndarray", tuple(value.ravel().tolist()), value.dtype.str, value.shape
     return None
 
 

@@ -16,6 +16,7 @@ from verl_brorl.rewards.sandbox.inside.confinement import compile_filter, confin
 from verl_brorl.rewards.sandbox.inside.judge import LIMITS_IN_ALL, MB, Program, judge
 from verl_brorl.rewards.sandbox.inside.link import Failed
 from verl_brorl.rewards.sandbox.inside.runner import run
+from verl_brorl.rewards.sandbox.inside.small_pytest import runs_of
 from verl_brorl.rewards.sandbox.inside.threads import ThreadLimit
 
 _NO_MORE_JOBS = 2
@@ -26,6 +27,7 @@ def serve(mark: str, once: bool) -> None:
     """Each report is one line that starts with `mark`."""
     hide_memory()
     seccomp_filter, threads = compile_filter(), ThreadLimit()
+    sys.modules["pytest"] = sys.modules[runs_of.__module__]  # a program may bring tests of its own, too
     sys.setrecursionlimit(50_000)
     getattr(sys, "set_int_max_str_digits", int)(0)
     gc.freeze()  # keeps the pages shared

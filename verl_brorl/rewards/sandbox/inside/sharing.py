@@ -1,0 +1,117 @@
+"""The mutable objects of which both ends of a link hold a copy, so that `is` and changes work as in one process."""
+
+import sys
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable
+from itertools import chain
+from operator import is_
+from typing import Any, Optional
+
+# A subclass counts as the first of these that it is.
+_CONTAINERS = {kind.__name__: kind for kind in (list, Counter, OrderedDict, dict, set, deque, bytearray)}
+_OF_CLASS = "class "
+
+
+class _Shared:
+    __slots__ = ("items", "kind", "value")
+
+    def __init__(self, value: Any, kind: str) -> None:
+        self.value, self.kind = value, kind
+        self.items: Optional[list[Any]] = None  # as the other end knows them  # noqa: UP045
+
+    def content(self) -> Any:
+        return self.value if self.kind in _CONTAINERS else vars(self.value)
+
+    def items_now(self) -> list[Any]:
+        content = self.content()
+        return list(chain.from_iterable(content.items()) if isinstance(content, dict) else content)
+
+    def fill(self, items: list[Any]) -> None:
+        content = self.content()
+        content.clear()
+        if isinstance(content, dict):
+            pairs = zip(items[::2], items[1::2])  # noqa: B905
+            content.update({key: item for key, item in pairs if content is self.value or key[:2] != "__"})
+        else:
+            (content.update if isinstance(content, set) else content.extend)(items)
+        self.items = self.items_now()
+
+    def references(self) -> int:
+        return sys.getrefcount(self.value)
+
+
+_ONLY_OURS = _Shared([], "list").references()
+
+
+class SharedObjects:
+    """They travel in a flat list, so that they may form long chains and cycles. `classes` are the tests' own."""
+
+    def __init__(self, classes: dict[str, Any]) -> None:
+        self._classes = classes
+        self._shared: dict[int, _Shared] = {}
+        self._numbers: dict[int, int] = {}  # by `id`
+        self._unsent: list[int] = []
+        self._last_number = 0
+
+    def __getitem__(self, number: int) -> Any:
+        return self._shared[number].value
+
+    def number(self, value: Any) -> int:
+        """The object's number, or 0 if it is of no kind that is shared."""
+        if id(value) not in self._numbers and (kind := self._kind(value)):
+            self._add(self._last_number + 1, value, kind)
+            self._unsent.append(self._last_number)
+        return self._numbers.get(id(value), 0)
+
+    def changes(self, pack: Callable[[list[Any]], Any]) -> list[Any]:
+        """The objects that are new or changed since the last message."""
+        found = []
+        self._unsent = list(self._shared)
+        for number in self._unsent:  # packing adds to it
+            each = self._shared[number]
+            known, each.items = each.items, each.items_now()
+            if known is None or len(known) != len(each.items) or not all(map(is_, known, each.items)):
+                found.append([number, each.kind, pack(each.items)])
+        return found
+
+    def apply(self, changes: list[Any], unpack: Callable[[Any], list[Any]]) -> None:
+        for number, kind, _ in changes:
+            if number not in self._shared:
+                self._add(number, self._empty(kind), kind)
+        # An object's hash may need its attributes, so sets and dicts come last.
+        for number, _, items in sorted(changes, key=lambda change: change[1] in _CONTAINERS and change[1] != "list"):
+            self._shared[number].fill(unpack(items))
+
+    def release_unused(self) -> list[int]:
+        """What only one end still holds needs no sharing. Otherwise each call would look through all earlier ones."""
+        released, suspects = [], list(reversed(self._shared))
+        while suspects:
+            number = suspects.pop()
+            if number in self._shared and self._shared[number].references() == _ONLY_OURS:
+                suspects += map(
+                    self._numbers.__getitem__, self._numbers.keys() & map(id, self._shared[number].items or ())
+                )
+                self.release(number)
+                released.append(number)
+        return released
+
+    def release(self, number: int) -> None:
+        del self._numbers[id(self._shared.pop(number).value)]
+
+    def _add(self, number: int, value: Any, kind: str) -> None:
+        self._shared[number], self._numbers[id(value)] = _Shared(value, kind), number
+        self._last_number = max(self._last_number, number)
+
+    def _kind(self, value: Any) -> str:
+        for name, kind in _CONTAINERS.items():
+            if isinstance(value, kind):
+                return name
+        name = type(value).__name__
+        is_plain = isinstance(value, (int, float, complex, bytes, tuple, frozenset))
+        return _OF_CLASS + name if name in self._classes and hasattr(value, "__dict__") and not is_plain else ""
+
+    def _empty(self, kind: str) -> Any:
+        if kind in _CONTAINERS:
+            return _CONTAINERS[kind]()
+        name = kind.removeprefix(_OF_CLASS)
+        return object.__new__(self._classes.get(name) or self._classes.setdefault(name, type(name, (), {})))

@@ -1,0 +1,151 @@
+"""What `import pytest` gives in a sandbox. The real one writes files, and takes longer to load than most tests."""
+
+import re
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+_CASES, _FIXTURE = "pytest_cases", "pytest_fixture"
+
+
+@contextmanager
+def _raising(kind: Any, match: Any) -> Iterator[Any]:
+    caught = types.SimpleNamespace()
+    try:
+        yield caught
+    except Exception as error:  # so never `Failed`
+        if not (isinstance(error, kind) and re.search(match or "", str(error))):
+            raise
+        caught.value, caught.type, caught.match = error, type(error), partial(_require_match, str(error))
+    else:
+        fail("it did not raise")
+
+
+def _require_match(text: str, pattern: Any) -> bool:
+    return bool(re.search(pattern, text)) or fail("the message differs")
+
+
+def raises(kind: Any, *call: Any, **keywords: Any) -> Any:
+    if not call:
+        return _raising(kind, keywords.get("match"))
+    with _raising(kind, None) as caught:
+        call[0](*call[1:], **keywords)
+    return caught
+
+
+def fail(reason: str = "", **_: Any) -> bool:
+    raise AssertionError(reason)
+
+
+def main(*_: Any) -> int:
+    """The judge runs the tests."""
+    return 0
+
+
+class approx:
+    __array_ufunc__ = None  # an array then leaves `==` to us
+
+    def __init__(self, expected: Any, rel: Any = None, abs: Any = None, nan_ok: bool = False) -> None:
+        self._expected, self._nan_ok = expected, nan_ok
+        self._relative = rel if rel is not None else 1e-6 if abs is None else 0
+        self._absolute = 1e-12 if abs is None else abs
+
+    def __eq__(self, value: object) -> bool:
+        return self._is_near(value, self._expected)
+
+    def _is_near(self, value: Any, expected: Any) -> bool:
+        value, expected = (each.tolist() if type(each).__module__ == "numpy" else each for each in (value, expected))
+        if isinstance(expected, dict):
+            has_keys = isinstance(value, dict) and value.keys() == expected.keys()
+            return has_keys and all(self._is_near(value[key], expected[key]) for key in expected)
+        if isinstance(expected, (list, tuple)):
+            is_as_long = isinstance(value, (list, tuple)) and len(value) == len(expected)
+            return is_as_long and all(map(self._is_near, value, expected))
+        if value == expected or (self._nan_ok and value != value and expected != expected):
+            return True
+        try:
+            return float(abs(value - expected)) <= max(self._relative * float(abs(expected)), self._absolute) < 1e999
+        except TypeError:
+            return False
+
+
+class _Param(NamedTuple):
+    values: tuple[Any, ...]
+    marks: list[Any]
+
+
+def param(*values: Any, marks: Any = (), **_: Any) -> _Param:
+    return _Param(values, list(marks) if isinstance(marks, (list, tuple)) else [marks])
+
+
+def _with_cases(cases: list[dict[str, Any]], test: Any) -> Any:
+    setattr(test, _CASES, [earlier | case for earlier in getattr(test, _CASES, [{}]) for case in cases])
+    return test
+
+
+class _Marks:
+    def parametrize(self, argnames: Any, argvalues: Any, **_: Any) -> Callable[[Any], Any]:
+        names = re.findall(r"\w+", argnames) if isinstance(argnames, str) else argnames
+        is_bare = isinstance(argnames, str) and len(names) == 1
+        rows = [row if isinstance(row, _Param) else param(*([row] if is_bare else row)) for row in argvalues]
+        rows = [row for row in rows if not any(mark is _leave_out for mark in row.marks)]
+        return partial(_with_cases, [dict(zip(names, row.values)) for row in rows])  # noqa: B905
+
+    def skipif(self, condition: Any, **_: Any) -> Callable[..., Any]:
+        return _leave_out if condition else _keep
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return _leave_out if name in ("skip", "xfail") else _keep
+
+
+def _leave_out(test: Any = None, *_: Any, **__: Any) -> Any:
+    """A mark may be called with its options first."""
+    return _with_cases([], test) if callable(test) else _leave_out
+
+
+def _keep(test: Any = None, *_: Any, **__: Any) -> Any:
+    return test if callable(test) else _keep
+
+
+mark = _Marks()
+
+
+def fixture(function: Any = None, params: Any = (None,), **_: Any) -> Any:
+    if function is None:
+        return partial(fixture, params=params)
+    setattr(function, _FIXTURE, list(params))
+    return function
+
+
+def is_fixture(function: Any) -> bool:
+    return isinstance(function, (types.FunctionType, types.MethodType)) and hasattr(function, _FIXTURE)
+
+
+def runs_of(test: Any, find: Callable[[str], Any], owner: Any = None) -> Iterator[Callable[[], Any]]:
+    """A call for each of the test's cases. `find` gives the fixture or the value for an argument's name."""
+    for outer in getattr(owner, _CASES, [{}]):
+        for case in getattr(test, _CASES, [{}]):
+            for known in _with_fixtures(_needed(test), outer | case, find):
+                yield partial(test, **{name: known[name] for name in _needed(test)})
+
+
+def _needed(function: Any) -> list[str]:
+    """Its arguments without a default."""
+    inner = getattr(function, "__wrapped__", function)
+    names = inner.__code__.co_varnames[isinstance(function, types.MethodType) : inner.__code__.co_argcount]
+    return list(names[: len(names) - len(inner.__defaults__ or ())])
+
+
+def _with_fixtures(names: list[str], known: dict[str, Any], find: Callable[[str], Any]) -> Iterator[dict[str, Any]]:
+    if not (missing := [name for name in names if name not in known and name != "request"]):
+        yield known
+    elif not is_fixture(found := find(missing[0])):
+        yield from _with_fixtures(names, known | {missing[0]: found}, find)
+    else:
+        for each in getattr(found, _FIXTURE):
+            for given in _with_fixtures(_needed(found), known | {"request": types.SimpleNamespace(param=each)}, find):
+                made = found(*map(given.__getitem__, _needed(found)))
+                value = next(made) if isinstance(made, types.GeneratorType) else made
+                yield from _with_fixtures(names, given | {missing[0]: value}, find)
