@@ -116,8 +116,8 @@ def test_kept_columns_reach_the_reward_and_verl(capsys):
     assert prepare(rows, *flags) == 0
     written = pq.read_table("out.parquet").to_pylist()
     assert [(row["images"], row["extra_info"]) for row in written] == [
-        (["a.png"], {"Level": 3, "tolerance": 0.5, "scenario": "s", "index": 0}),
-        (["a.png"], {"Level": None, "tolerance": None, "scenario": None, "index": 1}),
+        (["a.png"], {"Level": 3, "tolerance": 0.5, "scenario": "s", "index": 0, "question": "<image>a"}),
+        (["a.png"], {"Level": None, "tolerance": None, "scenario": None, "index": 1, "question": "<image>a"}),
     ]
     for more, message in [
         (["--keep-column", "levle"], "no column 'levle'"),

@@ -60,7 +60,8 @@ def test_flags_name_other_columns(save, convert):
 
 def test_a_row_in_verls_format_keeps_all_that_it_has(save, convert):
     source_row = verl_row("025", ability="MATH", extra_info={"index": "9a-uuid"}, agent_name="tool", weight=0.5)
-    assert convert(save([source_row]))[0] == [source_row | {"target": None}]
+    added = {"target": None, "extra_info": {"index": "9a-uuid", "question": "2+2?"}}
+    assert convert(save([source_row]))[0] == [source_row | added]
 
 
 OPEN_R1 = {

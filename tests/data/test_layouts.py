@@ -267,8 +267,8 @@ def test_a_prompt_that_asks_for_a_form_that_the_reward_reads_gets_no_other_reque
     ],
 )
 def test_assertions_never_become_a_math_gold(save, convert, gold):
-    with pytest.raises(UsageError, match=r"its gold is tests.*test_list"):
-        convert(save([{"prompt": "Write f.", "answer": gold}]))
+    (row,), _ = convert(save([{"prompt": "Write f.", "answer": gold}]))
+    assert (row["ability"], "Write a function named `" in texts(row)[0]) == ("code", True)
 
 
 def test_an_image_within_a_conversation_is_not_dropped(save, convert):

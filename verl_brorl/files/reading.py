@@ -24,6 +24,7 @@ from verl_brorl.errors import UsageError
 from verl_brorl.text.cells import TooDeep, check_nesting
 
 Record = dict[str, Any]
+Rating = Callable[[list[str]], int]
 
 # Far above a 100,000-token trace times a few dozen generations. A longer record is a broken file.
 MAX_RECORD_CHARS = 64_000_000
@@ -57,7 +58,7 @@ class Records:
     total: int | None = None
     position: Callable[[], int] | None = None
     same_columns: bool = True  # false for JSON, where a column may first appear in the last row
-    semicolons: bool = False  # spreadsheets separate with semicolons where the comma is the decimal mark
+    separator: str = ""  # of a CSV file
     notes: list[str] = field(default_factory=list)
 
 
@@ -88,8 +89,11 @@ def check_read_options(names: list[str], options: ReadOptions) -> None:
 
 
 @contextmanager
-def open_records(name: str, options: ReadOptions, rate_header: Callable[[list[str]], int] = len) -> Iterator[Records]:
-    """A file that turns out to be unreadable inside the `with` block raises `UsageError`."""
+def open_records(name: str, options: ReadOptions, rate_header: Rating | None = None) -> Iterator[Records]:
+    """A file that turns out to be unreadable inside the `with` block raises `UsageError`.
+
+    `rate_header` counts the wanted columns among some names. With it, rows are also found inside one JSON object.
+    """
     path, kind = Path(name).expanduser(), _kind(name)
     if kind == "hub":
         yield _checked(_hub_records(str(path), options))
@@ -105,9 +109,7 @@ def open_records(name: str, options: ReadOptions, rate_header: Callable[[list[st
             else:
                 stream: Any = gzip.open(file) if path.suffix.lower() == ".gz" else file  # noqa: SIM115
                 text = TextIOWrapper(stream, encoding=_codec(options.encoding))
-                records = (
-                    csv_records(text, rate_header) if kind == "csv" else Records(json_rows(text), same_columns=False)
-                )
+                records = csv_records(text, rate_header or len) if kind == "csv" else _json_records(text, rate_header)
                 records.total, records.position = path.stat().st_size, file.tell
                 yield _checked(records)
         except UnicodeError as error:
@@ -206,18 +208,18 @@ def verl_rows(path: str, progress: bool = True) -> Iterator[tuple[str, Record]]:
 # CSV as spreadsheets save it. Every cell stays text, so that the gold `025` is not read as 25.
 
 
-def csv_records(text: TextIO, rate_header: Callable[[list[str]], int]) -> Records:
+def csv_records(text: TextIO, rate_header: Rating) -> Records:
     """The header is the line, and the separator the one, in which `rate_header` finds the most wanted columns."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     head = list(islice(iter(lambda: text.readline(MAX_RECORD_CHARS), ""), HEADER_WITHIN_LINES))
     start, separator = _find_header(head, rate_header)
-    records = Records(_rows(chain(head[start:], text), separator, start), semicolons=separator == ";")
+    records = Records(_rows(chain(head[start:], text), separator, start), separator=separator)
     if title := [line.strip() for line in head[:start] if line.strip(SEPARATORS + '" \r\n')]:
         records.notes.append(f"skipped {len(title)} line(s) above the header, starting with: {title[0][:60]}")
     return records
 
 
-def _find_header(head: list[str], rate_header: Callable[[list[str]], int]) -> tuple[int, str]:
+def _find_header(head: list[str], rate_header: Rating) -> tuple[int, str]:
     def rating(candidate: tuple[int, str]) -> tuple[int, bool]:
         number, separator = candidate
         names = [name for name in next(csv.reader([head[number]], delimiter=separator), []) if name.strip()]
@@ -282,6 +284,39 @@ class TypedFloat(float):
 
 # Not strict: a tab typed inside a string has only one meaning.
 _DECODER = json.JSONDecoder(parse_float=TypedFloat, strict=False)
+
+
+def _json_records(text: TextIO, rate_header: Rating | None) -> Records:
+    def unwrapped(rate: Rating) -> Iterator[tuple[str, Record]]:
+        rows = json_rows(text)
+        first = list(islice(rows, 2))
+        if len(first) == 1:
+            check_nesting(whole := first[0][1], first[0][0])
+            own = rate(list(whole))
+            tables = {key: table for key, table in _tables(whole) if rate(list(table[0])) > own}
+            if all(rate([key]) for key in tables):  # then it is one row, with its messages, options or tests
+                tables = {}
+            if len(tables) > 1:
+                raise UsageError(f"the JSON holds several lists of rows: {', '.join(tables)}. Save each as a file")
+            for key, table in tables.items():
+                records.notes.append(f"read the rows under {key or 'their keys'}")
+                shared = {name: value for name, value in whole.items() if not isinstance(value, dict | list)}
+                first = list(numbered(shared | row for row in table))
+        yield from chain(first, rows)
+
+    records = Records(unwrapped(rate_header) if rate_header else json_rows(text), same_columns=False)
+    return records
+
+
+def _tables(value: Any, key: str = "") -> Iterator[tuple[str, list[Record]]]:
+    """The lists of objects within an object, and the objects that hold like ones under their ids."""
+    items = list(value.values()) if isinstance(value, dict) else value
+    are_objects = isinstance(items, list) and items and all(isinstance(item, dict) for item in items)
+    if are_objects and (isinstance(value, list) or (len(items) > 1 and items[0].keys() & items[1].keys())):
+        yield key, items
+    elif isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _tables(inner, f"{key}.{name}" if key else name)
 
 
 def json_rows(text: TextIO) -> Iterator[tuple[str, Record]]:

@@ -19,6 +19,10 @@ Gold = str | list[str]
 
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|VALUE!|REF!|DIV/0!|NUM!|NULL!)")
 _ANSWER_MARK = re.compile(r"####|\\boxed|\banswer\s*:", re.IGNORECASE)
+# The last line of a solution, as GSM8K's models and people write it.
+_LAST_LINE = re.compile(r"\n[ \t*]*(?:A|Ans|Result|Final(?: result)?|Solution)[ *]*[:=][ *]*(\S.{0,80}?)[\s*]*\Z", re.I)
+_SAYS_ANSWER = re.compile(r"(?:[.,] |\n)[\w ]{0,30}\banswer is\b", re.I)  # after some work
+_SEVERAL_WORDS = re.compile(r"(?:(?<![\\\w])[^\W\d_]{2,}\b.*?){3}", re.S)
 _COMMA_NUMBER = re.compile(r"[-+]?(\d+|\d{1,3}([. \xa0\u202f]\d{3})+),\d+([eE][-+]?\d+)?\s?%?")
 _MONTH = "(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
 _SPREADSHEET_DATE = re.compile(rf"\d\d?-{_MONTH}(-\d\d)?|{_MONTH}-\d\d")
@@ -30,7 +34,7 @@ MAX_OPTIONS = 10  # the reward knows the letters A to J
 _ROWS_THAT_WOULD_SHOW_A_0 = 30
 _KEYS = (("label", ("label", "key", "letter", "id")), ("text", ("text", "content", "value", "option")))
 _LETTER = re.compile(r"\W*(?:\\text\w*\{)?\(?([A-J])\W*")
-_LETTERS = re.compile(r"\(?[A-Ja-j]\)?\.?|[A-J](?:[, ]*[A-J])+")
+_LETTERS = re.compile(r"\(?[A-Ja-j]\)?\.?|\(?[A-J]\)?(?:(?:[,;&/\u3001\uff0c ]|and)*\(?[A-J]\)?)+")
 
 
 # What spreadsheets and worked solutions do to an answer, undone before it becomes a gold.
@@ -59,7 +63,26 @@ def fault(gold: Any, spec: RewardSpec) -> str | None:
 
 def marked_answer(text: str) -> str | None:
     """The final answer of a worked solution, or None if `text` marks none, as a bare gold does not."""
-    return extract_answer(text) if _ANSWER_MARK.search(text) else None
+    if _ANSWER_MARK.search(text):
+        return extract_answer(text)
+    if (last := _LAST_LINE.search(text)) and not re.search(r"(?m)^\W*B\W*[:=]", text):  # or else A is one of several
+        return last[1].removesuffix(".")
+    said = extract_answer(text) if _SAYS_ANSWER.search(text) else None
+    return said and said.removesuffix(".")
+
+
+def is_unmarked_solution(gold: str, spec: RewardSpec) -> bool:
+    """Whether it is prose with steps, which only a copy of it would match."""
+    has_steps = "=" in gold and (">>" in gold or re.search(r"\n|\w\. |\.\Z", gold)) and _SEVERAL_WORDS.search(gold)
+    return bool(has_steps and spec.gold_problem(gold, True))
+
+
+def describes_check(cell: Any, prompt: str) -> bool:
+    """Whether a gold holds objects whose keys the prompt never mentions, as constraints and rubrics do."""
+    value = decoded(cell, any_json=True, refuse=False)
+    items = [decoded(each, any_json=True, refuse=False) for each in value] if isinstance(value, list) else [value]
+    keys = [key for item in items if isinstance(item, dict) for key in item]
+    return any(isinstance(key, str) and len(key) > 3 and key.isidentifier() and key not in prompt for key in keys)
 
 
 def has_answer(trace: str, spec: RewardSpec) -> bool:
@@ -80,6 +103,38 @@ def shows_work(solution: str, final: str) -> bool:
 
 def has_comma_number(gold: str) -> bool:
     return _COMMA_NUMBER.fullmatch(gold) is not None
+
+
+class Commas:
+    """Watches one source's golds for those such as 2,5, which the reward reads as two numbers."""
+
+    def __init__(self, separator: str) -> None:
+        self._separator = separator  # of a CSV file, or none
+        self._doubtful = ""
+        self._has_other_sign = False
+
+    def observe(self, gold: str) -> bool:
+        """Whether the gold may have a decimal comma."""
+        if not has_comma_number(gold):
+            self._has_other_sign |= bool(re.search(r"\d\.\d|,", gold))  # of decimal points, or of lists
+            return False
+        if self._separator == ";":  # spreadsheets use it where the comma is the decimal mark
+            raise self._stop(gold, "a file with semicolons")
+        if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", gold):  # thousands
+            return False
+        if self._separator or re.search(r"^\W?0,\d\d|,0\d|[.%\s]", gold):
+            self._doubtful = self._doubtful or gold
+        return True
+
+    def require_one_reading(self) -> None:
+        if self._doubtful and not self._has_other_sign:
+            raise self._stop(self._doubtful, "a source with no decimal points")
+
+    def _stop(self, gold: str, where: str) -> UsageError:
+        return UsageError(
+            f"in {where}, the gold {gold} may have a decimal comma. Pass --gold-comma decimal "
+            f"to read it as {with_decimal_point(gold)}, or --gold-comma keep to leave golds as typed"
+        )
 
 
 def with_decimal_point(gold: str) -> str:
@@ -140,7 +195,7 @@ class Choices:
         if gold in labels and not self._chosen:
             return LETTERS[labels.index(gold)]
         if _LETTERS.fullmatch(gold) and not (gold in options and (self._chosen == "text" or len(gold) > 1)):
-            letters = "".join(re.findall("[A-J]", gold.upper()))
+            letters = "".join(re.findall("[A-J]", gold.replace("and", "").upper()))
             return letters if max(letters) <= LETTERS[len(options) - 1] else ""
         number = int(match[1]) if (match := re.fullmatch(r"(\d\d?)(?:\.0)?", gold)) else -1
         text = options.index(gold) if gold in options else -1

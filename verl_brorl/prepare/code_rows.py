@@ -6,15 +6,32 @@ import builtins
 import json
 import pickletools
 import re
+import textwrap
 import warnings
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from verl_brorl.files.reading import MAX_RECORD_CHARS, Record
+from verl_brorl.rewards.code import read_tests
 from verl_brorl.text.cells import as_list, decoded, is_blank
+from verl_brorl.text.turns import json_or_text
 
 _SOLUTIONS_TRIED = 5  # APPS has hundreds for some problems, and each is run to see whether it may be an expert
 _STDIN = "Read the input from standard input, and print the output."
+
+_ASSERTS = re.compile(r"(?:^|[:;])[ \t]*(?:assert[ (]|self\.assert|with pytest\.raises)", re.M)
+_PAIR = ("input", "output")
+_INPUT_KEYS = ("input", "inputs", "stdin")
+_OUTPUT_KEYS = ("output", "outputs", "expected_output", "stdout", "expected")
+_NAMES_OF_FUNCTION = ("fn_name", "func_name", "function_name", "entry_point")
+_PYTESTS_OWN_FIXTURES = {"capsys", "capfd", "caplog", "monkeypatch", "mocker", "tmp_path", "tmpdir"}
+_PYTHON_3 = 3  # among the languages of CodeContests
+_SAYS_TEXT_KEYS = re.compile(
+    r"\bkeys? (?:\w+ ){0,4}?(?:are|is) (?:\w+ ){0,2}(?:str|strings?|text)\b|\b(?:str|string|text)[ -]key|\bdict\[str\b",
+    re.I,
+)
 
 
 class Unusable(Exception):
@@ -32,12 +49,18 @@ def read_task(cells: Record) -> Task | None:
     """None if the row is in none of the layouts."""
     for columns, read in _LAYOUTS.items():
         if cells.keys() >= set(columns):
-            try:
+            with _dropping_unreadable():
                 task = read(cells)
-            except (ValueError, TypeError, KeyError, AttributeError, SyntaxError, RecursionError, zlib.error) as error:
-                raise Unusable("its tests or solutions cannot be read") from error
             return task._replace(solutions=[_block(each) for each in task.solutions[:_SOLUTIONS_TRIED] if each])
     return None
+
+
+@contextmanager
+def _dropping_unreadable() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, KeyError, AttributeError, SyntaxError, RecursionError, zlib.error) as error:
+        raise Unusable("its tests or solutions cannot be read") from error
 
 
 def _block(code: str) -> str:
@@ -75,35 +98,67 @@ def _mbpp(cells: Record) -> Task:
         raise Unusable("its test_list must hold assertions, or objects with an input and an output")
     assertions = shown + _lines(cells.get("challenge_test_list"))
     setup = "\n".join([*_lines(cells.get("test_imports")), _text(cells, "test_setup_code")]).strip()
-    code = "\n".join([setup, *assertions])
-    with warnings.catch_warnings(action="ignore"):  # of bad escapes in their strings
-        nodes, defined = list(ast.walk(ast.parse(code))), ast.parse(solution).body
+    tests = _assertion_tests(assertions, setup, solution)
+    # The first test shows the function's name. With all of them, a table of three answers would pass.
+    example = f"Your code must pass tests such as:\n\n{_block(shown[0])}"
+    if len(assertions) == 1:  # its answer would then be all that it takes
+        example = f"Your code is called like this:\n\n{_block(_first_call(shown[0], json.loads(tests)['functions']))}"
+    question = f"{_text(cells, 'text', 'prompt')}\n\n{example}"
+    return Task(question if _text(cells, "text", "prompt") else "", tests, [solution])
+
+
+def _first_call(test: str, functions: list[str]) -> str:
+    calls = (ast.unparse(node) for node in ast.walk(parsed(test)) if isinstance(node, ast.Call))
+    named = [f"{name}(...)" for name in functions]
+    return next((call for call in calls if call.partition("(")[0] in functions), "\n".join(named))
+
+
+def parsed(code: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):  # of bad escapes in its strings
+        return ast.parse(code)
+
+
+def _assertion_tests(assertions: list[str], setup: str, solution: str, entry_point: str = "") -> str:
+    nodes, defined = list(ast.walk(parsed("\n".join([setup, *assertions])))), parsed(solution).body
     called = {node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
     if called & {node.name for node in defined if isinstance(node, ast.ClassDef)} - {"Solution"}:
         raise Unusable("its tests build objects of the program's own classes")
+    arguments = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    if fixtures := arguments & _PYTESTS_OWN_FIXTURES:
+        raise Unusable(f"its tests need pytest's {min(fixtures)}, which cannot reach a program in the sandbox")
     own = {node.name for node in defined if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     own |= set(re.findall(r"(?m)^(\w+) *= *lambda", solution))
     bound = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)}
     bound |= {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
     bound |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     named = {node.id for node in nodes if isinstance(node, ast.Name)}  # as in map(twice, ...)
-    functions = own & (called | named - bound) if solution else called - bound - set(dir(builtins))
-    tests = {"assertions": assertions, "functions": sorted(functions), "setup": f"import math, sys\n{setup}"}
-    # The first test shows the function's name. With all of them, a table of three answers would pass.
-    question = f"{_text(cells, 'text', 'prompt')}\n\nYour code must pass tests such as:\n\n{_block(shown[0])}"
-    return Task(question if _text(cells, "text", "prompt") else "", json.dumps(tests), [solution])
+    functions = own & (called | named - bound) if solution else called - bound - arguments - set(dir(builtins))
+    for node in nodes:
+        match node:
+            case ast.ImportFrom(module="solution"):
+                functions |= {alias.name for alias in node.names} - {"*"}
+            case ast.Attribute(value=ast.Name(id="solution")) if "import solution" in "".join(assertions):
+                functions.add(node.attr)
+    names = sorted(functions) or [entry_point] * bool(entry_point)
+    return json.dumps({"assertions": assertions, "functions": names, "setup": f"import math, sys\n{setup}"})
 
 
 def _input_output_objects(cells: Record, cases: list[Record]) -> Task:
     """MapCoder's form of APPS, in which an output is a list of the accepted ones."""
+    question = _text(cells, "description", "question", "problem", "text", "prompt")
+    return Task(_with_interface(question, cells, None), _pair_tests(cells, cases, ""), [])
+
+
+def _pair_tests(cells: Record, cases: list[Record], function: str) -> str:
+    inputs = [case["input"] for case in cases]
+    if function:
+        return json.dumps({"fn_name": function, "inputs": inputs, "outputs": [case["output"] for case in cases]})
     outputs = [case["output"] if isinstance(case["output"], list) else [case["output"]] for case in cases]
     if any(len(set(accepted)) != 1 for accepted in outputs):
         raise Unusable("a test in its test_list has several right outputs, or none")
     if re.search(r"^\s*(?:def|class) ", _text(cells, "starter_code"), re.M):
         raise Unusable("its tests do not name the method to call")
-    tests = {"inputs": [case["input"] for case in cases], "outputs": [accepted[0] for accepted in outputs]}
-    question = _text(cells, "description", "question", "problem", "text", "prompt")
-    return Task(_with_interface(question, cells, None), json.dumps(tests), [])
+    return json.dumps({"inputs": inputs, "outputs": [accepted[0] for accepted in outputs]})
 
 
 def _lines(cell: Any) -> list[str]:
@@ -119,7 +174,10 @@ def _apps(cells: Record) -> Task:
     if not name and "class Solution" in _text(cells, "starter_code"):
         raise Unusable("its tests do not name the method to call")
     solutions = _lines(decoded(cells.get("solutions")))
-    return Task(_with_interface(_text(cells, "question", "problem", "prompt"), cells, name), tests, solutions)
+    question = _with_interface(_text(cells, "question", "problem", "prompt"), cells, name)
+    if name and _SAYS_TEXT_KEYS.search(question):
+        tests = tests.rstrip().removesuffix("}") + ', "text_keys": true}'
+    return Task(question, tests, solutions)
 
 
 def _live_code_bench(cells: Record) -> Task:
@@ -149,11 +207,13 @@ def _cases(cell: Any) -> list[Record]:
 
 
 def _with_interface(question: str, cells: Record, function: str | None) -> str:
+    return f"{question.strip()}\n\n{_interface(cells, function)}" if question else ""
+
+
+def _interface(cells: Record, function: str | None) -> str:
     if starter := _text(cells, "starter_code"):
-        interface = f"Start from this code:\n\n{_block(starter)}" + ("" if function else f"\n\n{_STDIN}")
-    else:
-        interface = f"Write a function named `{function}`." if function else _STDIN
-    return f"{question.strip()}\n\n{interface}" if question else ""
+        return f"Start from this code:\n\n{_block(starter)}" + ("" if function else f"\n\n{_STDIN}")
+    return f"Write a function named `{function}`." if function else _STDIN
 
 
 _LAYOUTS = {
@@ -163,3 +223,73 @@ _LAYOUTS = {
     ("input_output",): _apps,
     ("question_content", "public_test_cases"): _live_code_bench,
 }
+
+
+# Tests in any other layout are known by what their cells hold.
+
+
+def may_be_tests(cells: list[Any]) -> bool:
+    """It is quick, since every row's gold passes here."""
+    return any(re.search("input|stdin|assert|pytest", str(cell)) for cell in cells)
+
+
+def tests_among(cells: Record, names: list[str], solutions: list[str]) -> str | None:
+    """The gold that these columns make, or None if they hold no tests."""
+    items = [item for name in names for item in _test_items(cells[name])]
+    are_code = all(isinstance(item, str) for item in items) and any(map(_ASSERTS.search, items))
+    if not (are_code or (items and all(isinstance(item, dict) for item in items))):
+        return None
+    with _dropping_unreadable():
+        if are_code:
+            source = solutions[0] if solutions and "```" not in solutions[0] else ""
+            return _assertion_tests(
+                [textwrap.dedent(item.replace("\r\n", "\n")) for item in items],
+                "",
+                source,
+                _text(cells, *_NAMES_OF_FUNCTION),
+            )
+        function = _text(items[0], *_NAMES_OF_FUNCTION) or _text(cells, *_NAMES_OF_FUNCTION)
+        given = (each for item in items if isinstance(item["input"], list) for each in item["input"])
+        if not function and (
+            items[0].get("testtype") == "functional" or not all(isinstance(each, str) for each in given)
+        ):
+            raise Unusable("its tests do not name the method to call")
+        return _pair_tests(cells, items, function)
+
+
+def _test_items(cell: Any) -> list[Any]:
+    """Pieces of code, or objects with an `input` and an `output`."""
+    # `decoded` keeps 0.5 as text, which would change a call's arguments.
+    cell = decoded(json_or_text(cell) if isinstance(cell, str) else cell, any_json=True, refuse=False)
+    if isinstance(cell, dict) and (pair := _pair(cell)) and all(isinstance(pair[key], list) for key in _PAIR):
+        if len(pair["input"]) != len(pair["output"]):
+            raise Unusable("it has a list of inputs with another number of outputs")
+        return [pair | dict(zip(_PAIR, each, strict=True)) for each in zip(pair["input"], pair["output"], strict=True)]
+    items = cell if isinstance(cell, list) else [] if is_blank(cell) else [cell]
+    return [_pair(item) if isinstance(item, dict) else item for item in items]
+
+
+def _pair(case: Record) -> Record | None:
+    given, wanted = (next((key for key in keys if key in case), None) for keys in (_INPUT_KEYS, _OUTPUT_KEYS))
+    return case | {"input": case[given], "output": case[wanted]} if given and wanted else None
+
+
+def programs_in(cell: Any) -> list[str] | None:
+    """A cell of solutions as texts, or None if it holds something else, such as messages."""
+    if isinstance(cell, dict) and cell.keys() >= {"language", "solution"}:
+        pairs = zip(cell["language"], cell["solution"], strict=False)
+        return [code for kind, code in pairs if kind == _PYTHON_3][:_SOLUTIONS_TRIED]
+    texts = [each for each in as_list(cell) if not is_blank(each)]
+    return texts if all(isinstance(each, str) for each in texts) else None
+
+
+def as_traces(programs: list[str]) -> list[str]:
+    return [each if "```" in each else _block(each) for each in programs]
+
+
+def missing_interface(tests: str, question: str, cells: Record) -> str:
+    """What the question must still say, so that a right program can be called."""
+    if not (functions := read_tests(tests).functions):
+        return _interface(cells, None)
+    unnamed = [name for name in functions if not re.search(rf"\b{re.escape(name)}(?:\(|`)", question)]
+    return "\n".join(dict.fromkeys(_interface(cells, name) for name in unnamed))

@@ -8,13 +8,15 @@ from typing import Any
 
 from verl_brorl.errors import UsageError
 from verl_brorl.files.reading import Record
-from verl_brorl.prepare import answers, images
+from verl_brorl.prepare import answers, code_rows, images
 from verl_brorl.prepare.answers import Choices, lacks_options
 from verl_brorl.prepare.code_rows import Unusable, read_task
 from verl_brorl.prepare.layout import (
     AMBIGUOUS_GOLDS,
     KNOWN_COLUMNS,
     LOG_PROBS_COLUMN,
+    TESTS_COLUMN,
+    UNIT,
     VERL_GOLD,
     Layout,
     column_key,
@@ -22,6 +24,7 @@ from verl_brorl.prepare.layout import (
 )
 from verl_brorl.prepare.options import ConvertOptions, Tallies
 from verl_brorl.prepare.solutions import Solutions
+from verl_brorl.rewards.code import are_tests
 from verl_brorl.rewards.routing import require_fit, spec_of
 from verl_brorl.rewards.spec import RewardSpec
 from verl_brorl.text import prompts
@@ -36,6 +39,9 @@ _TOTAL = re.compile(
     r"\W*(?:(?:grand |sub-?)?totals?|sum|summe|gesamt|totaal|totale|average|mean|count|合计|总计)\W*", re.I
 )
 _NUMBER = re.compile(r"\d+(?:[., ]\d+)*")
+
+_QUESTIONS_OF_CODE = ("description", "problem_description", "problem_statement", "text", "task")
+_PART_OF_COURSE = re.compile(r"[\d.]+|[A-Z][a-z]{3,}[\w :&,.-]*|(?i:(?:unit|chapter|week) ?\d.*)")
 
 _PART_OF_QUESTION = re.compile(
     r"(?:\w+_)?(?:body|context|passage|story|table|paragraph|article|premise|hypothesis|background|scenario|stem)s?"
@@ -60,21 +66,22 @@ class Converter:
         options: ConvertOptions,
         tallies: Tallies,
         source_name: str,
-        semicolons: bool = False,
+        separator: str = "",
         folder: Path = Path(),
     ) -> None:
         """The source's relative paths of images start from `folder`."""
         self._folder = folder.absolute()
         self._layout, self._options, self._tallies = layout, options, tallies
-        self._source_name, self._solutions = source_name, Solutions(options, tallies, semicolons)
+        self._source_name, self._solutions = source_name, Solutions(options, tallies, separator)
         self.choices, self._left_out = Choices(options.choice_gold, options.seed), LeftOut()
-        self.copies_columns = False
+        self.copies_columns = self.has_golds = False
 
     def require_sound_layout(self) -> None:
         """What only many rows can show."""
         if self._layout.seen:  # otherwise every row was a programming task that was dropped
             self._layout.require_prompt_and_gold()
         self.choices.require_one_reading()
+        self._solutions.commas.require_one_reading()
         self._left_out.require_harmless()
 
     def convert(self, place: str, row: Record) -> Record | None:
@@ -85,10 +92,12 @@ class Converter:
             self._layout.require_distinct(clashes, source_cells)
         try:
             cells = self._with_code_task(source_cells)
+            with_tests = self._with_tests(cells) if cells is source_cells else None
         except Unusable as error:
             self._tallies.rows_read += 1
             self._tallies.dropped.add(str(error), place)
             return None
+        cells = with_tests or cells
         found = self._layout.columns(cells)
         if all(map(is_blank, row.values())):
             self._tallies.changed.add("empty rows skipped", place)
@@ -106,6 +115,8 @@ class Converter:
         messages = cell.get("prompt", [])
         if columns.get("prompt") == columns.get("trace"):
             messages = prompts.without_trace(messages)
+        if "context" not in self._layout.chosen:
+            _require_plain_units(context)
         if context or not keeps_prompt:
             messages = read_question(messages, context, cell.get("system"))
         if not prompts.problem_text(messages):
@@ -119,7 +130,7 @@ class Converter:
         data_source = self._source_name if is_blank(data_source) else str(data_source)
         spec = spec_of(data_source, cell.get("gold"))
         if self._options.verify:
-            require_fit(spec, data_source, cell.get("gold"))
+            _require_fit(spec, data_source, cell.get("gold"), columns.get("gold"))
         is_verl_gold = columns.get("gold") == VERL_GOLD
         if options and is_blank(cell.get("gold")) and "gold" not in self._layout.chosen:
             cell["gold"] = cells.get("label")  # AGIEval has both columns, and fills this one for choices
@@ -134,14 +145,19 @@ class Converter:
         gold = self._solutions.gold(place, golds, is_verl_gold, spec)
         if gold is None:
             return None
-        if not (in_verl_format or spec.claims(gold)):
+        self.has_golds = True
+        if self._solutions.is_passed_by_constant(place, spec, gold, messages):
+            return None
+        if with_tests and not keeps_prompt and not spec.gold_problem(gold, False):
+            interface = code_rows.missing_interface(str(gold), prompts.problem_text(messages), cells)
+            messages = prompts.with_instruction(messages, interface)
+        has_own_scorer = not (self._options.verify or spec.claims(gold)) and self._solutions.is_for_own_scorer(
+            gold, messages
+        )
+        if not (in_verl_format or spec.claims(gold) or has_own_scorer):
             self._review(cells, columns, messages, gold, bool(options), pictures)
 
-        if keeps_traces := in_verl_format and columns.get("trace") == "target" and self._options.experts is None:
-            traces = self._solutions.kept_traces(place, cell, messages, spec, gold)
-        else:
-            traces = self._solutions.traces(place, generations, spec, gold)
-
+        keeps_traces = in_verl_format and columns.get("trace") == "target" and self._options.experts is None
         self.copies_columns |= in_verl_format
         converted: Record = {"ability": "choice" if options else spec.name}
         if in_verl_format:  # verl copies each column into every rollout, so the generations stay behind
@@ -156,9 +172,16 @@ class Converter:
             converted[SOURCE_SYSTEM] = [message for message in messages if message["role"] == "system"]
         if extra_info.get("index") is None:
             extra_info["index"] = self._tallies.rows_read - 1
+        if spec.name == "math":
+            extra_info = prompts.with_question(extra_info, messages)
+        if keeps_traces:
+            traces = self._solutions.kept_traces(place, cell, messages, spec, gold, extra_info)
+        else:
+            traces = self._solutions.traces(place, generations, spec, gold, extra_info)
+        request = "" if not options else prompts.ASK_FOR_LETTERS if "," in gold else prompts.ASK_FOR_LETTER
         return converted | {
             "data_source": data_source,
-            "prompt": self._prompt(messages, traces, keeps_prompt, spec, bool(options)),
+            "prompt": self._prompt(messages, traces, keeps_prompt or has_own_scorer, spec, request),
             "reward_model": {"style": "rule"} | _fields(converted.get("reward_model")) | {"ground_truth": gold},
             "extra_info": extra_info,
             "target": [message for trace in traces for message in as_messages(trace)] or None,
@@ -212,6 +235,29 @@ class Converter:
         others = {name: cell for name, cell in cells.items() if name in kept}
         return others | {"prompt": task.question, "ground_truth": task.tests, "solutions": task.solutions}
 
+    def _with_tests(self, cells: Record) -> Record | None:
+        """The row with a gold made of tests, if its gold's column holds them, or else a column such as `test`."""
+        found, is_free = self._layout.peek(cells), self._layout.is_free
+        names = found.get("gold") or [name for name in cells if TESTS_COLUMN.fullmatch(name) and is_free(name)]
+        is_readable = "gold" in found and are_tests(cells[names[0]])
+        if is_readable or not code_rows.may_be_tests([cells[name] for name in names]):
+            return None
+        trace = found.get("trace") or [
+            name for name in ("code", "canonical_solution") if name in cells and is_free(name)
+        ]
+        programs = code_rows.programs_in(cells[trace[0]]) if trace else None
+        if (tests := code_rows.tests_among(cells, names, programs or [])) is None:
+            return None
+        self._tallies.changed.add(f"golds made of the tests in {', '.join(names)}")
+        read = {*names, *(trace if programs is not None else ())}
+        changed = {name: cell for name, cell in cells.items() if name not in read}
+        changed[names[0] if "gold" in found else "ground_truth"] = tests
+        if programs is not None:
+            changed[trace[0] if "trace" in found else "solution"] = code_rows.as_traces(programs)
+        if "prompt" not in found and (name := next(filter(cells.get, _QUESTIONS_OF_CODE), None)):
+            changed["prompt"] = changed.pop(name)
+        return changed
+
     def _gathered(self, part: str, cells: Record, keeps_prompt: bool) -> Record:
         """The part's cells, or none if all are blank. A prompt in verl's format is whole, unless a flag adds to it."""
         gathered = {name: cells[name] for name in self._layout.columns(cells).get(part, ())}
@@ -238,18 +284,29 @@ class Converter:
         self._left_out.observe(left_out, prompt, first_gold, gold_column, "trace" in columns)
 
     def _prompt(
-        self, messages: list[prompts.Message], traces: list[Trace], leave_alone: bool, spec: RewardSpec, is_choice: bool
+        self, messages: list[prompts.Message], traces: list[Trace], leave_alone: bool, spec: RewardSpec, request: str
     ) -> list[prompts.Message]:
+        """A `request` takes the place of the domain's own."""
         if self._options.system is not None:
             messages = prompts.with_system(messages, self._options.system)
         instruction = self._options.instruction
         if instruction is None:
             text = "\n".join(map(prompts.message_text, messages))
             instruction = "" if leave_alone else spec.instruction(text, answer_of(traces[0]) if traces else "")
-            instruction = prompts.ASK_FOR_LETTER if instruction and is_choice else instruction
+            instruction = instruction and (request or instruction)
         if instruction:
             self._tallies.changed.add(f"prompts now end in: {instruction}")
         return prompts.with_instruction(messages, instruction)
+
+
+def _require_fit(spec: RewardSpec, data_source: str, gold: Any, column: str | None) -> None:
+    try:
+        require_fit(spec, data_source, gold)
+    except UsageError as error:  # whose advice is to use `prepare`
+        raise UsageError(
+            f"the column {column} holds tests in a form that the code reward does not read. Write them as assertions, "
+            "or as a list of objects with an input and an output. For a scorer of your own, pass --no-verify"
+        ) from error
 
 
 def _require_marks(column: str, media: Any, messages: list[prompts.Message]) -> None:
@@ -274,6 +331,15 @@ def is_total_row(cells: Record, prompt: object) -> bool:
     return isinstance(label, str) and bool(_TOTAL.fullmatch(label))
 
 
+def _require_plain_units(context: Record) -> None:
+    for name, cell in context.items():
+        if UNIT.fullmatch(name) and not is_blank(cell) and _PART_OF_COURSE.fullmatch(str(cell).strip()):
+            raise UsageError(
+                f"the column {name} could hold the answer's unit or a part of a course, such as {str(cell)[:30]!r}. "
+                f"Have the prompt ask for that unit with --context-column {name}, or pass --ignore-column {name}"
+            )
+
+
 def read_question(prompt: object, context: Record, system: object) -> list[prompts.Message]:
     messages = prompts.read_prompt(prompt)
     if not (asked := prompts.problem_text(messages)):
@@ -281,8 +347,11 @@ def read_question(prompt: object, context: Record, system: object) -> list[promp
     if name := next((name for name, cell in context.items() if images.has_pixels(cell)), None):
         raise UsageError(f"the column {name} holds images, which are kept without a flag. Remove --context-column")
     texts = {name: str(cell).strip() for name, cell in context.items() if not is_blank(cell)}
+    units = [texts.pop(name) for name in list(texts) if UNIT.fullmatch(name)]
     texts = {name: text for name, text in texts.items() if name == "input" or " ".join(text.split()) not in asked}
     messages = prompts.with_instruction(messages, texts.pop("input", ""))
+    for unit in units:
+        messages = prompts.with_instruction(messages, f"Give the answer in units of {unit}.")
     first = next(message for message in messages if message["role"] != "system")
     first["content"] = "\n\n".join([*texts.values(), first["content"]])
     if not is_blank(system) and messages[0]["role"] != "system":

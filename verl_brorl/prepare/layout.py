@@ -34,8 +34,10 @@ KNOWN_COLUMNS = {
 }
 # These parts take every column of a row that matches.
 WRONG_OPTION = re.compile(r"(?:incorrect|wrong)_answer_?\d|distractor_?\d")
+UNIT = re.compile("(?:answer_)?units?")
+TESTS_COLUMN = re.compile(r"(?:(?:public|private|hidden|generated|unit)_?)?test(?:s|_?cases|_code|_list)?")
 GATHERED_COLUMNS = {
-    "context": re.compile("body|context|passage|story|table_title|table"),
+    "context": re.compile(f"body|context|passage|story|table_title|table|{UNIT.pattern}"),
     "choices": re.compile(
         rf"(?:question\.)?choices|options|(?:option|choice|answer)_?[a-j]|(?:option|choice)_?\d|{WRONG_OPTION.pattern}"
     ),
@@ -85,6 +87,7 @@ class Layout:
         self.seen: dict[str, None] = {}
         self._last_names: tuple[str, ...] = ()
         self._last_columns: dict[str, list[str]] = {}
+        self._peeked = lru_cache(maxsize=16)(self._match)
         self.used: dict[str, dict[str, None]] = {part: {} for part in (*KNOWN_COLUMNS, *GATHERED_COLUMNS, "images")}
 
     def columns(self, cells: Record) -> dict[str, list[str]]:
@@ -96,6 +99,14 @@ class Layout:
             for part, found in self._last_columns.items():
                 self.used[part].update(dict.fromkeys(found))
         return self._last_columns
+
+    def peek(self, cells: Record) -> dict[str, list[str]]:
+        """The same, without counting them as seen or used."""
+        return self._peeked(tuple(cells))
+
+    def is_free(self, name: str) -> bool:
+        """Whether no flag has named the column."""
+        return name not in self._taken
 
     def require_distinct(self, clashes: Mapping[str, str], cells: Record) -> None:
         """The keys within a column may be anything, such as words, so they matter only if they are used."""
@@ -119,7 +130,8 @@ class Layout:
         return {name: cells[name] for name in names if not any(pattern.fullmatch(name) for pattern in rivals)}
 
     def rate_header(self, names: list[str]) -> int:
-        return len(self._match(tuple(map(column_key, names))))
+        keys = tuple(map(column_key, names))
+        return len(self._match(keys)) + any(map(TESTS_COLUMN.fullmatch, keys))
 
     def unused(self) -> list[str]:
         used = {name.partition(".")[0] for name in chain(self.kept, *self.used.values())}

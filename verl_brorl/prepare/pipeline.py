@@ -177,7 +177,7 @@ def converted_rows(
     with _starting_with(prefix), opened as records:
         path = Path(name).expanduser()
         folder = path if path.is_dir() else path.parent
-        converter = Converter(layout, options, summary, _data_source_name(name, names), records.semicolons, folder)
+        converter = Converter(layout, options, summary, _data_source_name(name, names), records.separator, folder)
         for count, (place, row) in enumerate(with_progress(records, "Converting"), 1):
             with _starting_with(f"{place}: "):
                 converted = converter.convert(prefix + place, row)
@@ -194,7 +194,8 @@ def converted_rows(
         layout.require_chosen()
         if not kept:
             reasons = "; ".join(f"{count:,} x {reason}" for count, reason in summary.dropped)
-            raise UsageError(f"no row is usable: {reasons}. Name the columns with --prompt-column and --gold-column")
+            advice = "" if converter.has_golds else ". Name the columns with --prompt-column and --gold-column"
+            raise UsageError(f"no row is usable: {reasons}{advice}")
     notes = records.notes
     if "from-0" in converter.choices.readings:
         notes.append("golds count the options from 0; see --choice-gold")

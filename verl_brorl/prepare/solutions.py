@@ -9,10 +9,11 @@ from typing import Any
 from verl_brorl.errors import UsageError
 from verl_brorl.files.reading import Record
 from verl_brorl.prepare import answers
+from verl_brorl.prepare.constants import passing_constant
 from verl_brorl.prepare.options import ConvertOptions, Tallies
 from verl_brorl.rewards.spec import RewardOptions, RewardSpec
 from verl_brorl.text.cells import as_list, decoded, is_blank
-from verl_brorl.text.prompts import Message, as_chat
+from verl_brorl.text.prompts import Message, as_chat, problem_text
 from verl_brorl.text.traces import read_traces
 from verl_brorl.text.turns import Trace, Turns, answer_of, json_or_text, text_of
 
@@ -28,8 +29,8 @@ class Generation:
 
 
 class Solutions:
-    def __init__(self, options: ConvertOptions, tallies: Tallies, semicolons: bool) -> None:
-        self._options, self._tallies, self._semicolons = options, tallies, semicolons
+    def __init__(self, options: ConvertOptions, tallies: Tallies, separator: str) -> None:
+        self._options, self._tallies, self.commas = options, tallies, answers.Commas(separator)
         self._missing_tools: dict[str, str] = {}
 
     def read(
@@ -38,10 +39,20 @@ class Solutions:
         """Either may come from the other's column: GSM8K's `answer` is a solution, and MATH has only solutions."""
         gold = cell.get("gold")
         texts = read_cell(cell.get("trace"), prompt)
-        if spec.claims(gold):  # tests or a puzzle: one gold, which holds no worked solution
+        is_check = not spec.claims(gold) and self.is_for_own_scorer(gold, prompt)
+        if is_check and self._options.verify:
+            raise UsageError(
+                f"a gold must be text, a number or a list of them, not {str(gold)[:60]}. Golds that describe a check "
+                "need a scorer of your own: keep them with --no-verify, and name it in reward_kwargs.scorers. If the "
+                "answer is in another column or a nested field, name that with --gold-column"
+            )
+        if is_check or spec.claims(gold):  # one gold, which holds no worked solution
             golds = [gold if isinstance(gold, str) else json.dumps(gold)]
             return golds, read_generations(texts, cell.get("thinking"), cell.get("correct"), cell.get("complete"))
-        golds = answers.typed_answers([gold] if is_verl_gold and isinstance(gold, str) else gold)
+        is_whole = is_verl_gold and isinstance(gold, str) and not self._options.gold_list
+        if is_whole and isinstance(decoded(gold, refuse=False), list):
+            self._tallies.changed.add("golds that are the text of a list, kept as one answer; see --gold-list")
+        golds = answers.typed_answers([gold] if is_whole else gold)
         # Where other rows have a gold, a row that lacks one must not take it from a model's response.
         solutions = golds if has_gold_column else list(map(answer_of, texts))
         if len(solutions) == 1 and not is_verl_gold and (final := answers.marked_answer(solutions[0])):
@@ -55,13 +66,16 @@ class Solutions:
             texts = [f"\\boxed{{{answers.join_parts(golds)}}}"]
         return golds, read_generations(texts, cell.get("thinking"), cell.get("correct"), cell.get("complete"))
 
+    def is_for_own_scorer(self, gold: Any, prompt: list[Message]) -> bool:
+        return "{" in str(gold) and answers.describes_check(gold, problem_text(prompt))
+
     def gold(self, place: str, golds: list[str], is_verl_gold: bool, spec: RewardSpec) -> answers.Gold | None:
         if not golds:
             self._tallies.dropped.add("no gold answer", place)
             return None
         alternatives = self._options.gold_list == "alternatives" or (is_verl_gold and not self._options.gold_list)
-        faults = {answer: why for answer in golds if self._options.verify and (why := answers.fault(answer, spec))}
-        real = [self._read_comma(answer) for answer in golds if answer not in faults]
+        faults = {answer: why for answer in golds if self._options.verify and (why := _fault(answer, spec))}
+        real = [self._read_comma(place, answer) for answer in golds if answer not in faults]
         if faults and not (real and alternatives):
             answer, why = faults.popitem()
             self._tallies.dropped.add(f"the gold is {why}", f"{place}: {answer[:30]}")
@@ -76,39 +90,61 @@ class Solutions:
         self._tallies.changed.add("gold lists joined as required parts; see --gold-list", place)
         return answers.join_parts(real)
 
-    def _can_score(self, spec: RewardSpec, gold: answers.Gold) -> bool:
-        """Converting needs no sandbox. RL judges every trace again."""
+    def is_passed_by_constant(self, place: str, spec: RewardSpec, gold: answers.Gold, prompt: list[Message]) -> bool:
+        """Whether the row is dropped for that, and counted."""
+        if not (self._options.verify and spec.name == "code" and spec.claims(gold)):
+            return False
+
+        def passes(response: str) -> bool:
+            if missing := self._lacking(spec, gold):
+                self._tallies.warnings.add(f"constants were not tried on assertions: {missing}")
+            return not missing and spec.accepts(response, gold, sandbox_url=self._options.sandbox_url)
+
+        if (constant := passing_constant(gold, problem_text(prompt), passes)) is None:
+            return False
+        if constant.is_given_away:
+            self._tallies.dropped.add("one constant passes all its tests", f"{place}: {constant.text[:30]}")
+        else:
+            self._tallies.warnings.add("rows have a single test, which one constant passes", place)
+        return constant.is_given_away
+
+    def _lacking(self, spec: RewardSpec, gold: answers.Gold) -> str:
+        """Why this machine cannot score the gold, or nothing."""
         if spec.name not in self._missing_tools:
             try:
                 spec.require_tools(gold, RewardOptions(sandbox_url=self._options.sandbox_url))
-                return True
             except UsageError as error:
                 self._missing_tools[spec.name] = str(error)
+        return self._missing_tools.get(spec.name, "")
+
+    def _can_score(self, spec: RewardSpec, gold: answers.Gold) -> bool:
+        """Converting needs no sandbox. RL judges every trace again."""
+        if not (missing := self._lacking(spec, gold)):
+            return True
         if self._options.judges_last:
             raise UsageError(
-                f"supervised training would learn traces that nothing has judged: {self._missing_tools[spec.name]} "
+                f"supervised training would learn traces that nothing has judged: {missing} "
                 "If you know that they are right, pass --no-verify"
             )
-        self._tallies.warnings.add(f"traces were kept unjudged: {self._missing_tools[spec.name]}")
+        self._tallies.warnings.add(f"traces were kept unjudged: {missing}")
         return False
 
-    def _read_comma(self, gold: str) -> str:
+    def _read_comma(self, place: str, gold: str) -> str:
         if self._options.gold_comma == "decimal":
             return answers.with_decimal_point(gold)
-        if self._semicolons and self._options.gold_comma is None and answers.has_comma_number(gold):
-            raise UsageError(
-                f"in a file with semicolons, the gold {gold} may have a decimal comma. Pass --gold-comma decimal "
-                f"to read it as {answers.with_decimal_point(gold)}, or --gold-comma keep to leave golds as typed"
-            )
+        if self._options.gold_comma is None and self.commas.observe(gold):
+            self._tallies.warnings.add("golds such as 2,5 are read as two numbers; see --gold-comma", place)
         return gold
 
-    def traces(self, place: str, generations: list[Generation], spec: RewardSpec, gold: answers.Gold) -> list[Trace]:
+    def traces(
+        self, place: str, generations: list[Generation], spec: RewardSpec, gold: answers.Gold, extra_info: Record
+    ) -> list[Trace]:
         count = 1 if self._options.experts is None else self._options.experts
         whole, unfinished = generations, []
         if self._options.keep_partial:
             whole = [each for each in generations if not _is_partial(each.as_partial, spec)]
             unfinished = [text for each in generations if (text := each.as_partial) and _is_partial(text, spec)]
-        traces, flaw = pick(whole, count, partial(self._is_rewarded, spec, gold))
+        traces, flaw = pick(whole, count, partial(self._is_rewarded, spec, gold, extra_info))
         unfinished = list(dict.fromkeys(unfinished))[: count - len(traces)]  # whole traces come first
         self._tallies.changed.add(_PARTIAL_KEPT, place, len(unfinished))
         if flaw and not unfinished:
@@ -116,13 +152,13 @@ class Solutions:
             self._tallies.without_expert.add(flaw + "; see --keep-partial" * could_keep, place)
         return [*traces, *unfinished]
 
-    def _is_rewarded(self, spec: RewardSpec, gold: answers.Gold, trace: str) -> bool:
+    def _is_rewarded(self, spec: RewardSpec, gold: answers.Gold, extra_info: Record, trace: str) -> bool:
         if self._options.verify and self._can_score(spec, gold):
-            return spec.accepts(trace, gold, sandbox_url=self._options.sandbox_url)
+            return spec.accepts(trace, gold, extra_info, sandbox_url=self._options.sandbox_url)
         return True
 
     def kept_traces(
-        self, place: str, cell: Record, prompt: list[Message], spec: RewardSpec, gold: answers.Gold
+        self, place: str, cell: Record, prompt: list[Message], spec: RewardSpec, gold: answers.Gold, extra_info: Record
     ) -> list[Trace]:
         """Chosen already. A teacher's log-probabilities may be aligned with them, so each keeps its place."""
         traces = read_cell(cell["trace"], prompt, strip=False)
@@ -133,10 +169,15 @@ class Solutions:
                 traces[number] = ""
             elif self._options.keep_partial and isinstance(trace, str) and _is_partial(trace, spec):
                 self._tallies.changed.add(_PARTIAL_KEPT, place)
-            elif trace and judges and not self._is_rewarded(spec, gold, text_of(trace)):
+            elif trace and judges and not self._is_rewarded(spec, gold, extra_info, text_of(trace)):
                 self._tallies.without_expert.add("the reward rejects it", place)
                 traces[number] = ""
         return traces if any(traces) else []
+
+
+def _fault(gold: str, spec: RewardSpec) -> str | None:
+    is_prose = spec.name == "math" and answers.is_unmarked_solution(gold, spec)
+    return "a worked solution that marks no final answer" if is_prose else answers.fault(gold, spec)
 
 
 # A row's candidate traces, and the choice of complete and correct ones among them.

@@ -22,6 +22,7 @@ _ANSWER_INSTRUCTIONS = (
     "Please reason step by step, and put your final answer within \\boxed{}.",
     'Please reason step by step, and put your final answer on the last line, after "####".',
     "Please reason step by step, and put the letter of the right option within \\boxed{}.",
+    "Please reason step by step, and put the letters of all right options within one \\boxed{}.",
     "Give your final program in one ```python code block at the end.",
     "Please reason step by step, and put only your final answer between <answer> and </answer>.",
     'Let\'s think step by step and output the final answer after "####".',

@@ -12,6 +12,7 @@ from verl_brorl.text.turns import TOOL_ROLES, after_last_question, json_or_text,
 Message = dict[str, Any]
 
 ASK_FOR_LETTER = "Please reason step by step, and put the letter of the right option within \\boxed{}."
+ASK_FOR_LETTERS = "Please reason step by step, and put the letters of all right options within one \\boxed{}."
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"}
 _SHAREGPT_ROLES |= dict.fromkeys(TOOL_ROLES, "tool")
 
