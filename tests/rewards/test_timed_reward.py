@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from support.manual import ROOT
+
 # As a build of torch for CUDA, which notes each process that starts the driver. A fork of one can use no GPU.
 AS_WITH_CUDA = """
 import os, torch._dynamo
@@ -31,6 +33,6 @@ reward.close()
 def test_a_scorer_is_no_fork_of_a_process_that_has_touched_cuda(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(AS_WITH_CUDA)
     (tmp_path / "scorer.py").write_text(SCORER)
-    env = os.environ | {"PYTHONPATH": str(tmp_path), "PYTORCH_NVML_BASED_CUDA_CHECK": "0"}
+    env = os.environ | {"PYTHONPATH": f"{tmp_path}:{ROOT}", "PYTORCH_NVML_BASED_CUDA_CHECK": "0"}
     done = subprocess.run([sys.executable, "-c", SCRIPT], cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.stdout.split()[-1:] == ["1.0"], done.stderr
