@@ -3,17 +3,19 @@
 import sys
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
+from importlib import import_module
 from itertools import chain
-from operator import is_
+from operator import eq, is_
 from typing import Any, Optional
 
 # A subclass counts as the first of these that it is.
 _CONTAINERS = {kind.__name__: kind for kind in (list, Counter, OrderedDict, dict, set, deque, bytearray)}
-_OF_CLASS = "class "
+_OF_CLASS, _ARRAY = "class ", "array "
 
 
 class _Shared:
     __slots__ = ("items", "kind", "value")
+    same = staticmethod(is_)
 
     def __init__(self, value: Any, kind: str) -> None:
         self.value, self.kind = value, kind
@@ -36,8 +38,27 @@ class _Shared:
             (content.update if isinstance(content, set) else content.extend)(items)
         self.items = self.items_now()
 
+    def has_changed(self) -> bool:
+        known, self.items = self.items, self.items_now()
+        return known is None or len(known) != len(self.items) or not all(map(self.same, known, self.items))
+
     def references(self) -> int:
         return sys.getrefcount(self.value)
+
+
+class _SharedArray(_Shared):
+    """A numpy array of numbers. Its kind holds its type and shape."""
+
+    __slots__ = ()
+    same = staticmethod(eq)  # its items are made anew each time
+
+    def items_now(self) -> list[Any]:
+        return self.value.ravel().tolist()
+
+    def fill(self, items: list[Any]) -> None:
+        if self.value.flags.writeable:
+            self.value.flat = items
+        self.items = self.items_now()
 
 
 _ONLY_OURS = _Shared([], "list").references()
@@ -68,10 +89,8 @@ class SharedObjects:
         found = []
         self._unsent = list(self._shared)
         for number in self._unsent:  # packing adds to it
-            each = self._shared[number]
-            known, each.items = each.items, each.items_now()
-            if known is None or len(known) != len(each.items) or not all(map(is_, known, each.items)):
-                found.append([number, each.kind, pack(each.items)])
+            if (each := self._shared[number]).has_changed():
+                found.append([number, each.kind, pack(each.items or [])])
         return found
 
     def apply(self, changes: list[Any], unpack: Callable[[Any], list[Any]]) -> None:
@@ -99,13 +118,16 @@ class SharedObjects:
         del self._numbers[id(self._shared.pop(number).value)]
 
     def _add(self, number: int, value: Any, kind: str) -> None:
-        self._shared[number], self._numbers[id(value)] = _Shared(value, kind), number
+        self._shared[number] = (_SharedArray if kind.startswith(_ARRAY) else _Shared)(value, kind)
+        self._numbers[id(value)] = number
         self._last_number = max(self._last_number, number)
 
     def _kind(self, value: Any) -> str:
         for name, kind in _CONTAINERS.items():
             if isinstance(value, kind):
                 return name
+        if type(value) is getattr(sys.modules.get("numpy"), "ndarray", None) and value.dtype.kind in "biufc":
+            return _ARRAY + " ".join(map(str, [value.dtype.str, *value.shape]))
         name = type(value).__name__
         is_plain = isinstance(value, (int, float, complex, bytes, tuple, frozenset))
         return _OF_CLASS + name if name in self._classes and hasattr(value, "__dict__") and not is_plain else ""
@@ -113,5 +135,8 @@ class SharedObjects:
     def _empty(self, kind: str) -> Any:
         if kind in _CONTAINERS:
             return _CONTAINERS[kind]()
+        if kind.startswith(_ARRAY):
+            _, dtype, *shape = kind.split()
+            return import_module("numpy").zeros(tuple(map(int, shape)), dtype)
         name = kind.removeprefix(_OF_CLASS)
         return object.__new__(self._classes.get(name) or self._classes.setdefault(name, type(name, (), {})))
