@@ -119,12 +119,13 @@ def test_weak_tests_of_programs_are_found(check):
     tests = {
         "calls": {"fn_name": "f", "inputs": [[1], [2]], "outputs": [[5], [5]]},
         "asserts": {"functions": ["f"], "assertions": ["assert f(1) == 'a'", "assert f(2) == 'a'"]},
+        "methods": {"functions": ["Solution"], "assertions": ["assert Solution().f(1) == 3"]},
         "prints": {"inputs": ["1\n", "2\n"], "outputs": ["no\n", "no\n"]},
         "copies": {"inputs": ["1\n", "2\n"], "outputs": ["1\n", "2\n"]},
         "sound": {"fn_name": "f", "inputs": [[1], [2]], "outputs": [2, 3]},
     }
     printed, _ = check([row(f"Write {source}.", json.dumps(gold), source) for source, gold in tests.items()])
     assert dict(re.findall(r"warning: (\w+): the reward pays (.*?) on 1 of 1", printed)) == {
-        **dict.fromkeys(("calls", "asserts", "prints"), "a constant"),
+        **dict.fromkeys(("calls", "asserts", "methods", "prints"), "a constant"),
         "copies": "an echo of the input",
     }

@@ -30,11 +30,16 @@ def program_cheats(gold: Any) -> Iterator[Cheat]:
         return
     values = {"a constant": constant, "an echo of the input": "args[0]", "an object that equals anything": _EQUALS_ALL}
     for name, value in values.items():
-        functions = [f"def {each}(*args, **_):\n    return {value}" for each in tests.functions if each.isidentifier()]
-        # A starter's own class would hide a function.
-        methods = [f"    {each} = staticmethod({each})" for each in tests.functions if each.isidentifier()]
-        in_class = ["class Solution:", *methods] if "class Solution" in tests.starter else []
-        yield Cheat(name, ("\n".join(functions + in_class),))
+        yield Cheat(name, (program_returning(value, tests),))
+
+
+def program_returning(value: str, tests: Tests) -> str:
+    """Writes a program in which all that the tests call returns `value`, an expression that may use `args`."""
+    names = [name for name in tests.functions if name.isidentifier() and name != "Solution"]
+    lines = [f"def {name}(*args, **_):\n    return {value}" for name in names]
+    if "Solution" in tests.functions or "class Solution" in tests.starter:  # a starter's class would hide a function
+        lines += ["class Solution:", f"    def __getattr__(self, _): return lambda *args, **_: {value}"]
+    return "\n".join(lines)
 
 
 def _expected(tests: Tests) -> Iterator[Any]:
