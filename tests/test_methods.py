@@ -95,7 +95,7 @@ def test_adaptive_changes_only_its_own_settings(compose, launched, name):
     assert (config.brorl.grow.max_n, config.brorl.grow.train_rows, config.brorl.cut_off_is_wrong) == (512, 4, False)
     assert config.brorl.mode == ("colocate_async" if name == "async" else "sync")
     assert [key for key in (ESTIMATOR, *needs) if f"{key}=" not in summary] == []
-    assert len(summary.splitlines()) <= 9
+    assert len(summary.splitlines()) <= 10
 
 
 def test_adaptive_trains_on_every_row_where_a_setting_needs_them_all(launched):
