@@ -27,7 +27,6 @@ from support.signals import launching_process
 from verl_brorl.files.records import load_record
 from verl_brorl.files.visits import Visits
 from verl_brorl.local_ray import forked_python
-from verl_brorl.record.table import PromptRecord
 from verl_brorl.run_log import read_history
 
 VALIDATE_EVERY, SAVE_EVERY, CLOCK_S = 10, 25, 15
@@ -136,8 +135,7 @@ def report_loss(launch, resumed_step):
 
 def problems_of_the_log(folder, steps):
     """The last checkpoint's record has met each step of its weights once, and the log must add up to the same."""
-    history, replayed = read_history(folder), PromptRecord()
-    list(Visits.read(folder).replay(replayed))
+    history, replayed = read_history(folder), Visits.read(folder).record()
     saved = load_record(folder / f"global_step_{steps}")
     checks = {
         "steps": list(history.steps) == list(range(1, steps + 1)),

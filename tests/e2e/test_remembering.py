@@ -15,8 +15,7 @@ from support.oracle import flat, model_after
 from support.remembering import ACTOR, OWN, PREFIX, largest_error
 from verl_brorl.cli import main
 from verl_brorl.files import records
-from verl_brorl.record.table import PromptRecord
-from verl_brorl.run_log import read_history
+from verl_brorl.files.visits import Visits
 
 pytestmark = pytest.mark.e2e
 
@@ -25,11 +24,7 @@ SKIPPING = ("brorl.revisit.solved=0.3", "brorl.revisit.unsolved=0.7")
 
 
 def assert_log_gives_the_record(folder, step):
-    history, record = read_history(folder), PromptRecord()
-    if history.earlier_visits is not None:
-        record.add(0, history.earlier_visits, in_data=False)
-    for number in range(1, step + 1):
-        record.add(number, history.steps[number].visits)
+    record = Visits.before(folder / f"global_step_{step}").record()
     saved = records.load_record(folder / f"global_step_{step}")
     for name in set(saved.rows.dtype.names) - {"prefix", "streak"}:  # which traces change
         assert np.array_equal(saved.rows[name], record.rows[name]), name
