@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from verl_brorl.cheats.programs import program_returning
 from verl_brorl.prepare.code_rows import parsed
 from verl_brorl.rewards.code import read_tests
 
@@ -38,22 +39,11 @@ def passing_constant(gold: Any, prompt: str, passes: Callable[[str], bool]) -> C
     if len(expected) > 1:
         return None
     for value in expected or dict.fromkeys([*list(_literals(tree, names))[:_MOST_TRIED], "True", "False", "None"]):
-        if passes(_always(value, read.functions)):
+        if passes(f"```python\n{program_returning(value, read)}\n```"):
             is_lone = len(set(map(ast.dump, calls))) == 1 and not any(map(_repeats, ast.walk(tree)))
             checks = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Assert)]
             return Constant(value, not is_lone or any(_shows(prompt, [check]) for check in checks))
     return None
-
-
-def _always(value: str, functions: tuple[str, ...]) -> str:
-    method = f"lambda *args, **keywords: {value}"
-    definitions = (
-        f"class Solution:\n    def __getattr__(self, name): return {method}"
-        if name == "Solution"
-        else f"{name} = {method}"
-        for name in functions
-    )
-    return "```python\n" + "\n".join(definitions) + "\n```"
 
 
 def _is_call(node: ast.AST, names: set[str]) -> bool:
