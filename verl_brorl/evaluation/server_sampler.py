@@ -234,7 +234,8 @@ class ServerSampler:
         chat = self._chat
         assert chat
         # The server leaves special tokens out of its text, so only a plain closing tag can be missed.
-        can_tell = "</think>" in chat.as_scored(chat.tokenizer.encode("</think>", add_special_tokens=False))
+        closing = chat.tokenizer.encode("</think>", add_special_tokens=False)
+        can_tell = "</think>" in chat.tokenizer.decode(closing, skip_special_tokens=True)
         is_open = can_tell and opens_thinking(chat.tokenizer.decode(prompt_ids))
         found = {"response": choice["text"], "still_thinking": is_open and not ends_thinking(choice["text"])}
         return found | {"log_probs": (choice.get("logprobs") or {}).get("token_logprobs")}

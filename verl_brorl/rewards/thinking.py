@@ -14,7 +14,7 @@ _CLOSES = re.compile(
 )
 # Without gpt-oss's special tokens, the names of its channels run into the text.
 _BARE_ANALYSIS, _BARE_FINAL = re.compile("analysis[A-Z]"), "assistantfinal"
-_OF_CHANNELS = ("<|channel|>", "<|message|>", "<|channel>")
+_HARMONY = ("<|channel|>", "<|message|>", "<|end|>", "<|start|>")  # other families end a turn with some of these
 
 
 def opens_thinking(prompt: str) -> bool:
@@ -49,7 +49,8 @@ class KeepsThinkingTags:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         special = {number: str(token) for number, token in tokenizer.added_tokens_decoder.items() if token.special}
-        tags = {n for n, text in special.items() if text in _OF_CHANNELS or _OPENS.match(text) or _CLOSES.match(text)}
+        parts = _HARMONY if "<|channel|>" in special.values() else ("<|channel>",)
+        tags = {n for n, text in special.items() if text in parts or _OPENS.match(text) or _CLOSES.match(text)}
         self._skipped = special.keys() - tags if tags else None
 
     def __getattr__(self, name: str) -> Any:
