@@ -36,6 +36,7 @@ def test_two_nodes_with_different_working_folders_train_save_and_resume(launch, 
         "trainer.rollout_data_dir=train",
     )
     assert sorted(on_cluster(tmp_path, "rl_plus", *flags).metrics) == [1, 2]
+    flags += ("trainer.resume_mode=resume_path", "trainer.resume_from_path=global_step_2")  # as a setting changes
     run = on_cluster(tmp_path, "rl_plus", *flags, "brorl.reference_reset_every=9", "trainer.total_training_steps=3")
     assert sorted(run.metrics) == [3]
     assert Method(kl=0.5).error(run, 3, mini_batches=2, reference_step=1) < 1e-4

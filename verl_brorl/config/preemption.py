@@ -17,6 +17,8 @@ from verl_brorl.config.preflight import error_of
 from verl_brorl.errors import Preempted, UsageError
 
 REQUEUE_STATUS = os.EX_TEMPFAIL
+# Ray would wait for a minute, and then end the process with status 1.
+_RAY_IS_GONE_AFTER_S = 20
 
 
 def _request_key() -> str:
@@ -31,7 +33,9 @@ def stop_is_requested() -> bool:
 class Preemption(Callback):
     """Hydra calls this in the process that the user started."""
 
-    _received: signal.Signals | None = None
+    def __init__(self) -> None:
+        self._received: signal.Signals | None = None
+        self._has_ended = threading.Event()
 
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
         signal.signal(signal.SIGUSR1, self._on_signal)
@@ -54,10 +58,22 @@ class Preemption(Callback):
         # Not `print`, which the signal may have interrupted.
         os.write(2, f"verl-brorl: On {self._received.name}, the run stops as soon as that is safe.\n".encode())
         if ray.is_initialized():
-            threading.Thread(target=lambda: _internal_kv_put(_request_key(), b"stop"), daemon=True).start()
+            threading.Thread(target=self._keep_asking, args=(_request_key(),), daemon=True).start()
+
+    def _keep_asking(self, key: str) -> None:
+        """A request that gets no answer shows that the signal has ended Ray too."""
+        while not self._has_ended.is_set():
+            request = threading.Thread(target=_internal_kv_put, args=(key, b"stop"), daemon=True)
+            request.start()
+            request.join(_RAY_IS_GONE_AFTER_S)
+            if request.is_alive() and not self._has_ended.is_set():
+                os.write(2, b"verl-brorl: Ray has ended too, so the run could not save.\n")
+                os._exit(REQUEUE_STATUS)
+            self._has_ended.wait(1)
 
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
         """A run that has finished needs no requeue, and one that was refused would be refused again."""
+        self._has_ended.set()
         if self._received and job_return.status == JobStatus.FAILED:
             if isinstance(error := error_of(job_return), UsageError):
                 return
