@@ -17,6 +17,8 @@ from verl_brorl.record.table import PromptRecord, visits_of
 from verl_brorl.training.state import checkpoints, folders
 from verl_brorl.training.state.checkpoints import Checkpoints, SaveClock, SealingCallback
 
+pytestmark = pytest.mark.costly
+
 MODEL, ACTOR = "actor_rollout_ref.model.path", "actor_rollout_ref.actor"
 MARKER, WEIGHTS = "latest_checkpointed_iteration.txt", "actor/model_world_size_1_rank_0.pt"
 OPTIONS = "reward.custom_reward_function.reward_kwargs"
