@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from datasets import Dataset
 from omegaconf import DictConfig
 from verl.utils.dataset.rl_dataset import RLHFDataset
 
@@ -12,19 +13,20 @@ logger = logging.getLogger(__name__)
 
 
 def report_dropped_prompts(data: DictConfig, datasets: dict[str, Any]) -> None:
-    """`datasets` are by their key in `data`. A class of the user's may leave out rows for other reasons."""
+    """`datasets` are by their key in `data`. Only verl's class and its subclasses have that filter."""
     for key, dataset in datasets.items():
-        if not (type(dataset) is RLHFDataset and data.filter_overlong_prompts):
+        table = getattr(dataset, "dataframe", None)
+        if not (data.filter_overlong_prompts and isinstance(dataset, RLHFDataset) and isinstance(table, Dataset)):
             continue
-        rows = dataset.dataframe.data.num_rows  # a filter keeps the table, and adds an index
-        rows = min(rows, dataset.max_samples) if dataset.max_samples > 0 else rows
-        if len(dataset) == rows:
+        rows, most = table.data.num_rows, getattr(dataset, "max_samples", -1)  # a filter adds an index to the table
+        rows = min(rows, most) if most > 0 else rows
+        if len(table) == rows:
             continue
         message = (
-            f"data.filter_overlong_prompts has dropped {rows - len(dataset):,} of the {rows:,} prompts in data.{key}, "
+            f"data.filter_overlong_prompts has dropped {rows - len(table):,} of the {rows:,} prompts in data.{key}, "
             f"which are longer than data.max_prompt_length={data.max_prompt_length} or fail in the chat template. "
             "To keep long ones, raise that length."
         )
-        if not len(dataset):
+        if not len(table):
             raise UsageError(message)
         logger.warning("%s", message)
