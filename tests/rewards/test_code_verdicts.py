@@ -287,6 +287,8 @@ def test_a_script_runs_as_it_does_for_the_sets_own_testers(program):
     [
         ("x = {1: 2}\nassert f(x) == x and f(x) is not x", "dict", "lambda x: x"),
         ("x = np.eye(2)\nassert f(x) is not x", "np.array", "lambda x: x"),
+        ("x = np.eye(2)\nf(x)[0, 0] = 5\nassert x.sum() == 2", "np.array", "lambda x: x[:]"),
+        ("x = np.eye(3)\nf(x)[0, 0] = 5\nassert x[2, 1] == 5", "lambda x: x[::-1, 1:]", "lambda x: x[::-1, 1:] + 0"),
         ("x = np.eye(2)\nassert f(x)[1, 1] == 2 == x.sum()", "lambda x: x * 2", "lambda x: x.__imul__(2)"),
         ("x = [2, 1]\nassert f(x) is x", "lambda x: x", "list"),
         ("x = [[1]]\nf(x)[0].append(2)\nassert x == [[1]]", "deepcopy", "list"),

@@ -72,3 +72,8 @@ def test_other_tests_show_whether_places_are_free():
 )
 def test_a_returned_number_has_the_same_tolerance(value, expected, right):
     assert same_value([value], [expected]) == right
+
+
+def test_a_whole_number_may_be_printed_with_a_point_only_where_some_output_has_one():
+    assert passes(["1", "2"], ["2.5", "5"], ["2.5", "5.0"])
+    assert not passes(["1", "2"], ["2", "5"], ["2", "5.0"])

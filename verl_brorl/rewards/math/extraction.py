@@ -53,7 +53,14 @@ _LEADS_ON = re.compile(r"(?:\b(?:is|are|equals)|\b(?i:so|thus|hence|therefore),?
 
 _MATH_START = r"(?:[\s$*]|\\[(\[]|\\text(?:bf)?\{|\})*+\Z"
 _DENIES = re.compile(rf"(?:(?:\bnot|n't|\bnever|\bcannot)(?: be| equal(?: to)?)?|\\neq?|≠|不是){_MATH_START}")
-_IS_WRONG = re.compile(r"(?:[ $*]|\\[)\]])*+is (?:wrong|incorrect|not (?:right|correct|the answer))\b")
+_IS_WRONG = re.compile(
+    r"""(?:[\s$*.,!…—-]|\\[)\]]|\b(?:wait|no|hmm|actually|oops|sorry|but|however|hold\ on)\b)*+
+        (?: (?:(?:that|this|it|which)(?:\ answer|\ result)?\ ?)?(?:is|['\u2019]s|was|must\ be)
+              \ (?:wrong|incorrect|a\ mistake|not\ (?:right|correct|the\ answer))
+          | (?:that|this|it)\ (?:isn['\u2019]t|can['\u2019]t\ be|cannot\ be)\ (?:right|correct)
+          | (?:scratch|ignore|disregard)\ that | I\ (?:made\ (?:a\ mistake|an\ error)|take\ that\ back|retract) )\b""",
+    re.I | re.X,
+)
 _SIGN_BEFORE = re.compile(r"(?:(?:[=$(\[]|\bis) ?- ?|(?<!\S)-)\Z")
 _OPERATOR_BEFORE = re.compile(r"(?:[\d})] ?[-+/]|\^\{?|\\cdot|\\times|\\div|\\(?:[dt]?frac(?:\{[^{}]*\})?|sqrt)\{) ?\Z")
 _OPERATOR_AFTER = re.compile(r" ?(?:(?:[-+/]|\\cdot|\\times|\\div) ?(?:\d|\\(?!boxed|text))|\^(?!\{?\\circ|\{?\\text))")

@@ -8,6 +8,7 @@ import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
+from functools import lru_cache
 from typing import NamedTuple
 
 Rule = tuple[re.Pattern[str], str | Callable[[re.Match[str]], str]]
@@ -138,6 +139,7 @@ _SPELLING = rules(
 )
 
 
+@lru_cache(maxsize=4096)  # a group has one gold, and few different answers
 def normalise(text: str) -> str:
     """The answer without fonts, delimiters and Unicode, in one spelling of each LaTeX command."""
     if not text.isascii():
@@ -152,6 +154,7 @@ def without_thousands(text: str) -> str:
     return re.sub(THOUSANDS, lambda m: m[0].replace(",", ""), text) if "," in text else text
 
 
+@lru_cache(maxsize=4096)
 def exact_value(text: str) -> Fraction | None:
     text = without_thousands(text)
     if match := _PRODUCT.fullmatch(text):

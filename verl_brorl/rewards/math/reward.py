@@ -8,11 +8,12 @@ import os
 import re
 import threading
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from cachetools import LRUCache, cached
 
+from verl_brorl.rewards.math.asked import ignores_request
 from verl_brorl.rewards.math.extraction import DOUBT, extract_answer
 from verl_brorl.rewards.math.literals import (
     compare_values,
@@ -84,18 +85,23 @@ def judge(gold: str, answer: str, limits: Limits) -> Verdict:
     return _ask("compare", (gold, answer), limits)
 
 
-def leaves_work_undone(gold: str, answer: str, question: str, limits: Limits) -> bool:
-    """For an answer that equals the gold. Of `2 + 3 = 5`, the last side that equals it counts."""
+def misses_the_task(gold: str, answer: str, question: str, limits: Limits) -> bool:
+    """Says whether an answer that equals the gold leaves work undone, or is not what the question asks for."""
     if gold == answer or _INTEGER.fullmatch(answer) or is_quoted(gold):
         return False
     gold, answer = without_labels(normalise(gold), normalise(answer))
     if same_text(gold, answer):
         return False
 
-    def equals_gold(text: str) -> bool:
-        return judge(gold, text, limits) is Verdict.RIGHT
+    def is_equal(first: str, second: str) -> bool:
+        return judge(first, second, limits) is Verdict.RIGHT
+
+    if question and ignores_request(gold, answer, question, is_equal):
+        return True
+    equals_gold = partial(is_equal, gold)
 
     def value(text: str) -> str:
+        """Of `2 + 3 = 5`, the last side that equals the gold counts."""
         sides = split(text, r"=|\\approx").parts
         return next(filter(equals_gold, reversed(sides)), text) if len(sides) > 1 else text
 
@@ -185,8 +191,8 @@ def _verdict(answer: str | None, ground_truth: Any, question: str, limits: Limit
     for gold in golds:
         if answer is not None and Verdict.RIGHT not in verdicts:
             verdict = judge(gold, answer, limits)
-            is_undone = verdict is Verdict.RIGHT and leaves_work_undone(gold, answer, question, limits)
-            verdicts.append(Verdict.of(False) if is_undone else verdict)
+            misses = verdict is Verdict.RIGHT and misses_the_task(gold, answer, question, limits)
+            verdicts.append(Verdict.of(False) if misses else verdict)
     return best(verdicts)
 
 

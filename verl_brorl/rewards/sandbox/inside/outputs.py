@@ -76,11 +76,11 @@ class Printouts:
         return has_same_gaps or not (self._has_wide_gaps or _is_drawing(wanted))
 
     def _same_word(self, word: str, expected: str) -> bool:
-        """Only a number that is expected with a point may be rounded."""
+        """Only a number that is expected with a point may be rounded, and only where some output has one."""
         if word == expected or not ((given := _DECIMAL.fullmatch(word)) and (wanted := _DECIMAL.fullmatch(expected))):
             return word == expected
         if not wanted[1]:
-            return bool(given[1]) and Decimal(word) == Decimal(expected)
+            return bool(given[1]) and any(self._places) and Decimal(word) == Decimal(expected)
         if self._asks_for_digits:
             return False
         # Where all decimals are short, they are a format, and 1.1 is not 1.10. But 0.3 may be a float's short form.

@@ -10,7 +10,7 @@ from typing import Any, Optional
 
 # A subclass counts as the first of these that it is.
 _CONTAINERS = {kind.__name__: kind for kind in (list, Counter, OrderedDict, dict, set, deque, bytearray)}
-_OF_CLASS, _ARRAY = "class ", "array "
+_OF_CLASS, _ARRAY, _VIEW = "class ", "array ", " of "
 
 
 class _Shared:
@@ -47,7 +47,7 @@ class _Shared:
 
 
 class _SharedArray(_Shared):
-    """A numpy array of numbers. Its kind holds its type and shape."""
+    """A numpy array of numbers. Its kind holds its type and shape, and for a view its base, offset and strides."""
 
     __slots__ = ()
     same = staticmethod(eq)  # its items are made anew each time
@@ -127,16 +127,27 @@ class SharedObjects:
             if isinstance(value, kind):
                 return name
         if type(value) is getattr(sys.modules.get("numpy"), "ndarray", None) and value.dtype.kind in "biufc":
-            return _ARRAY + " ".join(map(str, [value.dtype.str, *value.shape]))
+            return _ARRAY + " ".join(map(str, [value.dtype.str, *value.shape])) + self._place_in_base(value)
         name = type(value).__name__
         is_plain = isinstance(value, (int, float, complex, bytes, tuple, frozenset))
         return _OF_CLASS + name if name in self._classes and hasattr(value, "__dict__") and not is_plain else ""
+
+    def _place_in_base(self, array: Any) -> str:
+        """Empty, unless it is a view of a shared array that both ends lay out alike."""
+        base = self._shared.get(number := self._numbers.get(id(array.base), 0))
+        if not (isinstance(base, _SharedArray) and base.value.flags.c_contiguous and array.size):
+            return ""
+        return _VIEW + " ".join(map(str, [number, array.ctypes.data - base.value.ctypes.data, *array.strides]))
 
     def _empty(self, kind: str) -> Any:
         if kind in _CONTAINERS:
             return _CONTAINERS[kind]()
         if kind.startswith(_ARRAY):
-            _, dtype, *shape = kind.split()
-            return import_module("numpy").zeros(tuple(map(int, shape)), dtype)
+            (_, dtype, *sizes), place = (part.split() for part in kind.partition(_VIEW)[::2])
+            numpy, shape = import_module("numpy"), tuple(map(int, sizes))
+            if not place:
+                return numpy.zeros(shape, dtype)
+            base, offset, *strides = map(int, place)
+            return numpy.ndarray(shape, dtype, self[base], offset, strides)
         name = kind.removeprefix(_OF_CLASS)
         return object.__new__(self._classes.get(name) or self._classes.setdefault(name, type(name, (), {})))
