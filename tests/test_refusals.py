@@ -87,7 +87,7 @@ OWN, PREFIX = "brorl.expert.own=true", "brorl.expert.use=prefix"
         ("brorl", f"{ROLLOUT}.calculate_log_probs=false", "rollout_is calculate_log_probs=true"),
         ("brorl", "brorl.rollout.silence_timeout_s=0", "brorl.rollout.silence_timeout_s above"),
         ("brorl", "brorl.plan=grow", "brorl.plan default brorl.modules"),
-        ("adaptive", "brorl.grow.max_n=8", "brorl.grow.max_n=8 rollout.n=8"),
+        ("adaptive", "brorl.grow.max_n=9", "brorl.grow.max_n=9 rollout.n=8 10"),
         ("adaptive", "brorl.grow.max_n=1000000", "brorl.grow.max_n 65536"),
         ("adaptive", "brorl.grow.factor=1", "brorl.grow.factor least"),
         ("adaptive", "brorl.grow.budget=0", "brorl.grow.budget brorl.grow.max_n=null"),
@@ -96,8 +96,6 @@ OWN, PREFIX = "brorl.expert.own=true", "brorl.expert.use=prefix"
         ("adaptive", "brorl.expert.key=target brorl.expert.share=0.1", "brorl.expert.share brorl.expert.when=always"),
         ("prorl", "brorl.length_term.weight=0.1 algorithm.adv_estimator=pass_at_k", "length_term.weight pass_at_k"),
         ("adaptive", "algorithm.use_kl_in_reward=true", "use_kl_in_reward brorl.grow.train_rows=null"),
-        ("adaptive", f"{ABLATION} algorithm.adv_estimator=opo", "opo lengths brorl.grow.max_n=null"),
-        ("adaptive", f"{ABLATION} algorithm.adv_estimator=reinforce_plus_plus_baseline", "lengths max_n=null"),
         ("adaptive", f"{ABLATION} algorithm.adv_estimator=gae", "gae brorl.grow.max_n=null"),
         ("prorl", "algorithm.adv_estimator=pass_at_k +algorithm.pass_at_k=16", "+algorithm.pass_at_k rollout.n=16"),
         ("adaptive", "+algorithm.pass_at_k=2", "adv_estimator=pass_at_k"),
@@ -129,13 +127,13 @@ def test_a_recipe_resets_the_reference_only_where_there_is_one(recipe_with, flag
     assert (config.brorl.reference_reset_every, recipe_with("adaptive").brorl.reference_reset_every) == (None, 200)
 
 
-def test_growth_needs_a_plan_that_knows_it(recipe_with, monkeypatch):
+def test_waiting_experts_need_a_plan_that_knows_them_and_growth_needs_none(recipe_with, monkeypatch):
     monkeypatch.setitem(PLANS, "derived", type("Derived", (AdaptivePlan,), {}))
     monkeypatch.setitem(PLANS, "plain", GroupPlan)
-    check_launch(recipe_with("adaptive", "brorl.plan=derived"))
-    check_launch(recipe_with("adaptive", "brorl.plan=plain", "brorl.grow.max_n=null"))
-    with pytest.raises(UsageError, match=r"brorl\.plan=plain .* AdaptivePlan, or use \+recipe=plugin"):
-        check_launch(recipe_with("adaptive", "brorl.plan=plain"))
+    check_launch(recipe_with("adaptive", "brorl.plan=derived", "brorl.expert.key=target"))
+    check_launch(recipe_with("adaptive", "brorl.plan=plain"))
+    with pytest.raises(UsageError, match=r"brorl\.plan=plain .* AdaptivePlan"):
+        check_launch(recipe_with("adaptive", "brorl.plan=plain", "brorl.expert.key=target"))
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)

@@ -39,10 +39,12 @@ PRIVATE_NAMES = {
         _load_checkpoint() _log_rollout_data(batch,timing_raw,rollout_data_dir)
         _val_metrics_update(data_sources,sample_uids,reward_extra_infos_dict,sample_turns,expected_acc_counts)
         _dump_generations(inputs,outputs,gts,scores,reward_extra_infos_dict,dump_path)
-        _maybe_log_val_generations(inputs,outputs,scores) _get_n_gpus_for_throughput() _rollout_server_managers()""",
+        _maybe_log_val_generations(inputs,outputs,scores) _get_n_gpus_for_throughput() _rollout_server_managers()
+        _submit_batch_to_rollout(batch)""",
     "verl.trainer.ppo.v1.replay_buffer:ReplayBufferAsync": """
         _sync_metadata_from_transfer_queue() _dapo_filtered_keys(partition_id)
-        _wait_for_next_poll(partition_id,last_debug_time)""",
+        _wait_for_next_poll(partition_id,last_debug_time) _clear_groups(partition_id,uids)
+        _select_prompt_uids(partition_id,sampleable_keys,batch_size)""",
     "verl.experimental.agent_loop:AgentLoopWorker": """
         _run_agent_loop(sampling_params,trajectory,agent_name,trace) _agent_loop_postprocess(output,validate)
         _compute_teacher_logprobs(output,prompt_ids,response_ids,validate,sample_kwargs)

@@ -8,7 +8,7 @@ A prefix is the start of its row's response, with a `loss_mask` of 0, as a tool'
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
@@ -40,7 +40,7 @@ class Row:
     correct: bool = False
     filter_value: float = 0.0
     is_final: bool = True  # the last output of its rollout
-    is_later: bool = False  # from a round after its group's first
+    is_later: bool = False  # from a retry, or from a round after its group's first
     prefix_len: int = 0  # the tokens of its response that came from a trace
     is_expert: bool = False
     has_teacher: bool = False
@@ -149,6 +149,12 @@ class Outcome:
         """Those of the first round. Only they are a fair sample, since later rounds follow from their rewards."""
         return [row for row in self.rollouts if not row.is_later]
 
+    @property
+    def is_all_wrong(self) -> bool:
+        """Whether no rollout was right. False if half of them were lost, since more would be lost too."""
+        rollouts = self.rollouts
+        return len(rollouts) > self.lost.total() and not any(row.correct for row in rollouts)
+
 
 @dataclass
 class Group:
@@ -162,15 +168,21 @@ class Group:
     outcome: Outcome = field(default_factory=Outcome)
     rounds: int = 0  # started so far
     size: int = 0  # the rollouts and experts of those rounds, lost ones included
-    cap: int = 0  # the size up to which the plan lets it grow
-    is_rationed: bool = False  # its step could not afford the size that its plan asked for
+    serial: int = 0  # its place among all the groups that this launch has started
+    earlier_rollouts: int = 0  # of a retry: those that its prompt has had in this visit
     done: bool = False
     domain: str = "other"  # the prompt's ability
     prompt_hash: str = ""  # for the run log, in validation
     prompt: Any = ()  # its messages
+    dataset_row: Mapping[str, Any] = field(default_factory=dict)  # in training, for a retry
     index: Any = None  # its extra_info.index
     history: PromptHistory = PromptHistory()  # noqa: RUF009 - as it stood at the group's start
     own_success: Success | None = None  # from an earlier visit, under brorl.expert.own
+
+    @property
+    def is_retry(self) -> bool:
+        """Whether its prompt has come back under growth, after a group with no right rollout."""
+        return self.earlier_rollouts > 0
 
     @property
     def is_usable(self) -> bool:
@@ -237,7 +249,7 @@ class TrainRow(Row):
     advantage: float = 0.0
     policy_tokens: int = 0  # those in its response_mask, after rejection sampling
     share_weight: float = 1.0  # from brorl.expert.share
-    group_weight: float = 1.0  # its group's first round over the whole group, or 0 if that is not trained on
+    group_weight: float = 1.0  # a first round's size over its group's, or 0 if that is not trained on
     sampling_weight: float = 1.0  # 1 / its chance of being trained on, or 0 if it was not drawn
     token_denominator: float = 0.0  # of its mini-batch's token-mean
 

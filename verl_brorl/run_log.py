@@ -73,7 +73,7 @@ class Step:
     generated_tokens: int
     rollouts: int
     accuracy: float | None
-    cap: float | None = None  # the size up to which groups could grow, if they could
+    cap: float | None = None  # under growth, the most rollouts that a prompt has had in its visit
     entropy: float | None = None  # verl's actor/entropy, which is on the scale of the recipe's loss
     token_entropy: float | None = None  # the mean over tokens
     trained_tokens: Mapping[str, int] | None = None  # by pass of training
@@ -350,7 +350,7 @@ def _visits(columns: dict[str, list[Any]] | None) -> np.ndarray | None:
             raise ValueError(f"a visit's {name} is not a count")
         visits[name] = counts
     samples, right, later_samples, later_right = (visits[name] for name in COUNTS)
-    if ((samples == 0) | (right > samples) | (later_right > later_samples)).any():
+    if ((samples + later_samples == 0) | (right > samples) | (later_right > later_samples)).any():
         raise ValueError("a visit has no samples, or fewer than were right")
     return visits
 

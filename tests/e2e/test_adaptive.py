@@ -1,16 +1,18 @@
 """Growing groups, the draw of rows, and experts for unsolved prompts, through main_ppo."""
 
 import dataclasses
-import json
 import math
 
 import pytest
 import torch
 
 from support import adaptive
-from support.adaptive import BARREN, METHOD, MIXED, N, assert_mixed_step, save_steps
+from support.adaptive import BARREN, METHOD, MIXED, TAUGHT, N, assert_growth, is_retry, save_steps
+from support.launcher import read_lines
 from support.oracle import PLAIN_SGD, Method, flat, model_after, token_entropy, tokens_in
 from verl_brorl.cli import main
+from verl_brorl.files.records import load_record
+from verl_brorl.files.visits import Visits
 from verl_brorl.run_log import read_history
 
 pytestmark = pytest.mark.e2e
@@ -19,17 +21,12 @@ ACTOR = "actor_rollout_ref.actor"
 FLAGS = (*PLAIN_SGD, *adaptive.FLAGS, f"{ACTOR}.optim.lr={METHOD.rate}", f"{ACTOR}.ppo_mini_batch_size=4")
 
 
-def next_cap(metrics):
-    ratio = math.sqrt((1 + 20) / (1 + metrics["brorl/grow/extra_share"]))
-    return min(metrics["brorl/grow/cap"] * min(ratio, 2), 96)
-
-
 @pytest.mark.recipe("adaptive")
 def test_gradient_with_grown_groups_and_experts_on_two_ranks(launch, tmp_path):
-    data = save_steps(tmp_path / "train.parquet", MIXED, BARREN, MIXED, MIXED)
+    data = save_steps(tmp_path / "train.parquet", TAUGHT, BARREN, MIXED, MIXED)
     run = launch(tmp_path, "adaptive", *FLAGS, data, "trainer.n_gpus_per_node=2", "trainer.total_training_steps=4")
     for step in (1, 3, 4):
-        assert_mixed_step(run, step)
+        assert_growth(run, step)
         print(f"step {step}: {METHOD.error(run, step, mini_batches=2, n=N):.1e}")
         assert METHOD.error(run, step, mini_batches=2, n=N) < 1e-4
     for wrong in ({"maxrl": False}, {"ratio": "mis"}, {"kl": 0}, {"entropy": 0}, {"whole_groups": False}):
@@ -41,7 +38,12 @@ def test_gradient_with_grown_groups_and_experts_on_two_ranks(launch, tmp_path):
     assert "were not found in partition" not in run.log
 
     caps = [run.metrics[step]["brorl/grow/cap"] for step in (1, 2, 3, 4)]
-    assert caps == pytest.approx([2 * N, *(next_cap(run.metrics[step]) for step in (1, 2, 3))])
+    assert caps == [N + 1, 16, 64, 96]
+    assert any(is_retry(group) and METHOD.trains_on(group) for group in run.groups(4))
+    record = load_record(tmp_path / "global_step_4").rows
+    solved = {row["input"] for step in run.metrics for row in run.rows(step) if row["correct"] > row["is_expert"]}
+    assert (record["visits"].tolist(), record["solved_visits"].sum()) == ([1] * 32, len(solved))
+    assert (record["recent"] == Visits.read(tmp_path).record().rows["recent"]).all()
     assert [step.cap for step in read_history(tmp_path).steps.values()] == caps
     logged = read_history(tmp_path).steps
     assert (sum(logged[2].trained_tokens.values()), logged[2].token_entropy) == (0, None)
@@ -54,6 +56,22 @@ def test_gradient_with_grown_groups_and_experts_on_two_ranks(launch, tmp_path):
         assert logged[step].groups["mixed"] == run.metrics[step]["brorl/groups/mixed"]
     assert main(["report", str(tmp_path), "--out", str(tmp_path / "report.html")]) == 0
     assert "Growing groups" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_step_in_which_every_prompt_fails_generates_once_and_keeps_its_budget(launch, tmp_path):
+    data = save_steps(tmp_path / "train.parquet", *[["hopeless", "rescued"] * 4] * 3)
+    manager = "actor_rollout_ref.rollout.agent.agent_loop_manager_class=support.watched_manager.WatchedManager"
+    run = launch(
+        tmp_path, "adaptive", *FLAGS, data, manager, "brorl.grow.budget=0.75", "trainer.total_training_steps=3"
+    )
+    jobs = read_lines(tmp_path / "jobs.jsonl")
+    assert not any(job["waited"] for job in jobs)
+    assert [sum(job["rollouts"] for job in jobs if job["step"] == step) for step in (1, 2, 3)] == [32, 56, 56]
+    assert [metrics["brorl/rollout/accuracy"] for metrics in run.metrics.values()] == [0] * 3
+    assert [metrics["brorl/grow/let_go"] for metrics in run.metrics.values()] == [2, 5, 5]
+    assert [group[0]["input"] for group in run.groups(3) if is_retry(group)] == [f"{n}+1?" for n in range(8, 14)]
+    assert max(METHOD.error(run, step, mini_batches=2, n=N) for step in (2, 3)) < 1e-4
 
 
 @pytest.mark.slow
@@ -71,20 +89,20 @@ def test_the_method_over_a_command_with_kl_in_the_reward(launch, tmp_path):
     flags += [save_steps(tmp_path / "train.parquet", MIXED, MIXED), "data.shuffle=false", f"{ACTOR}.optim.lr=0.2"]
     run = launch(tmp_path, None, *PLAIN_SGD, *flags, "+method=adaptive")
     models = model_after(run, 1), model_after(run, 0)
-    assert max(map(len, run.groups(2))) > N
+    assert any(is_retry(group) and METHOD.trains_on(group) for group in run.groups(2))
     settings = {"maxrl": True, "whole_groups": True, "entropy": 0, "token_mean": True, "rate": 0.2}
     assert WithPenalty(**settings).error(run, 2, n=N) < 1e-4
     assert Method(**settings).error(run, 2, n=N) > 1e-3
 
 
 @pytest.mark.slow
-def test_a_resume_keeps_the_cap_and_the_schedule_after_a_step_with_no_update(launch, tmp_path):
+def test_a_resume_keeps_the_retries_and_the_schedule_after_a_step_with_no_update(launch, tmp_path):
     flags = (*adaptive.FLAGS, save_steps(tmp_path / "train.parquet", BARREN, MIXED, MIXED), "trainer.save_freq=1")
     flags += (f"{ACTOR}.optim.lr=1e-3", f"{ACTOR}.optim.lr_warmup_steps=10", f"{ACTOR}.strategy=fsdp")
-    first = launch(tmp_path, "adaptive", *flags, "trainer.total_training_steps=1").metrics[1]
+    launch(tmp_path, "adaptive", *flags, "trainer.total_training_steps=1")
     run = launch(tmp_path, "adaptive", *flags, "trainer.total_training_steps=3")
-    assert run.metrics[2]["brorl/grow/cap"] == pytest.approx(next_cap(first)) != first["brorl/grow/cap"]
-    assert_mixed_step(run, 2)
+    assert run.metrics[2]["brorl/grow/retried"] == 4
+    assert_growth(run, 2)
     # verl logs the rate of the next update.
     assert run.metrics[3]["actor/lr"] == pytest.approx(3e-4)
 
@@ -95,7 +113,9 @@ def test_with_the_filter_on_and_a_users_own_agent_loop(launch, tmp_path):
     flags = ("algorithm.filter_groups.enable=true", "actor_rollout_ref.rollout.agent.default_agent_loop=own")
     run = launch(tmp_path, "adaptive", *FLAGS, data, *flags)
     for step in (1, 2):
-        assert [METHOD.trains_on(group) for group in run.groups(step)] == [True] * 8
+        assert all(map(METHOD.trains_on, run.groups(step)))
+        assert sum(not is_retry(group) for group in run.groups(step)) == 8 == run.metrics[step]["brorl/sampling/kept"]
+        assert any(map(is_retry, run.groups(step))) == (step == 2)
         taught = [group for group in run.groups(step) if group[0]["gts"] == "1234567"]
         assert {tuple(row["is_expert"] for row in group) for group in taught} == {(False,) * N + (True,)}
         assert METHOD.error(run, step, mini_batches=2, n=N) < 1e-4
@@ -110,19 +130,22 @@ def test_async_modes_and_their_resume(launch, tmp_path, mode):
     if mode == "separate_async":
         flags += ("actor_rollout_ref.rollout.nnodes=1", f"{ACTOR}.ppo_mini_batch_size=4")
     run = launch(tmp_path, "adaptive", *flags, "trainer.total_training_steps=3")
-    metrics, saved = run.metrics, json.loads((tmp_path / "global_step_3/brorl.json").read_text())
-    run = launch(tmp_path, "adaptive", *flags, "trainer.total_training_steps=5")
+    metrics = run.metrics
+    run = launch(tmp_path, "adaptive", *flags, "trainer.total_training_steps=6")
     metrics |= run.metrics
-    assert metrics[4]["brorl/grow/cap"] == saved["sampler"]["plans"]["default"]["cap"] > 2 * N
+    adaptive.assert_growth_in_an_async_mode(run, metrics)
+    retries = [group for step in metrics for group in run.groups(step) if is_retry(group)]
+    assert len(retries) == sum(each["brorl/grow/retried"] for each in metrics.values())
+    # The first step's hopeless prompts go all the way, across the resume.
+    assert {len(group) for group in retries if group[0]["input"] == "1+1?"} >= {12, 48}
+    assert load_record(tmp_path / "global_step_6").rows["visits"].max() == 1
     assert metrics[1]["brorl/trained/row_share"] == 0 < metrics[5]["brorl/trained/row_share"]
     # The servers get the weights of a step that had no update, too.
     assert metrics[3]["training/off_policy/trajectory_staleness/min"] < 2
-    groups = [group for step in metrics for group in run.groups(step)]
-    assert len(groups) == 5 * 8
-    assert {N, N + 1, 2 * N} < {len(group) for group in groups}
     for step in (step for step in metrics if metrics[step]["brorl/trained/row_share"]):
-        method = dataclasses.replace(METHOD, deals_first=True)
-        assert method.error(run, step, mini_batches=1 + (mode == "separate_async"), n=N) < 1e-4
+        # The first of separate_async's two updates has four new groups, and whichever retries had ended.
+        sizes = range(4, len(run.groups(step)) - 3) if mode == "separate_async" else [None]
+        assert min(dataclasses.replace(METHOD, first_update=size).error(run, step, n=N) for size in sizes) < 1e-4
     assert metrics[5]["training/off_policy/trajectory_staleness/min"] < 3
 
 

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from support import adaptive, tiny
-from support.adaptive import BARREN, MIXED, save_steps
+from support.adaptive import BARREN, TAUGHT, save_steps
 from verl_brorl.run_log import read_history
 
 pytestmark = [pytest.mark.e2e, pytest.mark.slow]
@@ -43,7 +43,7 @@ def test_a_run_ends_with_its_weights_and_no_other_takes_them_unasked(launch, tmp
 
 
 def test_a_run_that_has_long_learnt_nothing_saves_and_stops(launch, tmp_path):
-    data = save_steps(tmp_path / "train.parquet", BARREN, MIXED, *[["hopeless"] * 8] * 6)
+    data = save_steps(tmp_path / "train.parquet", BARREN, TAUGHT, *[["hopeless"] * 8] * 6)
     flags = (data, "brorl.max_idle_steps=2", "trainer.total_training_steps=8")
     run = launch(tmp_path, "adaptive", *adaptive.FLAGS, *flags, fails=True)
     assert "verl-brorl: The last 2 steps had nothing to learn from" in run.log

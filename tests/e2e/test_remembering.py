@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
-from support import remembering, tiny
+from support import adaptive, remembering, tiny
 from support.adaptive import METHOD, N
 from support.launcher import Run
 from support.oracle import flat, model_after
@@ -56,7 +56,7 @@ def test_gradient_with_prefixes_on_two_ranks(launch, tmp_path):
         plain = [group for group in run.groups(step) if not group[0]["prefix_len"]]
         assert [len(group) for group in prefixed] == [N] * metrics["brorl/prefix/groups"]
         assert metrics["brorl/prefix/mixed"] == sum(0 < sum(row["correct"] for row in g) < N for g in prefixed)
-        accuracy = np.mean([row["correct"] for group in plain for row in group[:N]])
+        accuracy = np.mean([row["correct"] for group in plain for row in group if not row["is_later"]])
         assert metrics["brorl/rollout/accuracy"] == pytest.approx(accuracy) == metrics["critic/score/mean"]
         generated = [min(8, len(row["output"]) + 1) - row["prefix_len"] for row in run.rows(step)]
         assert (metrics["brorl/rollout/count"], metrics["brorl/rollout/generated_tokens"]) == (
@@ -64,7 +64,8 @@ def test_gradient_with_prefixes_on_two_ranks(launch, tmp_path):
             sum(generated),
         )
         assert metrics["brorl/expert/gives_away"] >= 1
-        assert len(plain[-2]) == 2 * N  # with no prefix to be had, it grew
+        retried = {group[0]["input"] for group in plain if adaptive.is_retry(group)}
+        assert ("6+1?" in retried) == (step > 1)  # there was no prefix to be had
     for prompt in ("4+1?", "5+1?"):
         length = 4
         for step in (1, 2, 3):
@@ -114,11 +115,13 @@ def test_a_deterministic_run_equals_itself_with_a_resume(launch, tmp_path, use):
     for step in range(1, 9):
         assert seen(whole, step) == seen(resumed, step)
         for name in (
-            name for name in metrics[step] if name.startswith(("brorl/prompts", "brorl/prefix", "brorl/sampl"))
+            name
+            for name in metrics[step]
+            if name.startswith(("brorl/prompts", "brorl/prefix", "brorl/sampl", "brorl/grow"))
         ):
             assert metrics[step][name] == whole.metrics[step][name], name
     assert torch.equal(flat(model_after(whole, 8)), flat(model_after(resumed, 8)))
-    for name in ("sampling/skipped", "expert/own", *["prefix/groups"] * (use == "prefix")):
+    for name in ("sampling/skipped", "expert/own", "grow/retried", *["prefix/groups"] * (use == "prefix")):
         assert sum(metrics[step][f"brorl/{name}"] for step in range(5, 9)) > 0
     ends = [run.folder / "global_step_8" for run in (whole, resumed)]
     assert len({(end / records.TABLE_FILE).read_bytes() for end in ends}) == 1

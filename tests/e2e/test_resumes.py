@@ -94,7 +94,7 @@ def test_an_adaptive_run_of_the_second_release_resumes_and_reports_whole(launch,
     flags = (*PLAIN_SGD, *adaptive.FLAGS, f"{actor}.optim.lr={method.rate}", f"{actor}.ppo_mini_batch_size=4")
     data = adaptive.save_steps(tmp_path / "train.parquet", *[adaptive.MIXED] * 3)
     run = launch(tmp_path, "adaptive", *flags, data, "trainer.total_training_steps=3")
-    assert (list(run.metrics), run.metrics[3]["brorl/grow/cap"]) == ([3], 32)
+    assert (list(run.metrics), run.metrics[3]["brorl/grow/retried"]) == ([3], 0)
     assert run.metrics[3]["brorl/prompts/visited"] == 8  # it had no record
     assert method.error(run, 3, mini_batches=2, n=adaptive.N) < 1e-4
     assert list(read_history(tmp_path).steps) == [1, 2, 3]

@@ -88,7 +88,7 @@ def test_the_gradient_with_growth_and_experts(launch, inputs_with_images, tmp_pa
     of_model = functools.partial(statistics, AutoProcessor.from_pretrained(run.model))
     method = dataclasses.replace(adaptive.METHOD, statistics=of_model)
     for step in (1, 2):
-        adaptive.assert_mixed_step(run, step)
+        adaptive.assert_growth(run, step)
         assert run.metrics[step]["training/rollout_probs_diff_max"] < 1e-4
         print(error := method.error(run, step, n=adaptive.N))
         assert error < 1e-4

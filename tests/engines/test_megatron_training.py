@@ -78,15 +78,16 @@ def test_adaptive_with_skipped_updates_and_a_resume(launch, tmp_path):
         f"{A}.actor.megatron.optimizer_offload=true",
         "trainer.save_freq=1",
     )
-    flags += (adaptive.save_steps(tmp_path / "train.parquet", *[adaptive.BARREN, adaptive.MIXED] * 2),)
+    steps = adaptive.BARREN, adaptive.TAUGHT, adaptive.BARREN, adaptive.MIXED
+    flags += (adaptive.save_steps(tmp_path / "train.parquet", *steps),)
     run = launch(tmp_path, "adaptive,megatron", *flags, "trainer.total_training_steps=3")
     assert "Step 1 is not saved" in run.log
     assert sorted(folder.name for folder in tmp_path.glob("global_step_*")) == ["global_step_2", "global_step_3"]
-    adaptive.assert_mixed_step(run, 2)
+    adaptive.assert_growth(run, 2)
     (tmp_path / "global_step_1/actor/model").mkdir(parents=True)
     (tmp_path / "global_step_1/actor/model/huggingface").symlink_to(run.model)  # for the oracle
     run = launch(tmp_path, "adaptive,megatron", *flags, "trainer.total_training_steps=4")
-    adaptive.assert_mixed_step(run, 4)
+    adaptive.assert_growth(run, 4)
     assert run.metrics[4]["training/rollout_probs_diff_max"] < 1e-4
     for step in (2, 4):
         print(f"step {step}: {(error := adaptive.METHOD.error(run, step, mini_batches=2, n=adaptive.N)):.1e}")

@@ -43,7 +43,7 @@ def test_adaptive_with_experts_on_two_servers(launch, tmp_path):
     run = launch(tmp_path, "adaptive", *flags)
     assert run.log.count("SGLang http server") == 2
     for step in (1, 2):
-        adaptive.assert_mixed_step(run, step)
+        adaptive.assert_growth(run, step)
         assert run.metrics[step]["brorl/lost/share"] == 0
         # The server starts with random weights, and step 2 needs those of step 1.
         assert run.metrics[step]["training/rollout_probs_diff_max"] < 1e-4

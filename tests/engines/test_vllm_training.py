@@ -67,6 +67,22 @@ def test_async_mode(launch, tmp_path, mode):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("mode", ["sync", "colocate_async", "separate_async"])
+def test_growth(launch, tmp_path, mode):
+    flags = [*PLAIN_SGD, *adaptive.FLAGS, ONE_UPDATE, f"actor_rollout_ref.actor.optim.lr={adaptive.METHOD.rate}"]
+    flags += [adaptive.save_steps(tmp_path / "train.parquet", *[adaptive.MIXED] * 9), f"brorl.mode={mode}"]
+    flags += [] if mode == "sync" else ["trainer.total_training_steps=5", "brorl.grow.max_n=16"]
+    flags += ["actor_rollout_ref.rollout.nnodes=1"] * (mode == "separate_async")
+    run = launch(tmp_path, "adaptive", NO_CPU_PREFLIGHT, *VLLM, *flags)
+    assert all(metrics["brorl/lost/share"] == 0 < metrics["actor/grad_norm"] for metrics in run.metrics.values())
+    if mode == "sync":
+        adaptive.assert_growth(run, 2)
+        assert adaptive.METHOD.error(run, 2, mini_batches=2, n=adaptive.N) < 1e-4
+    else:
+        adaptive.assert_growth_in_an_async_mode(run, run.metrics)
+
+
+@pytest.mark.slow
 def test_a_killed_engine_stops_the_run_although_its_server_lives(launch, tmp_path):
     error, seconds = stopped_by(launch, tmp_path, "SIGKILL engine", NO_CPU_PREFLIGHT, *VLLM)
     assert re.search(r"rollout server \S+ died", error)

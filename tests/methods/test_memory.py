@@ -42,18 +42,25 @@ class OnePrompt:
     def visit(self, *arguments, **options):
         return self.step([self.group(*arguments, **options)])[0]
 
+    def retry(self, right):
+        """The next step has the retry alone."""
+        (prompt,) = self.tracker.growth.start_retries()
+        return self.step([self.group(right, prompt=prompt)])[0]
+
     def group(self, right, after_prefix=0, trace=None, longest=1.0, prompt=PROMPT):
         """`right` are the numbers of the right rollouts. The answer comes after the share `longest` of the trace."""
-        self.tracker.open([prompt | {"uid": "a", "target": trace}])
+        self.tracker.open([{"uid": (uid := prompt.get("uid", "a")), "target": trace} | prompt])
         while self.jobs:
             job = self.jobs.pop()
             self.tracker.record(
-                WorkerReport([("a", self._outcome(job, right, after_prefix, longest))], 0), lambda ended: None
+                WorkerReport([(uid, self._outcome(job, right, after_prefix, longest))], 0), lambda ended: None
             )
-        return self.tracker.groups.pop("a")
+        return self.tracker.groups.pop(uid)
 
     def step(self, groups):
         self.report = group_metrics.report(groups, 8, with_experts=False, scored=True)
+        self.tracker.growth.retries.clear()
+        self.report.metrics |= self.tracker.growth.plan_retries(groups, 1)
         self.memory.remember(next(self.steps), groups, self.report)
         return groups
 
@@ -107,19 +114,21 @@ def test_a_users_choice_keeps_the_floor_and_its_state(monkeypatch):
 def test_a_rare_success_is_the_expert_of_a_later_failure_which_then_does_not_grow():
     run = OnePrompt(grow=GROW, expert={"own": True})
     assert (run.visit(range(3)).size, run.memory.successes.by_problem) == (8, {})
-    assert run.visit([15, 12]).size == 16
+    assert (run.visit([]).size, run.retry([15, 12]).size) == (8, 56)
     taught = run.visit([])
+    assert (taught.history.visits, taught.history.last_success, run.tracker.growth.retries) == (2, 3, {})
     assert (taught.size, taught.own_success.text, taught.outcome.rows[-1].is_expert) == (9, "12", True)
     assert run.visit([5]).size == 8
     assert run.visit([]).own_success.text == "5"
     history = run.visit([]).history
-    assert (history.last_success, history.streak) == (4, 0)  # an expert solves nothing, but its prompt is not skipped
+    assert (history.last_success, history.streak) == (5, 0)  # an expert solves nothing, but its prompt is not skipped
 
 
 def test_successes_are_kept_but_not_used_while_the_method_is_off():
     run = OnePrompt(grow=GROW)
-    run.visit([12])
-    assert (run.visit([]).size, run.report.metrics["brorl/prompts/kept"]) == (16, 1)
+    run.visit([])
+    run.retry([12])
+    assert (run.visit([]).size, run.report.metrics["brorl/prompts/kept"]) == (8, 1)
 
 
 def test_a_prefix_follows_its_rollouts_until_it_is_gone_and_comes_back():
@@ -129,7 +138,7 @@ def test_a_prefix_follows_its_rollouts_until_it_is_gone_and_comes_back():
     assert run.visit([], 8, "t", longest=0.2).history.prefix == 5 / 8
     assert run.visit(range(5), trace="t").history.prefix == 1 / 8  # shorter than what was used
     gone = run.visit([], trace="t")
-    assert (gone.history.prefix, gone.size, gone.outcome.prefixed) == (0, 16, [])
+    assert (gone.history.prefix, gone.size, gone.outcome.prefixed, run.retry([]).size) == (0, 8, [], 56)
     assert run.visit([], trace="t").outcome.prefix_share == 1 / 8
 
 
@@ -138,14 +147,14 @@ def test_rollouts_from_a_prefix_cost_but_solve_nothing():
     group = run.visit([], 8, "t")
     assert [each.number for each in group.outcome.rows] == list(range(16))
     assert (run.report.accuracy, run.report.rollouts, run.report.metrics["brorl/prompts/never_solved"]) == (0, 16, 1)
-    assert run.tracker.plan.observe([group])["brorl/grow/extra_share"] == 0
+    assert (run.report.metrics["brorl/grow/extra_share"], run.tracker.growth.retries) == (0, {})
     assert not group_metrics.is_informative(group.outcome.rows)
     assert group_metrics.is_informative(run.visit([], 3, "t").outcome.rows)
 
 
 def test_a_group_with_no_trace_grows_and_its_own_success_then_gives_the_prefix():
     run = OnePrompt(grow=GROW, expert=PREFIX | {"own": True})
-    assert [each.number for each in run.visit([9]).outcome.rollouts] == list(range(16))
+    assert (run.visit([]).outcome.prefixed, run.retry([9]).size) == ([], 56)
     assert run.visit([]).outcome.prefix_share == 0.5
 
 

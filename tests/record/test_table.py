@@ -7,7 +7,15 @@ import pytest
 
 from verl_brorl.files import records
 from verl_brorl.record.successes import Success, Successes, is_rare
-from verl_brorl.record.table import VISIT, PromptHistory, PromptRecord, Status, problem_ids, visits_of
+from verl_brorl.record.table import (
+    VISIT,
+    PromptHistory,
+    PromptRecord,
+    Status,
+    problem_ids,
+    visits_of,
+    with_copies_pooled,
+)
 from verl_brorl.run_log import RunLog, read_history, visit_columns
 
 
@@ -39,6 +47,24 @@ def plain_statuses(problems):
         return {problem for problem, chance in chances.items() if chance <= limit}
 
     return statuses, forgotten
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_retry_leaves_the_record_as_if_its_visit_had_held_it(seed):
+    rng, at_once, retried, waiting = np.random.default_rng(seed), PromptRecord(), PromptRecord(), []
+    chances = rng.choice([0, 0.02, 0.2, 1], 30)
+    for _ in range(40):
+        visits = []
+        for index in rng.permutation(30)[:10]:
+            later = 0 if (right := rng.binomial(4, chances[index])) else int(rng.choice([0, 12]))
+            visits.append((f"{index:016x}", 4, right, later, rng.binomial(later, chances[index])))
+        at_once.add(1, visits_of(visits))
+        retried.add(1, with_copies_pooled(visits_of([(*visit[:3], 0, 0) for visit in visits] + waiting)))
+        waiting = [(name, 0, 0, later, right) for name, _, _, later, right in visits if later]
+    assert not len(retried.add(1, visits_of([*waiting, ("f" * 16, 0, 0, 12, 1)])))  # the last has had no visit
+    for name in set(at_once.rows.dtype.names) - {"prefix"}:
+        assert np.array_equal(retried.rows[name], at_once.rows[name]), name
+    assert (retried.counts(), retried.accuracy()) == (at_once.counts(), at_once.accuracy())
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -137,7 +137,7 @@ def test_tied_embeddings_and_images_need_host_memory(recipe_with):
         ("brorl", "trainer.nnodes=8", "stored_tokens", 32 * 65_536 * 16_384 / 8),
         ("brorl", "", "most_rollouts", 20 * 65_536),
         ("adaptive", "brorl.grow.budget=0.25", "usual_rollouts", 5120),
-        ("adaptive", "brorl.grow.budget=0.25", "most_rollouts", 7168),
+        ("adaptive", "brorl.grow.budget=0.25", "most_rollouts", 5120),
         ("grpo", "brorl.expert.own=true brorl.expert.use=prefix", "most_rollouts", 2 * 128 * 8),
     ],
 )

@@ -89,7 +89,7 @@ class Method:
     train_rows: int | None = None  # then the dump says which rows were drawn, but not what they weigh
     statistics: Callable = token_statistics
     trains_prefix: bool = False  # as no run may
-    deals_first: bool = False  # separate_async fills a mini-batch before it drops the groups of equal rewards
+    first_update: int | None = None  # its groups, where separate_async makes two. Those of equal rewards count
 
     def expert_ratio(self, row, p, p_old):
         p_ext = (self.teacher or {}).get(row["output"], (p_old + 1) / 2)
@@ -169,8 +169,9 @@ class Method:
         old_model, reference, groups = model_after(run, step - 1), model_after(run, reference_step), run.groups(step)
         model = copy.deepcopy(old_model)
         optimizer = torch.optim.SGD(model.parameters(), lr=self.rate)
-        groups = [group for group in groups if self.deals_first or self.trains_on(group)]
-        for first, end in pairwise(sorted({part * len(groups) // mini_batches for part in range(mini_batches + 1)})):
+        groups = [group for group in groups if self.first_update or self.trains_on(group)]
+        edges = {part * len(groups) // mini_batches for part in range(mini_batches + 1)}
+        for first, end in pairwise(sorted(edges | {self.first_update or 0})):
             optimizer.zero_grad()
             if trained := [group for group in groups[first:end] if self.trains_on(group)]:
                 self.loss(model, old_model, reference, trained, n).backward()

@@ -30,7 +30,7 @@ def group(uid, right, wrong, first=8, experts=0, outputs=1):
 
 
 def cut(rows, proportions=(1,), train_rows=4):
-    return minibatches.split_whole_groups(rows, proportions, train_rows, np.random.default_rng(0))
+    return minibatches.split_whole_groups(rows, 8, proportions, train_rows, np.random.default_rng(0))
 
 
 @pytest.mark.parametrize(
@@ -42,6 +42,7 @@ def cut(rows, proportions=(1,), train_rows=4):
         (group("a", 0, 8, experts=2), 1, [8 * 0.8, 0.8, 0.8]),
         (group("a", 1, 15, outputs=2), 1, [7.5, 7.5, 0.5, 0.5]),
         (group("a", 0, 16), None, [0.5] * 16),
+        (group("a", 1, 31, first=0), 4, [31 / 4 / 4] * 4 + [1 / 4]),  # a retry
     ],
 )
 def test_a_drawn_row_stands_for_its_kind_and_a_group_weighs_as_its_first_round(rows, train_rows, weights):

@@ -86,8 +86,8 @@ def _groups(run: Run, latest: Sequence[Step], method: _Method) -> Iterator[str]:
 
 
 def _more_rollouts(latest: Sequence[Step], method: _Method) -> Iterator[str]:
-    n, max_n, cap = method.number("n") or 1, method.number("grow.max_n"), latest[-1].cap
-    # A cap stops nothing while it still climbs, or where experts take the place of growth.
+    n, max_n, cap = method.number("n") or 1, method.number("grow.max_n"), max(step.cap or 0 for step in latest)
+    # The budget stops nothing where few prompts fail, or where experts take the place of growth.
     visits, budget = [step.visits for step in latest if step.visits is not None], method.number("grow.budget") or 1
     later, first = (sum(int(each[name].sum()) for each in visits) for name in ("later_samples", "samples"))
     extra = later / max(1, first)

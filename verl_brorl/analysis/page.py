@@ -57,7 +57,7 @@ def plot_sections(runs: Sequence[Run], cost: Cost) -> list[Section]:
         *(_statuses(runs, partition) for partition in TITLES),
         Section(
             "Growing groups",
-            "The size up to which a group with no right answer could grow. It rises as fewer prompts need the budget.",
+            "The most rollouts that a prompt has had, with its retries. It rises as fewer prompts need the budget.",
             [[("The cap", plots.cap_curves(runs, caps))]] if any(caps) else [],
         ),
     ]

@@ -116,17 +116,17 @@ def _problem(run: Run, statuses: Statuses, place: int, names: Names, history: st
 
 
 def _histories(statuses: Statuses) -> Iterator[str]:
-    """By place, each problem's visits in words, such as "step 3: 0/8+1/56; step 9: 2/8"."""
+    """By place, each problem's visits in words, such as "step 3: 0/8; step 4: +1/56; step 9: 2/8"."""
     parts = [(0, statuses.visits.evaluated)] if statuses.visits.evaluated is not None else []
     steps, arrays = zip(*parts, *statuses.visits.by_step.items(), strict=True)
     visits = np.concatenate(arrays)
     order = np.argsort(visits["problem"], kind="stable")
     table = np.column_stack([np.repeat(steps, list(map(len, arrays))), *(visits[name] for name in COUNTS)])[order]
-    rows = statuses.record.rows
-    for start, count in zip(np.searchsorted(visits["problem"][order], rows["problem"]), rows["visits"], strict=True):
+    problems, wanted = visits["problem"][order], statuses.record.rows["problem"]
+    for start, end in zip(problems.searchsorted(wanted), problems.searchsorted(wanted, "right"), strict=True):
         yield "; ".join(
-            f"step {step}: {right}/{samples}" + (f"+{later_right}/{later}" if later else "")
-            for step, samples, right, later, later_right in table[start : start + count].tolist()
+            f"step {step}: " + (f"{right}/{samples}" if samples else "") + (f"+{later_right}/{later}" if later else "")
+            for step, samples, right, later, later_right in table[start:end].tolist()
         )
 
 

@@ -31,6 +31,7 @@ from verl_brorl.config.storage import storage_problems
 from verl_brorl.errors import UsageError, nearest
 from verl_brorl.methods import CHOICES, ESTIMATORS, EXPERT_LOSSES, PLANS, AdaptivePlan, SkipStreaks
 from verl_brorl.methods.estimators import k_of_pass_at_k
+from verl_brorl.methods.growth import SMALLEST_RETRY
 from verl_brorl.text.cells import column_names, has_column, missing_column
 
 MANAGER = "verl_brorl.rollout.LargeNRolloutManager"
@@ -362,7 +363,7 @@ def weighting_problems(config: DictConfig, settings: Settings) -> Iterator[str]:
         (fraction | train_rows | growth | unsolved | share, _row_weights(config)),
         (fraction | train_rows, _drawn_rows(config)),
         (train_rows | growth | unsolved, _whole_groups(config, settings)),
-        (growth | unsolved, _later_rounds(settings)),
+        (unsolved, _later_rounds(settings)),
     ):
         if keys:
             cure = _or_turn_off(settings, keys)
@@ -418,16 +419,14 @@ def _growth(config: DictConfig, settings: Settings) -> Iterator[str]:
             if getattr(grow, key) != getattr(GrowSettings, key):
                 yield f"brorl.grow.{key} has no effect while groups do not grow. Set brorl.grow.max_n too."
         return
-    if grow.max_n <= n:
-        yield f"brorl.grow.max_n={grow.max_n} must be above actor_rollout_ref.rollout.n={n}. Raise it, {cure}"
-    if estimator_of(config).reads_tokens:
+    if grow.max_n < n + SMALLEST_RETRY:
         yield (
-            f"algorithm.adv_estimator={config.algorithm.adv_estimator} reads lengths, which biases the gradient of a "
-            f"group that has grown. Use one that reads rewards only, such as maxrl, {cure}"
+            f"brorl.grow.max_n={grow.max_n} leaves no room for a retry after actor_rollout_ref.rollout.n={n}. "
+            f"Raise it to at least {n + SMALLEST_RETRY}, {cure}"
         )
     drops = sampler.max_off_policy_strategy == "drop" and sampler.max_off_policy_threshold is not None
     if drops and settings.mode != "sync":
         yield (
-            f"brorl.mode={settings.mode} would drop the oldest groups, and those are the ones that have grown. "
+            f"brorl.mode={settings.mode} would drop the oldest groups, and those are most often the large retries. "
             f"Set trainer.v1.sampler.max_off_policy_strategy=wait, {cure}"
         )

@@ -130,7 +130,7 @@ def _rollouts(config: DictConfig, settings: Settings) -> Iterator[str]:
         yield f"further rounds follow the plan {settings.plan}"
     if settings.grow.max_n:
         lacks = "no right answer and no expert" if settings.experts_wait else "no right answer"
-        yield f"a group with {lacks} grows, to at most {settings.grow.max_n}"
+        yield f"a prompt with {lacks} comes back in the next step, up to {settings.grow.max_n} rollouts in all"
     if metric := filter_metric(config):
         yield f"a group whose {metric} is all the same is replaced"
     if settings.grow.train_rows:

@@ -10,7 +10,7 @@ from verl_brorl.errors import UsageError
 from verl_brorl.methods import CHOICES
 from verl_brorl.methods.plans import next_prefix
 from verl_brorl.record.successes import Successes, is_rare
-from verl_brorl.record.table import PromptHistory, PromptRecord, Status, visits_of, with_copies_pooled
+from verl_brorl.record.table import PromptHistory, PromptRecord, Status, record_number, visits_of, with_copies_pooled
 from verl_brorl.rows import Group, StepReport
 from verl_brorl.text.identity import ProblemIds, possible_ids, without_gold
 
@@ -51,16 +51,17 @@ class Memory:
 
     def remember(self, step: int, groups: Sequence[Group], report: StepReport) -> None:
         """Enters the groups that ended in this step, and adds to its report."""
-        visited = [(group, counts) for group in groups if (counts := _counts(group))[0]]
+        visited = [(group, counts) for group in groups if any(counts := _counts(group))]
         report.visits = visits_of((group.problem, *counts) for group, counts in visited)
-        firsts: dict[str, Group] = {}
-        for group, _ in visited:
-            firsts.setdefault(group.problem, group)
-        new = set(self.record.add(step, with_copies_pooled(report.visits)).tolist())
-        report.first_met = [group for index, group in enumerate(firsts.values()) if index in new]
+        pooled = with_copies_pooled(report.visits)
+        new = pooled["problem"][self.record.add(step, pooled)].tolist()
+        firsts = {record_number(group.problem): group for group, _ in reversed(visited)}
+        report.first_met = [firsts[number] for number in new]
         for group, (samples, right, _, later_right) in visited:
             if group.outcome.success and (later_right or is_rare(right, samples)):
                 self.successes.keep(group.problem, group.outcome.success[1])
+            if not samples:  # a retry
+                continue
             # An expert or a prefix has made the failure teach something, so skipping it would save nothing.
             if not right and self._settings.expert.has_traces and any(row.correct for row in group.outcome.rows):
                 self.record.end_streak(group.problem)

@@ -25,6 +25,7 @@ Item = TypeVar("Item")
 def weigh_and_split(
     rows: Sequence[TrainRow],
     settings: Settings,
+    n: int,
     proportions: Sequence[int],
     multiple: int,
     shuffles: bool,
@@ -39,7 +40,7 @@ def weigh_and_split(
         for row, weight in zip(rows, share_weights(rows, share), strict=True):
             row.share_weight = weight
     if settings.adapts:
-        return split_whole_groups(rows, proportions, settings.grow.train_rows, rng)
+        return split_whole_groups(rows, n, proportions, settings.grow.train_rows, rng)
     parts, fraction = split(rows, proportions), settings.train_fraction
     if fraction < 1:
         parts = subsample(rows, advantages(), fraction, len(parts), multiple, rng)
@@ -138,14 +139,14 @@ def for_all_outputs(values: Tensor, finals: Sequence[TrainRow], rows: Sequence[T
 
 
 def split_whole_groups(
-    rows: Sequence[TrainRow], proportions: Sequence[int], train_rows: int | None, rng: np.random.Generator
+    rows: Sequence[TrainRow], n: int, proportions: Sequence[int], train_rows: int | None, rng: np.random.Generator
 ) -> list[list[TrainRow]]:
     """For groups whose size or trained rows follow from their rewards.
 
     A mini-batch divides by its own weighted tokens. A rescued row that was parted from its group's many wrong ones
     would cancel its own small weight there, and keep its large advantage.
     """
-    groups = [_weigh(list(group), train_rows, rng) for _, group in groupby(rows, key=lambda row: row.baseline)]
+    groups = [_weigh(list(group), n, train_rows, rng) for _, group in groupby(rows, key=lambda row: row.baseline)]
     groups = [group for group in groups if group]
     parts = [[row for group in part for row in group] for part in _deal(groups, proportions)]
     for part in parts:
@@ -162,11 +163,11 @@ def _deal(groups: list[list[TrainRow]], proportions: Sequence[int]) -> list[list
     return parts if len(parts) == count else split(groups, [1] * count)
 
 
-def _weigh(group: list[TrainRow], train_rows: int | None, rng: np.random.Generator) -> list[TrainRow]:
+def _weigh(group: list[TrainRow], n: int, train_rows: int | None, rng: np.random.Generator) -> list[TrainRow]:
     """Returns the rows to be trained on. A rollout's several outputs count once, and stay or go together."""
     finals = [row for row in group if row.is_final]
-    # So that growing does not make a prompt count more.
-    weight = 1.0 if group[0].prefix_len else sum(not row.is_later for row in finals) / len(finals)
+    first_round = sum(not row.is_later for row in finals) or n  # a retry has none
+    weight = 1.0 if group[0].prefix_len else first_round / len(finals)  # so that a larger group does not count more
     if train_rows and len({(row.correct, row.score) for row in finals}) == 1:  # it has no gradient
         weight = 0.0
     drawn = _draw(finals, train_rows, rng) if train_rows and weight else None

@@ -1,15 +1,13 @@
-"""How many rollouts and experts a training prompt gets: the seam, the default plan, and the ration of later rounds."""
+"""How many rollouts and experts a training prompt gets: the seam, and the default plan."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any
 
 from verl_brorl.config.settings import Settings
 from verl_brorl.rows import Group
 
-MOST_BUDGETS = 3  # what later rounds may spend at once, as a multiple of brorl.grow.budget
 _FIRST_PREFIX, _PREFIX_STEP = 1 / 2, 1 / 8  # shares of a trace
 
 
@@ -33,7 +31,7 @@ class GroupPlan:
         self.settings, self.n = settings, n
 
     def next_round(self, group: Group) -> Round | None:
-        """Asked at the group's start, and whenever a round has ended. None ends the group."""
+        """Asked at the group's start, and whenever a round has ended, but never for a retry. None ends the group."""
         if group.rounds:
             return None
         expert = self.settings.expert
@@ -52,31 +50,16 @@ class GroupPlan:
 
 
 class AdaptivePlan(GroupPlan):
-    """The default plan. A group with no right rollout gets an expert or a prefix if it can, and otherwise grows.
+    """The default plan. A first round with no right rollout is followed by an expert or a prefix, if there is one.
 
-    A group's rounds follow from its own rewards and from a cap that is fixed at its start. They never follow from
-    lengths or from the order of finishing, so right rows stay fair draws from the policy's right answers, and wrong
-    rows likewise.
+    That follows from the group's rewards, and never from lengths or from the order of finishing, so right rows stay
+    fair draws from the policy's right answers, and wrong rows likewise.
     """
 
-    def __init__(self, settings: Settings, n: int) -> None:
-        super().__init__(settings, n)
-        self.cap = self._within_limits(0)
-
     def next_round(self, group: Group) -> Round | None:
-        if not group.rounds:
-            group.cap = int(self.cap)
+        if group.rounds != 1:
             return super().next_round(group)
-        rollouts = group.outcome.rollouts
-        # A prompt whose rollouts mostly fail would lose ever more of them.
-        if any(row.correct for row in rollouts) or len(rollouts) <= group.outcome.lost.total():
-            return None
-        if group.rounds == 1 and (with_trace := self._round_with_a_trace(group)):
-            return with_trace
-        if any(row.is_later and (row.is_expert or row.prefix_len) for row in group.outcome.rows):
-            return None
-        more = min(self.settings.grow.factor * group.size, group.cap) - group.size
-        return Round(more) if more > 0 else None
+        return self._round_with_a_trace(group) if group.outcome.is_all_wrong else None
 
     def _round_with_a_trace(self, group: Group) -> Round | None:
         expert = self.settings.expert
@@ -87,30 +70,6 @@ class AdaptivePlan(GroupPlan):
             return Round(0, experts=expert.per_prompt if data_waits else 1)
         share = planned_prefix(group)
         return Round(group.n, prefix=share) if share else None
-
-    def observe(self, groups: Sequence[Group]) -> Mapping[str, float] | None:
-        """cap <- cap sqrt((1 + budget) / (1 + extra)), by at most a factor of 2 a step."""
-        if self.settings.grow.max_n is None:
-            return None
-        metrics = {"brorl/grow/cap": self.cap}
-        if first := sum(len(group.outcome.first_rollouts) for group in groups):
-            extra = sum(len(group.outcome.rollouts) for group in groups) / first - 1
-            metrics |= {"brorl/grow/extra_share": extra, "brorl/grow/rescued": fmean(map(_was_rescued, groups))}
-            ratio = math.sqrt((1 + self.settings.grow.budget) / (1 + extra))
-            # The ration hides how far a step would have overspent, but shows the size that it could afford.
-            afforded = [group.size for group in groups if group.is_rationed]
-            self.cap = self._within_limits(min([self.cap * min(max(ratio, 0.5), 2), *afforded]))
-        return metrics
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"cap": self.cap}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.cap = self._within_limits(state["cap"])
-
-    def _within_limits(self, cap: float) -> float:
-        """0 where groups do not grow."""
-        return min(max(cap, 2 * self.n), self.settings.grow.max_n or 0)
 
 
 def planned_prefix(group: Group) -> float:
@@ -133,50 +92,3 @@ def next_prefix(group: Group) -> float | None:
         used = math.ceil(group.outcome.prefix_share / _PREFIX_STEP) * _PREFIX_STEP if prefixed else share
         return max(min(share, used) - _PREFIX_STEP, 0.0)
     return min(share + _PREFIX_STEP, 1 - _PREFIX_STEP) if not right and (prefixed or not share) else share
-
-
-def _was_rescued(group: Group) -> bool:
-    right = [row for row in group.outcome.rollouts if row.correct]
-    return bool(right) and all(row.is_later for row in right)
-
-
-class Ration:
-    """Holds the later rounds of groups that started together to a number of rollouts.
-
-    Each round's rollouts are shared evenly among the groups that ask for that round, so a grant follows from rewards
-    alone. A group waits only while the groups that are still running could change what it gets.
-    """
-
-    def __init__(self, uids: Iterable[str], rollouts: int) -> None:
-        self._rollouts = rollouts
-        self._grants: dict[str, list[int]] = {uid: [] for uid in uids}  # of each group's later rounds so far
-        self._open = set(self._grants)
-        self._asking: dict[str, int] = {}
-
-    def ask(self, uid: str, size: int) -> None:
-        self._asking[uid] = size
-
-    def end(self, uid: str) -> None:
-        self._open.remove(uid)
-
-    def grants(self) -> list[tuple[str, int, bool]]:
-        """The requests that can be answered now: the group, its rollouts, and whether it had asked for more.
-
-        Only the earliest round that is not settled can be, since the next one shares what it leaves.
-        """
-        if not self._asking:
-            return []
-        number = min(len(self._grants[uid]) for uid in self._open)
-        due = {uid for uid in self._open if len(self._grants[uid]) == number}
-        takers = len(due) + sum(len(grants) > number for grants in self._grants.values())
-        share = (self._rollouts - sum(sum(grants[:number]) for grants in self._grants.values())) // takers
-        is_final = due <= self._asking.keys()
-        answers = [
-            (uid, min(size, share), share < size)
-            for uid, size in self._asking.items()
-            if uid in due and (is_final or size <= share)
-        ]
-        for uid, size, _ in answers:
-            del self._asking[uid]
-            self._grants[uid].append(size)
-        return answers

@@ -11,7 +11,8 @@ RECENT_VISITS = 4
 # Of the problems that are called forgotten, chance is expected to account for at most this share.
 FALSE_DISCOVERY_RATE = 0.01
 
-COUNTS = ("samples", "right", "later_samples", "later_right")  # of a group's first round, and of those that grew it
+COUNTS = ("samples", "right", "later_samples", "later_right")  # of a group's first round, and of the rest
+# One without `samples` is a retry, which adds its later samples to its problem's latest visit.
 VISIT = np.dtype([("problem", "u8"), *((name, "u4") for name in COUNTS)])
 PROBLEM = np.dtype(
     [
@@ -67,7 +68,16 @@ def visits_of(counts: Iterable[tuple[str, int, int, int, int]]) -> np.ndarray:
 
 
 def with_copies_pooled(visits: np.ndarray) -> np.ndarray:
-    """A step's groups of one problem are one visit, in the first one's place, since none came before another."""
+    """A step's groups of one problem are one visit, in the first one's place, since none came before another.
+
+    Retries are pooled apart, and stand first, since they belong to earlier visits.
+    """
+    if (is_retry := visits["samples"] == 0).any():
+        return np.concatenate([_pooled(visits[is_retry]), _pooled(visits[~is_retry])])
+    return _pooled(visits)
+
+
+def _pooled(visits: np.ndarray) -> np.ndarray:
     _, firsts, places = np.unique(visits["problem"], return_index=True, return_inverse=True)
     if len(firsts) == len(visits):
         return visits
@@ -144,7 +154,17 @@ class PromptRecord:
         return PromptHistory(visits, streak, rate, first, last, prefix if prefix == prefix else None)
 
     def add(self, step: int, visits: np.ndarray, in_data: bool = True) -> np.ndarray:
-        """Each `VISIT` has a sample, and follows those before it. Returns the indices of those new to the data."""
+        """Enters each `VISIT`, the retries first. Returns the indices of those that are new to the data."""
+        is_retry = visits["samples"] == 0
+        for retry in visits[is_retry & (visits["later_samples"] > 0)]:
+            if (place := self._index.find(int(retry["problem"]))) is not None:  # a log may lack the visit's step
+                rows = self._table[place : place + 1]
+                self._count(rows, -1)
+                _retry(rows[0], retry, step)
+                self._count(rows, 1)
+        return np.flatnonzero(~is_retry)[self._add_visits(step, visits[~is_retry], in_data)]
+
+    def _add_visits(self, step: int, visits: np.ndarray, in_data: bool) -> np.ndarray:
         places = self._index.enter(visits["problem"])
         if len(self._index) > len(self._table):
             larger = np.zeros(len(self._index) * 5 // 4, PROBLEM)
@@ -232,6 +252,21 @@ def _visit(rows: np.ndarray, visits: np.ndarray, step: int) -> None:
     failing = ~solved & (rows["right"] > 0)
     counts = zip(*(rows[name][failing].tolist() for name in ("samples", "right", "failed_since")), strict=True)
     rows["grade"][failing] = [_grade_of_failing(*each) for each in counts]
+
+
+def _retry(row: np.void, retry: np.void, step: int) -> None:
+    """A success makes the latest visit a solved one, as if its first group had held the retry's rollouts."""
+    row["recent"][0, 2:] += np.array([retry["later_samples"], retry["later_right"]])
+    if not retry["later_right"]:
+        return
+    row["last_success"] = step
+    if row["failed_since"]:
+        row["first_success"] = row["first_success"] if row["solved_visits"] else step
+        row["solved_visits"] += 1
+        row["failed_at_first"] &= row["visits"] > 1
+        row["streak"] = row["failed_since"] = 0
+        otherwise = Status.NEWLY_SOLVED if row["failed_at_first"] else Status.SOMETIMES_SOLVED
+        row["grade"] = Status.ALWAYS_SOLVED if row["solved_visits"] == row["visits"] else otherwise
 
 
 def _grade_of_failing(samples: int, right: int, failed: int) -> int:

@@ -12,7 +12,7 @@ from verl.utils.model import get_hf_auto_model_class, update_model_config
 
 from verl_brorl.config.derived import filter_metric, has_own_reference, load_settings, sequence_parallel_size, uses_lora
 from verl_brorl.errors import UsageError
-from verl_brorl.methods.plans import MOST_BUDGETS
+from verl_brorl.methods.growth import retry_budget
 
 GIB = 2**30
 CARD = 79 * GIB  # what an 80 GB card offers
@@ -139,15 +139,15 @@ def estimate(
         states.append(_reference(config, model, gpus))
     tokens, few_tokens = _micro_batch_tokens(config, row), _few_tokens(config, gpus, min(row, _SHORT_ROW))
 
-    rollouts = usual = most = config.data.train_batch_size * rollout.n
-    if settings.grow.max_n:
-        most = config.data.train_batch_size * settings.grow.max_n
-        most = min(int(rollouts * (1 + MOST_BUDGETS * settings.grow.budget)), most)
-        usual = min(round(rollouts * (1 + settings.grow.budget)), most)
+    prompts = config.data.train_batch_size
+    rollouts = most = prompts * rollout.n
+    retries = min(retry_budget(settings.grow, prompts, rollout.n), prompts * (settings.grow.max_n or 0))
+    usual = rollouts + retries
     if settings.expert.use == "prefix":  # any group may fail, and those rollouts are outside growth's budget
         most += rollouts
     if filter_metric(config):
         most *= settings.rollout.max_prompts_factor
+    most += retries
     stored = usual * (_STORED_TOKEN * row + media_bytes) * (1 if settings.mode == "sync" else 2) / trainer.nnodes
     helpers = rollout.agent.num_workers + max(rollout.agent.num_workers, config.reward.num_workers)
     helpers += config.transfer_queue.backend.SimpleStorage.num_data_storage_units

@@ -14,6 +14,7 @@ from verl_brorl.config.recipes import RECIPES, flattened
 from verl_brorl.config.refusals import check_settings
 from verl_brorl.config.summary import shown
 from verl_brorl.errors import UsageError
+from verl_brorl.methods.growth import SMALLEST_RETRY
 
 PROMPTS, TOKENS = 4, 12  # a step's prompts, and the tokens of one turn
 MANAGER_VARIABLE = "BRORL_REHEARSAL_MANAGER"
@@ -145,7 +146,7 @@ class Miniature:
         most, grow = self._real.actor_rollout_ref.rollout.n, self.config.brorl.grow
         n = min(_FEWEST_ROLLOUTS, most)
         while True:
-            self.config.actor_rollout_ref.rollout.n, grow.max_n = n, grow.max_n and 2 * n
+            self.config.actor_rollout_ref.rollout.n, grow.max_n = n, grow.max_n and n + max(n, SMALLEST_RETRY)
             self.config.brorl.n = max(n, 2)
             with suppress(*[UsageError] * (n < most)):
                 check_settings(self.config)

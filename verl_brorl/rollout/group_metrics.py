@@ -1,6 +1,6 @@
 """The figures of a step's groups, before any filter, and the errors and warnings that follow from them.
 
-Accuracies come from first rounds alone, and costs from all rounds.
+Accuracies come from first rounds alone, and costs from all rounds and retries.
 """
 
 import logging
@@ -173,9 +173,10 @@ def _expert_metrics(groups: Sequence[Group]) -> dict[str, float]:
         group.outcome.experts["used"] > 0
         and not (group.outcome.prefix_share or any(row.correct for row in group.outcome.first_rollouts))
         for group in groups
+        if not group.is_retry
     ]
     metrics: dict[str, float] = {f"brorl/expert/{kind}": places[kind] for kind in ("used", *CURES)}
     metrics["brorl/expert/own"] = sum(group.outcome.own_traces for group in groups)
     if places:
         metrics["brorl/expert/used_share"] = places["used"] / places.total()
-    return metrics | {"brorl/groups/expert_only": fmean(only_expert)}
+    return metrics | {"brorl/groups/expert_only": fmean(only_expert or [0])}

@@ -8,14 +8,16 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 from verl_brorl.config.settings import Settings
 from verl_brorl.errors import UsageError
 from verl_brorl.files.migrations import prompt_hash
 from verl_brorl.methods import PLANS, Round
+from verl_brorl.methods.growth import Growth
 from verl_brorl.methods.memory import Memory
-from verl_brorl.methods.plans import MOST_BUDGETS, Ration, planned_prefix
+from verl_brorl.methods.plans import planned_prefix
 from verl_brorl.rollout.jobs import Job, WorkerReport, split_into_jobs
 from verl_brorl.rows import TRAIN, VALIDATION, Group, Row
 from verl_brorl.text.cells import cell
@@ -30,14 +32,13 @@ class _OpenGroup:
     ordinal: int
     jobs: int = 0
     cancelled: bool = False
-    ration: Ration | None = None  # of the groups that started with it, if they may grow
-    asked: Round | None = None  # while it waits for the ration
 
 
 class GroupTracker:
     def __init__(self, settings: Settings, n: int, validation_n: int, start_jobs: Callable[[list[Job]], None]) -> None:
         """`start_jobs` must not block. It is called under the lock, so that no cancellation can overtake a job."""
         self.settings, self.plan = settings, PLANS[settings.plan](settings, n)
+        self.growth = Growth(settings.grow, n)
         self.memory = Memory(settings)  # a trainer puts that of its checkpoint here
         self.validation_ids = ProblemIds()  # and those of its validation data
         self.groups: dict[str, Group] = {}  # in the order of their start, until a sampler takes them
@@ -47,6 +48,7 @@ class GroupTracker:
         self._n, self._start_jobs = {TRAIN: n, VALIDATION: validation_n}, start_jobs
         self._open: dict[str, _OpenGroup] = {}
         self._ordinals: Counter[tuple[str, int]] = Counter()
+        self._serials = count()
         self._rested: set[str] = set()
         self._has_changed = False
         self._error: Exception | None = None
@@ -54,7 +56,6 @@ class GroupTracker:
     def open(self, prompts: Iterable[dict[str, Any]]) -> None:
         jobs: list[Job] = []
         with self.lock:
-            opened = []
             for prompt in prompts:
                 group = self._new_group(prompt)
                 uid, partition = group.uid, group.partition
@@ -62,12 +63,6 @@ class GroupTracker:
                 self._ordinals[step] += 1
                 self._open[uid] = _OpenGroup(prompt, self._ordinals[step])
                 jobs += self._next_jobs(group)
-                opened += [group] * (partition == TRAIN)
-            if self.settings.grow.max_n:
-                allowed = MOST_BUDGETS * self.settings.grow.budget * sum(group.size for group in opened)
-                ration = Ration((group.uid for group in opened), int(allowed))
-                for group in opened:
-                    self._open[group.uid].ration = ration
             self._start_jobs(jobs)
 
     def restore(self, prompt: dict[str, Any], rows: list[Row]) -> None:
@@ -89,10 +84,13 @@ class GroupTracker:
         else:
             problem = self.memory.problem_of(prompt)
         group = self.groups[uid] = Group(uid, partition, n, str(source), problem, domain=domain)
+        group.serial = next(self._serials)
         group.prompt, group.index = prompt["raw_prompt"], cell(prompt, "extra_info.index")
         if partition == VALIDATION:
             group.prompt_hash = prompt_hash(prompt["raw_prompt"])
         else:
+            group.dataset_row = prompt
+            group.earlier_rollouts = retry.earlier_rollouts if (retry := self.growth.retries.get(uid)) else 0
             self.memory.recall(group)
         return group
 
@@ -100,7 +98,6 @@ class GroupTracker:
         """A group counts as done only after `publish` has told verl of it, since a sampler may then clear its key."""
         jobs: list[Job] = []
         ended: list[Group] = []
-        rations: dict[Ration, None] = {}
         with self.lock:
             self.generated += report.generated
             self.progress += report.generated + len(report.outcomes)
@@ -110,14 +107,10 @@ class GroupTracker:
                 state = self._open[uid]
                 state.jobs -= 1
                 if not state.jobs:
-                    rations |= {state.ration: None} if state.ration else {}
                     jobs += self._next_jobs(self.groups[uid])
-                    ended += self._close_if_idle(uid)
-            for ration in rations:
-                while grants := list(ration.grants()):
-                    for uid, size, is_short in grants:
-                        jobs += self._granted_jobs(self.groups[uid], size, is_short)
-                        ended += self._close_if_idle(uid)
+                if not state.jobs:  # it has no further round
+                    del self._open[uid]
+                    ended.append(self.groups[uid])
             self._start_jobs(jobs)
         publish(ended)
         with self.lock:
@@ -127,12 +120,9 @@ class GroupTracker:
             self.lock.notify_all()
 
     def cancel(self, groups: Iterable[Group]) -> list[str]:
-        """They get no further round. Returns the uids of those that still have jobs.
-
-        A group that shares a ration runs on. When it is cancelled follows from lengths, and so would the others' sizes.
-        """
+        """They get no further round. Returns the uids of those that still have jobs."""
         with self.lock:
-            uids = [group.uid for group in groups if group.uid in self._open and not self._open[group.uid].ration]
+            uids = [group.uid for group in groups if group.uid in self._open]
             for uid in uids:
                 self._open[uid].cancelled = True
         return uids
@@ -160,31 +150,8 @@ class GroupTracker:
         state = self._open[group.uid]
         # A round of experts alone, or one with a prefix, adds only the places that it filled.
         group.size = max([group.size, *(row.number + 1 for row in group.outcome.rows)])
-        if state.cancelled or group.is_rationed or not (round_ := self._next_round(group)):
+        if state.cancelled or not (round_ := self._next_round(group)):
             return []
-        if state.ration and round_.size and not round_.prefix:
-            state.asked = round_
-            state.ration.ask(group.uid, round_.size)
-            return []
-        return self._jobs_of(group, round_)
-
-    def _granted_jobs(self, group: Group, size: int, is_short: bool) -> list[Job]:
-        state = self._open[group.uid]
-        assert state.asked
-        round_, state.asked, group.is_rationed = Round(size, min(state.asked.experts, size)), None, is_short
-        return self._jobs_of(group, round_) if size else []
-
-    def _close_if_idle(self, uid: str) -> list[Group]:
-        state = self._open[uid]
-        if state.jobs or state.asked:
-            return []
-        if state.ration:
-            state.ration.end(uid)
-        del self._open[uid]
-        return [self.groups[uid]]
-
-    def _jobs_of(self, group: Group, round_: Round) -> list[Job]:
-        state = self._open[group.uid]
         jobs = list(split_into_jobs(group, round_, state.prompt, state.ordinal, self.settings.expert))
         group.rounds, state.jobs = group.rounds + 1, len(jobs)
         group.size += 0 if round_.prefix else round_.size
@@ -193,6 +160,8 @@ class GroupTracker:
     def _next_round(self, group: Group) -> Round | None:
         if group.partition == VALIDATION:
             return None if group.rounds else Round(group.n)
+        if group.is_retry:
+            return None if group.rounds else Round(self.growth.retries[group.uid].size)
         round_ = self.plan.next_round(group)
         if round_ is None and group.rounds:
             return None

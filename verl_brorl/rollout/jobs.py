@@ -26,7 +26,7 @@ class Job:
     prompt: dict[str, Any]  # the dataset's row, without the expert columns
     rollouts: range
     greedy: bool = False
-    is_later: bool = False  # of a round after its group's first
+    is_later: bool = False  # of a retry, or of a round after its group's first
     expert_places: int = 0
     experts_only: bool = False  # no rollout takes a place that no expert fills
     expert_cell: Any = None
@@ -56,8 +56,9 @@ def split_into_jobs(
     size = max(math.ceil(places / math.ceil(places / ROWS_PER_JOB)), round_.experts + 1)
     size = places if round_.prefix else size
     numbers = range(group.size, group.size + places)
+    is_later = group.rounds > 0 or group.is_retry
     for first in range(0, places, size):
-        job = Job(group.uid, group.partition, step, ordinal, shared, numbers[first:][:size], greedy, group.rounds > 0)
+        job = Job(group.uid, group.partition, step, ordinal, shared, numbers[first:][:size], greedy, is_later)
         if first == 0 and (round_.experts or round_.prefix):
             job.own_success, job.prefix_share = group.own_success, round_.prefix
             job.expert_places, job.experts_only = round_.experts, not round_.size

@@ -64,6 +64,7 @@ class BaseSampler:
     def report_step(self) -> StepReport:
         with self.tracker.lock:
             of_plan = self.tracker.plan.observe(self._judged) or {}
+            of_growth = self.tracker.growth.plan_retries(self._judged, self.config.data.train_batch_size)
         report = group_metrics.report(
             self._judged,
             n=self.config.actor_rollout_ref.rollout.n,
@@ -74,14 +75,15 @@ class BaseSampler:
             report.metrics |= group_metrics.prefix_metrics(self._judged)
         if scored:
             self.tracker.memory.remember(self._step, self._judged, report)
-        report.metrics |= of_plan
+        report.metrics |= of_growth | dict(of_plan)
         report.metrics |= {f"brorl/sampling/{name}": count for name, count in self._counts.items()}
         report.metrics["brorl/rollout/rested_replicas"] = self.tracker.count_rested()
-        kept = [group for group in self._judged if self._is_kept(group)]
+        new = [group for group in self._judged if not group.is_retry]
+        kept = [group for group in new if self._is_kept(group)]
         report.metrics["brorl/sampling/distinct_prompts"] = group_metrics.count_distinct_prompts(
             kept, warn=self._filters
         )
-        report.metrics["brorl/rollout/cut_prompts"] = self._count_cut_prompts(self._judged, "this step's")
+        report.metrics["brorl/rollout/cut_prompts"] = self._count_cut_prompts(new, "this step's")
         self._watch_grades()
         self._paid_answers.watch(self._judged)
         self._judged, self._counts = [], Counter()
@@ -130,6 +132,10 @@ class BaseSampler:
     def _groups_of(self, partition: str) -> list[Group]:
         return [group for group in self.tracker.groups.values() if group.partition == partition]
 
+    def _new_groups(self) -> list[Group]:
+        """Returns the training groups that count towards a batch. Retries come beside them."""
+        return [group for group in self._groups_of(TRAIN) if not group.is_retry]
+
     def _is_kept(self, group: Group) -> bool:
         return group.is_usable and (not self._filters or group_metrics.is_informative(group.outcome.rows))
 
@@ -147,7 +153,7 @@ class BaseSampler:
 
 
 class SyncSampler(BaseSampler):
-    """It starts a step's groups, and leaves nothing running or stored but its batch."""
+    """It starts a step's new prompts, and leaves nothing running or stored but its batch."""
 
     def __init__(
         self,
@@ -167,25 +173,26 @@ class SyncSampler(BaseSampler):
         if partition_id != TRAIN:
             return self._sample_validation()
         self._step = global_steps
-        judged, verdicts = self._generate(global_steps, batch_size)
-        started = self._groups_of(TRAIN)
+        retries = self._groups_of(TRAIN)  # the trainer has started them
+        judged, verdicts = self._generate(global_steps, batch_size, retries)
+        started = self._new_groups()
         surplus = started[len(judged) :]
         self._stop(surplus)
         kept = [group for group, verdict in zip(judged, verdicts, strict=True) if verdict]
         dropped = [group for group, verdict in zip(judged, verdicts, strict=True) if not verdict]
         if not kept:
             raise RuntimeError("No group of this step has enough rows left to train on. See the lost rollouts above.")
-        self._free(dropped + surplus)
-        tq.kv_clear(keys=[self.tracker.groups.pop(group.uid).uid for group in started], partition_id=TRAIN)
+        self._free(dropped + surplus + [group for group in retries if not self._is_kept(group)])
+        tq.kv_clear(keys=[self.tracker.groups.pop(group.uid).uid for group in started + retries], partition_id=TRAIN)
         self._freed.clear()
-        self._judged += judged
+        self._judged += judged + retries
         self._keep_rate.remember(verdicts)
         self._counts.update(started=len(started), kept=len(kept), cancelled=len(surplus))
-        return batch_of(TRAIN, kept), _stock_metrics(dropped, surplus)
+        return batch_of(TRAIN, kept + list(filter(self._is_kept, retries))), _stock_metrics(dropped, surplus)
 
-    def _generate(self, step: int, wanted: int) -> tuple[list[Group], list[bool | None]]:
-        """The first groups, up to the one that completes the batch, with their verdicts."""
-        planned = wanted * self.config.actor_rollout_ref.rollout.n
+    def _generate(self, step: int, wanted: int, retries: list[Group]) -> tuple[list[Group], list[bool | None]]:
+        """Waits for the retries, and returns the new groups up to the one that completes the batch, with verdicts."""
+        planned = wanted * self.config.actor_rollout_ref.rollout.n + sum(group.size for group in retries)
         groups: list[Group] = []
         verdicts: list[bool | None] = []
         self._start_progress()
@@ -201,12 +208,12 @@ class SyncSampler(BaseSampler):
             elif count := self._groups_to_start(verdicts, wanted):
                 self._start_groups(count)
                 self._counts["rounds"] += 1
-                groups, verdicts = self._groups_of(TRAIN), verdicts + [None] * count
-            if None not in verdicts:
+                groups, verdicts = self._new_groups(), verdicts + [None] * count
+            if None not in verdicts and all(group.done for group in retries):
                 break
-            detail = f"of {len(groups)}, {verdicts.count(True)} kept of the {wanted} needed"
-            self._wait(f"step {step}", groups, planned, detail)
-        group_metrics.check_lost_rows(groups, planned, self.limits.max_lost_share)
+            detail = f"of {len(groups + retries)}, {verdicts.count(True)} kept of the {wanted} needed"
+            self._wait(f"step {step}", groups + retries, planned, detail)
+        group_metrics.check_lost_rows(groups + retries, planned, self.limits.max_lost_share)
         if self._refills and needed is None:
             raise group_metrics.nothing_found(groups, verdicts.count(True), wanted, self.limits.max_prompts_factor)
         return groups, verdicts
@@ -245,7 +252,10 @@ def _stock_metrics(dropped: list[Group], surplus: list[Group]) -> dict[str, Any]
 
 
 class AsyncSampler(BaseSampler, ReplayBufferAsync):
-    """verl's own buffer, with its staleness rules, and our filter, limits and figures."""
+    """verl's own buffer, with its staleness rules, and our filter, limits and figures.
+
+    A retry that has ended joins the next batch. verl neither counts it, nor replaces it with a new prompt.
+    """
 
     def __init__(self, config: DictConfig, tracker: GroupTracker, stock_buffer: ReplayBufferAsync) -> None:
         BaseSampler.__init__(self, config, tracker)
@@ -253,6 +263,7 @@ class AsyncSampler(BaseSampler, ReplayBufferAsync):
         self._batch_size = self.config.data.train_batch_size
         self._planned = self._batch_size * self.config.actor_rollout_ref.rollout.n
         self._listing_s = 0.0
+        self._ended_retries: set[str] = set()  # the uids of those that are still in the queue
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"unreported": [group.uid for group in self._groups_of(TRAIN)]}
@@ -285,12 +296,25 @@ class AsyncSampler(BaseSampler, ReplayBufferAsync):
         for group in self._groups_of(TRAIN):
             if group.uid in published:
                 self._judged.append(self.tracker.groups.pop(group.uid))
-                self._counts.update(started=1, kept=int(self._is_kept(group)))
+                if not group.is_retry:
+                    self._counts.update(started=1, kept=int(self._is_kept(group)))
+        self._ended_retries = published & self.tracker.growth.retries.keys()
+        self.finished_keys[TRAIN] -= self._ended_retries
+        self.failure_keys[TRAIN] -= self._ended_retries
         group_metrics.check_lost_rows(self._judged, self._planned, self.limits.max_lost_share)
         if self._counts["started"] - self._counts["kept"] >= self.limits.max_prompts_factor * self._batch_size:
+            new = [group for group in self._judged if not group.is_retry]
             raise group_metrics.nothing_found(
-                self._judged, self._counts["kept"], self._batch_size, self.limits.max_prompts_factor
+                new, self._counts["kept"], self._batch_size, self.limits.max_prompts_factor
             )
+
+    def _select_prompt_uids(
+        self, partition_id: str, sampleable_keys: set[str], batch_size: int
+    ) -> tuple[list[str], dict[str, dict], dict[str, int]]:
+        kept = [group.uid for group in self._judged if group.uid in self._ended_retries and self._is_kept(group)]
+        self._clear_groups(TRAIN, self._ended_retries.difference(kept))
+        uids, *snapshots = super()._select_prompt_uids(partition_id, sampleable_keys, batch_size)
+        return uids + kept, *snapshots
 
     def _dapo_filtered_keys(self, partition_id: str) -> tuple[set[str], Counter[float]]:
         """From the tags, which hold the value from before the length term."""

@@ -21,6 +21,8 @@ from verl.trainer.ppo.v1 import (
     register_trainer,
 )
 from verl.trainer.ppo.v1.trainer_separate_async import HybridEngineMode
+from verl.utils import tensordict_utils
+from verl.utils.dataset.rl_dataset import collate_fn
 from verl.utils.debug import marked_timer
 
 from verl_brorl.config.derived import estimator_of, filter_metric, padded_stages_cause, scores_after_sampling
@@ -29,6 +31,7 @@ from verl_brorl.config.preemption import stop_is_requested
 from verl_brorl.config.refusals import check_data, check_settings
 from verl_brorl.config.scoring import hand_over_settings
 from verl_brorl.errors import Preempted, UsageError
+from verl_brorl.methods.growth import Growth, Retry
 from verl_brorl.rollout.servers.batching import register_vllm_replica
 from verl_brorl.rows import TRAIN, GroupSampler, prompts_of
 from verl_brorl.text.identity import ProblemIds
@@ -43,6 +46,7 @@ from verl_brorl.training.state.checkpoints import Checkpoints, SaveClock, Sealin
 from verl_brorl.training.state.record import RecordFiles
 from verl_brorl.training.state.reference import Reference
 from verl_brorl.training.state.resuming import Resumption, tidy_restored_rows
+from verl_brorl.training.state.retries import load_retries, save_retries
 from verl_brorl.training.state.watchdog import Liveness
 
 logger = logging.getLogger(__name__)
@@ -60,6 +64,7 @@ class _FinishedStep(NamedTuple):
     step: int
     state: dict[str, Any]
     loader_state: dict[str, Any]
+    retries: dict[str, Retry]
 
 
 class Trainer(PPOTrainer):
@@ -204,7 +209,12 @@ class Trainer(PPOTrainer):
         self.replay_buffer = sampler = agent_loop_manager.sampler(self.replay_buffer, self._abort_requests)
         if self.trainer_mode != "sync":
             tidy_restored_rows(TRAIN)
-        if state := self.checkpoints.start.saved["sampler"]:
+        self.growth: Growth = agent_loop_manager.tracker.growth
+        saved = self.checkpoints.start.saved
+        if checkpoint := self.checkpoints.start.checkpoint:
+            keeps_waiting = bool(self.settings.grow.max_n) and not self.resumption.change_of_data(saved)
+            self.growth.retries = load_retries(checkpoint, self.trainer_mode != "sync", keeps_waiting)
+        if state := saved["sampler"]:
             sampler.load_state_dict(state)
         submit, name = agent_loop_manager.generate_sequences, self.record_files.name_validated
         self.validation = Validation(self.config, sampler, submit, self.tokenizer, self.step_log.run_log, name)
@@ -236,6 +246,7 @@ class Trainer(PPOTrainer):
             raise Preempted
         self.step_log.begin_step()
         self.stages.begin_step()
+        self._start_retries()
         batch = super().step(metrics, timing_raw)  # one update, or several in separate_async
         had_signal = self.stages.end_step(self.global_steps, metrics)
         self.step_log.report = report = self.replay_buffer.report_step()
@@ -252,8 +263,15 @@ class Trainer(PPOTrainer):
                 self._save_checkpoint(is_temporary=not is_last)
         return batch
 
+    def _start_retries(self) -> None:
+        """Submits the prompts that come back under growth, as verl submits new ones, in every mode."""
+        if prompts := self.growth.start_retries():
+            batch = tensordict_utils.get_tensordict(collate_fn(prompts))
+            tensordict_utils.assign_non_tensor_data(batch, "global_steps", self.global_steps)
+            self._submit_batch_to_rollout(batch)
+
     def _fetch_one_gen_batch(self) -> TensorDict:
-        """Every mode takes its prompts from here, and so does dynamic sampling."""
+        """Every mode takes its new prompts from here, and so does dynamic sampling."""
         batch = super()._fetch_one_gen_batch()
         while self.settings.skips and not self.record_files.memory.draws(next(prompts_of(batch))):
             batch = super()._fetch_one_gen_batch()
@@ -297,7 +315,8 @@ class Trainer(PPOTrainer):
         self.checkpoints.supersede_others()
         state = {"sampler": self.replay_buffer.state_dict()} | self.resumption.state() | self.reference.state()
         state |= self.record_files.state() | self.step_log.state(self.global_steps)
-        self._finished = copy.deepcopy(_FinishedStep(self.global_steps, state, self.train_dataloader.state_dict()))
+        state, loader_state = copy.deepcopy((state, self.train_dataloader.state_dict()))
+        self._finished = _FinishedStep(self.global_steps, state, loader_state, dict(self.growth.retries))
 
     @property
     def _saves(self) -> bool:
@@ -313,6 +332,7 @@ class Trainer(PPOTrainer):
         with self.checkpoints.saving(self.global_steps, self._finished.state, is_temporary) as folder:
             self.record_files.save(folder)
             self.reference.save(folder)
+            save_retries(folder, self._finished.retries)
             super()._save_checkpoint()
         self.save_clock.restart()
 

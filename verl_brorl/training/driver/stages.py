@@ -214,7 +214,7 @@ class MetadataStages:
         metrics |= data_metrics(self._rows, timings, self._verls.count_gpus(), step)
 
     def dump(self, batch: KVBatchMeta, timings: Timings, folder: str) -> None:
-        names = ("is_expert", "prefix_len", "correct", "advantage", "weight")
+        names = ("is_expert", "is_later", "prefix_len", "correct", "advantage", "weight")
         columns = {"uid": [row.key for row in self._rows]}
         columns |= {name: [getattr(row, name) for row in self._rows] for name in names}
         inputs, outputs, golds = zip(*self._transcripts, strict=True)

@@ -29,9 +29,9 @@ class Update:
 
     def split(self, proportions: Sequence[int], multiple: int, rng: np.random.Generator) -> None:
         # Settings under which the model's passes would change the advantages are refused where rows are drawn by them.
-        shuffles = self._config.actor_rollout_ref.actor.shuffle
+        shuffles, n = self._config.actor_rollout_ref.actor.shuffle, self._config.actor_rollout_ref.rollout.n
         self.mini_batches = minibatches.weigh_and_split(
-            self.sampled, self._settings, proportions, multiple, shuffles, self._advantages, rng
+            self.sampled, self._settings, n, proportions, multiple, shuffles, self._advantages, rng
         )
 
     def deal(self, ranks: int, multiple: int, padding_rows: Callable[[int], list[TrainRow]]) -> dict[str, float]:
