@@ -1,14 +1,14 @@
 """Trains each method and control on each task. benchmarks/README.md gives the method and the results."""
 
 import argparse
-import functools
 import multiprocessing
 import os
 import sys
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from pathlib import Path
 
 from benchmarks.study import runs, summary, trainer_runs, verdict
-from benchmarks.study.arms import ARMS, STUDIES
+from benchmarks.study.arms import ARMS, ONE_FLAG, STUDIES
 
 
 def _arguments():
@@ -26,39 +26,45 @@ def _arguments():
     return parser.parse_args()
 
 
-def _train_missing(pool, out, wanted):
-    curves = runs.load(out)
-    missing = [run for run in wanted if run not in curves]
-    for run, curve in pool.imap_unordered(functools.partial(runs.train, out), missing):
-        print(*run, curve.points[-1], file=sys.stderr)
-        runs.save(out, curves := runs.load(out) | {run: curve})  # another command may have added some
-    return curves
+def _missing_runs(args):
+    """Those that can be named by now, each with the cost that it must reach."""
+    curves = runs.load(args.out)
+    wanted = verdict.wanted_runs(curves)
+    for name, study in STUDIES.items():
+        for arm in () if name in ONE_FLAG else study.arms:
+            found = runs.tuning_runs(name, [arm]) + runs.runs_of(curves, name, arm, study.seeds)
+            wanted |= dict.fromkeys(found, study.budget)
+    chosen = {run: cost for run, cost in wanted.items() if run.study in args.parts and run.arm in args.arms}
+    return [(run, cost) for run, cost in chosen.items() if not runs.finished(curves, [run], cost)]
 
 
-def _arms_of(name, curves):
-    if name != "puzzles":
-        return STUDIES[name].arms
-    if not verdict.is_ready(curves):
-        print("The best candidate can run on the pretrained model only after the three tiny tasks.", file=sys.stderr)
-        return verdict.CONTROL, verdict.TODAY
-    return verdict.CONTROL, verdict.TODAY, verdict.best_candidate(curves)
+def _train_missing(args):
+    """Whenever a run has ended, the earliest missing one starts, since each stage names the runs of the next."""
+    context, running = multiprocessing.get_context("spawn"), {}
+    with ProcessPoolExecutor(args.processes, context, runs.prepare_process) as pool:
+        while True:
+            missing = [(run, cost) for run, cost in _missing_runs(args) if run not in running.values()]
+            for run, cost in missing[: args.processes - len(running)]:
+                running[pool.submit(runs.train, args.out, run, cost)] = run
+            if not running:
+                return
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                run, curve = running.pop(future), future.result()
+                print(*run, curve.points[-1], file=sys.stderr)
+                runs.save(args.out, runs.load(args.out) | {run: curve})  # another command may have added some
 
 
 def main():
     args = _arguments()
-    out = args.out.absolute()
+    out = args.out = args.out.absolute()
     runs.prepare_process()
-    names = [name for name in STUDIES if name in args.parts]
-    for task in {STUDIES[name].task for name in names} | {check.task for check in trainer_runs.CHECKS}:
-        if not (out / task.name / "model.safetensors").exists():
-            task.pretrain(out / task.name)
+    tasks = {study.task for name, study in STUDIES.items() if name in args.parts}
+    for task in tasks | {check.task for check in trainer_runs.CHECKS}:
+        if not (out / task.first_model / "model.safetensors").exists():
+            task.pretrain(out / task.first_model)
     if "stalled" in args.parts and not (out / runs.STALLED / "model.safetensors").exists():
         runs.save_stalled_model(out, STUDIES["stalled"].task)
-    with multiprocessing.get_context("spawn").Pool(args.processes, runs.prepare_process) as pool:
-        for name in names:
-            arms = [arm for arm in _arms_of(name, runs.load(out)) if arm in args.arms]
-            curves = _train_missing(pool, out, runs.tuning_runs(name, arms))
-            _train_missing(pool, out, runs.reported_runs(curves, name, arms))
+    _train_missing(args)
     if "main_ppo" in args.parts:
         trainer_runs.train_missing(out)
     print(summary.write(out))

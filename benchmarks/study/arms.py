@@ -6,6 +6,8 @@ from benchmarks.study.cipher import CIPHER
 from benchmarks.study.maze import MAZE
 from benchmarks.study.multiplication import MULTIPLICATION
 from benchmarks.study.puzzles import PUZZLES
+from benchmarks.study.replay import Replay
+from benchmarks.study.sums import SUMS
 from benchmarks.study.task import Task
 
 GOAL = 97.0  # pass@1
@@ -14,11 +16,13 @@ _SKIPPING, _OWN = ("brorl.revisit.solved=0.5", "brorl.revisit.unsolved=0.5"), ("
 
 @dataclass(frozen=True)
 class Arm:
-    recipe: str
+    recipe: str  # empty for a command of the user's own
     prompts: int = 32
     n: int = 8
     flags: tuple[str, ...] = ()
     supervised_passes: int = 0  # over the pool's traces, before RL
+    rate_factor: int | None = None  # of the rate that was tuned for GRPO. None: it tunes its own
+    replay: Replay | None = None
 
     @property
     def has_experts(self):
@@ -31,6 +35,7 @@ class Arm:
     def overrides(self, task):
         prompts = int(self.prompts * task.batch_scale)
         return (
+            f"+recipe=[{self.recipe},cpu]" if self.recipe else "+recipe=cpu",
             *self.flags,
             f"data.train_batch_size={prompts}",
             f"actor_rollout_ref.rollout.n={self.n}",
@@ -38,7 +43,26 @@ class Arm:
         )
 
 
+_GRPO = ("algorithm.adv_estimator=grpo", "actor_rollout_ref.actor.use_kl_loss=true")  # the rest are verl's defaults
+
+
+def _candidate(rate_factor, budget=0.25, train_rows=2, replay=None):
+    flags = (*_GRPO, "+method=adaptive", f"brorl.grow.budget={budget}", f"brorl.grow.train_rows={train_rows}")
+    return Arm("", n=5, flags=flags, rate_factor=rate_factor, replay=replay)
+
+
+CONTROLS = CONTROL, _ = "my_grpo", "my_grpo_small"
+CANDIDATES = {
+    "budget_1": _candidate(1, budget=1, train_rows=4),
+    "four_rows_x2": _candidate(2, train_rows=4),
+    **{f"lean_x{factor}": _candidate(factor) for factor in (1, 2, 3)},
+    **{f"replay_x{factor}": _candidate(factor, replay=Replay(uses=4)) for factor in (1, 2, 3)},
+    "replay_rare_x2": _candidate(2, replay=Replay(uses=4, highest_pass_rate=0.25)),
+}
 ARMS = {
+    "my_grpo": Arm("plugin", n=5, flags=_GRPO),
+    "my_grpo_small": Arm("plugin", prompts=8, n=5, flags=_GRPO),
+    **CANDIDATES,
     "grpo": Arm("grpo"),
     "prorl": Arm("prorl"),
     "brorl": Arm("brorl", prompts=8, n=128),
@@ -60,13 +84,13 @@ ARMS = {
     "brorl_32x128": Arm("brorl", n=128),
     "prorl_half": Arm("prorl", flags=("brorl.train_fraction=0.5",)),
 }
-CANDIDATES = ("no_growth", "less_growth", "adaptive", "skipping", "own", "own_skipping")  # for the default
+_VARIANTS = ("no_growth", "less_growth", "adaptive", "skipping", "own", "own_skipping")
 _ON_BOTH_OF_OURS = (
     "grpo",
     "prorl",
     "brorl",
     "maxrl",
-    *CANDIDATES,
+    *_VARIANTS,
     "rl_plus",
     "brorl_plus",
     "sft_grpo",
@@ -88,7 +112,21 @@ class Study:
     from_stalled: bool = False  # the arms continue a run that has stopped improving
 
 
-STUDIES = {
+def _one_flag(task, rates, budget, scored_every, seeds, tuning_seeds, controls=CONTROLS):
+    reported, tuning = tuple(range(1, seeds + 1)), tuple(range(101, 101 + tuning_seeds))
+    return Study(task, (*controls, *CANDIDATES), rates, budget, scored_every, reported, tuning)
+
+
+# A GRPO command and the one flag, as PLAN.md lays out.
+ONE_FLAG = {
+    "flag_cipher": _one_flag(CIPHER, (3e-4, 1e-3, 3e-3), 60_000, 10_000, seeds=10, tuning_seeds=4),
+    "flag_multiplication": _one_flag(MULTIPLICATION, (1e-5, 3e-5, 1e-4), 32_000, 8_000, seeds=5, tuning_seeds=4),
+    "flag_maze": _one_flag(MAZE, (3e-5, 1e-4, 3e-4), 360_000, 40_000, seeds=10, tuning_seeds=2),
+    "flag_sums": _one_flag(SUMS, (3e-6, 1e-5, 3e-5), 10_000, 2_500, seeds=3, tuning_seeds=2),
+    "flag_puzzles": _one_flag(PUZZLES, (3e-6, 1e-5, 3e-5), 8_000, 4_000, seeds=3, tuning_seeds=1, controls=[CONTROL]),
+}
+# The others compare the recipes, each at its own best rate.
+STUDIES = ONE_FLAG | {
     "cipher": Study(CIPHER, _ON_BOTH_OF_OURS, (3e-4, 1e-3, 3e-3), 200_000, 5_000),
     "multiplication": Study(
         MULTIPLICATION, (*_ON_BOTH_OF_OURS, "adaptive_prefixes"), (3e-5, 1e-4, 3e-4), 48_000, 12_000
@@ -103,12 +141,13 @@ STUDIES = {
     ),
     "maze": Study(
         MAZE,
-        ("grpo", "prorl", "brorl", *CANDIDATES, *_WITH_TRACES),
+        ("grpo", "prorl", "brorl", *_VARIANTS, *_WITH_TRACES),
         (3e-5, 1e-4, 3e-4),
         350_000,
         35_000,
         tuning_seeds=(101,),
     ),
-    # Of the candidates other than `adaptive`, only the best runs.
-    "puzzles": Study(PUZZLES, ("grpo", *CANDIDATES), (3e-6, 1e-5, 3e-5), 24_000, 8_000, (1, 2, 3), (101,)),
+    "puzzles": Study(
+        PUZZLES, ("grpo", "adaptive", "own_skipping"), (3e-6, 1e-5, 3e-5), 24_000, 8_000, (1, 2, 3), (101,)
+    ),
 }

@@ -1,20 +1,25 @@
-"""A training run without Ray. Its recipe, plan, record, estimator, draw of rows and expert loss are the package's.
+"""A training run without Ray. Its settings, groups, record, estimator, draw of rows and expert loss are the package's.
 
 Only the calls of the model and verl's loss on the policy's own tokens are written again here.
 """
 
 import copy
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import count, islice
+from statistics import fmean
 
 import hydra
 import numpy as np
 import torch
 from omegaconf import OmegaConf
+from verl.trainer.ppo.core_algos import kl_penalty
 
+from benchmarks.study.replay import Buffer
 from benchmarks.study.sampling import sample
+from benchmarks.study.trees import Responses
+from verl_brorl.config.command import Command
 from verl_brorl.config.derived import estimator_of, expert_loss_name, filter_metric
 from verl_brorl.config.refusals import check_settings
 from verl_brorl.core.losses import estimated_teacher_log_prob
@@ -36,12 +41,27 @@ class HeldRow(TrainRow):
     """A row with its tokens, as there is no store."""
 
     tokens: tuple = ()  # the prompt's, the prefix's and its own
+    log_probs: torch.Tensor | None = None  # the old and the reference's, once it is kept for replay
+
+
+@dataclass
+class MiniBatch:
+    rows: list[HeldRow]
+    tokens: tuple  # of each row that is computed
+    responses: Responses
+    advantages: torch.Tensor  # these have one value for each token
+    is_expert: torch.Tensor
+    weights: torch.Tensor
+    old: torch.Tensor | None = None
+    reference: torch.Tensor | None = None
 
 
 @functools.cache
 def config_of(arm, task):
     with hydra.initialize_config_module("verl.trainer.config", version_base=None):
-        return hydra.compose("ppo_trainer", [f"+recipe=[{arm.recipe},cpu]", *arm.overrides(task)])
+        config = hydra.compose("ppo_trainer", list(arm.overrides(task)), return_hydra_config=True)
+        Command(config).apply()
+    return config
 
 
 class Loop:
@@ -65,6 +85,8 @@ class Loop:
         self._memory = self._tracker.memory = Memory(self._settings, seed)
         prompts = ({"raw_prompt": [each.prompt], "problem": each, "target": each.trace} for each in problems)
         self._prompts = filter(self._memory.draws, prompts) if self._settings.skips else prompts
+        groups = max(1, self._actor.ppo_mini_batch_size // 2)  # about as many as a fresh mini-batch has mixed ones
+        self._buffer = arm.replay and Buffer(arm.replay, groups, self.rng)
         self._prompt_ids, self._before_answer = functools.cache(task.prompt_ids), functools.cache(self._before_answer)
 
     @property
@@ -74,28 +96,66 @@ class Loop:
     def step(self, budget=np.inf):
         """Dynamic sampling pays for no group after the one that completes its batch, and gives up at the budget."""
         filters, judged, kept = filter_metric(self._config), [], []
-        while len(kept) < self._batch_size:
+        self._tracker.open(self._tracker.growth.start_retries())
+        while (new := sum(not group.is_retry for group in kept)) < self._batch_size:
             if self.cost >= budget:
                 return
             for group in self._new_groups():
-                if len(kept) < self._batch_size:
+                if new < self._batch_size:
                     judged.append(group)
-                    kept += [group] * (not filters or is_informative(group.outcome.rows))
                     self.rollouts += len(group.outcome.rollouts) + len(group.outcome.prefixed)
-        self._tracker.plan.observe(judged)
+                    if not filters or is_informative(group.outcome.rows):
+                        kept.append(group)
+                        new += not group.is_retry
+        self._tracker.growth.plan_retries(judged, self._batch_size)
         self._memory.remember(self.steps + 1, judged, StepReport({}, None, 0, 0))
         if (every := self._settings.reference_reset_every) and self.steps % every == 0:
             self._reference.load_state_dict(self.model.state_dict())
-        update = Update([row for group in kept for row in group.outcome.rows], self._config, self._settings)
+        self._train(sorted(kept, key=lambda group: group.is_retry))
+        self.steps += 1
+
+    def _train(self, groups):
+        update = Update([row for group in groups for row in group.outcome.rows], self._config, self._settings)
         update.split([1] * self.task.mini_batches, 1, self.rng)
         update.assign_advantages()
-        for batch in [self._merged(rows, is_first=not number) for number, rows in enumerate(update.mini_batches)]:
-            self._loss(**batch).backward()
-            torch.nn.utils.clip_grad_norm_(self.model.parameters(), self._actor.optim.clip_grad)
-            self._optimizer.step()
-            self._optimizer.zero_grad()
-        self.rows += sum(map(len, update.mini_batches))
-        self.steps += 1
+        batches = [self._merged(rows) for rows in update.mini_batches]
+        for number, batch in enumerate(batches):
+            self._add_log_probs(batch, with_old=number > 0)
+        for batch in batches:
+            self._update(batch)
+        if self._buffer:
+            for rows in self._buffer.mini_batches(self._for_replay(groups, batches)):
+                self._update(self._replayed(rows))
+
+    def _update(self, batch):
+        self._loss(batch).backward()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), self._actor.optim.clip_grad, foreach=True)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        self.rows += len(batch.rows)
+
+    def _for_replay(self, groups, batches):
+        """Each trained group's pass rate, and its rows, which now hold their log-probabilities."""
+        trained = defaultdict(list)
+        for batch in batches:
+            lengths = [len(own) for _, _, own in batch.tokens]
+            of_tokens = dict(
+                zip(batch.tokens, torch.stack([batch.old, batch.reference]).split(lengths, 1), strict=True)
+            )
+            for row in batch.rows:
+                row.log_probs = of_tokens[row.tokens]
+                trained[row.uid].append(row)
+        rates = {group.uid: fmean(row.correct for row in group.outcome.rollouts) for group in groups}
+        return [(rates[uid], rows) for uid, rows in trained.items()]
+
+    def _replayed(self, rows):
+        """Equal rows stay apart, since those of different steps have different old probabilities."""
+        denominator = sum(row.weight * row.loss_tokens for row in rows)
+        batch = self._batch(
+            rows, [(row.tokens, row.advantage, row.is_expert, row.weight / denominator) for row in rows]
+        )
+        batch.old, batch.reference = torch.cat([row.log_probs for row in rows], 1)
+        return batch
 
     def _new_groups(self):
         prompts = islice(self._prompts, self._batch_size)
@@ -153,33 +213,34 @@ class Loop:
             outcome.success = row.number, Success(None, np.array(row.tokens[2]))
         return outcome
 
-    @torch.no_grad()
-    def _merged(self, rows, is_first):
+    def _merged(self, rows):
         """A mini-batch in which equal rows are one, with their weights added and divided by its denominator."""
         actor, weights = self._loss_settings, Counter()
         fixed = self._batch_size * self.arm.n // self.task.mini_batches * (actor["loss_scale_factor"] or 0)
         for row in rows:
             denominator = row.token_denominator if actor["loss_agg_mode"] == "token-mean" else fixed
             weights[row.tokens, row.advantage, row.is_expert] += row.weight / denominator
-        tokens, advantages, is_expert = zip(*weights, strict=True)
+        return self._batch(rows, [(*key, weight) for key, weight in weights.items()])
+
+    def _batch(self, rows, computed):
+        tokens, *columns = zip(*computed, strict=True)
         responses = self.task.responses(tokens)
-        return {
-            "responses": responses,
-            "weights": responses.spread([*weights.values()]),
-            "advantages": responses.spread(advantages),
-            "is_expert": responses.spread(is_expert),
-            "old": None if is_first else self._log_probs(responses, self.model)[0],
-            "reference": self._reference and self._log_probs(responses, self._reference)[0],
-        }
+        return MiniBatch(rows, tokens, responses, *map(responses.spread, columns))
+
+    @torch.no_grad()
+    def _add_log_probs(self, batch, with_old):
+        """The first mini-batch gets its old ones from its own update."""
+        batch.old = self._log_probs(batch.responses, self.model)[0] if with_old else None
+        batch.reference = self._reference and self._log_probs(batch.responses, self._reference)[0]
 
     def _log_probs(self, responses, model, with_entropy=False):
         with self.task.precision():
             return responses.log_probs(model, with_entropy)
 
-    def _loss(self, responses, weights, advantages, is_expert, old, reference):
-        actor = self._loss_settings
-        log_prob, entropy = self._log_probs(responses, self.model, with_entropy=bool(actor["entropy_coeff"]))
-        old = log_prob.detach() if old is None else old
+    def _loss(self, batch):
+        actor, advantages = self._loss_settings, batch.advantages
+        log_prob, entropy = self._log_probs(batch.responses, self.model, with_entropy=bool(actor["entropy_coeff"]))
+        old = batch.old = log_prob.detach() if batch.old is None else batch.old
         ratio = (log_prob - old).clamp(-20, 20).exp()
         own = -advantages * ratio
         if actor["policy_loss"]["loss_mode"] == "vanilla":
@@ -187,9 +248,9 @@ class Loop:
             own = torch.where(advantages < 0, own.minimum(-advantages * actor["clip_ratio_c"]), own)
         if entropy is not None:
             own = own - actor["entropy_coeff"] * entropy
-        if reference is not None:
-            own = own + actor["kl_loss_coef"] * (log_prob - reference).square() / 2
-        if is_expert.any():
+        if batch.reference is not None:
+            own = own + actor["kl_loss_coef"] * kl_penalty(log_prob, batch.reference, actor["kl_loss_type"])
+        if batch.is_expert.any():
             tokens = ExpertTokens(log_prob, old, estimated_teacher_log_prob(old), advantages, self._gamma)
-            own = torch.where(is_expert, self._expert_loss.loss(tokens), own)
-        return (own * weights).sum()
+            own = torch.where(batch.is_expert, self._expert_loss.loss(tokens), own)
+        return (own * batch.weights).sum()

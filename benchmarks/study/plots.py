@@ -7,18 +7,19 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from benchmarks.study import runs
-from benchmarks.study.arms import ARMS, STUDIES
-from benchmarks.study.verdict import CONTROL
+from benchmarks.study.arms import ARMS, CANDIDATES, CONTROLS, STUDIES
 from verl_brorl.analysis.plots import COLOURS, tidy
 
+CONTROL = "grpo"
 _COST = "cost: rollouts plus rows trained on"
 _OTHERS_TASKS = {"maze": "MaxRL's maze, tiny model", "puzzles": "Reasoning Gym, SmolLM2-135M"}
+_OF_RECIPES = [name for name in ARMS if name not in (CONTROL, *CONTROLS, *CANDIDATES)]
 _RECIPES = ("adaptive", "grpo", "prorl", "brorl")
 
 
 def _colour(arm):
     """The same in every plot. Arms with traces have panels of their own, and so can use the same colours."""
-    alike = [name for name in ARMS if name != CONTROL and ARMS[name].reads_traces == ARMS[arm].reads_traces]
+    alike = [name for name in _OF_RECIPES if ARMS[name].reads_traces == ARMS[arm].reads_traces]
     return "black" if arm == CONTROL else COLOURS[alike.index(arm)]
 
 

@@ -30,13 +30,13 @@ _HELD_OUT, _SUPERVISED, _SURVEY, _RANGE = 1001, 1002, 1003, 100_000
 _START_STEPS, _START_BATCH, _START_RATE = 30, len(SURVEYED), 1e-4
 
 
-def _stream(tasks, seed):
+def _stream(tasks, seed, **options):
     """The tasks take turns."""
-    datasets = {task: library().create_dataset(task, size=_RANGE, seed=seed * _RANGE) for task in tasks}
+    datasets = {task: library().create_dataset(task, size=_RANGE, seed=seed * _RANGE, **options) for task in tasks}
     for index in count():
         for task, dataset in datasets.items():
             entry = dataset[index]
-            yield Problem(entry["question"], gold_of(task, {}, entry), f"<answer>{entry['answer']}</answer>")
+            yield Problem(entry["question"], gold_of(task, options, entry), f"<answer>{entry['answer']}</answer>")
 
 
 def _new(problems, known=()):
@@ -51,6 +51,7 @@ def _for_the_start():
 class Puzzles(Task):
     name, response_limit, stop_id = "puzzles", 14, 2
     pool, samples, mini_batches, batch_scale = 128, 16, 1, 0.5
+    first_model, tasks, options = "puzzles", CHOSEN, ()
     shares_trees = True
     # Without these instructions, bf16 is many times slower than fp32.
     mixes_precision = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
@@ -61,10 +62,10 @@ class Puzzles(Task):
 
     @cached_property
     def held_out(self):
-        return list(islice(_new(_stream(CHOSEN, _HELD_OUT), _for_the_start()), 192))
+        return list(islice(_new(_stream(self.tasks, _HELD_OUT, **dict(self.options)), _for_the_start()), 192))
 
     def problems(self, seed):
-        return _new(_stream(CHOSEN, seed), self.held_out)
+        return _new(_stream(self.tasks, seed, **dict(self.options)), self.held_out)
 
     def prompt_ids(self, problem):
         chat = [{"role": "system", "content": ""}, {"role": "user", "content": problem.prompt}]

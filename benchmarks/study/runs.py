@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers.utils import logging
 
-from benchmarks.study.arms import ARMS, GOAL, STUDIES
+from benchmarks.study.arms import ARMS, CONTROL, GOAL, ONE_FLAG, STUDIES
 from benchmarks.study.loop import Loop
 from benchmarks.study.sampling import count_correct, scores
 from benchmarks.study.task import load_model
@@ -31,13 +31,13 @@ class Run(NamedTuple):
 class Curve(NamedTuple):
     points: list  # each with a value for each of COLUMNS
 
-    @property
-    def costs(self):
-        return np.array([rollouts + rows for _, rollouts, rows, *_ in self.points])
+    def costs(self, price=1):
+        """`price` is that of a trained row, in rollouts."""
+        return np.array([rollouts + price * rows for _, rollouts, rows, *_ in self.points])
 
-    def at(self, costs, column="pass@1"):
+    def at(self, costs, column="pass@1", price=1):
         """Between two scorings, on the straight line."""
-        return np.interp(costs, self.costs, [point[COLUMNS.index(column)] for point in self.points])
+        return np.interp(costs, self.costs(price), [point[COLUMNS.index(column)] for point in self.points])
 
 
 def load(out):
@@ -50,27 +50,33 @@ def save(out, curves):
     write_whole(out / FILE, "".join(lines).encode())
 
 
-def mean_curve(curves, budget):
+def mean_curve(curves, budget, price=1):
     """Costs, and the mean pass@1 at each."""
     costs = np.arange(0, budget + 1, 100)
-    return costs, np.mean([curve.at(costs) for curve in curves], axis=0)
+    return costs, np.mean([curve.at(costs, price=price) for curve in curves], axis=0)
 
 
-def cost_to_reach(goal, curves, budget):
+def cost_to_reach(goal, curves, budget, price=1):
     """Where the mean of the curves first gets there, or infinity."""
-    costs, means = mean_curve(curves, budget)
+    costs, means = mean_curve(curves, budget, price)
     return next(iter(costs[means >= goal]), np.inf)
 
 
 def chosen_rate(curves, name, arm):
-    """On the tuning seeds, the rate that reaches the goal soonest, or else the one that ends with the best pass@1."""
+    """On the tuning seeds, the rate that reaches the goal soonest, or else the one that ends with the best pass@1.
+
+    A candidate's follows from GRPO's. It is None while tuning runs are missing.
+    """
     study = STUDIES[name]
+    if factor := ARMS[arm].rate_factor:
+        return (rate := chosen_rate(curves, name, CONTROL)) and float(f"{factor * rate:.3g}")
 
     def rank(rate):
         tuning = [curves[Run(name, arm, rate, seed)] for seed in study.tuning_seeds]
-        return cost_to_reach(GOAL, tuning, study.budget), -np.mean([curve.at(study.budget) for curve in tuning])
+        soonest = 0 if name in ONE_FLAG else cost_to_reach(GOAL, tuning, study.budget)
+        return soonest, -np.mean([curve.at(study.budget) for curve in tuning])
 
-    return min(study.rates, key=rank)
+    return min(study.rates, key=rank) if finished(curves, tuning_runs(name, [arm])) else None
 
 
 def tuning_runs(name, arms):
@@ -78,17 +84,21 @@ def tuning_runs(name, arms):
     return [Run(name, arm, rate, seed) for arm in arms for seed in study.tuning_seeds for rate in study.rates]
 
 
-def reported_runs(curves, name, arms):
-    return [Run(name, arm, chosen_rate(curves, name, arm), seed) for arm in arms for seed in STUDIES[name].seeds]
+def runs_of(curves, name, arm, seeds):
+    """Empty while its rate is unknown."""
+    return [Run(name, arm, rate, seed) for seed in seeds] if (rate := chosen_rate(curves, name, arm)) else []
+
+
+def finished(curves, wanted, cost=None):
+    """Their curves, if all have got to that cost, or by default to their budget. Otherwise an empty list."""
+    are_there = (run in curves and curves[run].costs()[-1] >= (cost or STUDIES[run.study].budget) for run in wanted)
+    return [curves[run] for run in wanted] if all(are_there) else []
 
 
 def reported(curves, name):
     """For each arm that has made all its runs, its rate and a curve for each seed."""
-    tuned = [arm for arm in STUDIES[name].arms if curves.keys() >= set(tuning_runs(name, [arm]))]
-    wanted = {arm: reported_runs(curves, name, [arm]) for arm in tuned}
-    return {
-        arm: (each[0].rate, [curves[run] for run in each]) for arm, each in wanted.items() if curves.keys() >= set(each)
-    }
+    wanted = {arm: runs_of(curves, name, arm, STUDIES[name].seeds) for arm in STUDIES[name].arms}
+    return {arm: (each[0].rate, found) for arm, each in wanted.items() if (found := finished(curves, each))}
 
 
 def prepare_process():
@@ -117,16 +127,16 @@ def _first_scores(folder, task):
     return scores(count_correct(load_model(folder), task), task)
 
 
-def train(out, run):
+def train(out, run, cost):
     study = STUDIES[run.study]
-    model = load_model(folder := out / (STALLED if study.from_stalled else study.task.name))
+    model = load_model(folder := out / (STALLED if study.from_stalled else study.task.first_model))
     points = [[0, 0, 0, *_first_scores(folder, study.task)]]
     loop = Loop(study.task, ARMS[run.arm], model, study.task.passes(run.seed), run.rate, run.seed)
-    # Only the cipher has a goal that can be reached. Elsewhere a rate is chosen by its end.
-    every = study.budget if run.seed in study.tuning_seeds and study.task.name != "cipher" else study.scored_every
-    for mark in range(every, study.budget + 1, every):
+    only_end_counts = run.seed in study.tuning_seeds and study.task.name != "cipher" and run.study not in ONE_FLAG
+    every = study.budget if only_end_counts else study.scored_every
+    for mark in range(every, cost + 1, every):
         while loop.cost < mark:
             loop.step(study.budget)
         if points[-1][:3] != (spent := [loop.steps, loop.rollouts, loop.rows]):
             points.append([*spent, *scores(count_correct(model, study.task), study.task)])
-    return run, Curve(points)
+    return Curve(points)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.study import plots, runs, verdict
-from benchmarks.study.arms import ARMS, CANDIDATES, GOAL, STUDIES
+from benchmarks.study import plots, runs
+from benchmarks.study.arms import ARMS, GOAL, ONE_FLAG, STUDIES
 from benchmarks.study.sampling import scores
 from benchmarks.study.trainer_runs import CHECKS
 from verl_brorl.files.writing import write_whole
@@ -77,32 +77,14 @@ def _agreement_table(out):
     return _markdown(["arm and task", "seeds", *measures], lines)
 
 
-def _candidates_table(curves):
-    finalists, lines = {verdict.TODAY, verdict.best_candidate(curves)}, []
-    if not runs.reported(curves, "puzzles").keys() >= {verdict.CONTROL, *finalists}:
-        finalists = set()
-    default = verdict.default(curves) if finalists else None
-    for arm in CANDIDATES:
-        tiny = "; ".join(f"{name}, {measure}" for name, measure in verdict.losses(curves, arm, verdict.TINY))
-        pretrained = "not run"
-        if arm in finalists:
-            pretrained = "; ".join(measure for _, measure in verdict.losses(curves, arm, ["puzzles"]))
-        share, mean = verdict.share_of_cost(curves, arm), verdict.mean_on_the_maze(curves, arm)
-        name = f"`{arm}`" + ", **the rule's choice**" * (arm == default)
-        lines.append([name, tiny or "nowhere", pretrained or "nowhere", f"{share:.0%}", f"{mean:.1f}"])
-    header = ["candidate", "behind `grpo` on a tiny task", "on the pretrained model", "share of `grpo`'s cost"]
-    return _markdown([*header, "mean on the maze"], lines)
-
-
 def _reported(out):
     curves = runs.load(out)
-    return {name: arms for name in STUDIES if (arms := runs.reported(curves, name))}
+    return {name: arms for name in STUDIES if name not in ONE_FLAG and (arms := runs.reported(curves, name))}
 
 
 def tables(out):
     found = {name: _study_table(name, arms) for name, arms in _reported(out).items()}
-    if verdict.is_ready(curves := runs.load(out)):
-        found["candidates"] = _candidates_table(curves)
+    curves = runs.load(out)
     if "puzzles" in found:
         found["rates"] = _rates_table(curves, "puzzles")
     return found | {"main_ppo": _agreement_table(out)}

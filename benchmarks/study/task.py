@@ -36,6 +36,11 @@ class Task:
     mixes_precision = False  # the model computes in bf16 from fp32 weights, as verl's does on a GPU
     stop_id = 0
 
+    @property
+    def first_model(self):
+        """The name of its folder."""
+        return self.name
+
     def precision(self):
         """Autocast keeps its copies of the weights, so no such context may outlast an update."""
         return torch.autocast("cpu", torch.bfloat16, enabled=self.mixes_precision)

@@ -50,7 +50,6 @@ CHECKS = [
 def _overrides(check, seed, model, folder):
     arm = ARMS[check.arm]
     return [
-        f"+recipe=[{arm.recipe},cpu]",
         *arm.overrides(check.task),
         f"actor_rollout_ref.model.path='{model}'",
         f"actor_rollout_ref.actor.optim.lr={check.rate}",
