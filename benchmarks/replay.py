@@ -1,4 +1,4 @@
-"""A real run's pass rates, replayed through the package's plan, record and choice of prompts.
+"""A real run's pass rates, replayed through the package's growth, record and choice of prompts.
 
     python benchmarks/replay.py acc_step_500.json
 
@@ -59,13 +59,14 @@ def replay(rates, settings, seed):
     order = (index for _ in count() for index in rng.permutation(len(rates)).tolist())
     data = ({"raw_prompt": str(index), "extra_info": {"index": index}, "global_steps": 0} for index in order)
     for step in range(STEPS):
+        tracker.open(tracker.growth.start_retries())
         tracker.open(prompt | {"uid": next(uids)} for prompt in islice(filter(memory.draws, data), PROMPTS))
         while started := jobs[:]:
             jobs.clear()
             found = [(job.uid, outcome_of(job, rates[job.prompt["extra_info"]["index"], step], rng)) for job in started]
             tracker.record(WorkerReport(found, 0), lambda ended: None)
         groups = [tracker.groups.pop(uid) for uid in list(tracker.groups)]
-        tracker.plan.observe(groups)
+        tracker.growth.plan_retries(groups, PROMPTS)
         memory.remember(step + 1, groups, report := StepReport({}, None, 0, 0))
         for group in groups:
             is_useful = len({row.correct for row in group.outcome.rows}) > 1

@@ -5,9 +5,8 @@
 #   verl-brorl prepare agentica-org/DeepScaleR-Preview-Dataset --out "$BRORL_ROOT/data/deepscaler.parquet"
 #   verl-brorl prepare HuggingFaceH4/MATH-500 --split test --out "$BRORL_ROOT/data/math500.parquet"
 #
-# For the control, set RECIPE=prorl: it gives every prompt 16 rollouts, which is what adaptive spends on average.
-# Further flags are passed on. If your data has traces, add brorl.expert.key=target. On more nodes, add
-# brorl.mode=colocate_async, so that no GPU waits for a late round: see docs/training.md.
+# For the control, set RECIPE=prorl: it gives every prompt 16 rollouts, which is what adaptive spends at most.
+# Further flags are passed on. If your data has traces, add brorl.expert.key=target.
 . "$(dirname "$0")/common.sh"
 RECIPE=${RECIPE:-adaptive}
 NAME=adaptive_fsdp

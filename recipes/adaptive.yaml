@@ -13,4 +13,4 @@ actor_rollout_ref:
     optim:
       lr: 1.0e-6                 # verl's default, whatever the batch
   rollout:
-    n: 8                         # a group's first round
+    n: 8                         # of a new prompt

@@ -23,10 +23,10 @@ brorl:
     max_lost_share: 0.25       # the run stops when a step loses more of its rows
     max_prompts_factor: 20     # dynamic sampling gives up after this many batches of prompts in one step
     silence_timeout_s: 14400   # the run stops when no rollout and no stage has ended for this long
-  grow:                        # rollout.n is the size of a group's first round
-    max_n: null                # a group with no right rollout grows, at most to this size; null: never
-    factor: 8                  # each round multiplies its size by this
-    budget: 1.0                # later rounds' rollouts, on average, as a multiple of the first rounds'
+  grow:                        # a prompt with no right rollout comes back in the next step, as a retry
+    max_n: null                # the most rollouts that a prompt gets, with its retries; null: no growth
+    factor: 8                  # a retry multiplies its prompt's rollouts by at most this
+    budget: 1.0                # a step's rollouts for retries, as a multiple of train_batch_size x rollout.n
     train_rows: null           # this many right and this many wrong rows of a group are trained on; null: all
   expert:
     key: null                  # dataset column: text, a list of messages, or null in a row

@@ -1,5 +1,6 @@
 """The study's tasks are sound, its loop learns, and the manual's tables follow from its scores."""
 
+import copy
 import dataclasses
 from itertools import islice
 
@@ -8,10 +9,11 @@ import pytest
 import torch
 
 from benchmarks.study import multiplication, runs, summary, verdict
-from benchmarks.study.arms import ARMS, CANDIDATES, STUDIES, Arm
+from benchmarks.study.arms import ARMS, CANDIDATES, ONE_FLAG, STUDIES
 from benchmarks.study.cipher import CIPHER
 from benchmarks.study.loop import Loop
 from benchmarks.study.maze import MAZE
+from benchmarks.study.replay import Buffer, Replay
 from benchmarks.study.reward import MOVES, PASSAGES
 from benchmarks.study.sampling import count_correct, sample, scores
 from benchmarks.study.task import load_model
@@ -23,11 +25,7 @@ TASKS = pytest.mark.parametrize("task", [CIPHER, multiplication.MULTIPLICATION, 
 def test_the_manuals_tables_follow_from_the_committed_scores():
     published = {name: table for _, name, table, _ in summary.TABLE.findall(summary.PAGE.read_text())}
     assert published == summary.tables(summary.PUBLISHED)
-    assert set(published) >= {*STUDIES, "rates", "candidates", "main_ppo"}
-
-
-def test_the_rule_picks_the_recipe_as_it_is_shipped():
-    assert ARMS[verdict.default(runs.load(summary.PUBLISHED))] == Arm("adaptive")
+    assert set(published) >= {*STUDIES.keys() - ONE_FLAG, "rates", "main_ppo"}
 
 
 @TASKS
@@ -100,29 +98,65 @@ def test_a_rate_is_chosen_on_the_tuning_seeds_alone():
     assert runs.chosen_rate(curves, "cipher", "grpo") == 3e-4
 
 
-@pytest.mark.slow
-def test_the_rule_that_picks_the_default():
-    def curves_with(**ends):
-        """Each keyword is a task and an arm. The others end at 20 and 40, with a spread of about 1.6."""
-        found = {}
-        for name, study in STUDIES.items():
-            for arm in study.arms:
-                end = np.array(ends.get(f"{name}__{arm}", (20, 40)))
-                for rate, seed in ((rate, seed) for rate in study.rates for seed in study.seeds + study.tuning_seeds):
-                    points = [[0, 0, 0, 0, 0], [1, study.budget, 0, *(end + seed % 100)]]
-                    found[runs.Run(name, arm, rate, seed)] = runs.Curve(points)
-        return found
+def finished_study(**ends):
+    """Runs the stages. A keyword is a task and an arm, with its gains. The others gain 20 and 40, steadily."""
+    curves = {}
+    while missing := {
+        run: cost for run, cost in verdict.wanted_runs(curves).items() if not runs.finished(curves, [run], cost)
+    }:
+        for run, cost in missing.items():
+            budget, end = STUDIES[run.study].budget, ends.get(f"{run.study.removeprefix('flag_')}__{run.arm}", (20, 40))
+            end = np.array(end) * cost / budget + run.seed % 2 / 10 + (run.rate == STUDIES[run.study].rates[1]) / 100
+            curves[run] = runs.Curve([[0, 0, 0, 0, 0], [1, cost, 0, *end]])
+    return curves
 
-    def picks(**ends):
-        return verdict.best_candidate(curves := curves_with(**ends)), verdict.default(curves)
 
-    assert picks(maze__own=(21, 41)) == ("own", "adaptive")
-    assert picks(maze__own=(23, 43)) == ("own", "own")
-    assert picks(maze__own=(23, 43), puzzles__own=(20, 36)) == ("own", "adaptive")
-    assert picks(maze__own=(30, 50), cipher__own=(17, 40), maze__skipping=(21, 40)) == ("skipping", "adaptive")
-    assert picks(maze__own=(30, 99), maze__skipping=(70, 40)) == ("skipping", "skipping")  # at a third of the cost
-    assert picks(maze__own=(21, 41), multiplication__adaptive=(20, 30)) == ("own", "own")
-    assert not verdict.is_ready({run: curve for run, curve in curves_with().items() if run.arm != CANDIDATES[0]})
+@pytest.mark.parametrize(
+    ("ends", "chosen"),
+    [
+        ({"maze__lean_x3": (30, 40)}, "lean_x3"),
+        ({"maze__lean_x3": (30, 40), "maze__lean_x2": (25, 40), "cipher__lean_x3": (19, 40)}, "lean_x2"),
+        ({"maze__lean_x3": (30, 40), "maze__lean_x1": (21, 40), "sums__lean_x3": (20, 38)}, "lean_x1"),
+        ({"maze__lean_x3": (30, 40), "maze__replay_x2": (32, 40)}, "lean_x3"),
+        ({"maze__lean_x3": (30, 40), "maze__replay_x2": (45, 40)}, "replay_x2"),
+    ],
+)
+def test_the_rule_that_picks_the_default(ends, chosen):
+    curves = finished_study(**ends)
+    assert verdict.choice(curves) == chosen
+    assert verdict.choice({run: curve for run, curve in curves.items() if run.seed > 100}) == chosen
+    assert verdict.choice({run: curve for run, curve in curves.items() if run.study != "flag_sums"}) is None
+    reported = runs.reported(curves, "flag_maze")
+    assert list(reported) == ["my_grpo", "my_grpo_small", chosen]
+    assert reported[chosen][0] == pytest.approx(1e-4 * CANDIDATES[chosen].rate_factor)
+
+
+def test_replay_waits_for_a_full_buffer_and_uses_each_kept_group_a_few_times():
+    buffer = Buffer(Replay(uses=3, highest_pass_rate=0.25), 2, np.random.default_rng(0))
+    steps = [list(buffer.mini_batches([(0.2, [step]), (0.5, ["common"])])) for step in range(107)]
+    assert (steps[:7], sum(map(len, steps))) == ([[]] * 7, 3 * 100 / 2)
+    assert all(step - 64 < row <= step for step, batches in enumerate(steps) for rows in batches for row in rows)
+
+
+@pytest.mark.costly
+def test_a_replayed_row_has_the_probabilities_of_the_model_that_wrote_it(monkeypatch):
+    monkeypatch.setattr("benchmarks.study.replay.LEAST_MINI_BATCHES", 1)
+    first = load_model(summary.PUBLISHED / "multiplication")
+    loop = Loop(
+        multiplication.MULTIPLICATION,
+        ARMS["replay_x1"],
+        copy.deepcopy(first),
+        multiplication.MULTIPLICATION.passes(0),
+        1e-3,
+        0,
+    )
+    loop.step()
+    rows = [row for group in loop._buffer._steps[0] for row in group]
+    assert loop.rows > 4 * len(rows) > 0
+    expected = torch.cat([plain_log_probs(first, row.tokens[0], row.tokens[2]) for row in rows])
+    batch = loop._replayed(rows)
+    torch.testing.assert_close(torch.stack([batch.old, batch.reference]), expected.expand(2, -1), atol=1e-4, rtol=0)
+    assert batch.weights.sum() == pytest.approx(1)
 
 
 @pytest.mark.costly

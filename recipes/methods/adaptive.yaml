@@ -15,4 +15,4 @@ algorithm:
 trainer:
   v1:
     sampler:
-      max_off_policy_strategy: wait  # the async modes would drop the oldest groups, which are the grown ones
+      max_off_policy_strategy: wait  # the async modes would drop the oldest groups, most often the large retries

@@ -315,7 +315,7 @@ def _rollouts(real: DictConfig, needs: Estimate) -> str:
     if real.brorl.expert.use == "prefix":
         return f"from {needs.rollouts:,} to {needs.most_rollouts:,} a step, as more of the groups fail"
     if needs.most_rollouts > needs.rollouts:
-        return f"about {needs.usual_rollouts:,} a step with growth, from {needs.rollouts:,} to {needs.most_rollouts:,}"
+        return f"{needs.rollouts:,} a step, and up to {needs.most_rollouts:,} with growth"
     return f"{needs.rollouts:,} a step"
 
 
