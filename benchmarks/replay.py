@@ -64,7 +64,7 @@ def replay(rates, settings, seed):
         while started := jobs[:]:
             jobs.clear()
             found = [(job.uid, outcome_of(job, rates[job.prompt["extra_info"]["index"], step], rng)) for job in started]
-            tracker.record(WorkerReport(found, 0), lambda ended: None)
+            tracker.record(WorkerReport(found), lambda ended: None)
         groups = [tracker.groups.pop(uid) for uid in list(tracker.groups)]
         tracker.growth.plan_retries(groups, PROMPTS)
         memory.remember(step + 1, groups, report := StepReport({}, None, 0, 0))

@@ -65,7 +65,7 @@ class Cluster:
         self.cached += rollouts * tokens - row.response_len
         outcome.rows.append(row)
         if len(outcome.rows) == len(job.rollouts):
-            self.tracker.record(WorkerReport([(job.uid, outcome)], 0), self._publish)
+            self.tracker.record(WorkerReport([(job.uid, outcome)]), self._publish)
 
     def _publish(self, groups):
         self.ended += [group for group in groups if not group.is_retry]

@@ -4,6 +4,7 @@ brorl:
   n: 512                       # the N of +method=brorl, which is the paper's
   mode: sync                   # or colocate_async, separate_async
   rehearse: false              # run this command in miniature on the CPU, print what the real one needs, and exit
+  seed: null                   # one number for the data's order, sampling and the draw of rows, also after a resume
   modules: []                  # Python modules that add methods of your own; see docs/contributing.md
   plan: default                # how many rollouts and experts a prompt gets
   choice: default              # which prompts of the data are sampled

@@ -22,6 +22,7 @@ from tensordict import TensorDict
 from verl.single_controller.base.worker_group import WorkerGroup
 from verl.trainer.ppo.v1 import PPOTrainer, PPOTrainerSeparateAsync
 
+from verl_brorl.rollout import generation
 from verl_brorl.training import trainer
 from verl_brorl.training.ranks import micro_batches
 from verl_brorl.training.ranks.inputs import by_rank
@@ -247,3 +248,9 @@ def test_installing_the_package_adds_six_names_and_changes_nothing(tmp_path):
         "loss mis",
         "loss luffy",
     }
+
+
+def test_the_tool_agent_words_its_errors_as_we_count_them():
+    assert (
+        len(set(generation._TOOL_ERROR.findall((VERL / "experimental/agent_loop/tool_agent_loop.py").read_text()))) == 3
+    )

@@ -104,6 +104,9 @@ class Outcome:
     lost: Counter[str] = field(default_factory=Counter)  # by kind of fault
     first_fault: str | None = None
     retries: int = 0
+    reward_seconds: list[float] = field(default_factory=list)  # that each job waited for its rewards
+    tool_seconds: list[float] = field(default_factory=list)  # of each rollout that called tools
+    tool_errors: int = 0
     has_cut_prompt: bool = False  # verl has cut off its start, to fit rollout.prompt_length
     grades: set[float] = field(default_factory=set)  # the values that were compared with brorl.right_at
     unfinished: int = 0  # rollouts that earned nothing for that reason
@@ -124,6 +127,9 @@ class Outcome:
         self.lost = self.lost + other.lost  # not in place: another thread may be reading it
         self.first_fault = self.first_fault or other.first_fault
         self.retries += other.retries
+        self.reward_seconds += other.reward_seconds
+        self.tool_seconds += other.tool_seconds
+        self.tool_errors += other.tool_errors
         self.has_cut_prompt |= other.has_cut_prompt
         self.grades |= other.grades
         self.unfinished += other.unfinished
@@ -170,6 +176,7 @@ class Group:
     size: int = 0  # the rollouts and experts of those rounds, lost ones included
     serial: int = 0  # its place among all the groups that this launch has started
     earlier_rollouts: int = 0  # of a retry: those that its prompt has had in this visit
+    generated: int = 0  # of those rollouts so far, scored or not
     done: bool = False
     domain: str = "other"  # the prompt's ability
     prompt_hash: str = ""  # for the run log, in validation

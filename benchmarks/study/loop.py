@@ -171,7 +171,7 @@ class Loop:
             responses = sample(self.model, self.task, starts, counts, self.rng, limits) if wanted else []
             found = dict(zip(map(id, wanted), responses, strict=True))
             outcomes = [(job.uid, self._outcome(job, found.get(id(job), {}))) for job in jobs]
-            self._tracker.record(WorkerReport(outcomes, sum(counts)), lambda ended: None)
+            self._tracker.record(WorkerReport(outcomes), lambda ended: None)
         return [self._tracker.groups.pop(uid) for uid in list(self._tracker.groups)]
 
     def _trace(self, job):

@@ -78,7 +78,10 @@ def test_hung_calls_take_no_capacity_from_later_ones(run):
 
 
 def test_a_long_step_shows_progress(run):
-    assert re.search(r"step \d: \d groups done of 4, \d kept of the 4 needed, [\d.]+ rollouts/s", run.log)
+    assert re.search(r"step \d: \d+ of 32 rollouts, [\d,]+ tokens/s, \d+% right so far, [1-9]\d* wait for", run.log)
+    assert run.metrics[3]["brorl/reward_s/max"] > 1
+    lines = re.findall(r"step (\d) of 4: ([\d.]+)% right; 0:\d\d:\d\d \(rollouts \d+%", run.log)
+    assert lines == [(str(step), f"{100 * run.metrics[step]['brorl/rollout/accuracy']:.1f}") for step in (1, 2, 3, 4)]
 
 
 def test_dynamic_sampling_keeps_the_first_groups_and_does_not_wait_for_the_rest(launch, tmp_path):

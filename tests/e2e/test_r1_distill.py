@@ -46,6 +46,8 @@ def test_rl_plus_with_a_tool_and_a_short_context(launch, tmp_path):
     metrics, rollouts = run.metrics[1], [row for row in run.rows(1) if not row["is_expert"]]
     assert [metrics[f"brorl/{name}"] for name in ("lost/share", "expert/used", "expert/beyond_context")] == [0, 2, 2]
     assert metrics["actor/grad_norm"] > 0
+    assert (metrics["brorl/tools/rollouts"], metrics["brorl/tools/errors"]) == (30, 0)
+    assert 0 < metrics["brorl/tools/seconds/mean"] < metrics["brorl/tools/seconds/max"]
     with_tool = [row for row in rollouts if "+1" in row["input"]]
     assert {row["input"] for row in with_tool} == {f"{R1_USER}{n}+1{R1_ASSISTANT}<think>\n" for n in range(2)}
     assert [f"{R1_OUTPUT}sum=42{R1_OUTPUT_END}" in row["output"] for row in with_tool] == [True] * 30

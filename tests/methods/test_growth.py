@@ -42,7 +42,7 @@ class Run:
         self.started, ended = sum(len(job.rollouts) for job in self.jobs), []
         while self.jobs:
             job = self.jobs.pop(rng.integers(len(self.jobs)) if rng else -1)
-            self.tracker.record(WorkerReport([(job.uid, self._outcome(job))], 0), ended.extend)
+            self.tracker.record(WorkerReport([(job.uid, self._outcome(job))]), ended.extend)
         self.metrics = self.growth.plan_retries(ended, self.batch)
         return [self.tracker.groups.pop(uid) for uid in list(self.tracker.groups)]
 

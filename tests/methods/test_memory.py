@@ -53,7 +53,7 @@ class OnePrompt:
         while self.jobs:
             job = self.jobs.pop()
             self.tracker.record(
-                WorkerReport([(uid, self._outcome(job, right, after_prefix, longest))], 0), lambda ended: None
+                WorkerReport([(uid, self._outcome(job, right, after_prefix, longest))]), lambda ended: None
             )
         return self.tracker.groups.pop(uid)
 

@@ -32,7 +32,7 @@ class Run:
     def finish(self, job, correct=False):
         self.jobs.remove(job)
         rows = [Row(job.uid, number, 0, 1, 1, 1, 2, 1, 0, 0, correct=correct) for number in job.rollouts]
-        self.tracker.record(WorkerReport([(job.uid, Outcome(rows))], len(rows)), self.publish)
+        self.tracker.record(WorkerReport([(job.uid, Outcome(rows))], {job.uid: len(rows)}), self.publish)
 
     def publish(self, groups):
         assert not any(group.done for group in groups)
@@ -53,7 +53,12 @@ def test_the_default_plan_has_one_round_whose_first_job_holds_the_expert():
     run.finish(run.jobs[1])
     assert not run.published
     run.finish(run.jobs[0])
-    assert (run.published, run.jobs, run.tracker.groups["a"].done, run.tracker.generated) == (["a"], [], True, 100)
+    assert (run.published, run.jobs, run.tracker.groups["a"].done, run.tracker.groups["a"].generated) == (
+        ["a"],
+        [],
+        True,
+        100,
+    )
 
 
 def test_a_group_starts_its_next_round_when_its_own_has_ended_and_numbers_on():

@@ -22,7 +22,7 @@ def test_a_dropped_group_is_freed_once_and_before_the_batch_is_full(recipe_with,
         values = [0, job.uid != "g0"]  # only the first group's rewards are equal
         rows = [Row(job.uid, n, 0, 1, 1, 1, 2, 1, 0, 0, filter_value=value) for n, value in enumerate(values)]
         events.append(f"{job.uid} ends")
-        tracker.record(WorkerReport([(job.uid, Outcome(rows))], 2), lambda groups: None)
+        tracker.record(WorkerReport([(job.uid, Outcome(rows))]), lambda groups: None)
 
     monkeypatch.setattr(tracker, "wait", end_one_job)
     monkeypatch.setattr(samplers.tq, "kv_clear", lambda keys, partition_id: events.extend(keys))
@@ -43,7 +43,7 @@ def test_retries_come_beside_a_full_batch_and_a_dropped_one_is_not_replaced(reci
         job = jobs.pop()
         values = [job.uid != "failed" and n == 0 for n in job.rollouts]
         rows = [Row(job.uid, n, 0, 1, 1, 1, 2, 1, 0, 0, filter_value=value) for n, value in enumerate(values)]
-        tracker.record(WorkerReport([(job.uid, Outcome(rows))], 2), lambda groups: None)
+        tracker.record(WorkerReport([(job.uid, Outcome(rows))]), lambda groups: None)
 
     monkeypatch.setattr(tracker, "wait", end_the_newest_job)
     monkeypatch.setattr(samplers.tq, "kv_clear", lambda keys, partition_id: cleared.extend(keys))

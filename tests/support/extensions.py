@@ -14,12 +14,12 @@ from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentL
 from support.tiny import make_tokenizer
 from verl_brorl.cpu.replica import CpuReplica, register_rollout
 from verl_brorl.cpu.server import CpuServer
-from verl_brorl.rollout import samplers
+from verl_brorl.rollout import progress
 from verl_brorl.training import store
 from verl_brorl.training.ranks import passes
 
 # Small enough that a tiny batch takes several chunks and calls, and a short step reports progress.
-store.CHUNK_ROWS, passes.ROWS_PER_CALL, samplers.PROGRESS_INTERVAL_S = 12, 20, 1.0
+store.CHUNK_ROWS, passes.ROWS_PER_CALL, progress.INTERVAL_S = 12, 20, 1.0
 
 
 def record(**event):

@@ -1,6 +1,7 @@
 """What a resume takes from the checkpoint and what from the settings, on torch's and verl's own classes."""
 
 import datasets
+import numpy as np
 import pytest
 import torch
 from omegaconf import OmegaConf
@@ -9,6 +10,7 @@ from verl.trainer.ppo.utils import create_rl_sampler
 from verl.utils.torch_functional import get_cosine_schedule_with_warmup
 
 from verl_brorl.config.paths import anchor_paths
+from verl_brorl.config.seeds import apply_seed
 from verl_brorl.files.migrations import checkpoint_state
 from verl_brorl.training.ranks.workers import apply_settings, group_settings
 from verl_brorl.training.state.resuming import Resumption
@@ -44,11 +46,13 @@ class Prompts(list):
         return datasets.Dataset.from_dict({"prompt": [[{"role": "user", "content": str(number)}] for number in self]})
 
 
-def run_on(prompts, batch=2, **data):
+def run_on(prompts, batch=2, our_seed=None, **data):
     data = {"prompt_key": "prompt", "shuffle": True, "seed": 1, "dataloader_num_workers": 0} | data
-    config, dataset = OmegaConf.create({"data": data, "actor_rollout_ref": {"rollout": {"n": 1}}}), Prompts(prompts)
+    config = OmegaConf.create({"data": data, "actor_rollout_ref": {"rollout": {"n": 1}}, "brorl": {"seed": our_seed}})
+    dataset = Prompts(prompts)
     loader = StatefulDataLoader(dataset, batch, sampler=create_rl_sampler(config.data, dataset), drop_last=True)
-    return Resumption(config, dataset, None), loader
+    (resumption := Resumption(config, dataset, None)).seed_order(loader)
+    return resumption, loader
 
 
 def resume(run, recorded=True):
@@ -81,6 +85,24 @@ def test_the_same_data_goes_on_where_it_was(caplog, batch, recorded):
 def test_changed_data_gets_a_whole_new_pass(caplog, prompts, data, recorded, words):
     assert sorted(resume(run_on(prompts, **data), recorded)[1]) == list(prompts)
     assert words in caplog.text
+
+
+@pytest.mark.parametrize(("key", "recorded"), [("our_seed", True), ("our_seed", False), ("seed", True)])
+def test_each_new_seed_gives_a_continuation_its_own_order(key, recorded):
+    first, twin, other = (resume(run_on(range(40), **{key: seed}), recorded)[1] for seed in (2, 2, 3))
+    assert first == twin != other
+    assert sorted(first) == sorted(other) == list(range(40))
+
+
+def test_our_seed_is_mixed_into_verls_own_and_keeps_replicas_apart(recipe_with):
+    def seeds(*flags):
+        apply_seed(config := recipe_with("grpo", *flags))
+        return config.actor_rollout_ref.rollout.seed, config.actor_rollout_ref.actor.data_loader_seed, config.data.seed
+
+    assert seeds() == (42, 42, None)
+    found = [seeds("brorl.seed=0"), seeds("brorl.seed=1"), seeds("brorl.seed=1", "actor_rollout_ref.rollout.seed=1")]
+    assert min(np.diff(sorted(each[0] for each in found))) > 10_000
+    assert (found[0][1] != found[1][1] == found[2][1], found[0][2]) == (True, None)
 
 
 def test_relative_paths_start_from_the_launch_folder_unless_they_are_names(recipe_with, tmp_path):

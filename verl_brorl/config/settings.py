@@ -94,6 +94,7 @@ class Settings:
         Field(description="one of sync, colocate_async, separate_async"),
     ] = "sync"
     rehearse: bool = False
+    seed: Annotated[_Whole | None, Field(ge=0, description="null, or a whole number from 0")] = None
     modules: list[str] = field(default_factory=list)
     plan: str = "default"
     choice: str = "default"

@@ -17,7 +17,7 @@ _MODEL_KEY = "actor_rollout_ref.model.path"
 def checkpoint_state(stored: dict[str, Any]) -> dict[str, Any]:
     """With every field, empty where it was not recorded. A checkpoint of stock verl has recorded none."""
     state: dict[str, Any] = {"version": 1, "identity": {}, "reference_step": 0, "validation_due": False}
-    state |= dict.fromkeys(("sampler", "n", "kl", "data_order", "step_figures", "record", "launch", "origin"))
+    state |= dict.fromkeys(("sampler", "n", "kl", "data_order", "seeds", "step_figures", "record", "launch", "origin"))
     state |= {"models": {}, "tuning": {}, "is_temporary": False} | stored
     if path := state["identity"].pop(_MODEL_KEY, None):  # a model was known by its path alone
         state["models"] = {_MODEL_KEY: {"path": path, "digest": None}}

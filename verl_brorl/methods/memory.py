@@ -83,9 +83,10 @@ class Memory:
         """Without the record and the successes, which have files of their own."""
         return {"draws": self._rng.bit_generator.state, "choices": {self._settings.choice: self.choice.state_dict()}}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], keeps_draws: bool = True) -> None:
         """A choice that the checkpoint's run did not use starts afresh."""
-        self._rng.bit_generator.state = state["draws"]
+        if keeps_draws:
+            self._rng.bit_generator.state = state["draws"]
         if of_choice := state["choices"].get(self._settings.choice):
             self.choice.load_state_dict(of_choice)
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import copy
+import re
 import traceback
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -19,6 +21,8 @@ from verl_brorl.rows import TRAIN, Outcome
 from verl_brorl.text.chat_tokens import builder_type, context_of, model_positions
 
 _STOCK_SINGLE_TURN = f"{SingleTurnAgentLoop.__module__}.{SingleTurnAgentLoop.__qualname__}"
+# verl's tool agent tells only the model of a call that has failed, in these words.
+_TOOL_ERROR = re.compile("Error executing tool '|Unknown function '|Invalid JSON in arguments for '")
 
 RunLoop = Callable[[int], Awaitable[AgentLoopOutput | list[AgentLoopOutput] | None]]
 
@@ -90,7 +94,6 @@ class SharedPromptLoop(SingleTurnAgentLoop):
 
 
 class Generator(AgentLoopWorker):
-    generated = 0  # rollouts, since the worker last set it to 0
     _single_turn: SharedPromptLoop | None = None
     hf_model_type: str | None  # verl hands it to every agent loop, which picks its builder of prompts by it
 
@@ -99,6 +102,13 @@ class Generator(AgentLoopWorker):
         self.hf_model_type = builder_type(self.tokenizer, self.hf_model_type, self.processor)
         positions = model_positions(self.model_config.hf_config.to_dict())
         self.context = context_of(self.config.actor_rollout_ref.rollout, positions)
+        self._generated, self._generated_tokens = Counter[str](), 0
+
+    def take_counts(self) -> tuple[dict[str, int], int]:
+        """Returns each group's rollouts since the last call, by uid, and the tokens of them all."""
+        counts = dict(self._generated), self._generated_tokens
+        self._generated, self._generated_tokens = Counter(), 0
+        return counts
 
     def is_single_turn(self, job: Job) -> bool:
         agent = job.prompt.get("agent_name") or self.rollout_config.agent.default_agent_loop
@@ -146,7 +156,7 @@ class Generator(AgentLoopWorker):
         current_rollout.set(state)
         try:
             result = await run_loop(number)
-            self.generated += 1
+            self._generated[job.uid] += 1
             outputs = result if isinstance(result, list) else [result] if result else []
             if not outputs or not all(output.response_ids for output in outputs):
                 outcome.lose("agent_loop", "an agent loop returned no response")
@@ -158,7 +168,10 @@ class Generator(AgentLoopWorker):
             await self._compute_teacher_logprobs(
                 last, last.prompt_ids, last.response_ids, job.partition != TRAIN, job.prompt
             )
-            return self.trajectory(job, number, outputs)
+            trajectory = self.trajectory(job, number, outputs)
+            self._generated_tokens += sum(row.loss_tokens for row in trajectory.rows)
+            self._note_tools(last, outcome)
+            return trajectory
         except RequestFailed as error:
             outcome.lose("request", str(error))
         except (Exception, asyncio.CancelledError):
@@ -168,6 +181,12 @@ class Generator(AgentLoopWorker):
         finally:
             outcome.retries += state.retries
         return None
+
+    def _note_tools(self, output: AgentLoopOutput, outcome: Outcome) -> None:
+        if output.metrics.tool_calls:
+            outcome.tool_seconds.append(output.metrics.tool_calls)
+            of_tools = [token for token, own in zip(output.response_ids, output.response_mask, strict=False) if not own]
+            outcome.tool_errors += len(_TOOL_ERROR.findall(self.tokenizer.decode(of_tools)))
 
     def trajectory(self, job: Job, number: int, outputs: list[AgentLoopOutput]) -> Trajectory:
         """The outputs as rows, with the images and the positions that a multi-modal model needs."""

@@ -106,12 +106,24 @@ def report(groups: Sequence[Group], n: int, with_experts: bool, scored: bool) ->
         "brorl/rollout/unfinished_share": sum(group.outcome.unfinished for group in groups) / max(1, rollouts),
         "brorl/rollout/generated_tokens": tokens,
     }
+    metrics |= _latencies(groups, scored)
     if counts and scored:
         metrics["brorl/rollout/accuracy"] = sum(right for _, right in counts) / sum(size for size, _ in counts)
         metrics |= _group_shares(counts, n) | _reward_means(groups) | _domain_metrics(groups)
     if with_experts and groups:
         metrics |= _expert_metrics(groups)
     return StepReport(metrics, metrics.get("brorl/rollout/accuracy"), rollouts, tokens)
+
+
+def _latencies(groups: Sequence[Group], scored: bool) -> dict[str, float]:
+    outcomes, metrics = [group.outcome for group in groups], dict[str, float]()
+    if scored and (seconds := [each for outcome in outcomes for each in outcome.reward_seconds]):
+        metrics |= {"brorl/reward_s/mean": fmean(seconds), "brorl/reward_s/max": max(seconds)}
+    if seconds := [each for outcome in outcomes for each in outcome.tool_seconds]:
+        metrics |= {"brorl/tools/seconds/mean": fmean(seconds), "brorl/tools/seconds/max": max(seconds)}
+        metrics["brorl/tools/rollouts"] = len(seconds)
+        metrics["brorl/tools/errors"] = sum(outcome.tool_errors for outcome in outcomes)
+    return metrics
 
 
 def _group_shares(counts: Sequence[tuple[int, int]], n: int) -> dict[str, float]:

@@ -42,7 +42,7 @@ class GroupTracker:
         self.memory = Memory(settings)  # a trainer puts that of its checkpoint here
         self.validation_ids = ProblemIds()  # and those of its validation data
         self.groups: dict[str, Group] = {}  # in the order of their start, until a sampler takes them
-        self.generated = 0
+        self.generated_tokens = self.awaiting_reward = 0
         self.progress = 0  # rises whenever a rollout or a job ends
         self.lock = threading.Condition()
         self._n, self._start_jobs = {TRAIN: n, VALIDATION: validation_n}, start_jobs
@@ -99,8 +99,12 @@ class GroupTracker:
         jobs: list[Job] = []
         ended: list[Group] = []
         with self.lock:
-            self.generated += report.generated
-            self.progress += report.generated + len(report.outcomes)
+            for uid, rollouts in report.generated.items():
+                if group := self.groups.get(uid):  # a cancelled one may be gone
+                    group.generated += rollouts
+            self.generated_tokens += report.generated_tokens
+            self.awaiting_reward += report.awaiting_reward
+            self.progress += sum(report.generated.values()) + len(report.outcomes)
             self._note_rested(report.rested)
             for uid, outcome in report.outcomes:
                 self.groups[uid].outcome.add(outcome)

@@ -40,7 +40,9 @@ class Job:
 @dataclass
 class WorkerReport:
     outcomes: list[tuple[str, Outcome]]  # of the jobs that ended, each with its group's uid
-    generated: int  # rollouts, since the last report
+    generated: dict[str, int] = field(default_factory=dict)  # rollouts since the last report, by their group's uid
+    generated_tokens: int = 0  # of those
+    awaiting_reward: int = 0  # the change in the number of rollouts that do
     rested: dict[str, str] = field(default_factory=dict)  # the servers that keep failing, each with its last error
 
 

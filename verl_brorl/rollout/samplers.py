@@ -17,11 +17,11 @@ from verl_brorl.methods.prorl import KeepRate, needed_prefix
 from verl_brorl.rollout import group_metrics
 from verl_brorl.rollout.groups import GroupTracker
 from verl_brorl.rollout.paid_answers import PaidAnswers
+from verl_brorl.rollout.progress import Progress
 from verl_brorl.rows import TRAIN, VALIDATION, Group, Row, StepReport, parse_key, prompts_of
 
 logger = logging.getLogger(__name__)
 
-PROGRESS_INTERVAL_S = 30.0
 _STEPS_TO_DOUBT_RIGHT_AT = 3
 _ENDED = ("finished", "failure")  # statuses of a prompt in TransferQueue
 
@@ -47,7 +47,11 @@ class BaseSampler:
         self._judged: list[Group] = []  # since the last report
         self._counts: Counter[str] = Counter()
         self._steps_short = 0  # since the last right answer: those whose scores varied
-        self._last_progress = time.monotonic(), 0
+        self._progress = {
+            TRAIN: Progress(tracker, ends_with_last_group=tracker.settings.mode == "sync"),
+            VALIDATION: Progress(tracker, ends_with_last_group=True),
+        }
+        self._waits: dict[str, float] = {}  # of this step, in `sync` mode
         self._step = 0
         self._warned_of_cuts: set[str] = set()
 
@@ -77,6 +81,7 @@ class BaseSampler:
             self.tracker.memory.remember(self._step, self._judged, report)
         report.metrics |= of_growth | dict(of_plan)
         report.metrics |= {f"brorl/sampling/{name}": count for name, count in self._counts.items()}
+        report.metrics |= {f"brorl/wait_s/{name}": seconds for name, seconds in self._waits.items()}
         report.metrics["brorl/rollout/rested_replicas"] = self.tracker.count_rested()
         new = [group for group in self._judged if not group.is_retry]
         kept = [group for group in new if self._is_kept(group)]
@@ -115,10 +120,10 @@ class BaseSampler:
     def validation_groups(self) -> Iterator[Group]:
         groups = self._groups_of(VALIDATION)
         planned = sum(group.size for group in groups)
-        self._start_progress()
+        self._progress[VALIDATION].start()
         for group in groups:
             while not group.done:
-                self._wait("validation", groups, planned, f"of {len(groups)}")
+                self._wait(VALIDATION, groups, planned)
             self.validated[group.uid] = self.tracker.groups.pop(group.uid)
             yield group
         tq.kv_clear(keys=[group.uid for group in groups], partition_id=VALIDATION)
@@ -139,17 +144,12 @@ class BaseSampler:
     def _is_kept(self, group: Group) -> bool:
         return group.is_usable and (not self._filters or group_metrics.is_informative(group.outcome.rows))
 
-    def _start_progress(self) -> None:
-        self._last_progress = time.monotonic(), self.tracker.generated
-
-    def _wait(self, label: str, groups: Sequence[Group], planned: int, detail: str, timeout_s: float = 2.0) -> None:
+    def _wait(
+        self, partition: str, groups: Sequence[Group], planned: int, detail: str = "", timeout_s: float = 2.0
+    ) -> None:
         group_metrics.check_lost_rows(groups, planned, self.limits.max_lost_share)
         self.tracker.wait(timeout_s)
-        since, generated = self._last_progress
-        if (seconds := time.monotonic() - since) >= PROGRESS_INTERVAL_S:
-            done, rate = sum(group.done for group in groups), (self.tracker.generated - generated) / seconds
-            logger.info("%s: %d groups done %s, %.1f rollouts/s", label, done, detail, rate)
-            self._start_progress()
+        self._progress[partition].update(f"step {self._step}" if partition == TRAIN else "validation", groups, detail)
 
 
 class SyncSampler(BaseSampler):
@@ -174,7 +174,7 @@ class SyncSampler(BaseSampler):
             return self._sample_validation()
         self._step = global_steps
         retries = self._groups_of(TRAIN)  # the trainer has started them
-        judged, verdicts = self._generate(global_steps, batch_size, retries)
+        judged, verdicts = self._generate(batch_size, retries)
         started = self._new_groups()
         surplus = started[len(judged) :]
         self._stop(surplus)
@@ -190,12 +190,12 @@ class SyncSampler(BaseSampler):
         self._counts.update(started=len(started), kept=len(kept), cancelled=len(surplus))
         return batch_of(TRAIN, kept + list(filter(self._is_kept, retries))), _stock_metrics(dropped, surplus)
 
-    def _generate(self, step: int, wanted: int, retries: list[Group]) -> tuple[list[Group], list[bool | None]]:
+    def _generate(self, wanted: int, retries: list[Group]) -> tuple[list[Group], list[bool | None]]:
         """Waits for the retries, and returns the new groups up to the one that completes the batch, with verdicts."""
         planned = wanted * self.config.actor_rollout_ref.rollout.n + sum(group.size for group in retries)
         groups: list[Group] = []
         verdicts: list[bool | None] = []
-        self._start_progress()
+        self._progress[TRAIN].start()
         while True:
             verdicts = [
                 self._is_kept(group) if verdict is None and group.done else verdict
@@ -211,8 +211,9 @@ class SyncSampler(BaseSampler):
                 groups, verdicts = self._new_groups(), verdicts + [None] * count
             if None not in verdicts and all(group.done for group in retries):
                 break
-            detail = f"of {len(groups + retries)}, {verdicts.count(True)} kept of the {wanted} needed"
-            self._wait(f"step {step}", groups + retries, planned, detail)
+            detail = f"{verdicts.count(True)} groups kept of the {wanted} needed" if self._refills else ""
+            self._wait(TRAIN, groups + retries, planned, detail)
+        self._waits = self._progress[TRAIN].waits()
         group_metrics.check_lost_rows(groups + retries, planned, self.limits.max_lost_share)
         if self._refills and needed is None:
             raise group_metrics.nothing_found(groups, verdicts.count(True), wanted, self.limits.max_prompts_factor)
@@ -284,7 +285,7 @@ class AsyncSampler(BaseSampler, ReplayBufferAsync):
         if partition_id != TRAIN:
             return self._sample_validation()
         self._step = global_steps
-        self._start_progress()
+        self._progress[TRAIN].start()
         return ReplayBufferAsync.sample(self, global_steps=global_steps, partition_id=TRAIN, batch_size=batch_size)
 
     def _sync_metadata_from_transfer_queue(self) -> None:
@@ -332,6 +333,6 @@ class AsyncSampler(BaseSampler, ReplayBufferAsync):
         # Listing a large queue keeps its controller from serving the workers' writes.
         time.sleep(3 * self._listing_s)
         groups = self._judged + self._groups_of(TRAIN)
-        detail = f"of {len(groups)}, {self._counts['kept']} kept"
-        self._wait(f"step {self._step}", groups, self._planned, detail, self.poll_interval)
+        detail = f"{len(self.finished_keys[TRAIN])} groups ready"
+        self._wait(TRAIN, groups, self._planned, detail, self.poll_interval)
         return last_debug_time

@@ -4,6 +4,7 @@ A rollout's own fault costs that rollout. Any other error is raised to the drive
 """
 
 import asyncio
+import time
 import traceback
 from contextlib import suppress
 from typing import Any
@@ -47,6 +48,7 @@ class RolloutWorker:
         self._generating: dict[str, set[asyncio.Task[Any]]] = {}
         self._jobs: set[asyncio.Task[None]] = set()
         self._outcomes: list[tuple[str, Outcome]] = []
+        self._awaiting_reward = 0  # the change since the last report
         self._has_report = asyncio.Event()
         self._error: BaseException | None = None
 
@@ -77,8 +79,9 @@ class RolloutWorker:
         if self._error:
             raise self._error
         self._has_report.clear()
-        report = WorkerReport(self._outcomes, self._generator.generated, self._client.health.rested())
-        self._outcomes, self._generator.generated = [], 0
+        generated, rested = self._generator.take_counts(), self._client.health.rested()
+        report = WorkerReport(self._outcomes, *generated, self._awaiting_reward, rested)
+        self._outcomes, self._awaiting_reward = [], 0
         return report
 
     async def _finish(self, job: Job, outcome: Outcome, generating: "asyncio.Task[list[Trajectory]]") -> None:
@@ -136,5 +139,15 @@ class RolloutWorker:
         finally:
             for task in tasks:
                 task.cancel()
-        await self._rewards.score(job, rollouts)
+        await self._score(job, rollouts, outcome)
         return experts + rollouts
+
+    async def _score(self, job: Job, rollouts: list[Trajectory], outcome: Outcome) -> None:
+        started = time.monotonic()
+        self._awaiting_reward += len(rollouts)
+        try:
+            await self._rewards.score(job, rollouts)
+        finally:
+            self._awaiting_reward -= len(rollouts)
+        if rollouts:
+            outcome.reward_seconds.append(time.monotonic() - started)

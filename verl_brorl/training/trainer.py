@@ -30,6 +30,7 @@ from verl_brorl.config.paths import agree_on_paths
 from verl_brorl.config.preemption import stop_is_requested
 from verl_brorl.config.refusals import check_data, check_settings
 from verl_brorl.config.scoring import hand_over_settings
+from verl_brorl.config.seeds import apply_seed
 from verl_brorl.errors import Preempted, UsageError
 from verl_brorl.methods.growth import Growth, Retry
 from verl_brorl.rollout.servers.batching import register_vllm_replica
@@ -38,6 +39,7 @@ from verl_brorl.text.identity import ProblemIds
 from verl_brorl.training.driver.long_prompts import report_dropped_prompts
 from verl_brorl.training.driver.stages import LogProbPasses, MetadataStages, PaddedStages, VerlsStages
 from verl_brorl.training.driver.step_log import IdleSteps, StepLog, Tally
+from verl_brorl.training.driver.step_summary import StepSummary
 from verl_brorl.training.driver.validation import Validation
 from verl_brorl.training.ranks.loss import actor_loss
 from verl_brorl.training.ranks.workers import CriticWorker, DetachedModelWorker, ModelWorker
@@ -81,6 +83,7 @@ class Trainer(PPOTrainer):
             raise UsageError("brorl.rehearse needs the recipe's Hydra callbacks, which this launch has left out.")
         register_estimators()
         hand_over_settings(config, self.settings)
+        apply_seed(config)
         config.trainer.val_before_train |= config.trainer.val_only  # or else verl would train
         config.trainer.v1.trainer_mode = self.settings.mode  # verl reads the mode from the trainer's name
         super().__init__(config)
@@ -151,6 +154,8 @@ class Trainer(PPOTrainer):
         self.total_training_steps: int = min(self.total_training_steps, trainer.total_epochs * self.steps_per_epoch)
         self.on_data_loaded()
         self.resumption = Resumption(self.config, self.train_dataset, self.kl_controller)
+        self.resumption.seed_order(self.train_dataloader)
+        self.step_summary = StepSummary(self.total_training_steps)
         change = self.resumption.change_of_data(self.checkpoints.start.saved)
         self.checkpoints.require_steps_left(self.total_training_steps, self.steps_per_epoch, change)
 
@@ -200,7 +205,8 @@ class Trainer(PPOTrainer):
                 saved, self.global_steps, self.parameter_sync_step, self.actor_rollout_wg, critic
             )
             self.resumption.restore_kl_coefficient(saved)
-            self.record_files.load(folder, saved, has_new_data=bool(self.resumption.change_of_data(saved)))
+            has_new_data = bool(self.resumption.change_of_data(saved))
+            self.record_files.load(folder, saved, has_new_data, self.resumption.has_new_seed(saved))
             self.train_dataloader_it = self.resumption.rest_of_the_pass(saved, self.train_dataloader)
 
     def fit(self, agent_loop_manager: Any) -> None:
@@ -234,6 +240,7 @@ class Trainer(PPOTrainer):
             except Preempted:
                 self._save_before_stopping()
                 raise Preempted(self.how_to_resume() or "It has saved nothing.") from None
+        self.step_summary.show()
 
     def _abort_requests(self) -> None:
         self.checkpoint_manager.abort_replicas(reject_request=True)
@@ -242,6 +249,7 @@ class Trainer(PPOTrainer):
     # A step
 
     def step(self, metrics: Metrics, timing_raw: Timings) -> KVBatchMeta:
+        self.step_summary.show()
         if stop_is_requested():
             raise Preempted
         self.step_log.begin_step()
@@ -372,6 +380,7 @@ class Trainer(PPOTrainer):
     ) -> None:
         self.stages.step_metrics(batch, metrics, timing_raw, global_steps, epoch)
         self.step_log.end_step(global_steps, metrics, timing_raw["step"])
+        self.step_summary.note(global_steps, metrics, timing_raw)
 
     def _log_rollout_data(self, batch: KVBatchMeta, timing_raw: Timings, rollout_data_dir: str) -> None:
         self.stages.dump(batch, timing_raw, rollout_data_dir)

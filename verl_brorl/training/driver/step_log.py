@@ -128,7 +128,7 @@ def _method(config: DictConfig) -> dict[str, Any]:
         "n": config.actor_rollout_ref.rollout.n,
         "estimator": str(config.algorithm.adv_estimator),
         "dynamic_sampling": filter_metric(config) is not None,
-    } | {name: settings[name] for name in ("plan", "choice", "grow", "expert", "revisit")}
+    } | {name: settings[name] for name in ("seed", "plan", "choice", "grow", "expert", "revisit")}
 
 
 def _summary(prefix: str, values: np.ndarray) -> dict[str, float]:

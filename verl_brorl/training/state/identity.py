@@ -32,7 +32,7 @@ _TUNING = (
     "brorl.expert.own",
 )
 _IDENTITY = (
-    *("data.seed", f"{_ROLLOUT}.seed", f"{_ACTOR}.*seed"),
+    *("brorl.seed", "data.seed", f"{_ROLLOUT}.seed", f"{_ACTOR}.*seed"),
     *("reward.custom_reward_function.path", "reward.custom_reward_function.name", "reward.reward_manager.*"),
     *("reward.reward_model.enable", "brorl.right_at", "brorl.cut_off_is_wrong", "brorl.length_term.*"),
     *("algorithm.*", f"{_ACTOR}.policy_loss.*", f"{_ACTOR}.clip_ratio*", f"{_ACTOR}.tau_*", f"{_ACTOR}.loss_agg_mode"),

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from omegaconf import DictConfig
 
+from verl_brorl.config.seeds import data_seed
 from verl_brorl.config.settings import Settings
 from verl_brorl.errors import UsageError
 from verl_brorl.files import migrations, records
@@ -33,7 +34,7 @@ class RecordFiles:
         self._validated: set[tuple[str, str]] = set()  # named in this launch
 
     def _new_memory(self) -> Memory:
-        return Memory(self._settings, self._config.data.get("seed") or 0, self._ids)
+        return Memory(self._settings, data_seed(self._config) or 0, self._ids)
 
     @property
     def _folder(self) -> Path:
@@ -93,7 +94,7 @@ class RecordFiles:
                 f"{records.SUCCESSES_FILE} with the checkpoint, or name another."
             ) from error
 
-    def load(self, checkpoint: Path, saved: Mapping[str, Any], has_new_data: bool) -> None:
+    def load(self, checkpoint: Path, saved: Mapping[str, Any], has_new_data: bool, has_new_seed: bool = False) -> None:
         if not saved["record"]:
             logger.info("%s has no record of prompts, so a new one starts.", checkpoint)
             return
@@ -103,7 +104,7 @@ class RecordFiles:
         self._read(checkpoint)
         if not saved["record"].get("pools_copies") and (visits := Visits.before(checkpoint)):
             self.memory.record = migrations.record_by_steps(self.memory.record, visits.record())
-        self.memory.load_state_dict(saved["record"])
+        self.memory.load_state_dict(saved["record"], keeps_draws=not has_new_seed)
         if has_new_data:
             self.memory.record.change_data()
         names = checkpoint.parent / records.NAMES_FILE

@@ -1,4 +1,4 @@
-"""What may differ between a checkpoint and the run that resumes from it: N, the learning rate and the data."""
+"""What may differ between a checkpoint and a run that resumes from it: N, the learning rate, the seed and the data."""
 
 import functools
 import hashlib
@@ -11,6 +11,7 @@ from typing import Any
 import transfer_queue as tq
 from omegaconf import DictConfig
 
+from verl_brorl.config.seeds import data_seed
 from verl_brorl.rows import parse_key
 
 logger = logging.getLogger(__name__)
@@ -60,6 +61,7 @@ class Resumption:
 
     def state(self) -> dict[str, Any]:
         state = {"n": self._config.actor_rollout_ref.rollout.n, "data_order": asdict(self._data_order)}
+        state["seeds"] = {"data": data_seed(self._config)}
         if self._adaptive_kl:
             state["kl"] = {"start": self._config.algorithm.kl_ctrl.kl_coef, "now": float(self._adaptive_kl.value)}
         return state
@@ -85,9 +87,22 @@ class Resumption:
     def change_of_data(self, saved: Mapping[str, Any]) -> str | None:
         return self._data_order.change_since(DataOrder(**saved["data_order"])) if saved["data_order"] else None
 
+    def seed_order(self, loader: Any) -> None:
+        if self._config.data.shuffle and self._config.brorl.seed is not None:
+            loader.sampler.generator.manual_seed(data_seed(self._config))
+
+    def has_new_seed(self, saved: Mapping[str, Any]) -> bool:
+        """A checkpoint that records no seed is older than `brorl.seed`."""
+        if saved["seeds"] is None:
+            return self._config.brorl.seed is not None
+        return saved["seeds"]["data"] != data_seed(self._config)
+
     def rest_of_the_pass(self, saved: Mapping[str, Any], loader: Any) -> Iterator[Any] | None:
-        """None if the data has changed. The loader then starts a new pass."""
-        if not (change := self.change_of_data(saved)):
+        """None if the data or its seed has changed. The loader then starts a new pass."""
+        change = self.change_of_data(saved)
+        if not change and self._config.data.shuffle and self.has_new_seed(saved):
+            change = "another seed gave its order"
+        if not change:
             try:
                 return iter(loader)
             except StopIteration:  # a checkpoint without a record of its data can only show that it had more
