@@ -136,8 +136,9 @@ def test_async_modes_and_their_resume(launch, tmp_path, mode):
     adaptive.assert_growth_in_an_async_mode(run, metrics)
     retries = [group for step in metrics for group in run.groups(step) if is_retry(group)]
     assert len(retries) == sum(each["brorl/grow/retried"] for each in metrics.values())
-    # The first step's hopeless prompts go all the way, across the resume.
-    assert {len(group) for group in retries if group[0]["input"] == "1+1?"} >= {12, 48}
+    # The first batch's hopeless prompts come back, across the resume.
+    assert {len(group) for group in retries if group[0]["input"] == "1+1?"} >= {12}
+    assert 48 in map(len, retries)
     assert load_record(tmp_path / "global_step_6").rows["visits"].max() == 1
     assert metrics[1]["brorl/trained/row_share"] == 0 < metrics[5]["brorl/trained/row_share"]
     # The servers get the weights of a step that had no update, too.

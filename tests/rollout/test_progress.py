@@ -51,14 +51,14 @@ def test_a_batch_at_a_steady_pace_waits_for_nothing():
     assert run.progress.waits() == pytest.approx({"stragglers": 0, "reward": 0})
 
 
-def test_a_step_ends_with_its_accuracy_its_stages_and_the_runs_time_left(caplog):
+def test_a_step_ends_with_its_accuracy_its_stages_and_the_runs_time_left(capsys):
     summary, timings = StepSummary(last_step=10), {"step": 100, "gen": 60, "old_log_prob": 8, "ref": 7, "adv": 1}
     summary.note(1, {}, timings)
     summary.note(2, {"brorl/rollout/accuracy": 0.3125}, timings | {"testing": 100})
-    assert not caplog.messages
+    assert not capsys.readouterr().out
     summary.show()
     summary.show()
-    assert caplog.messages == [
+    assert capsys.readouterr().out.splitlines() == [
         "step 1 of 10: 0:01:40 (rollouts 60%, log-probabilities 15%); about 0:15:00 left",
         "step 2 of 10: 31.2% right; 0:03:20 (rollouts 30%, log-probabilities 8%, validation 50%); about 0:20:00 left",
     ]
@@ -67,13 +67,12 @@ def test_a_step_ends_with_its_accuracy_its_stages_and_the_runs_time_left(caplog)
 @pytest.mark.parametrize(
     ("wait", "flag"), [("stragglers", "brorl.mode=colocate_async"), ("reward", "reward.num_workers")]
 )
-def test_a_flag_is_named_once_after_three_long_waits_in_a_row(caplog, wait, flag):
+def test_a_flag_is_named_once_after_three_long_waits_in_a_row(capsys, wait, flag):
     summary, advised = StepSummary(last_step=20), []
     for step, seconds in enumerate([40, 40, 20, 40, 40, 40, 40, 0, 40, 40, 40], 1):
-        caplog.clear()
         summary.note(step, {f"brorl/wait_s/{wait}": seconds}, {"step": 100})
         summary.show()
-        advised += [step] * (flag in caplog.text)
+        advised += [step] * (flag in capsys.readouterr().out)
     assert advised == [6]
 
 

@@ -5,6 +5,7 @@ Of the driver's code, only this file uses verl's private names. The objects that
 
 import copy
 import logging
+from itertools import groupby
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -273,8 +274,9 @@ class Trainer(PPOTrainer):
 
     def _start_retries(self) -> None:
         """Submits the prompts that come back under growth, as verl submits new ones, in every mode."""
-        if prompts := self.growth.start_retries():
-            batch = tensordict_utils.get_tensordict(collate_fn(prompts))
+        # A prompt from before a resume may have other columns than the rest.
+        for _, prompts in groupby(self.growth.start_retries(), key=frozenset):
+            batch = tensordict_utils.get_tensordict(collate_fn(list(prompts)))
             tensordict_utils.assign_non_tensor_data(batch, "global_steps", self.global_steps)
             self._submit_batch_to_rollout(batch)
 

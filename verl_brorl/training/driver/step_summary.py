@@ -1,13 +1,10 @@
 """The short line that ends each step, and the flag that would save much of a step's time."""
 
-import logging
 from collections import deque
 from collections.abc import Mapping
 from datetime import timedelta
 from statistics import fmean
 from typing import Any
-
-logger = logging.getLogger(__name__)
 
 # By verl's names for them.
 _STAGES = {
@@ -57,7 +54,7 @@ class StepSummary:
                 self._lines.append(f"For {wait / seconds:.0%} of this step, the GPUs waited for {_ADVICE[name]}.")
 
     def show(self) -> None:
-        """Logs what was noted. The trainer calls this after verl has printed the step's metrics."""
+        """Prints what was noted. The trainer calls this after verl has printed the step's metrics, to the same stream."""
         for line in self._lines:
-            logger.info(line)
+            print(line, flush=True)
         self._lines.clear()
