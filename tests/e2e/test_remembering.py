@@ -176,7 +176,8 @@ def test_the_record_starts_from_an_evaluation_and_outlives_other_data_and_ranks(
         first.folder, "adaptive", *flags, "trainer.total_training_steps=2", "brorl.expert.key=null", TWO_RANKS
     )
     assert first.metrics[1]["brorl/sampling/skipped"] >= 3
-    assert first.metrics[1]["brorl/prompts/kept"] >= 3
+    rates = pd.read_parquet(tmp_path / "evaluated/pass_rates.parquet")["pass_rate"]
+    assert first.metrics[1]["brorl/prompts/kept"] >= rates.between(0, 0.25, "right").sum() > 0
     assert_log_gives_the_record(first.folder, 2)
     before = records.load_record(first.folder / "global_step_2")
 

@@ -54,7 +54,7 @@ class StepSummary:
                 self._lines.append(f"For {wait / seconds:.0%} of this step, the GPUs waited for {_ADVICE[name]}.")
 
     def show(self) -> None:
-        """Prints what was noted. The trainer calls this after verl has printed the step's metrics, to the same stream."""
+        """Prints what was noted. The trainer calls this after verl has printed the step's metrics."""
         for line in self._lines:
             print(line, flush=True)
         self._lines.clear()
