@@ -1,4 +1,8 @@
-"""The time of `verl-brorl report` on long logs, with Python's start. The target is 100,000 steps in 30 s."""
+"""The time of `verl-brorl report`, with Python's start, and how often its verdict is right.
+
+The targets are 100,000 steps in 30 s, and a million dumped rows in a minute and 1 GB. At most about 5% of the pairs of
+equal methods may be called different. Arguments choose among the parts: logs, problems, dumps and verdicts.
+"""
 
 import os
 import random
@@ -14,6 +18,9 @@ from verl_brorl.files.records import ProblemName, append_names
 from verl_brorl.record.table import VISIT, problem_ids
 from verl_brorl.run_log import FILE_NAME, Gaps, ProblemCount, RunLog, visit_columns
 
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support.simulated import Trial, dump
+
 PROBLEMS = 100
 # Runs, steps in each, steps between validations, and steps between resumes.
 CASES = {
@@ -23,6 +30,19 @@ CASES = {
     "a tenth as long": (1, 10_000, 10, 10),
     "two groups of three": (6, 100_000, 1000, 10**9),
 }
+TRIALS = [
+    Trial(),
+    Trial(samples=1),
+    Trial(validations=2),
+    Trial(seeds=1, samples=1),
+    Trial(seeds=1, seed_spread=0),
+    Trial(seeds=1),
+    Trial(seeds=1, problems=500),
+    Trial(gap=0.35),
+    Trial(gap=0.7),
+    Trial(gap=0.7, validations=2),
+    Trial(gap=0.7, seeds=1),
+]
 
 
 def write_log(folder, steps, validate_every, resume_every):
@@ -81,10 +101,39 @@ def measure(folder, runs, *shape):
     return f"{figures}, from {logs / 1e6:.0f} MB of logs to a page of {page / 1e6:.1f} MB"
 
 
-if __name__ == "__main__":
+def logs():
     for name, case in CASES.items():
         with tempfile.TemporaryDirectory() as place:
-            print(f"{name}: {measure(Path(place), *case)}", flush=True)
+            yield f"{name}: {measure(Path(place), *case)}"
+
+
+def problems():
     for count in 100_000, 1_000_000:
         with tempfile.TemporaryDirectory() as place:
-            print(*measure_problems(Path(place), count), sep="\n", flush=True)
+            yield from measure_problems(Path(place), count)
+
+
+def dumps(steps=500, batch=250, n=8):
+    """Each group has a new prompt of 300 characters, and a response has 2,000."""
+    rng = np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as place:
+        for step in range(1, steps + 1):
+            scores = (rng.random((batch, n)) < rng.beta(0.4, 0.6, (batch, 1))).astype(float).tolist()
+            groups = {f"{step} {number} {'word ' * 60}": each for number, each in enumerate(scores)}
+            dump(place, step, groups, output="word word\n" * 200)
+        size = sum(file.stat().st_size for file in Path(place).iterdir())
+        yield f"{steps * batch * n:,} dumped rows in {size / 1e9:.1f} GB: {timed([place], Path(place))}"
+
+
+def verdicts(pairs=1000):
+    for trial in TRIALS:
+        found, gap = trial.outcomes(pairs)
+        shares = ", ".join(f"{name} {found.count(name) / pairs:.1%}" for name in sorted(set(found)))
+        yield f"{trial}, a true gap of {100 * gap:.1f} points: {shares}"
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (logs, problems, dumps, verdicts)}
+    for name in sys.argv[1:] or parts:
+        for line in parts[name]():
+            print(line, flush=True)

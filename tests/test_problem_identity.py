@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from support.chat_server import chat_server
-from verl_brorl.analysis.runs import load_runs
+from verl_brorl.analysis.loading import load_runs
 from verl_brorl.analysis.scores import pair_up
 from verl_brorl.cli import main
 from verl_brorl.files.migrations import prompt_hash

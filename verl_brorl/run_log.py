@@ -34,6 +34,7 @@ _MAX_LINE_BYTES = 256_000_000
 _MAX_COUNTS = {"step": 10**9, "resumed_step": 10**9, "rollouts": 10**12, "generated_tokens": 10**15, "samples": 10**6}
 _MAX_COUNTS |= dict.fromkeys(("trained_tokens", "gaps", "skipped"), 10**15)
 _MAX_SECONDS = _MAX_ENTROPY = 10**9
+_MAX_REWARD = 1e39  # above what float32 holds
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +81,8 @@ class Step:
     groups: Mapping[str, float] | None = None  # the shares that were all_wrong, mixed and all_right
     skipped: int = 0  # prompts that were passed over
     visits: np.ndarray | None = field(default=None, compare=False)  # a `VISIT` for each group, if the run has a record
+    reward: float | None = None  # the mean score of the first rounds that the filter kept
+    reward_parts: Mapping[str, float] | None = None  # the mean of each number that the reward function returns
 
 
 @dataclass
@@ -143,12 +146,15 @@ class RunLog:
         groups: Mapping[str, float] | None = None,
         skipped: int | None = None,
         visits: Mapping[str, list[Any]] | None = None,
+        reward: float | None = None,
+        reward_parts: Mapping[str, float] | None = None,
     ) -> None:
         """`accuracy` is the share of right answers among the first rounds' rollouts, before any filter.
 
         `visits` are as `visit_columns` gives them.
         """
         optional = {"cap": cap, "entropy": _entropy(entropy), "token_entropy": _entropy(token_entropy)}
+        optional["reward"] = float(reward) if reward is not None and math.isfinite(reward) else None
         self._append(
             "step",
             step=int(step),
@@ -157,6 +163,7 @@ class RunLog:
             rollouts=int(rollouts),
             accuracy=None if accuracy is None or math.isnan(accuracy) else float(accuracy),
             **_known(**optional, trained_tokens=trained_tokens, groups=groups, skipped=skipped, visits=visits),
+            **_known(reward_parts=reward_parts),
         )
 
     def record_validation(
@@ -262,7 +269,8 @@ def read_history(run: str | os.PathLike[str]) -> History:
     path = Path(run) / FILE_NAME if Path(run).is_dir() else Path(run)
     if not path.is_file():
         raise UsageError(
-            f"there is no run log at {path}: give the trainer.default_local_dir of a run with +method or +recipe"
+            f"there is no run log at {path}: give the trainer.default_local_dir of a run with +method or +recipe. "
+            "For a report on a stock run, give its trainer.rollout_data_dir or trainer.validation_data_dir"
         )
     attempts, torn_lines, records = _Attempts(), [], 0
     with path.open("rb") as file:
@@ -324,6 +332,7 @@ def _apply(record: dict[str, Any], attempts: _Attempts) -> bool:
 
 def _step(record: dict[str, Any]) -> Step:
     accuracy, cap, passes, groups = record["accuracy"], *map(record.get, ("cap", "trained_tokens", "groups"))
+    reward, parts = record.get("reward"), record.get("reward_parts")
     return Step(
         float(_within("seconds", record["seconds"], _MAX_SECONDS)),
         _count("generated_tokens", record["generated_tokens"]),
@@ -336,7 +345,15 @@ def _step(record: dict[str, Any]) -> Step:
         None if groups is None else {name: _within("groups", share, 1) for name, share in groups.items()},
         _count("skipped", record.get("skipped", 0)),
         _visits(record.get("visits")),
+        None if reward is None else _reward(reward),
+        None if parts is None else {name: _reward(mean) for name, mean in parts.items()},
     )
+
+
+def _reward(mean: Any) -> float:
+    if not (isinstance(mean, int | float) and abs(mean) <= _MAX_REWARD):
+        raise UsageError(f"a reward must be a finite number, not {mean!r:.40}. Correct or remove the line")
+    return float(mean)
 
 
 def _visits(columns: dict[str, list[Any]] | None) -> np.ndarray | None:

@@ -92,7 +92,7 @@ def test_report_takes_figures_at_its_limits(capsys):
     for step in (0, 10**9):
         log.record_validation(step, [ProblemCount("sums", str(n), 10**6, n * 1000) for n in range(1000)])
         log.record_step(step, seconds=10**9, generated_tokens=10**15, rollouts=10**12, accuracy=1)
-    assert main(["report", "run"]) == 0
+    assert main(["report", "run", "--details"]) == 0
     assert "sums 1,000 49.95% 49.95% 1,000,000 99.90% 99.90% 0 0" in " ".join(capsys.readouterr().out.split())
 
 

@@ -9,32 +9,13 @@ import pyarrow.parquet as pq
 import pytest
 from scipy import stats
 
+from support.visits import key, log_visits
 from verl_brorl.analysis import write_report
 from verl_brorl.cli import main
+from verl_brorl.files.transcripts import Example, write_examples
 from verl_brorl.run_log import FILE_NAME, Gaps, ProblemCount, RunLog
 
-pytestmark = pytest.mark.costly
-
-
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def report(capsys):
-    """Runs the command, and returns what it printed with single spaces between the columns."""
-
-    def run(*arguments):
-        assert main(["report", *arguments]) == 0
-        return re.sub(" +", " ", capsys.readouterr().out)
-
-    return run
-
-
-@pytest.fixture
-def no_plots(monkeypatch):
-    monkeypatch.setattr("verl_brorl.analysis.plots._svg", lambda axes: b"")
+pytestmark = [pytest.mark.costly, pytest.mark.usefixtures("report")]
 
 
 def validate(log, step, correct, samples=4, source="math", **known):
@@ -70,13 +51,10 @@ def test_two_runs_are_compared_on_shared_problems_at_a_shared_k(report, no_plots
     validate(RunLog("a/run", 0), 0, [0, 1, 2], samples=2)
     validate(RunLog("b/run", 5), 5, [1, 4, 4, 0], samples=4)
     printed = report("a/run", "b/run")
-    assert "B = b/run (step 5) against A = a/run (step 0)" in printed
-    # The differences are 1/4, 1/2 and 0, so t = sqrt(3), and with two degrees of freedom p = 1 - sqrt(3/5).
-    assert "math pass@1 3 50.00% 75.00% +25.00 -37.10 to +87.10 1.73 0.23 0.11" in printed
-    assert "math pass@2 3 66.67% 83.33% +16.67" in printed
-    assert "math: 1 problem(s) left out" in printed
-    assert "2 to 4 samples a problem" in printed
-    assert "b/run: 5 step(s) are not in the log" in printed
+    # The differences are 1/4, 1/2 and 0. Two of the four flips of their signs are as far from 0.
+    assert re.search(r"math pass@1 3 50.0% 75.0% \+25.0 .* 0.500", printed)
+    assert "math pass@2 3 66.7% 83.3% +16.7" in printed
+    assert "up to 1 problem(s) of a run are left out" in printed
     assert "math 3 50.00% - 2 66.67% - - -" in printed
     assert "math 4 - 56.25% 4 - 75.00% - -" in printed
 
@@ -88,10 +66,10 @@ def test_runs_with_little_in_common(report, no_plots):
     RunLog("empty", 0).record_validation(0, [])
     printed = report("greedy", "twin", "other", "empty")
     assert "One sample a problem gives only pass@1" in printed
-    assert "math pass@1 2 50.00% 50.00% +0.00 - - - -" in printed
-    assert "code: left out, as the runs share none of its problems" in printed
+    assert re.search(r"math pass@1 2 50.0% 50.0% \+0.0 -\S+ to \+\S+ 1.000", printed)
+    assert re.search("left out.*the control's problems: other", printed)
     assert "empty: no validation is logged" in printed
-    assert "No comparison" in printed
+    assert "There is no comparison" in report("greedy", "other")
 
 
 def test_the_page_is_self_contained_and_names_stay_text(report):
@@ -99,7 +77,8 @@ def test_the_page_is_self_contained_and_names_stay_text(report):
     log = RunLog(name, 0)
     validate(log, 0, [0, 1], source=name)
     validate(log, 1, [2, 1], source=name)
-    assert "\x1b" not in report(name, "--out", "new/page.html")
+    write_examples(Path(name), [Example.of(True, 1, name, f"{name}{'x' * 9000}")])
+    assert "\x1b" not in report(name, "--out", "new/page.html", "--pdf", "figures.pdf")
 
     tags, texts = [], []
     parser = HTMLParser()
@@ -109,9 +88,10 @@ def test_the_page_is_self_contained_and_names_stay_text(report):
     images = [attributes for tag, attributes in tags if tag == "img"]
     shown = name.replace("\udcff", "\\udcff")
     assert not {"script", "link"} & {tag for tag, _ in tags}
-    assert shown in texts
-    assert images[0]["alt"] == f"{shown}: pass@k"
-    assert [image["src"].startswith("data:image/svg+xml;base64,PD94") for image in images] == [True] * 10
+    assert texts.count(shown) > 3
+    assert 3900 < max(len(text) for text in texts if text.startswith(shown)) < 4020
+    assert [image["src"].startswith("data:image/svg+xml;base64,PD94") for image in images] == [True] * 4
+    assert b"/Count 4" in Path("figures.pdf").read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -158,7 +138,7 @@ def test_the_mean_weighs_benchmarks_equally_in_the_table_and_the_files(report, n
     for task, right in ("gcd", 0), ("lcm", 2):
         validate(log, 1, [right], source=f"reasoning_gym/{task}")
     printed = report("=run", "--csv", "a.csv", "--json", "a.json")
-    assert "model step aime math500 reasoning_gym mean\n=run 1 25.00% 100.00% 25.00% 50.00%" in printed
+    assert "model metric step aime math500 reasoning_gym mean\n=run pass@1 1 25.00% 100.00% 25.00% 50.00%" in printed
     assert "left out" not in printed
     assert Path("a.csv").read_text().splitlines()[:2] == [
         "model,step,k,aime,math500,reasoning_gym,mean",
@@ -186,10 +166,16 @@ def test_continued_runs_are_compared_at_equal_cost_with_their_parents_included(r
         for step in 3, 4:
             log.record_step(step, seconds=1, generated_tokens=tokens, rollouts=8, accuracy=0.5)
             validate(log, step, [step - 3, step - 1])
-    printed = report("small", "large", *["first"] * (not names_its_parent))
+    printed = report(*["first"] * (not names_its_parent), "small", "large")
     assert "large: continues first from step 2" in printed
-    assert "small 4 3,000 50.00% 50.00%\nlarge 3 3,000 25.00% 25.00%" in printed
-    assert "B = large (step 3) against A = small (step 4), at equal cost" in printed
+    assert re.search("small 1 3,000 50.0% .*\nlarge 1 3,000 25.0% -25.0", printed)
+
+
+def test_a_run_that_only_continues_another_is_compared_with_its_checkpoint(report, no_plots):
+    seeds("parent", 1, 1, 1, [[50]])
+    train(log := RunLog("child", 1, parent=Path("parent0").resolve()), 2)
+    validate(log, 2, [60], samples=100)
+    assert "child is not clearly different from parent0: +10.0" in report("parent0", "child")
 
 
 SAMPLING = {"temperature": 0.6, "top_p": 1.0, "top_k": -1, "max_tokens": 100}
@@ -218,41 +204,110 @@ def methods(no_plots):
 @pytest.mark.parametrize(
     ("flags", "full", "thin", "verdict"),
     [
-        ([], "1,600 22.00% +/- 2.00", "1,600 35.00% +/- 5.00", "thin beats full at equal compute: +13.00 points"),
-        (["--cost", "generated"], "200 22.00%", "200 6.00%", "thin loses to full at equal generated tokens: -16.00"),
-        (["--cost", "time"], "0:00:08 11.00%", "0:00:10 90.00%", "thin beats full at equal time: +79.00"),
+        ([], "1,600 22.0%", "1,600 35.0%", "thin beats full at equal compute: +13.0 points"),
+        (["--cost", "generated"], "200 22.0%", "200 6.0%", "thin loses to full at equal generated tokens: -16.0"),
+        (["--cost", "time"], "0:00:10 13.", "0:00:10 90.0%", "thin beats full at equal time: +76."),
     ],
 )
 def test_the_cost_decides_which_method_is_better(report, methods, flags, full, thin, verdict):
-    printed = report(*methods, *flags)
-    assert printed.splitlines()[1].startswith(verdict)
-    assert f"full pass@1 3 {full}" in printed.splitlines()[3]
-    assert f"thin pass@1 3 {thin}" in printed.splitlines()[4]
-    assert ("under 90% of that cost" in printed) == ("time" in flags)
-    assert not re.search(r"\d\*|%\*|settings differ|not logged", printed)
+    printed = report(*methods, *flags, details=False)
+    assert printed.startswith(verdict)
+    assert printed.splitlines()[2].startswith(f"full 3 {full}")
+    assert printed.splitlines()[3].startswith(f"thin 3 {thin}")
+    assert ("no validation is near that cost" in printed) == ("time" in flags) == ("Caution" in printed)
     page = Path("brorl_report.html").read_text()
-    assert page.index(verdict) < page.index("<table") < page.index("<img") < page.index("Benchmarks")
+    opening = page.partition("<details")[0]
+    assert opening.index(verdict) < opening.index("<table") < opening.index("pass@1; Validation&#39;s pass@100")
+    assert (opening.count("<table"), opening.count("<img"), "<details open" in page) == (1, 1, False)
 
 
-def test_the_test_over_seeds_is_welchs(report, methods):
-    test = stats.ttest_ind([30, 35, 40], [20, 22, 24], equal_var=False)
+def test_the_page_and_the_files_have_welchs_test_over_seeds(report, methods):
+    test = stats.ttest_ind([0.3, 0.35, 0.4], [0.2, 0.22, 0.24], equal_var=False)
     low, high = test.confidence_interval()
-    cells = f"{low:+.2f} to {high:+.2f} {test.statistic:.2f} {test.pvalue:.2g} {test.pvalue / 2:.2g}"
-    assert f"math pass@1 22.00% 35.00% +13.00 {cells}" in report(*methods)
+    printed = report(*methods, "--csv", "a.csv", "--json", "a.json")
+    assert f"thin 3 1,600 35.0% +13.0 {100 * low:+.1f} to {100 * high:+.1f} {test.pvalue:.3f}" in printed
+    rows = json.loads(Path("a.json").read_text())
+    expected = {"method": "thin", "control": "full", "problems": 1, "cost": "compute", "spent": 1600, "run_score": 0.3}
+    expected |= {"method_score": 0.35, "difference": 0.13, "low": low, "high": high, "p": test.pvalue}
+    assert rows[3]["comparison"] == pytest.approx(expected | {"test_over": "seeds", "verdict": "ahead"})
+    assert (rows[3]["model"], rows[3]["step"], rows[3]["mean"], len(rows)) == ("thin0", 5, 0.9, 12)
+    assert rows[6]["verdict"] == printed.splitlines()[:1]
+    written = list(csv.DictReader(Path("a.csv").read_text().splitlines()))[3]
+    old = {"model": "thin0", "step": "5", "k": "1", "math": "0.9", "mean": "0.9"}
+    assert written == old | {f"comparison {name}": str(cell) for name, cell in rows[3]["comparison"].items()}
+
+
+@pytest.mark.parametrize(
+    ("tokens", "verdict"),
+    [
+        (1015, "adaptive loses to grpo at equal compute: -9.2 points"),
+        (1300, "There is no verdict on adaptive against grpo"),
+        (2500, "There is no verdict on adaptive against grpo at equal compute, as grpo0 has no validation as early"),
+    ],
+)
+def test_a_validation_that_costs_a_little_more_counts_and_one_far_off_allows_no_claim(
+    report, no_plots, tokens, verdict
+):
+    grpo = seeds("grpo", tokens, 0, 1, [[10, 59], [11, 60], [12, 61]])
+    assert report(*grpo, *seeds("adaptive", 1000, 0, 1, [[9, 48], [9, 49], [9, 51]])).startswith(verdict)
+
+
+def test_runs_whose_logs_lack_different_steps_get_no_verdict(report, no_plots):
+    validate(log := RunLog("late", 50), 51, [9] * 30, samples=9)
+    log.record_step(51, seconds=1, generated_tokens=1, rollouts=1, accuracy=1)
+    validate(log := RunLog("whole", 0), 1, [0] * 30, samples=9)
+    train(log, 1)
+    printed = report("whole", "late")
+    assert printed.startswith("There is no verdict")
+    assert "late: 50 step(s) are not in the log" in printed
 
 
 def test_seeds_that_overlap_or_are_too_few_name_no_winner(report, no_plots):
     groups = seeds("a", 1, 1, 1, [[10], [30]]) + seeds("b", 1, 1, 1, [[20], [40]]) + seeds("c", 1, 1, 1, [[90]])
     printed = report(*groups)
-    assert "b is not clearly different from a at equal compute: +10.00 points" in printed
-    assert "c against a, at equal compute: +70.00 points of mean pass@1. A test needs two seeds" in printed
+    assert (
+        "b is not clearly different from a at equal compute: +10.0 points of pass@1 (95% interval over seeds" in printed
+    )
+    assert (
+        "c is not clearly different from a at equal compute: +70.0 points of pass@1 (95% interval over prob" in printed
+    )
+    assert "a test over problems tells these runs apart, and not their methods" in printed
+
+
+@pytest.mark.parametrize(
+    ("second", "counted", "caution"),
+    [({1: 3, 2: 5}, 1, "a1 repeats a0"), ({1: 5, 2: 3}, 2, "drew the same prompts"), ({1: 3, 3: 5}, 2, None)],
+)
+def test_a_copy_is_no_seed(report, no_plots, second, counted, caution):
+    for run, visits, right in ("a0", {2: 5, 1: 3}, 1), ("a1", second, 2):
+        log = RunLog(run, 0)
+        for step in 1, 2:
+            log_visits(log, step, {key(number): count for number, count in visits.items()}, trained_tokens={})
+        validate(log, 2, [right])
+    printed = report("--group", "a", "a0", "a1", details=False)
+    assert f"\na {counted} " in printed
+    assert [caution in line for line in printed.splitlines() if "brorl.seed" in line] == [True] * bool(caution)
+
+
+def test_with_every_fault_two_methods_fit_a_screen_and_no_note_is_said_twice(report, no_plots):
+    groups = seeds("a", 3, 1, 1, [[1, 2, 3]] * 2 + [[1, 2, n] for n in range(4, 9)], gaps={"math": Gaps(1, 1, 1)})
+    groups += seeds("b", 1, 1, 1, [[n, 9, 9] for n in range(7)], sampling=SAMPLING | {"top_p": 0.5})
+    for run in groups[2:9] + groups[11:]:
+        log_visits(log := RunLog(run, 3), 4, {key(1): 0}, skipped=1)
+        with log.path.open("a") as file:
+            file.write("{")
+    printed = report(*groups, details=False)
+    assert printed.count("Caution") >= 7
+    assert sum(len(line) // 120 + 1 for line in printed.splitlines()) <= 30
+    notes = re.findall(r'<p(?: class="caution")?>([^<]+)</p>', Path("brorl_report.html").read_text())
+    assert len(set(notes)) == len(notes) > 15
 
 
 def test_groups_of_evaluations_are_pooled_on_the_problems_that_all_have(report, no_plots):
     for name, correct in {"a0": [1, 4], "a1": [3, 4], "b0": [2], "b1": [4, 0]}.items():
         validate(RunLog(name, 0, evaluated="model"), 0, correct)
     printed = report("--group", "a", "a0", "a1", "--group", "b", "b0", "b1")
-    assert "math pass@1 50.00% 75.00% +25.00" in printed
+    assert "math pass@1 1 50.0% 75.0% +25.0" in printed
     assert "up to 1 problem(s) of a run are left out" in printed
 
 
@@ -260,8 +315,7 @@ def test_a_log_without_trained_tokens_is_compared_on_generated_ones_and_says_so(
     RunLog("thin1", 5).record_step(6, seconds=1, generated_tokens=1, rollouts=1, accuracy=None)
     printed = report(*methods)
     assert "thin loses to full at equal generated tokens" in printed
-    assert "the cost is generated tokens, not compute, as steps of thin1 have no trained tokens" in printed
-    assert "Against compute" not in Path("brorl_report.html").read_text()
+    assert "the cost is generated tokens, as compute is not logged in thin1" in printed
 
 
 @pytest.mark.parametrize(
@@ -275,14 +329,15 @@ def test_a_log_without_trained_tokens_is_compared_on_generated_ones_and_says_so(
         ({"temperature": 0}, {"temperature": 0.0, "top_p": 0.7}, None),
     ],
 )
-def test_every_comparison_says_if_the_sampling_differs(no_plots, first, second, described):
+def test_the_verdict_says_if_the_sampling_differs(no_plots, first, second, described):
     seeds("a", 1, 1, 1, [[1, 2]], sampling=SAMPLING | first)
-    seeds("b", 2, 2, 2, [[1, 2]], sampling=SAMPLING | second)
+    seeds("b", 1, 1, 1, [[1, 2]], sampling=SAMPLING | second)
     tables = write_report([], Path("a.html"), csv=Path("a.csv"), groups={"a": [Path("a0")], "b": [Path("b0")]})
-    compared = [table for table in tables if not table.title.startswith(("Training", "Validation", "Progress"))]
-    assert len(compared) == 9
-    assert {f"; {described} in b0." in " ".join(table.notes) for table in compared} == {bool(described)}
-    assert ("settings differ" in tables[0].findings[0]) == bool(described)
+    assert (
+        (f"; {described} in b0." in " ".join(tables[0].notes))
+        == ("sampling differs" in tables[0].title)
+        == bool(described)
+    )
     assert list(csv.DictReader(Path("a.csv").read_text().splitlines()))[1].get("sampling") == described
 
 
@@ -294,12 +349,11 @@ def test_a_score_with_gaps_is_marked_wherever_it_is_shown(no_plots, kind, words)
     seeds("b", 2, 2, 2, [[77, 77]], gaps={"math": Gaps(**{kind: 3})})
     groups = {"a": [Path("a0")], "b": [Path("b0")]}
     tables = write_report([], Path("a.html"), csv=Path("a.csv"), json=Path("a.json"), groups=groups)
-    showing = [table for table in tables if any("77.00" in cell for row in table.rows for cell in row)]
     cells = {cell for table in tables for row in table.rows for cell in row}
-    assert len(showing) == 9
-    assert {"77.00%*", "+75.00*", "2.00%"} <= cells
-    assert not {"77.00%", "+75.00", "2.00%*"} & cells
-    assert all(f"is marked * for 3 {words}(s) in math" in " ".join(table.notes) for table in showing)
+    assert {"77.00%*", "77.0%*", "+75.0*", "2.00%"} <= cells
+    assert not {"77.00%", "77.0%", "+75.0", "2.00%*"} & cells
+    assert "+75.0*" in tables[0].title
+    assert [f"3 {words}(s) in math of b0" in " ".join(table.notes) for table in tables].count(True) == 1
     assert [row[f"math {kind}"] for row in csv.DictReader(Path("a.csv").read_text().splitlines())] == ["0", "3"] * 2
     gaps = {"math": {"missing": 0, "timeouts": 0, "errors": 0} | {kind: 3}}
     assert [row["gaps"] for row in json.loads(Path("a.json").read_text())] == [{}, gaps] * 2
@@ -309,9 +363,9 @@ def test_a_source_or_a_validation_that_lost_every_sample_is_shown(report, no_plo
     validate(RunLog("run", 0), 0, [4], gaps={"aime": Gaps(8)})
     validate(RunLog("refused", 0, evaluated="model"), 0, [], gaps={"math": Gaps(4)})
     printed = report("run")
-    assert "run 0 -* 100.00% 100.00%*" in printed
+    assert "run pass@1 0 -* 100.00% 100.00%*" in printed
     assert "aime 0 -* - 1 -* - - -" in printed
-    assert "refused - -* -*" in report("refused")
+    assert "refused pass@1 - -* -*" in report("refused")
 
 
 def test_the_missing_samples_of_an_earlier_releases_evaluation_follow_from_its_files(report, no_plots):
@@ -320,8 +374,8 @@ def test_the_missing_samples_of_an_earlier_releases_evaluation_follow_from_its_f
     rates = {"data_source": ["math", "math", "math", "aime"], "samples": [4, 4, 0, 0]}
     pq.write_table(pa.table(rates), "old/pass_rates.parquet")
     printed = report("old", "--json", "a.json")
-    assert "old - -* 87.50%* 87.50%*" in printed
-    assert "4 missing sample(s) in aime; 4 missing sample(s) in math" in printed
+    assert "old pass@1 - -* 87.50%* 87.50%*" in printed
+    assert "4 missing sample(s) in aime of old; 4 missing sample(s) in math of old" in printed
     assert json.loads(Path("a.json").read_text())[0]["sampling"] == [SAMPLING]
 
 
@@ -332,5 +386,24 @@ def test_a_parents_validation_keeps_its_marks_and_old_logs_admit_what_they_lack(
     validate(log, 2, [60], samples=100)
     assert "math 1 50.00%* 60.00% " in report("child")
     printed = report("parent0", "child")
-    assert "The sampling settings of child are not logged" in printed
-    assert "the verifier's faults are not logged in child" in printed
+    assert "the sampling settings are not logged in child" in printed
+    assert "child: missing samples and the verifier's faults are not logged" in printed
+
+
+@pytest.mark.parametrize("name", ["run", "adaptive", "record"])
+def test_the_log_of_each_release_reports(report, no_plots, name):
+    printed = report(str(Path(__file__).parents[1] / "e2e/released" / name), details=False)
+    assert re.search(r"\(mean\) pass@1 8 \d+", printed)
+
+
+def test_an_evaluation_shows_its_own_transcripts(report, no_plots):
+    validate(RunLog("eval", 0, evaluated="model"), 0, [0, 4])
+    pq.write_table(
+        pa.table({"data_source": ["math"] * 2, "index": [0, 1], "prompt": ["Hard?", "Easy?"]}),
+        "eval/pass_rates.parquet",
+    )
+    responses = {"row": [1, 1, 0], "correct": [True, True, False], "response": ["Yes.", "Again.", "No."]}
+    pq.write_table(pa.table(responses), "eval/responses.parquet")
+    report("eval")
+    shown = re.findall(r'<pre>(.*?)</pre><pre class="(\w+)">(.*?)<', Path("brorl_report.html").read_text())
+    assert shown == [("Easy?", "right", "Yes."), ("Hard?", "wrong", "No.")]

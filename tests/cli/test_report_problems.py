@@ -16,7 +16,7 @@ from verl_brorl.files.records import ProblemName, append_names
 from verl_brorl.record.table import visits_of
 from verl_brorl.run_log import Gaps, ProblemCount, RunLog, visit_columns
 
-pytestmark = pytest.mark.costly
+pytestmark = [pytest.mark.costly, pytest.mark.usefixtures("no_plots", "report")]
 
 # The right ones of 8 rollouts, at each of four visits.
 FATES = {
@@ -26,21 +26,6 @@ FATES = {
     "sometimes solved": [1, 0, 1, 0],
     "always solved": [8, 1, 8, 8],
 }
-
-
-@pytest.fixture(autouse=True)
-def in_an_empty_folder_without_plots(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("verl_brorl.analysis.plots._svg", lambda axes: b"")
-
-
-@pytest.fixture
-def report(capsys):
-    def run(*arguments):
-        assert main(["report", *arguments]) == 0
-        return re.sub("(?m)^ ", "", re.sub(" +", " ", capsys.readouterr().out))
-
-    return run
 
 
 def validate(log, step, correct, samples=8, **known):
@@ -68,15 +53,16 @@ def test_each_status_is_counted_and_named_in_the_terminal_the_page_and_the_files
     name("run", [f"is {fate}?" for fate in FATES])
     name("run", [f"val {fate}?" for fate in reversed(FATES)], "val")
     printed, page = report("run", "--prompts", "p.csv", "--json", "a.json"), Path("brorl_report.html").read_text()
-    header = "step visited never solved newly solved forgotten sometimes solved always solved"
+    header = "step visited never solved newly solved forgotten sometimes solved solved at each visit"
     counts = f"{header}\n1 5 2 0 0 0 3\n2 5 2 0 0 1 2\n3 5 1 1 1 1 1\n4 5 1 1 1 1 1\n"
     assert f"Training problems of run\n{counts}" in printed
     assert f"Validation problems of run\n{counts}" in printed
     for n, fate in enumerate(FATES):
-        assert f"train {fate} m {70 + n} is {fate}? 4" in printed
-        assert f"val {fate} m {74 - n} val {fate}? 4" in printed
+        label = fate.replace("always solved", "solved at each visit")
+        assert f"train {label} m {70 + n} is {fate}? 4" in printed
+        assert f"val {label} m {74 - n} val {fate}? 4" in printed
         assert f">is {fate}?<" in page
-        assert page.count(f'alt="{fate.capitalize()}"') == 2
+        assert page.count(f" problems: {label}") == 2
     assert [row["status"] for row in written()] == [*FATES, *reversed(FATES)]
     assert list(written()[1].values()) == [
         *("run", "train", "m", "71", key(1), "newly solved", "4", "0.09375", "3", "4"),
@@ -130,8 +116,8 @@ def test_other_sampling_and_the_verifiers_faults_are_named_beside_the_statuses(r
     for step in range(3):
         validate(log, step, [1], sampling={"temperature": step % 2}, gaps={"m": Gaps(timeouts=step % 2)})
     printed = report("run")
-    assert "the sampling settings changed between validations" in printed
-    assert "the verifier's faults count as wrong answers" in printed
+    assert "The sampling settings changed between validations" in printed
+    assert "The verifier's faults count as wrong answers" in printed
 
 
 @pytest.mark.parametrize("fate", ["there", "moved", "gone"])
@@ -224,11 +210,11 @@ def test_with_skipping_the_records_accuracy_stands_beside_the_steps(report):
     for step in range(2, 31):
         log_visits(log, step, {key(1): 0}, skipped=1)
     printed = report("run")
-    assert "last accuracy record's accuracy\nrun 30 248 3,000 0:00:30 50.00% 0.00% 50.00%" in printed
+    assert "last accuracy record's accuracy last reward\nrun 30 248 3,000 0:00:30 50.00% 0.00% 50.00%" in printed
     assert "29 prompt(s) were skipped, so a step's accuracy is not the data set's" in printed
     assert "30 2 1 0 0 0 1 0.00% 50.00%" in printed
     assert "too little to tell whether it has stalled" in printed
-    assert 'alt="The record&#39;s accuracy"' in Path("brorl_report.html").read_text()
+    assert "; The record&#39;s accuracy" in Path("brorl_report.html").read_text()
 
 
 def stalled(settings, grown=0, **figures):
@@ -240,7 +226,7 @@ def stalled(settings, grown=0, **figures):
 
 
 ADAPTIVE = {"grow__max_n": 512, "expert__when": "unsolved"}
-OWN, TRACES, PREFIX = "brorl.expert.own=true", "brorl.expert.key=target", "brorl.expert.use=prefix"
+OWN, TRACES = "brorl.expert.own=true", "brorl.expert.key=target"
 WAIT, SKIP = "brorl.expert.when=unsolved", "brorl.revisit.solved=0.5"
 
 
@@ -249,10 +235,10 @@ WAIT, SKIP = "brorl.expert.when=unsolved", "brorl.revisit.solved=0.5"
     [
         (method("prorl"), None, ["+method=adaptive", OWN, TRACES, WAIT, SKIP]),
         (method("brorl", 512), None, [OWN, TRACES, WAIT, SKIP]),
-        (method("rl_plus", expert__key="target"), None, ["+method=adaptive", PREFIX, WAIT, SKIP]),
+        (method("rl_plus", expert__key="target"), None, ["+method=adaptive", SKIP]),
         (method(expert__when="unsolved"), None, ["brorl.grow.max_n=512", OWN, TRACES, SKIP]),
         (method(**ADAPTIVE), 64, ["brorl.grow.budget=2", OWN, TRACES, SKIP]),
-        (method(**ADAPTIVE, expert__own=True), 512, ["brorl.grow.max_n=2048", TRACES, PREFIX, SKIP]),
+        (method(**ADAPTIVE, expert__own=True), 512, ["brorl.grow.max_n=2048", TRACES, SKIP]),
         (
             method(**ADAPTIVE, expert__key="t", expert__use="prefix", revisit__solved=0.5, revisit__unsolved=0.5),
             64,
@@ -286,7 +272,7 @@ def test_a_stalled_run_is_told_why_and_only_what_is_not_on(report, recipe_with, 
 def test_more_growth_is_not_advised_where_experts_took_its_place(report, cap):
     stalled(method(**ADAPTIVE, expert__key="target"), cap=cap)
     advice = report("run").partition("Progress of run\n")[2]
-    assert (PREFIX in advice, "brorl.grow" in advice) == (True, False)
+    assert (SKIP in advice, "brorl.grow" in advice) == (True, False)
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def test_pass_rates_are_those_that_the_report_shows_with_the_parents_visits(caps
     printed = capsys.readouterr().out
     assert "2  the pass rate is above 0" in printed
     assert "1  training has not met the prompt" in printed
-    monkeypatch.setattr("verl_brorl.analysis.plots._svg", lambda axes: b"")
+    monkeypatch.setattr("verl_brorl.analysis.plots.as_svg", lambda panels, methods: b"")
     assert main(["report", "run", "--prompts", "p.csv"]) == 0
     rates = [row["pass_rate"] for row in csv.DictReader(Path("p.csv").read_text().splitlines())]
     assert list(map(float, rates)) == [0, 1 / 64, 0.75]

@@ -53,7 +53,7 @@ def test_scores_shares_and_files(capsys, rows):
     rates = [(row["index"], row["prompt"], row["pass_rate"]) for row in rows("eval/pass_rates.parquet")]
     assert rates == [(0, "0+1", 0), (1, "1+1", 0.25), (2, "2+1", 0.5), (3, "3+1", 1)]
     assert main(["report", "eval"]) == 0
-    assert "eval - 43.75% 43.75%" in re.sub(" +", " ", capsys.readouterr().out)
+    assert "eval pass@1 - 43.75% 43.75%" in re.sub(" +", " ", capsys.readouterr().out)
 
 
 def test_failures_are_retried_counted_and_drawn_again_and_the_key_is_never_shown(capsys, rows, monkeypatch):

@@ -328,5 +328,5 @@ def test_a_folder_of_an_earlier_release_is_read_healed_and_scored_again(rows, ca
     with chat_server(right) as server:
         assert (evaluate(server), score()) == (0, (4, 4))
     assert sorted(map(number, server.requests)) == [0, 1]
-    assert main(["report", str(RELEASED / "eval"), "eval"]) == 0
-    assert re.search(r"sums\W+pass@1 +4 +50.00% +100.00%", capsys.readouterr().out)
+    assert main(["report", str(RELEASED / "eval"), "eval", "--details"]) == 0
+    assert re.search(r"sums\W+pass@1 +4 +50.0% +100.0%", capsys.readouterr().out)

@@ -61,7 +61,8 @@ def make_trainer(config, workers):
     """`workers` takes the place of verl's worker group."""
     trainer = SyncTrainer(config)
     trainer.actor_rollout_wg = trainer.ref_policy_wg = workers
-    trainer.ref_in_actor, trainer.global_steps, trainer.tokenizer = False, 0, SimpleNamespace(eos_token_id=0)
+    trainer.ref_in_actor, trainer.global_steps = False, 0
+    trainer.tokenizer = SimpleNamespace(eos_token_id=0, decode=lambda ids, **options: "")
     if workers:
         workers._dispatch_info = {}
     trainer.connect_models()

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from verl_brorl.analysis.runs import Run
-from verl_brorl.analysis.statuses import TRAIN
+from verl_brorl.files.records import TRAIN
 from verl_brorl.record.table import Status
 from verl_brorl.run_log import Step
 
@@ -18,7 +18,7 @@ _LOW_ENTROPY = 0.2  # of that at the start
 
 _NO_PROMISE = (
     "None of this is sure to help. In our study, growth, own successes and experts raised pass@k, often at some cost "
-    "in pass@1, and prefixes gained nothing. Compare with a control that goes on unchanged."
+    "in pass@1. Compare with a control that goes on unchanged."
 )
 
 
@@ -44,11 +44,23 @@ class _Method:
         return (base := self.number(f"revisit.{kind}")) is not None and base < 1
 
 
+def latest_steps(run: Run) -> list[Step]:
+    """Returns the last quarter of its steps."""
+    return [step for _, step in sorted(run.history.steps.items())][-max(1, len(run.history.steps) // 4) :]
+
+
+def mean_share(steps: Sequence[Step], name: str) -> float:
+    return fmean(step.groups.get(name, 0) for step in steps if step.groups)
+
+
 def advice(run: Run, is_falling: bool) -> list[str]:
-    """From the last quarter of its steps."""
-    steps = [step for _, step in sorted(run.history.steps.items())]
-    latest, method = steps[-max(1, len(steps) // 4) :], _Method(run.history.method)
-    lines = [*_length(run, latest), *_groups(run, latest, method), *_decline(run, is_falling), *_entropy(steps, latest)]
+    """Returns likely causes, and lines that start with "Try", the most promising first."""
+    if not (latest := latest_steps(run)):
+        return ["To see what holds it back, also give the folder of its trainer.rollout_data_dir."] * bool(run.dumps)
+    steps, method = [step for _, step in sorted(run.history.steps.items())], _Method(run.history.method)
+    lines = [*_length(run, latest), *_groups(run, latest, method), *_entropy(steps, latest)]
+    decline = list(_decline(run, is_falling))
+    lines = decline + lines if is_falling else lines + decline
     if lines and not method:
         lines.append("The log does not name the run's settings, so it gets no advice on methods.")
     return lines + [_NO_PROMISE] * any(line.startswith("Try") for line in lines)
@@ -64,25 +76,31 @@ def _length(run: Run, latest: Sequence[Step]) -> Iterator[str]:
 
 
 def _groups(run: Run, latest: Sequence[Step], method: _Method) -> Iterator[str]:
-    if not (shares := [step.groups for step in latest if step.groups]):
+    if not any(step.groups for step in latest):
         return
-    wrong, right = (fmean(each.get(name, 0) for each in shares) for name in ("all_wrong", "all_right"))
-    if wrong >= _MANY:
-        never = ""
-        if training := run.statuses.get(TRAIN):
-            count, visited = training.last.counts[Status.NEVER_SOLVED], training.last.problems
-            never = f", and {count:,} of the {visited:,} visited problems were never solved"
-        yield f"{wrong:.0%} of the latest groups were all wrong in their first round{never}."
-        if not any(step.accuracy for step in run.lineage.steps.values()):
-            yield "No first round has had a right answer. Check with brorl.rehearse=true that the reward pays one."
-        if method:
-            yield from _more_rollouts(latest, method)
-            yield from _help_for_failures(run, method)
-    if right >= _MANY:
-        yield f"{right:.0%} of the latest groups were all right, and such a group teaches nothing."
-        yield from _fewer_solved(run, method)
-    if max(wrong, right) < _MANY:
+    wrong, right = mean_share(latest, "all_wrong"), mean_share(latest, "all_right")
+    causes = [(wrong, _all_wrong(run, wrong, latest, method)), (right, _all_right(run, right, method))]
+    for share, lines in sorted(causes, key=lambda cause: -cause[0]):
+        yield from lines if share >= _MANY else ()
+    if run.dumps and not wrong + right:
+        yield "No dumped group is all wrong or all right. Under dynamic sampling, verl dumps no such group."
+    elif max(wrong, right) < _MANY:
         yield f"{1 - wrong - right:.0%} of the latest groups were mixed, so it does not lack groups to learn from."
+
+
+def _all_wrong(run: Run, share: float, latest: Sequence[Step], method: _Method) -> Iterator[str]:
+    never = ""
+    if training := run.statuses.get(TRAIN):
+        count, visited = training.last.counts[Status.NEVER_SOLVED], training.last.problems
+        never = f", and {count:,} of the {visited:,} visited problems were never solved"
+    yield f"{share:.0%} of the latest groups were all wrong in their first round{never}."
+    if not any(step.accuracy for step in run.lineage.steps.values()):
+        flags = "+recipe=plugin " * bool(run.dumps) + "brorl.rehearse=true"
+        yield f"Try {flags}, which checks that the reward pays a right answer, since no first round has had one."
+    if method:
+        yield from _more_rollouts(latest, method)
+    if method and not run.dumps:
+        yield from _help_for_failures(run, method)
 
 
 def _more_rollouts(latest: Sequence[Step], method: _Method) -> Iterator[str]:
@@ -93,7 +111,7 @@ def _more_rollouts(latest: Sequence[Step], method: _Method) -> Iterator[str]:
     extra = later / max(1, first)
     if max_n is None and n < _LARGE_N:
         growth = f"brorl.grow.max_n={_LARGE_N}" if "adaptive" in str(method["recipe"]) else "+method=adaptive"
-        yield f"Try more rollouts: {growth} for the prompts that fail, or an actor_rollout_ref.rollout.n above {n:g}."
+        yield f"Try {growth}, which gives more than {n:g} rollouts to the prompts that fail."
     elif max_n and cap and cap < max_n and extra >= _NEAR_THE_LIMIT * budget:
         yield f"Try brorl.grow.budget={2 * budget:g}: the budget stops groups at {cap:,.0f} of {max_n:,.0f} rollouts."
     elif max_n and cap and extra and max_n <= cap and max_n < _LARGEST_GROUP:
@@ -104,26 +122,25 @@ def _help_for_failures(run: Run, method: _Method) -> Iterator[str]:
     if method.skips("unsolved"):
         yield "Try brorl.revisit.unsolved=1: a prompt that is skipped gets no chance to be solved."
     waits = "" if method["expert.when"] == "unsolved" else " brorl.expert.when=unsolved"
-    has_traces = method["expert.key"] or method["expert.own"]
-    if (training := run.statuses.get(TRAIN)) and not has_traces:
+    if (training := run.statuses.get(TRAIN)) and not (method["expert.key"] or method["expert.own"]):
         rows = training.record.rows
         if failing := int((rows["in_data"] & (rows["solved_visits"] > 0) & (rows["streak"] < 0)).sum()):
             yield f"Try brorl.expert.own=true: {failing:,} problem(s) failed at their latest visit after a success."
     if not method["expert.key"]:
         yield f"Try brorl.expert.key=target{waits}, if you have traces. It can cost pass@1."
-    if has_traces and method["expert.use"] != "prefix":
-        flags = f"brorl.expert.use=prefix{waits if method['expert.key'] else ''}"
-        yield f"Try {flags}, under which a failed group continues the start of its trace."
 
 
-def _fewer_solved(run: Run, method: _Method) -> Iterator[str]:
+def _all_right(run: Run, share: float, method: _Method) -> Iterator[str]:
+    yield f"{share:.0%} of the latest groups were all right, and such a group teaches nothing."
+    if run.dumps:
+        yield "Try +method=adaptive, which does not train on a group whose scores are equal."
     if not (training := run.statuses.get(TRAIN)):
         yield "Try harder prompts."
         return
     picking = f"--pass-rates {shlex.quote(str(run.folder))} --max-pass-rate 0.9"
     yield f"Try harder prompts. This keeps those that it has: verl-brorl prepare DATA {picking} --out harder.parquet"
     comes_back = training.visited_once() < training.last.problems
-    if method and comes_back and not method.skips("solved") and method["choice"] in (None, "default"):
+    if method and comes_back and not run.dumps and not method.skips("solved") and method["choice"] in (None, "default"):
         yield "Try brorl.revisit.solved=0.5, which spends fewer rollouts on prompts that are always right."
 
 

@@ -1,195 +1,163 @@
-"""One run against another by BroRL's paired t-test over problems, and methods by Welch's t-test over their seeds."""
+"""Each method against the control, on the problems that all share: over seeds, or else over those problems."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from statistics import fmean, stdev
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
 
-from verl_brorl.analysis.runs import CAUTION, EqualCost, Run, Validation, by_method, cautions, sampled_differently
-from verl_brorl.analysis.scores import Pairing, Source, label, on_shared_problems, pair_up, pass_rates
-from verl_brorl.analysis.summaries import Score, benchmark_names, scores_of
-from verl_brorl.text.terminal import BLANK, Table, percent
+from verl_brorl.analysis.equal_cost import Readings
+from verl_brorl.analysis.runs import MARK, Validation, benchmark_of
+from verl_brorl.analysis.scores import benchmark_weights, on_shared_problems, pass_rates
+from verl_brorl.analysis.significance import Difference, over_problems, over_seeds, score_interval, weakest
+from verl_brorl.text.terminal import BLANK, Table
 
-TEST_HEADER = ["A", "B", "B - A", "95% interval", "t", "p", "p (B > A)"]
-
-Seeds = Sequence[Score]
+AHEAD, BEHIND, UNCLEAR, NO_CLAIM = "ahead", "behind", "unclear", "no claim"
 
 
-@dataclass(frozen=True)
-class TTest:
-    """`low` and `high` bound the mean difference with 95% confidence. `p` is two-sided."""
-
-    low: float
-    high: float
-    t: float
-    p: float
-    p_greater: float
+class Result(NamedTuple):
+    difference: Difference
+    is_over_seeds: bool
+    verdict: str
 
 
-def paired_test(control: np.ndarray, treated: np.ndarray) -> TTest | None:
-    """None where the differences do not vary, as with one problem: t is then undefined."""
-    if np.ptp(treated - control) < 1e-12:
-        return None
-    result = stats.ttest_rel(treated, control)
-    low, high = result.confidence_interval(0.95)
-    return TTest(low, high, result.statistic, result.pvalue, stats.t.sf(result.statistic, result.df))
+class Comparison:
+    """A benchmark of None is the mean, in which each benchmark weighs alike."""
 
+    def __init__(self, readings: Readings, most_k: int) -> None:
+        self.readings, self.methods = readings, readings.by_method
+        self.control, *self.others = self.methods
+        seeds = [each for of_method in self.methods.values() for each in of_method]
+        whole = {(each.run.name, step): each.run.validation(step) for each in seeds for step in each.steps}
+        shared = on_shared_problems([each.counts for each in whole.values()])
+        self.validations = {
+            key: replace(each, counts=sorted(counts, key=lambda count: (count.source, count.problem)))
+            for (key, each), counts in zip(whole.items(), shared, strict=True)
+        }
+        self.problems = next(iter(self.validations.values())).counts
+        self.left_out = max(len(each.counts) - len(counts) for each, counts in zip(whole.values(), shared, strict=True))
+        self.ks = sorted({1, min([most_k, *(count.samples for counts in shared for count in counts)])})
+        self._benchmarks = np.array([benchmark_of(count.source) for count in self.problems], dtype=object)
+        self.benchmarks: list[str] = sorted(set(self._benchmarks))
+        self._weights = benchmark_weights(self.problems)
+        self._results: dict[tuple[str, int, str | None], Result] = {}
 
-def comparison_table(control: Run, treated: Run, equal: EqualCost | None = None) -> Table:
-    """At their last validations, or at those that cost the same."""
-    if not (control.validated_steps and treated.validated_steps):
-        return Table(f"{treated.name} against {control.name}", notes=["No comparison: both runs need a validation."])
-    a, b = (run.validation(equal.steps[run.name] if equal else run.validated_steps[-1]) for run in (control, treated))
-    pairings = pair_up(a.counts, b.counts)
-    rows = [
-        _row(source, pairing, k, a, b)
-        for source, pairing in pairings.items()
-        if pairing.paired
-        for k in sorted({1, pairing.ks[-1]})
-    ]
-    notes = [*cautions([a, b]), *_notes(pairings)]
-    if rows:
-        notes.append("The test is over problems. It leaves out the variation between training seeds.")
-    if any(row[-1] == BLANK for row in rows):
-        notes.append("There is no test where the difference is the same on every problem.")
-    return Table(
-        f"B = {b.name} against A = {a.name}" + (f", at equal cost ({equal.cost.label})" if equal else ""),
-        ["source", "metric", "problems", *TEST_HEADER],
-        rows,
-        text_columns=2,
-        notes=notes,
-    )
+    def validations_of(self, *methods: str) -> list[Validation]:
+        seeds = (each for method in methods for each in self.methods[method])
+        return [self.validations[each.run.name, step] for each in seeds for step in each.steps]
 
+    def is_at_equal_cost(self, method: str) -> bool:
+        return bool(self.readings.cheapest) and self._are_rivals(method)
 
-def _row(source: Source, pairing: Pairing, k: int, control: Validation, treated: Validation) -> list[str]:
-    a, b = pass_rates(pairing.before, k), pass_rates(pairing.after, k)
-    marks = control.mark(source), treated.mark(source)
-    means = percent(a.mean()) + marks[0], percent(b.mean()) + marks[1], points((b - a).mean()) + max(marks)
-    return [label(source), f"pass@{k}", f"{len(a):,}", *means, *t_test_cells(paired_test(a, b))]
+    def spent(self, method: str) -> float | None:
+        known = [each.spent for each in self.methods[method] if each.spent is not None]
+        return fmean(known) if len(known) == len(self.methods[method]) else None
 
+    def count(self, benchmark: str | None) -> int:
+        return len(self._weights_of(benchmark))
 
-def t_test_cells(test: TTest | None) -> list[str]:
-    if test is None:
-        return [BLANK] * 4
-    return [f"{points(test.low)} to {points(test.high)}", f"{test.t:.2f}", f"{test.p:.2g}", f"{test.p_greater:.2g}"]
+    def score(self, method: str, k: int, benchmark: str | None = None) -> tuple[float, float, float]:
+        """Returns the mean over the method's seeds, and its interval over problems."""
+        return score_interval(self._rates(method, k, benchmark).mean(0), self._weights_of(benchmark))
+
+    def seed_scores(self, method: str, k: int) -> np.ndarray:
+        return self._rates(method, k, None) @ self._weights
+
+    def mark(self, benchmark: str | None, *methods: str) -> str:
+        gaps = {name for each in self.validations_of(*methods) for name in each.benchmark_gaps}
+        return MARK * bool(gaps if benchmark is None else benchmark in gaps)
+
+    def result(self, method: str, k: int, benchmark: str | None = None) -> Result:
+        if (key := (method, k, benchmark)) not in self._results:
+            self._results[key] = self._test(*key)
+        return self._results[key]
+
+    def _test(self, method: str, k: int, benchmark: str | None) -> Result:
+        """Where validations are too far from the cost, a difference must hold at the earlier and at the later ones."""
+        sides, weights = (self.control, method), self._weights_of(benchmark)
+        ends = [(0, 1) if any(each.is_coarse for each in self.methods[side]) else (None,) for side in sides]
+        rates = [[self._rates(side, k, benchmark, end) for end in each] for side, each in zip(sides, ends, strict=True)]
+        cases, is_over_seeds = [], True
+        for control, treated in product(*rates):
+            test = over_seeds(control @ weights, treated @ weights)
+            is_over_seeds &= test is not None
+            cases.append(test or over_problems(treated.mean(0) - control.mean(0), weights))
+        difference = weakest(self.score(method, k, benchmark)[0] - self.score(self.control, k, benchmark)[0], cases)
+        if self.readings.obstacle and self._are_rivals(method):
+            verdict = NO_CLAIM
+        elif difference.is_clear:
+            verdict = AHEAD if difference.low > 0 else BEHIND
+        else:
+            verdict = NO_CLAIM if len(cases) > 1 else UNCLEAR
+        return Result(difference, is_over_seeds, verdict)
+
+    def _are_rivals(self, method: str) -> bool:
+        return {self.control, method} <= set(self.readings.rivals)
+
+    def _weights_of(self, benchmark: str | None) -> np.ndarray:
+        weights = self._weights if benchmark is None else self._weights[self._benchmarks == benchmark]
+        return weights / weights.sum()
+
+    def _rates(self, method: str, k: int, benchmark: str | None, end: int | None = None) -> np.ndarray:
+        """Returns a row for each seed, and a column for each problem. A coarse reading is moved to the given `end`."""
+        rows = []
+        for each in self.methods[method]:
+            early, late = (pass_rates(self.validations[each.run.name, step].counts, k) for step in each.steps)
+            rows.append(early + (late - early) * (end if each.is_coarse and end is not None else each.share))
+        return np.array(rows)[:, slice(None) if benchmark is None else self._benchmarks == benchmark]
 
 
 def points(difference: float) -> str:
-    return f"{100 * difference:+z.2f}"
+    return f"{100 * difference:+z.1f}"
 
 
-def _notes(pairings: dict[Source, Pairing]) -> Iterator[str]:
-    for source, pairing in pairings.items():
-        if source is None:
-            continue
-        if not pairing.paired:
-            yield f"{source}: left out, as the runs share none of its problems."
-            continue
-        if pairing.unpaired:
-            yield f"{source}: {pairing.unpaired:,} problem(s) left out, as only one of the runs has them."
-        if len(samples := pairing.samples) > 1:
-            yield f"{source}: {samples[0]:,} to {samples[-1]:,} samples a problem, so k stops at {samples[0]:,}."
+def interval(difference: Difference) -> str:
+    return f"{points(difference.low)} to {points(difference.high)}"
 
 
-def welch_test(control: Sequence[float], treated: Sequence[float]) -> TTest | None:
-    """None where a side has one seed, or neither varies."""
-    if min(len(control), len(treated)) < 2:
-        return None
-    variances = [stdev(side) ** 2 / len(side) for side in (control, treated)]
-    if (error := sum(variances) ** 0.5) < 1e-12:
-        return None
-    # scipy's ttest_ind warns where one side does not vary, as when every seed reaches 100%.
-    freedom = error**4 / (variances[0] ** 2 / (len(control) - 1) + variances[1] ** 2 / (len(treated) - 1))
-    difference = fmean(treated) - fmean(control)
-    (low, high), t = stats.t.interval(0.95, freedom, difference, error), difference / error
-    return TTest(low, high, t, 2 * stats.t.sf(abs(t), freedom), stats.t.sf(t, freedom))
+def methods_table(comparison: Comparison) -> Table:
+    """Has a row for each method, with its pass@1 and its pass@k."""
+    cost = comparison.readings.cost
+
+    def row(method: str) -> Iterator[str]:
+        spent = comparison.spent(method)
+        yield from (method, str(len(comparison.methods[method])), BLANK if spent is None else cost.text(spent))
+        for k in comparison.ks:
+            yield _score_cell(comparison, method, k, None)
+            if comparison.others:
+                yield from [BLANK] * 3 if method == comparison.control else _test_cells(comparison, method, k, None)
+
+    tests = _TEST_HEADER * bool(comparison.others)
+    header = ["method", "seeds", cost.label, *(name for k in comparison.ks for name in (f"pass@{k}", *tests))]
+    return Table("", header, [list(row(method)) for method in comparison.methods])
 
 
-def seed_tables(runs: Sequence[Run], equal: EqualCost | None = None) -> list[Table]:
-    """At equal cost, or else at each run's last validation. Each method after the first is tested against the first."""
-    steps = equal.steps if equal else {run.name: run.validated_steps[-1] for run in runs if run.validated_steps}
-    if not (shown := [run for run in runs if run.name in steps]):
-        return []
-    whole = [run.validation(steps[run.name]) for run in shown]
-    shared = on_shared_problems([each.counts for each in whole])
-    validations = [replace(each, counts=counts) for each, counts in zip(whole, shared, strict=True)]
-    notes = ["Each figure is the mean over seeds, with their standard deviation.", *cautions(validations)]
-    if left_out := max(len(each.counts) for each in whole) - len(shared[0]):
-        notes.append(f"{CAUTION} up to {left_out:,} problem(s) of a run are left out, as some other run lacks them.")
-    if not equal and (unscored := [run.name for run in runs if run.group and run.name not in steps]):
-        notes.append(f"{CAUTION} left out, with no validation: {', '.join(unscored)}.")
-    by_k = []
-    for k in sorted({1, min((count.samples for counts in shared for count in counts), default=1)}):
-        scores = {score.validation.run: score for score in scores_of(validations, k)}
-        by_k.append({name: [scores[run.name] for run in seeds] for name, seeds in by_method(shown).items()})
-    when = f"at equal {equal.cost.label}" if equal else "at their last validations"
-    control, *others = by_k[0]
-    table = Table(
-        f"Methods {when}",
-        *_means(by_k, equal),
-        text_columns=2,
-        notes=notes + (equal.notes if equal else []),
-        findings=[_finding(control, other, by_k[0], when) for other in others if shared[0]],
-    )
-    return [table, *(_tests(control, other, by_k, when) for other in others if shared[0])]
-
-
-def _means(by_k: Sequence[Mapping[str, Seeds]], equal: EqualCost | None) -> tuple[list[str], list[list[str]]]:
-    names = benchmark_names([score for seeds in by_k[0].values() for score in seeds])
+def benchmarks_table(comparison: Comparison, method: str, benchmarks: Sequence[str]) -> Table:
+    """Sets one method beside the control, in the mean and on each of these benchmarks."""
+    sides = comparison.control, method
+    names = comparison.benchmarks if len(comparison.benchmarks) == 1 else [None, *benchmarks]
     rows = [
-        [method, f"pass@{seeds[0].k}", str(len(seeds))]
-        + ([equal.cost.text(fmean(equal.spent[score.validation.run] for score in seeds))] if equal else [])
-        + [_spread(seeds, name) for name in (*names, None)]
-        for methods in by_k
-        for method, seeds in methods.items()
+        ["(mean)" if name is None else name, f"pass@{k}", f"{comparison.count(name):,}"]
+        + [_score_cell(comparison, side, k, name) for side in sides]
+        + _test_cells(comparison, method, k, name)
+        for name in names
+        for k in comparison.ks
     ]
-    return ["method", "metric", "seeds", *([equal.cost.label] if equal else []), *names, "mean"], rows
+    when = f", at equal {comparison.readings.cost.label}" * comparison.is_at_equal_cost(method)
+    header = ["benchmark", "metric", "problems", *sides, *_TEST_HEADER]
+    return Table(f"{method} against {comparison.control}{when}", header, rows, text_columns=2)
 
 
-def _values(seeds: Seeds, benchmark: str | None) -> list[float]:
-    return [value for score in seeds if (value := score.of(benchmark)) is not None]
+_TEST_HEADER = ["gain", "95% interval", "p"]
 
 
-def _mark(seeds: Seeds, benchmark: str | None) -> str:
-    return max(score.mark(benchmark) for score in seeds)
+def _score_cell(comparison: Comparison, method: str, k: int, benchmark: str | None) -> str:
+    return f"{comparison.score(method, k, benchmark)[0]:.1%}{comparison.mark(benchmark, method)}"
 
 
-def _spread(seeds: Seeds, benchmark: str | None) -> str:
-    values = _values(seeds, benchmark)
-    deviation = f" +/- {100 * stdev(values):.2f}" if len(values) > 1 else ""
-    return (percent(fmean(values)) if values else BLANK) + deviation + _mark(seeds, benchmark)
-
-
-def _finding(control: str, treated: str, methods: Mapping[str, Seeds], when: str) -> str:
-    a, b, both = (
-        _values(methods[control], None),
-        _values(methods[treated], None),
-        [*methods[control], *methods[treated]],
-    )
-    difference = f"{points(fmean(b) - fmean(a))}{_mark(both, None)} points of mean pass@1"
-    if (test := welch_test(a, b)) is None:
-        text = f"{treated} against {control}, {when}: {difference}. A test needs two seeds of each, and some spread."
-    else:
-        verdict = "is not clearly different from" if test.p >= 0.05 else "beats" if test.t > 0 else "loses to"
-        interval = f"95% interval over seeds {points(test.low)} to {points(test.high)}"
-        text = f"{treated} {verdict} {control} {when}: {difference} ({interval}, p = {test.p:.2g})."
-    return text + " But their sampling settings differ." * sampled_differently([score.validation for score in both])
-
-
-def _tests(control: str, treated: str, by_k: Sequence[Mapping[str, Seeds]], when: str) -> Table:
-    def rows() -> Iterator[list[str]]:
-        names = list(by_k[0][control][0].benchmarks)
-        for name in [None, *names] if len(names) > 1 else names:
-            for methods in by_k:
-                sides = methods[control], methods[treated]
-                (a, b), marks = (_values(side, name) for side in sides), [_mark(side, name) for side in sides]
-                means = percent(fmean(a)) + marks[0], percent(fmean(b)) + marks[1]
-                cells = points(fmean(b) - fmean(a)) + max(marks), *t_test_cells(welch_test(a, b))
-                yield ["(mean)" if name is None else name, f"pass@{sides[0][0].k}", *means, *cells]
-
-    validations = [score.validation for method in (control, treated) for score in by_k[0][method]]
-    notes = ["The test is over seeds, on these problems. It needs two seeds of each method, and some spread."]
-    title = f"B = {treated} against A = {control}, {when}"
-    return Table(title, ["benchmark", "metric", *TEST_HEADER], list(rows()), 2, notes + cautions(validations))
+def _test_cells(comparison: Comparison, method: str, k: int, benchmark: str | None) -> list[str]:
+    difference = comparison.result(method, k, benchmark).difference
+    gain = points(difference.mean) + comparison.mark(benchmark, comparison.control, method)
+    return [gain, interval(difference), f"{difference.p:.3f}" if difference.p >= 0.001 else "<0.001"]

@@ -1,29 +1,51 @@
-"""The report's plots, as SVG. A method is known in them by its colour.
+"""Draws a report's figures, as SVG for the page and as PDF. Each is a row of panels under its own legend."""
 
-No user's text reaches matplotlib, which would read `$` as mathematics and lacks most scripts. Names go in captions.
-"""
-
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from io import BytesIO
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
-from matplotlib import colormaps
+from matplotlib import colormaps, rc_context
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from verl_brorl.analysis.runs import TIME, Cost, Run, by_method
-from verl_brorl.analysis.scores import Pairing, mean_with_margin
-from verl_brorl.analysis.summaries import problem_count
-from verl_brorl.core.coverage import powers_of_two
+from verl_brorl.text.terminal import abridged, printable
 
 _PAIRS = [to_hex(colormaps["tab20"](index)) for index in range(20)]
 COLOURS = _PAIRS[0::2] + _PAIRS[1::2]  # The ten strong ones first.
 
-MAX_POINTS = 500  # of one curve
+PANELS_IN_A_ROW = 3
+_LONGEST_NAME = 46
+_IN_A_LEGENDS_ROW = 4
+# A user's `$` is no mathematics. The browser sets an SVG's text, so it shows scripts that matplotlib's font lacks.
+_STYLE = {"text.parse_math": False, "svg.fonttype": "none", "pdf.fonttype": 42, "axes.titlesize": 11}
+
+
+class Line(NamedTuple):
+    method: str
+    x: np.ndarray
+    y: np.ndarray
+    band: np.ndarray | None  # its lower and its upper edge, which are NaN where it has none
+    stars: np.ndarray  # the x and y of scores with missing samples or the verifier's faults
+    is_dashed: bool = False
+    is_pooled: bool = False
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    x_label: str
+    y_label: str | None  # None for a share, which is shown in percent
+    lines: list[Line]
+    mark: float | None = None  # the x at which the methods are compared
+    unit: float = 1  # of x, in that of the cost
 
 
 def tidy(axes: Axes) -> None:
@@ -32,138 +54,77 @@ def tidy(axes: Axes) -> None:
     axes.set_axisbelow(True)
 
 
-class Point(NamedTuple):
-    value: float
-    margin: float = 0.0  # half of its interval
-    has_gaps: bool = False
-
-
-Curve = Mapping[int, Point]  # by step
-
-
-def _colours(runs: Sequence[Run]) -> list[str]:
-    colours = dict(zip(by_method(runs), COLOURS, strict=False))
-    return [colours[run.method] for run in runs]
-
-
-def pass_curves(runs: Sequence[Run], pairings: Sequence[Pairing | None]) -> bytes:
-    """`pairings` has an entry for each run, which is None where the run lacks the source."""
-    axes = _axes()
-    for run, pairing, colour in zip(runs, pairings, _colours(runs), strict=True):
-        if pairing is None:
-            continue
-        ks = pairing.ks
-        for counts, line, fill in ((pairing.before, "--", "white"), (pairing.after, "-", colour)):
-            if counts:
-                points = [mean_with_margin([counts], k) for k in ks]
-                if run.group or (counts is pairing.before and pairing.after):  # many bands would hide the lines
-                    points = [(mean, 0.0) for mean, _ in points]
-                _draw(axes, ks, points, colour, linestyle=line, marker="o", markersize=5, markerfacecolor=fill)
-    ticks = powers_of_two(max(pairing.ks[-1] for pairing in pairings if pairing))
-    ticks = ticks[:: 1 if len(ticks) <= 10 else 2]
-    axes.set_xscale("log", base=2)
-    axes.set_xticks(ticks, [str(k) for k in ticks])
-    axes.minorticks_off()
-    axes.set_xlabel("k")
-    return _svg(_in_percent(axes, "pass@k"))
-
-
-def solved_at_one_end(runs: Sequence[Run], pairings: Sequence[Pairing | None]) -> bytes:
-    axes = _axes()
-    shown = [(each, colour) for each, colour in zip(pairings, _colours(runs), strict=True) if each and each.paired]
-    width = 0.7 / len(shown)
-    for index, (pairing, colour) in enumerate(shown):
-        counts = pairing.only_after_and_before()
-        bars = axes.bar(np.arange(2) + (index - (len(shown) - 1) / 2) * width, counts, 0.9 * width, color=colour)
-        axes.bar_label(bars, [problem_count(count) for count in counts], padding=2, rotation=90 * (len(shown) > 4))
-    axes.set_xticks([0, 1], ["only after", "only before"])
-    ks = [str(pairing.ks[-1]) for pairing, _ in shown]
-    axes.set_xlabel(f"at k = {ks[0]}" if len(set(ks)) == 1 else f"at k = {', '.join(ks)} in turn")
-    axes.set(ylabel="problems", ylim=(0, max(1, 1.1 * axes.get_ylim()[1])))
-    axes.yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10], integer=True))
-    return _svg(axes)
-
-
-def curves(
-    runs: Sequence[Run], figures: Sequence[Curve], against: Cost | None, measure: str, is_share: bool = True
-) -> bytes:
-    """Against a cost, or else against steps. `figures` has an entry for each run."""
-    axes, unit, scale = _axes(), against.label if against else "steps", 1
-    spent = [
-        run.spent_by(sorted(each), against) if against else sorted(each)
-        for run, each in zip(runs, figures, strict=True)
-    ]
-    if against is TIME:
-        longest = max(max(each, default=0) for each in spent)
-        unit, scale = ("hours", 3600) if longest > 7200 else ("minutes", 60) if longest > 120 else ("seconds", 1)
-    seeds = defaultdict(list)
-    for curve, costs, colour in zip(figures, spent, _colours(runs), strict=True):
-        if curve:
-            seeds[colour].append(np.column_stack([np.array(costs) / scale, [curve[step] for step in sorted(curve)]]))
-    for colour, lines in seeds.items():
-        for line in _pooled(lines):
-            marker = "o" if len(line) <= 30 and (len(lines) == 1 or len(line) == 1) else ""
-            _draw(axes, line[:, 0], line[:, 1:3], colour, linewidth=1.3, marker=marker, markersize=4)
-        if len(marked := np.concatenate([line[line[:, 3] > 0, :2] for line in lines])):
-            x, y = marked.T
-            axes.scatter(x, y, marker="*", s=90, color=colour, edgecolor="black", lw=0.5, zorder=3, clip_on=False)
-    axes.set_xlabel(f"{unit} of training" if against is TIME else unit)
-    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=against is not TIME, min_n_ticks=1))
-    if against is not TIME:
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.set(ylabel=measure, ylim=(max(0, axes.get_ylim()[0]), None), xlim=(max(0, axes.get_xlim()[0]), None))
-    return _svg(_in_percent(axes, measure) if is_share else axes)
-
-
-def _pooled(lines: list[np.ndarray]) -> list[np.ndarray]:
-    """The seeds' mean and standard deviation, over the range that all of them cover. Without one they stay apart."""
-    start, end = max(line[0, 0] for line in lines), min(line[-1, 0] for line in lines)
-    if len(lines) == 1 or start > end:
-        return lines
-    x = np.unique(np.concatenate([line[:, 0] for line in lines]).clip(start, end))
-    x = np.linspace(start, end, MAX_POINTS) if len(x) > MAX_POINTS else x
-    values = np.array([np.interp(x, line[:, 0], line[:, 1]) for line in lines])
-    return [np.column_stack([x, values.mean(0), values.std(0, ddof=1)])]
-
-
-def _draw(axes: Axes, x: Any, points: Any, colour: str, **style: Any) -> None:
-    means, margins = np.array(points).reshape(-1, 2).T
-    axes.plot(x, means, color=colour, clip_on=False, **style)  # a score of 0 lies on the axis
-    if len(means) == 1 and margins.any():
-        axes.vlines(x, means - margins, means + margins, color=colour, alpha=0.4)
-    elif margins.any():
-        axes.fill_between(x, means - margins, means + margins, color=colour, alpha=0.12, linewidth=0)
-
-
-def cap_curves(runs: Sequence[Run], caps: Sequence[Curve]) -> bytes:
-    """`caps` has an entry for each run, which is empty where its groups did not grow."""
-    axes = _axes()
-    for cap, colour in zip(caps, _colours(runs), strict=True):
-        steps, marker = sorted(cap), "o" if len(cap) <= 30 else ""
-        axes.plot(steps, [cap[step].value for step in steps], color=colour, linewidth=1.3, marker=marker, markersize=4)
-    values = [point.value for cap in caps for point in cap.values()]
-    axes.set_yscale("log", base=2)
-    axes.set(xlabel="steps", ylabel="rollouts a prompt, at most", ylim=(min(values) / 2, max(values) * 2))
-    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
-    axes.yaxis.set_major_formatter("{x:g}")
-    return _svg(axes)
-
-
-def _axes() -> Axes:
-    axes = Figure(figsize=(4.6, 3.1)).add_axes((0.17, 0.16, 0.79, 0.8))
-    tidy(axes)
-    return axes
-
-
-def _in_percent(axes: Axes, measure: str) -> Axes:
-    low, high = axes.get_ylim()
-    axes.set(ylabel=measure, ylim=(max(low, 0), min(high, 1)))
-    axes.yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10]))
-    axes.yaxis.set_major_formatter(lambda share, _: f"{round(100 * share, 6):zg}%")
-    return axes
-
-
-def _svg(axes: Axes) -> bytes:
-    image = BytesIO()
-    cast(Figure, axes.figure).savefig(image, format="svg", metadata={"Date": None})
+def as_svg(panels: Sequence[Panel], methods: Sequence[str]) -> bytes:
+    """A method's place in `methods` gives its colour."""
+    with _style():
+        _figure(panels, methods).savefig(image := BytesIO(), format="svg", metadata={"Date": None})
     return image.getvalue()
+
+
+def as_pdf(figures: Sequence[Sequence[Panel]], methods: Sequence[str]) -> bytes:
+    """Returns a document with a page for each figure."""
+    with _style(), PdfPages(document := BytesIO(), metadata={"CreationDate": None}) as pages:
+        for panels in figures:
+            pages.savefig(_figure(panels, methods))
+    return document.getvalue()
+
+
+@contextmanager
+def _style() -> Iterator[None]:
+    with rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        yield
+
+
+def _shown(text: str) -> str:
+    return abridged(printable(text), _LONGEST_NAME)
+
+
+def _figure(panels: Sequence[Panel], methods: Sequence[str]) -> Figure:
+    colours = dict(zip(methods, COLOURS, strict=False))
+    drawn = [method for method in methods if any(line.method == method for each in panels for line in each.lines)]
+    columns = min(
+        _IN_A_LEGENDS_ROW, len(panels) * _LONGEST_NAME // max(len(_shown(method)) + 6 for method in drawn) or 1
+    )
+    size = 4 * len(panels) + 2 * (len(panels) < PANELS_IN_A_ROW), 3.2 + 0.22 * (len(drawn) // columns)
+    figure = Figure(figsize=size, layout="constrained")
+    for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        for line in panel.lines:
+            _draw(axes, line, colours[line.method])
+        _label(axes, panel)
+    handles = {_shown(method): Line2D([], [], color=colours[method], linewidth=2.5) for method in drawn}
+    if any(panel.mark for panel in panels):
+        handles["compared here"] = Line2D([], [], color="#6b7280", linestyle=":")
+    figure.legend(handles.values(), handles, loc="outside upper center", ncols=columns, frameon=False)
+    return figure
+
+
+def _draw(axes: Axes, line: Line, colour: str) -> None:
+    marker = "o" if len(line.x) <= (1 if line.is_pooled else 30) else ""
+    style = {"linestyle": "--" if line.is_dashed else "-", "linewidth": 1.4, "marker": marker, "markersize": 3.5}
+    axes.plot(line.x, line.y, color=colour, clip_on=False, **style)  # a score of 0 lies on the axis
+    if line.band is not None and len(line.x) == 1:
+        axes.vlines(line.x, *line.band, color=colour, alpha=0.4)
+    elif line.band is not None:
+        axes.fill_between(line.x, *line.band, color=colour, alpha=0.14, linewidth=0)
+    if len(line.stars):
+        axes.scatter(*line.stars.T, marker="*", s=90, color=colour, edgecolor="black", lw=0.5, zorder=3, clip_on=False)
+
+
+def _label(axes: Axes, panel: Panel) -> None:
+    tidy(axes)
+    axes.set(title=_shown(panel.title), xlabel=panel.x_label, ylabel=panel.y_label)
+    if panel.mark:
+        axes.axvline(panel.mark, color="#6b7280", linestyle=":")
+    if panel.x_label == "k":
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}")
+    else:
+        axes.set_xlim(left=max(0, axes.get_xlim()[0]))
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    if panel.y_label is None:
+        low, high = axes.get_ylim()
+        axes.set_ylim(max(low, 0), min(high, 1))
+        axes.yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_formatter(lambda share, _: f"{round(100 * share, 6):zg}%")

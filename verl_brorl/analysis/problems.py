@@ -1,7 +1,7 @@
 """A run's problems by name, with their figures: a few as examples, or all of them in a file."""
 
 import csv
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -11,16 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from verl_brorl.analysis.exports import inert
 from verl_brorl.analysis.runs import Run
-from verl_brorl.analysis.statuses import VAL, Statuses, status_name
-from verl_brorl.analysis.summaries import inert
-from verl_brorl.errors import UsageError
-from verl_brorl.files.evaluations import PASS_RATES_FILE
-from verl_brorl.files.migrations import pass_rate_row
-from verl_brorl.files.records import ProblemName, read_names
+from verl_brorl.analysis.statuses import STATUSES, Statuses, status_name
+from verl_brorl.files.records import VAL, ProblemName
 from verl_brorl.record.table import COUNTS, Status, record_number
 
-_EXAMPLES = 2  # of each status
 _BATCH = 4096  # problems
 _ONLY_EVALUATED = "evaluated"  # the partition of a problem that the record started with, and training has not met
 _TYPES = dict.fromkeys(("visits", "first_success", "last_success"), pa.int64()) | {"pass_rate": pa.float64()}
@@ -49,9 +45,9 @@ class Problem(NamedTuple):
 COLUMNS = ["index" if name == "number" else name for name in Problem._fields]
 
 
-def examples(run: Run) -> list[Problem]:
-    """Without their histories."""
-    chosen = [(each, place) for each in run.statuses.values() for place in each.examples(_EXAMPLES)]
+def examples(run: Run, most: int = 2, statuses: Sequence[Status] = STATUSES) -> list[Problem]:
+    """Returns up to `most` problems of each status in each partition, without their histories."""
+    chosen = [(each, place) for each in run.statuses.values() for place in each.examples(most, statuses)]
     names = _names(run, {each.key(place)[1] for each, place in chosen}) if chosen else {}
     return [_problem(run, each, place, names, "") for each, place in chosen]
 
@@ -61,7 +57,7 @@ def write_problems(runs: Sequence[Run], path: Path) -> None:
     problems = chain.from_iterable(map(_all_problems, runs))
     if path.suffix.lower() == ".csv":
         with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            rows = ([inert(cell) if isinstance(cell, str) else cell for cell in each] for each in problems)
+            rows = (map(inert, each) for each in problems)
             # Quoted, since some spreadsheets would start a new cell at a semicolon.
             csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(chain([COLUMNS], rows))
         return
@@ -133,7 +129,7 @@ def _histories(statuses: Statuses) -> Iterator[str]:
 def _names(run: Run, wanted: Container[str] | None = None) -> Names:
     names: Names = {}
     for each in reversed(run.ancestry):
-        for name in _evaluated_names(each.folder) if each.history.evaluated else read_names(each.folder):
+        for name in each.problem_names():
             partition, problem = str(name.partition), str(name.problem)
             if partition != VAL:
                 with suppress(ValueError):  # a damaged line names nothing
@@ -143,15 +139,3 @@ def _names(run: Run, wanted: Container[str] | None = None) -> Names:
                 if partition == VAL:
                     names[partition, str(name.source), problem] = name
     return names
-
-
-def _evaluated_names(folder: Path) -> Iterable[ProblemName]:
-    if not (folder / PASS_RATES_FILE).is_file():
-        return
-    try:
-        with pq.ParquetFile(folder / PASS_RATES_FILE) as file:
-            if "prompt" in file.schema_arrow.names:
-                for row in (pass_rate_row(row) for batch in file.iter_batches(_BATCH) for row in batch.to_pylist()):
-                    yield ProblemName(VAL, row["problem"], row["data_source"], row["index"], row["prompt"])
-    except (KeyError, ValueError) as error:
-        raise UsageError(f"{folder} is damaged ({error!r:.200}). Run its evaluation again") from error

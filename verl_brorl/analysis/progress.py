@@ -10,6 +10,7 @@ from verl_brorl.analysis.advice import advice
 from verl_brorl.analysis.comparisons import points
 from verl_brorl.analysis.runs import Run, sampled_differently
 from verl_brorl.analysis.scores import pair_up, pass_rates
+from verl_brorl.analysis.significance import over_problems
 from verl_brorl.text.terminal import Table
 
 _FEWEST_STEPS = _FEWEST_PROBLEMS = 20
@@ -21,35 +22,51 @@ class Trend(NamedTuple):
     measure: str
     start: int
     end: int
-    low: float  # these bound its change
+    change: float
+    low: float  # these bound it
     high: float
 
     def __str__(self) -> str:
-        change = f"{points((self.low + self.high) / 2)} points from step {self.start:,} to {self.end:,}"
+        change = f"{points(self.change)} points from step {self.start:,} to {self.end:,}"
         interval = f"{_CONFIDENCE:.0%} interval {points(self.low)} to {points(self.high)}"
         return f"{self.measure} moved by {change} ({interval})."
 
 
-def progress_table(run: Run) -> Table:
-    """For a run with a step."""
-    trends = [*_training_trend(run), *_validation_trend(run)] if len(run.history.steps) >= _FEWEST_STEPS else []
+class Progress(NamedTuple):
+    verdict: str  # a sentence with the run's name
+    findings: list[str]
+    advice: list[str]
+
+    def table(self, run: str) -> Table:
+        return Table(f"Progress of {run}", findings=self.findings, notes=self.advice)
+
+
+def progress_of(run: Run) -> Progress | None:
+    """Returns None for an evaluation, and for a run that has not made a step."""
+    if not (length := _last_step(run) - run.first_step):
+        return None
+    is_long = (len(run.history.steps) or length) >= _FEWEST_STEPS
+    trends = [*_training_trend(run), *_validation_trend(run)] if is_long else []
     rises, falls = any(each.low > 0 for each in trends), any(each.high < 0 for each in trends)
+    findings = list(map(str, trends))
     if not trends:
-        needs = f"{_FEWEST_STEPS} steps"
-        if run.skipped or len(run.history.steps) >= _FEWEST_STEPS:
-            needs += f", and validations of {_FEWEST_PROBLEMS} problems near its middle and its end (trainer.test_freq)"
-        verdict = f"There is too little to tell whether it has stalled. That takes {needs}."
+        needs = f", and validations of {_FEWEST_PROBLEMS} problems near its middle and its end (trainer.test_freq)"
+        findings.append(f"That takes {_FEWEST_STEPS} steps{needs * bool(run.skipped or is_long)}.")
+        state = "has logged too little to tell whether it has stalled"
     elif falls:
-        verdict = "It is getting better by one measure and worse by the other." if rises else "It is getting worse."
+        state = "is getting better by one measure and worse by the other" if rises else "is getting worse"
     elif rises:
-        verdict = "It is still improving."
+        state = "is still improving"
     elif any(each.high < _FLAT for each in trends):
-        verdict = "It has stalled."
+        state = "has stalled"
     else:
-        verdict = "It shows no clear rise, though noise could hide one."
-    notes = [] if rises and not falls else advice(run, falls)
-    verdict += " If it stalls, start here:" * bool(notes and not trends)
-    return Table(f"Progress of {run.name}", findings=[verdict, *map(str, trends)], notes=notes)
+        state = "shows no clear rise, though noise could hide one"
+    verdict = f"{'In its second half, ' * bool(trends)}{run.name} {state}."
+    return Progress(verdict, [f"It {state}.", *findings], [] if rises and not falls else advice(run, falls))
+
+
+def _last_step(run: Run) -> int:
+    return max(run.history.steps or run.validated_steps, default=0)
 
 
 def _training_trend(run: Run) -> Iterator[Trend]:
@@ -60,12 +77,15 @@ def _training_trend(run: Run) -> Iterator[Trend]:
         x, y = np.array(known).T
         slope, intercept = np.polyfit(x - x[0], y, 1)
         error = (((y - intercept - slope * (x - x[0])) ** 2).sum() / (len(x) - 2) / (len(x) * x.var())) ** 0.5
-        span = x[-1] - x[0]
-        yield Trend("Training accuracy", known[0][0], known[-1][0], *_bounds(slope * span, error * span, len(x) - 2))
+        margin = stats.t.ppf((1 + _CONFIDENCE) / 2, len(x) - 2) * error
+        change = np.array([slope, slope - margin, slope + margin]) * (x[-1] - x[0])
+        yield Trend(
+            "Training accuracy", known[0][0], known[-1][0], *change.round(9)
+        )  # so that a constant does not move
 
 
 def _validation_trend(run: Run) -> Iterator[Trend]:
-    length = max(run.history.steps) - run.first_step
+    length = _last_step(run) - run.first_step
 
     def share_done(step: int) -> float:
         return (step - run.first_step) / length
@@ -78,11 +98,5 @@ def _validation_trend(run: Run) -> Iterator[Trend]:
     pairing = max(pair_up(first.counts, last.counts).values(), key=lambda each: each.paired * len(each.after))
     if pairing.paired and len(pairing.after) >= _FEWEST_PROBLEMS and not sampled_differently([first, last]):
         changes = pass_rates(pairing.after, 1) - pass_rates(pairing.before, 1)
-        error = changes.std(ddof=1) / len(changes) ** 0.5
-        yield Trend("Validation's pass@1", start, end, *_bounds(changes.mean(), error, len(changes) - 1))
-
-
-def _bounds(change: float, error: float, freedom: int) -> tuple[float, float]:
-    """Rounded, so that a constant does not seem to move."""
-    margin = stats.t.ppf((1 + _CONFIDENCE) / 2, freedom) * error
-    return round(change - margin, 9), round(change + margin, 9)
+        change = over_problems(changes, np.full(len(changes), 1 / len(changes)), _CONFIDENCE)
+        yield Trend("Validation's pass@1", start, end, change.mean, change.low, change.high)

@@ -3,14 +3,14 @@
 Scores are set against each other only on the same problems, and only at a k that every one of them has samples for.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
-from verl_brorl.analysis.runs import Run
+from verl_brorl.analysis.runs import Run, benchmark_of
 from verl_brorl.core.coverage import pass_at_k, powers_of_two
 from verl_brorl.files.migrations import under_problem_ids
 from verl_brorl.run_log import ProblemCount
@@ -124,8 +124,7 @@ def first_and_last(run: Run) -> dict[Source, Pairing]:
     return pair_up(before, validations[steps[-1]] if steps[-1] > 0 else [])
 
 
-def mean_with_margin(benchmarks: Iterable[Counts], k: int = 1) -> tuple[float, float]:
-    """The mean of the benchmarks' pass@k, and half of its 95% interval, with their problems as a random sample."""
-    rates = [pass_rates(counts, k) for counts in benchmarks]
-    variance = sum(each.var(ddof=1) / len(each) for each in rates if len(each) > 1)
-    return float(np.mean([each.mean() for each in rates])), float(1.96 * variance**0.5 / len(rates))
+def benchmark_weights(counts: Counts) -> np.ndarray:
+    """Returns each problem's weight in a mean in which the benchmarks weigh alike."""
+    sizes = Counter(benchmarks := [benchmark_of(count.source) for count in counts])
+    return np.array([1 / (len(sizes) * sizes[name]) for name in benchmarks])

@@ -8,20 +8,27 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from verl_brorl.files.records import VAL
 from verl_brorl.files.visits import Visits
 from verl_brorl.record.table import FALSE_DISCOVERY_RATE, VISIT, PromptRecord, Status
 from verl_brorl.run_log import ProblemCount
 
-TRAIN, VAL = "train", "val"  # as the file of names has them
 # In the order in which they are shown.
 STATUSES = (Status.NEVER_SOLVED, Status.NEWLY_SOLVED, Status.FORGOTTEN, Status.SOMETIMES_SOLVED, Status.ALWAYS_SOLVED)
 _MAX_SNAPSHOTS = 201
+_EVIDENCE = {Status.FORGOTTEN: "grade", Status.ALWAYS_SOLVED: "right"}
 
 ProblemKey = tuple[str | None, str]  # a source and an id. Training tells problems apart by their ids alone
 
 
 def status_name(status: Status) -> str:
+    """Returns its name in the files."""
     return status.name.lower().replace("_", " ")
+
+
+def status_label(name: str) -> str:
+    """Returns what a person reads for a name, since one right rollout at each visit is far from always right."""
+    return "solved at each visit" if name == status_name(Status.ALWAYS_SOLVED) else name
 
 
 class Snapshot(NamedTuple):
@@ -76,12 +83,12 @@ class Statuses:
     def key(self, place: int) -> ProblemKey:
         return (None, self.record_id(place)) if self.keys is None else self.keys[place]
 
-    def examples(self, most: int) -> Iterator[int]:
+    def examples(self, most: int, statuses: Sequence[Status]) -> Iterator[int]:
         """The places of some problems of each status: those with the most evidence for it."""
         rows = self.record.rows
-        for status in STATUSES:
+        for status in statuses:
             places = np.flatnonzero((self.by_place == status) & rows["in_data"])
-            evidence = rows["grade" if status is Status.FORGOTTEN else "visits"][places].astype(int)
+            evidence = rows[_EVIDENCE.get(status, "visits")][places].astype(int)
             yield from places[np.argsort(-evidence, kind="stable")[:most]].tolist()
 
     def visited_once(self) -> int:

@@ -1,43 +1,36 @@
 """The tables on each run by itself: what training cost, what it changed, and its scores as a paper gives them."""
 
-import csv
-import io
-import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, astuple, dataclass, fields
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
-from verl_brorl.analysis.runs import (
-    COMPUTE,
-    MARK,
-    TIME,
-    EqualCost,
-    Run,
-    Validation,
-    benchmark_of,
-    cautions,
-    sampled_differently,
-)
+from verl_brorl.analysis.costs import COMPUTE, TIME
+from verl_brorl.analysis.runs import MARK, Run, Validation, benchmark_of
 from verl_brorl.analysis.scores import Counts, Pairing, Source, first_and_last, label, pass_rates
-from verl_brorl.analysis.statuses import TRAIN
-from verl_brorl.run_log import Gaps, ProblemCount
+from verl_brorl.files.records import TRAIN
+from verl_brorl.run_log import ProblemCount
 from verl_brorl.text.terminal import BLANK, Table, percent
 
-ONE_END = "Some problems are solved only after or only before by chance, which is neither learning nor forgetting."
+_ONE_END = "Some problems are solved only after or only before by chance, which is neither learning nor forgetting."
 
 
 def training_table(runs: Sequence[Run]) -> Table:
     passes = ["tokens in updates", "compute"] * any(run.history.steps and run.logs_compute for run in runs)
     skips = any(run.skipped for run in runs)
     accuracies = ["first accuracy", "last accuracy", *["record's accuracy"] * skips]
-    return Table(
-        "Training",
-        ["run", "steps", "rollouts", "generated tokens", *passes, "time", *accuracies],
-        [_training_row(run, bool(passes)) + [_records_accuracy(run)] * skips for run in runs],
-        notes=[f"{run.name}: {note}." for run in runs for note in run.notes()],
-    )
+    header = ["run", "steps", "rollouts", "generated tokens", *passes, "time", *accuracies, "last reward"]
+    rows = [[*_training_row(run, bool(passes)), *[_records_accuracy(run)] * skips, _last_reward(run)] for run in runs]
+    notes = defaultdict(list)
+    for run in runs:
+        for note in run.notes():
+            notes[note].append(run.name)
+    return Table("Training", header, rows, notes=[f"{', '.join(names)}: {note}." for note, names in notes.items()])
+
+
+def _last_reward(run: Run) -> str:
+    reward = run.history.steps[max(run.history.steps)].reward if run.history.steps else None
+    return BLANK if reward is None else f"{reward:.4g}"
 
 
 def _records_accuracy(run: Run) -> str:
@@ -53,9 +46,9 @@ def _training_row(run: Run, with_passes: bool) -> list[str]:
         run.name,
         f"{max(run.history.steps, default=0):,}",
         f"{sum(step.rollouts for step in steps):,}",
-        f"{sum(step.generated_tokens for step in steps):,}",
+        BLANK if run.dumps else f"{sum(step.generated_tokens for step in steps):,}",
         *passes * with_passes,
-        TIME.text(sum(map(TIME.of, steps))),
+        BLANK if run.dumps else TIME.text(sum(map(TIME.of, steps))),
         accuracies[0],
         accuracies[-1],
     ]
@@ -72,7 +65,7 @@ def validation_table(run: Run) -> Table:
         f"Validation of {run.name}, {when}",
         ["source", "problems", "pass@1 before", "after", "k", "pass@k before", "after", "only after", "only before"],
         [_validation_row(source, pairings.get(source, Pairing([], [])), sides) for source in (*pairings, *unscored)],
-        notes=[*cautions(shown), *_validation_notes(pairings)],
+        notes=list(_validation_notes(pairings)),
     )
 
 
@@ -85,12 +78,12 @@ def _validation_row(source: Source, pairing: Pairing, sides: Sequence[Validation
 
     k = pairing.ks[-1] if pairing.samples else 1
     changes = (
-        [problem_count(n) + max(marks) for n in pairing.only_after_and_before()] if pairing.paired else [BLANK] * 2
+        [_problem_count(n) + max(marks) for n in pairing.only_after_and_before()] if pairing.paired else [BLANK] * 2
     )
     return [label(source), f"{len(pairing.after or pairing.before):,}", *scores(1), f"{k:,}", *scores(k), *changes]
 
 
-def problem_count(count: float) -> str:
+def _problem_count(count: float) -> str:
     """A count of problems, which has a fraction only when it is an expected value."""
     return f"{count:,.1f}".removesuffix(".0")
 
@@ -104,7 +97,7 @@ def _validation_notes(pairings: dict[Source, Pairing]) -> Iterator[str]:
             spread = f"{samples[0]:,} to {samples[-1]:,} samples a problem"
             yield f"{label(source)}: {spread}, so k stops at {samples[0]:,}{expected}."
     if any(pairing.paired for pairing in pairings.values()):
-        yield ONE_END
+        yield _ONE_END
     if all(pairing.ks == [1] for pairing in pairings.values()):
         yield (
             "One sample a problem gives only pass@1. For pass@k, set n, do_sample=true and a temperature "
@@ -158,80 +151,36 @@ def benchmark_names(scores: Sequence[Score]) -> list[str]:
     return sorted({name for score in scores for name in (*score.benchmarks, *score.validation.benchmark_gaps)})
 
 
-def final_scores(runs: Sequence[Run]) -> list[list[Score]]:
-    """For k = 1 and for the largest k that every problem allows: each run at step 0 and at its last validation."""
+def _final_validations(runs: Sequence[Run]) -> list[Validation]:
     validations = []
     for run in runs:
         steps = sorted({*run.validated_steps, *(step for step, gaps in run.history.gaps.items() if gaps)})
         validations += [run.validation(step) for step in steps if step in (0, steps[-1])]
-    fewest = min((count.samples for each in validations for count in each.counts), default=1)
-    return [scores_of(validations, k) for k in sorted({1, fewest})] if validations else []
+    return validations
 
 
-def benchmark_table(scores: Sequence[Score], equal: EqualCost | None = None) -> Table:
-    names, validations = benchmark_names(scores), [score.validation for score in scores]
+def fewest_samples(runs: Sequence[Run]) -> int:
+    """Returns the largest k that every problem allows, in each run at step 0 and at its last validation."""
+    return min((count.samples for each in _final_validations(runs) for count in each.counts), default=1)
+
+
+def final_scores(runs: Sequence[Run], ks: Sequence[int]) -> list[list[Score]]:
+    """Scores those validations for k = 1, for the largest k, and for these."""
+    validations = _final_validations(runs)
+    return [scores_of(validations, k) for k in sorted({1, *ks, fewest_samples(runs)})] if validations else []
+
+
+def benchmark_table(scores: Sequence[Score]) -> Table:
+    names = benchmark_names(scores)
     rows = [
-        [each.run, BLANK if each.step is None else f"{each.step:,}"]
-        + ([equal.cost.text(equal.spent[each.run])] if equal else [])
+        [(each := score.validation).run, f"pass@{score.k}", BLANK if each.step is None else f"{each.step:,}"]
         + [
             (BLANK if (value := score.of(name)) is None else percent(value)) + score.mark(name)
             for name in (*names, None)
         ]
-        for score, each in zip(scores, validations, strict=True)
+        for score in scores
     ]
     partial = [name for name in names if any(name not in score.benchmarks for score in scores)]
     notes = [f"The mean leaves out what some rows lack: {', '.join(partial)}."] if partial else []
-    title, spent = ("At equal cost", [equal.cost.label]) if equal else ("Benchmarks", [])
-    notes += cautions(validations) + (equal.notes if equal else [])
-    return Table(f"{title}: pass@{scores[0].k}", ["model", "step", *spent, *names, "mean"], rows, notes=notes)
-
-
-def final_tables(runs: Sequence[Run], scores: Sequence[Sequence[Score]]) -> list[Table]:
-    tables = [benchmark_table(of_one_k) for of_one_k in scores]
-    if tables and (old := [run.name for run in runs if run.history.validations.keys() - run.history.gaps.keys()]):
-        tables[0].notes.append(f"Missing samples and the verifier's faults are not logged in {', '.join(old)}.")
-    return tables
-
-
-def equal_cost_table(runs: Sequence[Run], equal: EqualCost) -> Table:
-    validations = [run.validation(equal.steps[run.name]) for run in runs if run.name in equal.steps]
-    return benchmark_table(scores_of(validations, 1), equal)
-
-
-def as_json(scores: Sequence[Score], further: Mapping[str, dict[str, Any]]) -> str:
-    """`further` has, by a run's name, more fields for its last row. A run with no score gets a row for them."""
-    rows: list[dict[str, Any]] = [
-        {"model": (each := score.validation).run, "step": each.step, "k": score.k}
-        | {"benchmarks": score.benchmarks, "mean": score.mean, "sampling": each.sampling}
-        | {"gaps": {name: asdict(gaps) for name, gaps in each.benchmark_gaps.items()}}
-        for score in scores
-    ]
-    last = {row["model"]: row for row in rows}
-    for name, more in further.items():
-        if name in last:
-            last[name] |= more
-        else:
-            no_score: dict = {"step": None, "k": 1, "benchmarks": {}, "mean": None, "sampling": [], "gaps": {}}
-            rows.append({"model": name} | no_score | more)
-    return json.dumps(rows, indent=2) + "\n"
-
-
-def as_csv(scores: Sequence[Score]) -> str:
-    """Scores stay numbers, so what marks them has columns of its own, where there is any."""
-    names, validations, text = benchmark_names(scores), [score.validation for score in scores], io.StringIO()
-    marked = sorted({name for each in validations for name in each.benchmark_gaps})
-    differ = sampled_differently(validations)
-    header = ["model", "step", "k", *names, "mean", *(f"{name} {gap.name}" for name in marked for gap in fields(Gaps))]
-    rows = [
-        [inert(each.run), each.step, score.k, *map(score.of, (*names, None))]
-        + [count for name in marked for count in astuple(each.benchmark_gaps.get(name, Gaps()))]
-        + [each.settings] * differ
-        for score, each in zip(scores, validations, strict=True)
-    ]
-    csv.writer(text).writerows([[*map(inert, header), *["sampling"] * differ], *rows])
-    return text.getvalue()
-
-
-def inert(name: str) -> str:
-    """A spreadsheet would run it as a formula."""
-    return f"'{name}" if name.lstrip()[:1] in ("=", "+", "-", "@") else name
+    header = ["model", "metric", "step", *names, "mean"]
+    return Table("Scores at the start and at the last validation", header, rows, text_columns=2, notes=notes)

@@ -46,6 +46,21 @@ def json_object(text: str) -> dict[str, Any]:
         raise argparse.ArgumentTypeError("""expected a JSON object, such as '{"name": false}'""") from error
 
 
+def finite_number(text: str) -> float:
+    if not math.isfinite(float(text)):
+        raise argparse.ArgumentTypeError(f"expected a finite number, not {text!r}")
+    return float(text)
+
+
+def add_right_at_argument(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument(
+        "--right-at",
+        type=finite_number,
+        metavar="SCORE",
+        help="in stock verl's dumps, a rollout is right if its acc, or else its score, is at least this (default: 1)",
+    )
+
+
 def add_sandbox_argument(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument(
         "--sandbox-url", metavar="URL", help="a SandboxFusion service to run programs (default: a sandbox on this node)"

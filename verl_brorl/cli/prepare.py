@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from verl_brorl.cli.options import (
+    add_right_at_argument,
     add_sandbox_argument,
     add_template_arguments,
     json_object,
@@ -106,8 +107,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--pass-rates",
         type=Path,
         metavar="FOLDER",
-        help="keep prompts by their share of right samples in this evaluation, or at their latest visits in this run",
+        help="keep prompts by their share of right samples in this evaluation, or at their latest visits in this run "
+        "or in these dumps of stock verl",
     )
+    add_right_at_argument(results)
     results.add_argument(
         "--min-pass-rate", type=share, metavar="SHARE", help="drop prompts below this pass rate (default: 0)"
     )
@@ -210,6 +213,7 @@ def _refinements(args: argparse.Namespace) -> "Refinements":
     return Refinements(
         ability=args.ability,
         pass_rates=args.pass_rates and args.pass_rates.expanduser(),
+        right_at=args.right_at,
         traces_from=args.traces_from and args.traces_from.expanduser(),
         experts=1 if args.experts is None else args.experts,
         student=model_options(args),

@@ -1,9 +1,11 @@
-"""Print how runs fared, what they learnt and forgot, and what to try next, and write an HTML page of plots."""
+"""Say whether a method paid, or why a run has stalled and what to try, and write an HTML page with the details."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from verl_brorl.cli.options import add_right_at_argument
 from verl_brorl.errors import UsageError
 from verl_brorl.text.terminal import print_tables, printable
 
@@ -14,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         type=Path,
         metavar="RUN",
-        help="a run's trainer.default_local_dir, or a folder of `evaluate`; the others are compared with the first",
+        help="a run's trainer.default_local_dir, a folder of `evaluate`, or a stock run's trainer.rollout_data_dir, "
+        "which its trainer.validation_data_dir may follow; the others are compared with the first",
     )
     parser.add_argument(
         "--group",
@@ -26,12 +29,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--cost",
-        choices=("compute", "generated", "time"),
+        choices=("compute", "generated", "rollouts", "time"),
         default="compute",
-        help="what runs are compared at: generated and trained tokens (the default), generated ones, or time",
+        help="what runs are compared at: generated and trained tokens (the default), generated ones, rollouts or time",
     )
+    add_right_at_argument(parser)
+    parser.add_argument("--details", action="store_true", help="also print the tables that the page folds away")
     parser.add_argument("--out", type=Path, default="brorl_report.html", help="the page (default: %(default)s)")
-    parser.add_argument("--csv", type=Path, metavar="FILE.csv", help="also write the table of benchmarks here")
+    parser.add_argument("--csv", type=Path, metavar="FILE.csv", help="also write the scores and the comparison here")
+    parser.add_argument("--pdf", type=Path, metavar="FILE.pdf", help="also write the figures here, one on each page")
     parser.add_argument(
         "--json", type=Path, metavar="FILE.json", help="the same as JSON, with the problems' statuses and the advice"
     )
@@ -47,21 +53,16 @@ def run(args: argparse.Namespace) -> int:
     groups = {name: list(map(Path, seeds)) for name, *seeds in args.group}
     if len(groups) < len(args.group):
         raise UsageError("two groups have the same name: give all of a method's seeds after one --group")
-    print_report(args.runs, args.out, args.csv, args.json, groups, args.cost, args.prompts)
+    files = {name: getattr(args, name) for name in ("csv", "json", "prompts", "pdf")}
+    print_report(args.runs, args.out, args.details, groups=groups, cost=args.cost, right_at=args.right_at, **files)
     return 0
 
 
-def print_report(
-    runs: Sequence[Path],
-    out: Path,
-    csv: Path | None = None,
-    json: Path | None = None,
-    groups: Mapping[str, Sequence[Path]] | None = None,
-    cost: str = "compute",
-    prompts: Path | None = None,
-) -> None:
-    """Writes the page, and prints its tables and its path."""
+def print_report(runs: Sequence[Path], out: Path, details: bool = False, **options: Any) -> None:
+    """Writes the page, and prints its verdict and the paths. The options are those of `write_report`."""
     from verl_brorl.analysis import write_report
 
-    print_tables(write_report(runs, out, csv=csv, json=json, groups=groups, cost=cost, prompts=prompts))
-    print(f"Wrote {printable(', '.join(str(path) for path in (out, csv, json, prompts) if path))}")
+    tables = write_report(runs, out, **options)
+    print_tables(tables if details else tables[:1])
+    written = ", ".join(str(path) for path in (out, *options.values()) if isinstance(path, Path))
+    print(f"Wrote {printable(written)}")

@@ -7,15 +7,19 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import pyarrow.parquet as pq
+
 from verl_brorl.errors import UsageError
 from verl_brorl.files import migrations
 from verl_brorl.files.reading import ReadOptions, Record, open_records
+from verl_brorl.files.records import VAL, ProblemName
 from verl_brorl.run_log import read_history
 from verl_brorl.text.identity import fingerprint, possible_ids, question_id
 from verl_brorl.text.prompts import Message
 
 VERSION = 1
 SETTINGS_FILE, RESPONSES_FILE, PASS_RATES_FILE = "settings.json", "responses.parquet", "pass_rates.parquet"
+_BATCH = 4096  # problems
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -34,6 +38,24 @@ def _rows(folder: Path, name: str) -> Iterator[Record]:
         raise UsageError(f"the evaluation in {folder} has not finished. Run its command again")
     with open_records(str(folder / name), ReadOptions()) as records:
         yield from (row for _, row in records.rows)
+
+
+def read_problem_names(folder: Path) -> Iterator[ProblemName]:
+    """Yields none if the folder has only its log."""
+    if not (folder / PASS_RATES_FILE).is_file():
+        return
+    try:
+        with pq.ParquetFile(folder / PASS_RATES_FILE) as file:
+            if "prompt" in file.schema_arrow.names:
+                rows = (row for batch in file.iter_batches(_BATCH) for row in batch.to_pylist())
+                for row in map(migrations.pass_rate_row, rows):
+                    yield ProblemName(VAL, row["problem"], row["data_source"], row["index"], row["prompt"])
+    except (KeyError, ValueError) as error:
+        raise damaged(folder, error) from error
+
+
+def damaged(folder: Path, error: Exception) -> UsageError:
+    return UsageError(f"{folder} is damaged ({error!r:.200}). Run its evaluation again")
 
 
 class Evaluated:

@@ -16,6 +16,7 @@ from verl_brorl.record.table import PromptRecord
 
 TABLE_FILE, SUCCESSES_FILE = "brorl_record.npy", "brorl_successes.parquet"  # in a checkpoint
 NAMES_FILE = "brorl_prompts.jsonl"  # beside the run log
+TRAIN, VAL = "train", "val"  # the partitions of a problem's name
 
 _ARRAYS = {"token_ids": pa.int32(), "log_probs": pa.float32(), "mask": pa.bool_()}
 _SCHEMA = pa.schema(

@@ -5,12 +5,14 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from verl_brorl.errors import UsageError
+from verl_brorl.files.dumps import ONLY_FOR_DUMPS, dump_folders
 from verl_brorl.files.evaluations import Evaluated
 from verl_brorl.files.reading import Record
 from verl_brorl.prepare.convert import SOURCE_SYSTEM
 from verl_brorl.prepare.layout import LOG_PROBS_COLUMN
 from verl_brorl.prepare.options import Tallies
-from verl_brorl.prepare.runs import TrainedRates, is_of_training
+from verl_brorl.prepare.runs import DumpedRates, TrainedRates, is_of_training
 from verl_brorl.prepare.spool import MESSAGES
 from verl_brorl.prepare.teachers import Teacher
 from verl_brorl.text.chat_tokens import ModelOptions
@@ -30,6 +32,7 @@ class Refinements:
     pass_rates: Path | None = None
     min_pass_rate: float = 0.0
     max_pass_rate: float = 1.0
+    right_at: float | None = None
     traces_from: Path | None = None
     experts: int = 1
     student: ModelOptions | None = None
@@ -40,7 +43,12 @@ class Refiner:
     def __init__(self, wanted: Refinements, tallies: Tallies) -> None:
         self._wanted, self._tallies = wanted, tallies
         self._rates: Evaluated | TrainedRates | None = None
-        if folder := wanted.pass_rates:
+        folder = wanted.pass_rates
+        if folder and (dumped := dump_folders(folder)):
+            self._rates = DumpedRates(dumped, wanted.right_at, tallies)
+        elif wanted.right_at is not None:
+            raise UsageError(ONLY_FOR_DUMPS)
+        elif folder:
             self._rates = TrainedRates(folder, tallies) if is_of_training(folder) else Evaluated(folder)
         self._teacher = wanted.traces_from and Teacher(wanted.traces_from, wanted.experts, wanted.student, tallies)
 

@@ -1,18 +1,21 @@
 """What `prepare` reads of a training run, in the form in which `Evaluated` gives it of an evaluation."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from verl_brorl.errors import UsageError
+from verl_brorl.files.dumps import Dumps
 from verl_brorl.files.evaluations import SETTINGS_FILE
 from verl_brorl.files.reading import Record
-from verl_brorl.files.records import SUCCESSES_FILE, read_successes
+from verl_brorl.files.records import SUCCESSES_FILE, TRAIN, VAL, read_successes
 from verl_brorl.files.visits import WHY_NO_VISITS, Visits
 from verl_brorl.prepare.options import Tallies
 from verl_brorl.record.successes import Success
+from verl_brorl.record.table import visits_of
 from verl_brorl.run_log import FILE_NAME
-from verl_brorl.text.identity import possible_ids
-from verl_brorl.text.prompts import Message
+from verl_brorl.text.cells import cell
+from verl_brorl.text.identity import gold_id, possible_ids
+from verl_brorl.text.prompts import Message, message_text
 
 _LATEST, _CHECKPOINT = "latest_checkpointed_iteration.txt", "global_step_"
 _INSTEAD = "Run `verl-brorl evaluate` on its model, and give that folder"
@@ -25,7 +28,8 @@ def is_of_training(folder: Path) -> bool:
     if _is_checkpoint(folder) or (folder / FILE_NAME).exists() or (folder / _LATEST).exists():
         return True
     raise UsageError(
-        f"{folder} is not a folder that `verl-brorl evaluate` wrote, nor the trainer.default_local_dir of a run"
+        f"{folder} is not a folder that `verl-brorl evaluate` wrote, nor the trainer.default_local_dir of a run. "
+        "--pass-rates also takes a stock run's trainer.rollout_data_dir"
     )
 
 
@@ -58,6 +62,27 @@ class TrainedRates:
 
     def pass_rate(self, key: str) -> float:
         return self._record.history(key).pass_rate or 0.0
+
+
+class DumpedRates(TrainedRates):
+    """From stock verl's dumps of rollouts, or else of validations. They hold a prompt only as it was rendered."""
+
+    UNMET = "no dumped prompt is this row's alone, as the run has yet to reach it, or had it in another form"
+
+    def __init__(self, folders: Sequence[Path], right_at: float | None, tallies: Tallies) -> None:
+        dumps = Dumps(folders, right_at)
+        steps, validations = dumps.history.steps, dumps.history.validations.items()
+        by_step = {step: visits_of((c.problem, c.samples, c.correct, 0, 0) for c in each) for step, each in validations}
+        visits = Visits.of([dumps.history]) if steps else Visits(None, by_step, 0)
+        self._record, self._prompts = visits.record(), dumps.prompts(TRAIN if steps else VAL)
+        tallies.warnings.add("step(s) are left out of the pass rates, as they have no dump", count=visits.unknown_steps)
+        for count, reason in dumps.faults():
+            tallies.warnings.add(reason, count=count)
+
+    def key(self, row: Record, prompts: Iterable[list[Message]]) -> str | None:
+        gold = gold_id(cell(row, "reward_model.ground_truth"))
+        keys = (self._prompts.find(list(map(message_text, prompt)), gold) for prompt in prompts)
+        return next((key for key in keys if key and self._record.history(key).visits), None)
 
 
 class KeptSuccesses:

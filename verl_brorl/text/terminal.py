@@ -17,6 +17,11 @@ def printable(text: object) -> str:
     return line.encode(encoding, errors="backslashreplace").decode(encoding)
 
 
+def abridged(text: str, most: int) -> str:
+    """Returns both ends of a text that is longer than `most`, since texts often share their first or last words."""
+    return text if len(text) <= most else f"{text[: most // 2 + 5]} ... {text[10 - most // 2 :]}"
+
+
 @dataclass(frozen=True)
 class Table:
     """The first `text_columns` columns hold names, and the others figures."""

@@ -1,6 +1,6 @@
 """The driver's stages of one update: balance, old log-probabilities, the reference's, advantages, and the update.
 
-`MetadataStages` read no token. `PaddedStages` are verl's own, for the settings that need the whole batch token by
+`MetadataStages` work on no token. `PaddedStages` are verl's own, for the settings that need the whole batch token by
 token. Under both, the ranks run the two log-probability passes without the driver.
 """
 
@@ -8,6 +8,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from verl.trainer.ppo.padding_utils import upsample_batch_to_divisible_size
 
 from verl_brorl.config.derived import micro_batch_group
 from verl_brorl.config.settings import Settings
+from verl_brorl.files.transcripts import Example, pick, write_examples
 from verl_brorl.methods import minibatches
 from verl_brorl.rows import TRAIN, TrainRow
 from verl_brorl.training import store
@@ -130,6 +132,7 @@ class MetadataStages:
         self.skipped_every_update = True  # since the launch
         self._rows: list[TrainRow] = []  # of all the step's updates
         self._transcripts: list[store.Transcript] = []  # of those rows, if they are to be dumped
+        self._examples: list[Example] = []  # of the latest update, for `report`
 
     def begin_step(self) -> None:
         self._rows, self._transcripts = [], []
@@ -148,9 +151,16 @@ class MetadataStages:
         self._rows += update.sampled
         if config.trainer.rollout_data_dir:
             self._transcripts += store.transcripts(update.sampled, TRAIN, self._tokenizer)
+        self._examples = self._read_examples(update.sampled)
         stored = {row.key for row in update.stored}
         store.clear([row for row in rows if row.key not in stored])
         return update
+
+    def _read_examples(self, rows: Sequence[TrainRow]) -> list[Example]:
+        own = (row for row in rows if row.is_rollout and row.is_final and not row.prefix_len)
+        picked = pick(own, lambda row: (row.correct, row.uid))
+        texts = zip(picked, store.transcripts(picked, TRAIN, self._tokenizer), strict=True)
+        return [Example.of(row.correct, row.score, text.prompt, text.response) for row, text in texts]
 
     def _padding_rows(self, template: TrainRow, count: int) -> list[TrainRow]:
         if not count:
@@ -212,6 +222,7 @@ class MetadataStages:
     def step_metrics(self, batch: KVBatchMeta, metrics: Metrics, timings: Timings, step: int, epoch: int) -> None:
         metrics |= {"training/global_step": step, "training/epoch": epoch}
         metrics |= data_metrics(self._rows, timings, self._verls.count_gpus(), step)
+        write_examples(Path(self._config.trainer.default_local_dir), self._examples)
 
     def dump(self, batch: KVBatchMeta, timings: Timings, folder: str) -> None:
         names = ("is_expert", "is_later", "prefix_len", "correct", "advantage", "weight")

@@ -25,6 +25,8 @@ from verl_brorl.training.store import train_rows
 
 logger = logging.getLogger(__name__)
 
+_REWARD = "brorl/reward/"
+
 
 class Tally:
     """What the models' passes add up to in one step, over all of its updates."""
@@ -99,16 +101,19 @@ class StepLog:
 
     def end_step(self, step: int, metrics: dict[str, Any], seconds: float) -> None:
         metrics |= self.report.metrics | self._tally.metrics()
-        self.run_log.record_step(step, entropy=metrics.get("actor/entropy"), **self._figures(seconds))
+        verls = {"entropy": metrics.get("actor/entropy"), "reward": metrics.get("critic/score/mean")}
+        self.run_log.record_step(step, **verls, **self._figures(seconds))
 
     def _figures(self, seconds: float) -> dict[str, Any]:
         names = ("generated_tokens", "rollouts", "accuracy")
         metrics, kinds = self.report.metrics, ("all_wrong", "mixed", "all_right")
         shares = {kind: metrics[key] for kind in kinds if (key := f"brorl/groups/{kind}") in metrics}
+        parts = {key.removeprefix(_REWARD): mean for key, mean in metrics.items() if key.startswith(_REWARD)}
         return {name: getattr(self.report, name) for name in names} | {
             "seconds": seconds,
             "cap": metrics.get("brorl/grow/cap"),
             "groups": shares or None,
+            "reward_parts": parts or None,
             "trained_tokens": dict(self._tally.tokens),
             "token_entropy": self._tally.token_entropy,
             "skipped": metrics.get("brorl/sampling/skipped"),

@@ -1,0 +1,114 @@
+"""A report's first screen: a verdict in a sentence, and one table."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from verl_brorl.analysis.advice import latest_steps, mean_share
+from verl_brorl.analysis.comparisons import (
+    AHEAD,
+    BEHIND,
+    NO_CLAIM,
+    Comparison,
+    benchmarks_table,
+    interval,
+    methods_table,
+    points,
+)
+from verl_brorl.analysis.problems import examples
+from verl_brorl.analysis.progress import Progress
+from verl_brorl.analysis.runs import Run, sampled_differently
+from verl_brorl.analysis.status_tables import examples_table
+from verl_brorl.analysis.summaries import Score, benchmark_table, training_table
+from verl_brorl.files.dumps import EQUAL_SCORES
+from verl_brorl.files.records import TRAIN, VAL
+from verl_brorl.record.table import Status
+from verl_brorl.text.terminal import Table
+
+_DEAD_PROMPTS = 5
+_MOST_BENCHMARKS = 3  # in the table of one run, which otherwise has only their mean
+
+
+def of_methods(comparison: Comparison | None, runs: Sequence[Run]) -> Table:
+    """The verdict is the table's title. With several rivals of the control, it is on the one that gains most."""
+    if comparison is None:
+        title = "There is no comparison, since that needs validations of the same problems."
+        trained = [run for run in runs if not run.history.evaluated]
+        return replace(training_table(trained), title=title) if trained else Table(title)
+    ranked = sorted(comparison.others, key=lambda method: -comparison.result(method, 1).difference.mean)
+    title, *findings = [_against_control(comparison, method) for method in ranked] or [_scores(comparison)]
+    notes = []
+    if cheapest := comparison.readings.cheapest:
+        notes.append(f"Each curve is read at the cost of the last validation of {cheapest.run.name}, the cheapest run.")
+    return replace(methods_table(comparison), title=title, findings=findings, notes=notes)
+
+
+def _against_control(comparison: Comparison, method: str) -> str:
+    control, cost = comparison.control, comparison.readings.cost.label
+    difference, is_over_seeds, verdict = comparison.result(method, 1)
+    if verdict == NO_CLAIM:
+        why = (
+            comparison.readings.obstacle
+            or f"validations are too far from that cost, and allow {interval(difference)} points of pass@1"
+        )
+        return f"There is no verdict on {method} against {control} at equal {cost}, as {why}."
+    verbs = {AHEAD: "beats", BEHIND: "loses to"} if is_over_seeds else {AHEAD: "scores above", BEHIND: "scores below"}
+    when = f" at equal {cost}" * comparison.is_at_equal_cost(method)
+    mark, over = comparison.mark(None, control, method), "seeds" if is_over_seeds else "problems"
+    text = f"{method} {verbs.get(verdict, 'is not clearly different from')} {control}{when}: "
+    text += f"{points(difference.mean)}{mark} points of pass@1 (95% interval over {over} {interval(difference)})"
+    for k in comparison.ks[1:]:
+        wide = comparison.result(method, k).difference
+        text += f", and {points(wide.mean)}{mark} of pass@{k} ({interval(wide)})"
+    return text + ", but their sampling differs" * sampled_differently(comparison.validations_of(control, method)) + "."
+
+
+def _scores(comparison: Comparison) -> str:
+    method = comparison.control
+    scores = ((k, *comparison.score(method, k)) for k in comparison.ks)
+    mark = comparison.mark(None, method)
+    parts = (f"a pass@{k} of {mean:.1%}{mark} (95% interval {low:.1%} to {high:.1%})" for k, mean, low, high in scores)
+    return f"{method} has {' and '.join(parts)}."
+
+
+def of_one_run(
+    run: Run, ends: Comparison | None, progress: Progress | None, scores: Sequence[Sequence[Score]]
+) -> Table:
+    """`ends` sets the run's last validation against its first, if it has two."""
+    if progress is None:
+        title = _scores(ends) if ends else f"{run.name} has no step and no score yet."
+        table = benchmark_table([score for of_one_k in scores for score in of_one_k]) if scores else Table("")
+        return replace(table, title=title)
+    title = progress.verdict
+    if ends:
+        *earlier, (last, score) = ((each.steps[0], ends.score(name, 1)[0]) for name, (each,) in ends.methods.items())
+        title += f" Its pass@1 is {score:.1%}{ends.mark(None, *ends.methods)} at step {last:,}"
+        title += "".join(f", against {before:.1%} at step {first:,}" for first, before in earlier) + "."
+    cure = next((line for line in progress.advice if line.startswith("Try")), None)
+    findings = [*_waste(run), *([cure] if cure else progress.advice[:2])]
+    partition = TRAIN if TRAIN in run.statuses else VAL
+    dead = [each for each in examples(run, _DEAD_PROMPTS, [Status.NEVER_SOLVED]) if each.partition == partition]
+    if dead and (run.dumps or not (ends and ends.others)):
+        table = examples_table(run, dead)
+        table.notes.append("--prompts FILE.csv lists every problem, with its status and its whole text.")
+    elif ends and ends.others:
+        shown = ends.benchmarks if len(ends.benchmarks) <= _MOST_BENCHMARKS else []
+        table = benchmarks_table(ends, ends.others[0], shown)
+    else:
+        table = training_table([run])
+    return replace(table, title=title, findings=findings)
+
+
+def _waste(run: Run) -> Iterator[str]:
+    if statuses := run.statuses.get(TRAIN) or run.statuses.get(VAL):
+        never, problems = statuses.last.counts[Status.NEVER_SOLVED], statuses.last.problems
+        kind = "training" if statuses.partition == TRAIN else "validation"
+        once = ", though most have had only one visit" * (statuses.visited_once() > problems / 2)
+        yield f"{never:,} of its {problems:,} {kind} problems ({never / problems:.0%}) were never solved{once}."
+    latest = latest_steps(run)
+    if any(step.groups for step in latest):
+        wrong, right = mean_share(latest, "all_wrong"), mean_share(latest, "all_right")
+        if run.dumps:
+            now, ever = (mean_share(steps, EQUAL_SCORES) for steps in (latest, list(run.history.steps.values())))
+            why = "as all in their group had one score"
+            yield f"{now:.0%} of its latest rollouts taught nothing, {why}. Over the whole run it was {ever:.0%}."
+        yield f"In the last quarter of its steps, {wrong:.0%} of the groups were all wrong and {right:.0%} all right."

@@ -1,0 +1,71 @@
+"""A few right and wrong responses, for a person to read in a report."""
+
+import json
+from collections.abc import Callable, Hashable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeVar
+
+import pyarrow.parquet as pq
+
+from verl_brorl.errors import UsageError
+from verl_brorl.files.evaluations import PASS_RATES_FILE, RESPONSES_FILE
+from verl_brorl.files.writing import write_whole
+from verl_brorl.text.terminal import abridged
+
+TRANSCRIPTS_FILE = "brorl_transcripts.json"  # beside the run log
+_OF_EACH_KIND = 2
+_MAX_CHARS = 4000  # of a prompt, and of a response
+_SEARCHED_RESPONSES = 4096  # of an evaluation
+
+Candidate = TypeVar("Candidate")
+
+
+class Example(NamedTuple):
+    is_right: bool
+    score: float | None
+    prompt: str
+    response: str
+
+    @classmethod
+    def of(cls, is_right: Any, score: float | None, prompt: Any, response: Any) -> Self:
+        """Returns an example whose long texts have lost their middles."""
+        texts = (abridged(str(text), _MAX_CHARS) for text in (prompt, response))
+        return cls(bool(is_right), None if score is None else float(score), *texts)
+
+
+def pick(candidates: Iterable[Candidate], kind: Callable[[Candidate], tuple[bool, Hashable]]) -> list[Candidate]:
+    """Returns the first few right and wrong ones, each of another prompt. `kind` gives one's verdict and its prompt."""
+    found: dict[bool, dict[Hashable, Candidate]] = {True: {}, False: {}}
+    for candidate in candidates:
+        is_right, prompt = kind(candidate)
+        if len(found[is_right]) < _OF_EACH_KIND:
+            found[is_right].setdefault(prompt, candidate)
+    return [*found[True].values(), *found[False].values()]
+
+
+def write_examples(folder: Path, examples: Iterable[Example]) -> None:
+    write_whole(folder / TRANSCRIPTS_FILE, json.dumps([each._asdict() for each in examples], indent=1).encode())
+
+
+def read_examples(folder: Path) -> list[Example]:
+    """Returns those of a run's latest step, or of an evaluation. A folder of an earlier release may have none."""
+    for name, read in (TRANSCRIPTS_FILE, _of_run), (RESPONSES_FILE, _of_evaluation):
+        if (folder / name).is_file():
+            try:
+                return read(folder)
+            except (KeyError, IndexError, TypeError, ValueError) as error:
+                raise UsageError(f"{folder / name} is damaged ({error!r:.200}). Move it away") from error
+    return []
+
+
+def _of_run(folder: Path) -> list[Example]:
+    stored = json.loads((folder / TRANSCRIPTS_FILE).read_bytes())
+    return [Example.of(*(each[name] for name in Example._fields)) for each in stored]
+
+
+def _of_evaluation(folder: Path) -> list[Example]:
+    with pq.ParquetFile(folder / RESPONSES_FILE) as file:
+        batch = next(file.iter_batches(_SEARCHED_RESPONSES, columns=["correct", "score", "row", "response"]), None)
+    rows = pick(batch.to_pylist() if batch else (), lambda row: (row["correct"], row["row"]))
+    prompts = pq.read_table(folder / PASS_RATES_FILE, columns=["prompt"])["prompt"]
+    return [Example.of(row["correct"], row.get("score"), prompts[row["row"]].as_py(), row["response"]) for row in rows]
