@@ -220,6 +220,17 @@ def test_refuses_a_figure_that_no_run_has(tmp_path, name, value):
         read_history(tmp_path)
 
 
+def test_a_reward_may_be_negative_but_must_be_finite(tmp_path):
+    log, figures = RunLog(tmp_path, 0), {"seconds": 1, "generated_tokens": 1, "rollouts": 1, "accuracy": 0}
+    log.record_step(1, reward=np.float32(-0.5), reward_parts={"format": 0.25}, **figures)
+    log.record_step(2, reward=float("nan"), **figures)
+    steps = read_history(tmp_path).steps.values()
+    assert [(step.reward, step.reward_parts) for step in steps] == [(-0.5, {"format": 0.25}), (None, None)]
+    log.path.write_text(log.path.read_text().replace("0.25", "Infinity"))
+    with pytest.raises(UsageError, match="line 2: a reward must be a finite number"):
+        read_history(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("counts", "message"),
     [

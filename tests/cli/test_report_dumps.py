@@ -123,7 +123,7 @@ def test_a_stock_run_is_the_control_at_equal_rollouts(report, control):
     stock_run()
     our_run([5, 10, 15])
     printed = report(*control, "ours")
-    assert re.match(r"ours scores above stock\S* at equal rollouts: \+30.0 points", printed)
+    assert re.match(r"ours scores above stock\S* at equal rollouts: \+30.0 points.*other seeds may not", printed)
     assert "sums pass@1 30 20.0% 50.0% +30.0" in printed
     assert "up to 1 problem(s) of a run are left out" in printed
 

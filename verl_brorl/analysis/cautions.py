@@ -31,8 +31,9 @@ def cautions(
         lines.append(f"{repeated} at every step, and a copy is no seed. Give each run its own brorl.seed")
     if len(runs) > 1:
         compared = {*(each.run.name for each in read), *copies}
-        if left_out := [run.name for run in runs if run.name not in compared and run.validated_steps]:
-            lines.append(f"left out, with no validation after training on the control's problems: {listed(left_out)}")
+        if comparison and (left_out := [run.name for run in runs if run.name not in compared and run.validated_steps]):
+            why = "left out, for want of a validation after training or of the control's problems"
+            lines.append(f"{why}: {listed(left_out)}")
         lines += _of_comparison(comparison) if comparison else []
         if cost is not COSTS[wanted_cost]:
             lacking = listed(run.name for run in runs if not run.logs_compute)
@@ -54,7 +55,7 @@ def _of_comparison(comparison: Comparison) -> Iterator[str]:
             "after. Lower trainer.test_freq"
         )
     if unknown := [r.run.name for seeds in methods.values() for r in seeds if r.spent is None and r.run.dumps]:
-        yield f"the cost of {listed(unknown)} is unknown, so the last validation counts. Add its rollout_data_dir"
+        yield f"the cost of {listed(unknown)} is unknown, so the last validation counts. Name its rollouts too"
     is_trained = any(not each.run.history.evaluated for seeds in methods.values() for each in seeds)
     if is_trained and not all(comparison.result(method, 1).is_over_seeds for method in comparison.others):
         yield (
@@ -103,3 +104,5 @@ def _of_logs(runs: Sequence[Run]) -> Iterator[str]:
         yield f"{listed(counts)}: {sum(counts.values()):,} {reason}"
     if unvalidated := [run.name for run in runs if not (run.validated_steps or run.dumps)]:
         yield f"{listed(unvalidated)}: no validation is logged. Set trainer.val_before_train=true and trainer.test_freq"
+    if len(runs) > 1 and (undumped := [run.name for run in runs if run.dumps and not run.validated_steps]):
+        yield f"{listed(undumped)}: no validation is dumped. Name its trainer.validation_data_dir after it"

@@ -53,7 +53,8 @@ def _with_dumps(paths: Sequence[Path]) -> list[tuple[Path, list[Path]]]:
     runs: list[tuple[Path, list[Path]]] = []
     for path in paths:
         dumped, earlier = dump_folders(path), runs[-1][1] if runs else []
-        if len(dumped) == len(earlier) == 1 and partition_of(dumped[0]) != partition_of(earlier[0]):
+        are_halves = dumped == [path] and runs and earlier == [runs[-1][0]]
+        if are_halves and partition_of(path) != partition_of(earlier[0]):
             earlier += dumped
         else:
             runs.append((path, dumped))

@@ -2,7 +2,6 @@
 
 import csv
 from collections.abc import Container, Iterator, Sequence
-from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -127,15 +126,23 @@ def _histories(statuses: Statuses) -> Iterator[str]:
 
 
 def _names(run: Run, wanted: Container[str] | None = None) -> Names:
+    def is_wanted(partition: str, problem: str) -> bool:
+        return wanted is None or _known_as(partition, problem) in wanted
+
     names: Names = {}
-    for each in reversed(run.ancestry):
-        for name in each.problem_names():
-            partition, problem = str(name.partition), str(name.problem)
-            if partition != VAL:
-                with suppress(ValueError):  # a damaged line names nothing
-                    problem = f"{record_number(problem):016x}"
-            if wanted is None or problem in wanted:
-                names[partition, None, problem] = name
-                if partition == VAL:
-                    names[partition, str(name.source), problem] = name
+    for name in (name for each in reversed(run.ancestry) for name in each.problem_names(is_wanted)):
+        partition = str(name.partition)
+        problem = _known_as(partition, str(name.problem))
+        if wanted is None or problem in wanted:
+            names[partition, None, problem] = name
+            if partition == VAL:
+                names[partition, str(name.source), problem] = name
     return names
+
+
+def _known_as(partition: str, problem: str) -> str:
+    """Returns the id under which the statuses know a problem."""
+    try:
+        return problem if partition == VAL else f"{record_number(problem):016x}"
+    except ValueError:  # a damaged line names nothing
+        return problem

@@ -10,7 +10,7 @@ import numpy as np
 
 from verl_brorl.analysis.costs import Cost
 from verl_brorl.analysis.statuses import Statuses
-from verl_brorl.files.dumps import Dumps
+from verl_brorl.files.dumps import Dumps, NameFilter
 from verl_brorl.files.evaluations import read_problem_names
 from verl_brorl.files.records import TRAIN, VAL, ProblemName, read_names
 from verl_brorl.files.transcripts import Example, read_examples
@@ -145,9 +145,10 @@ class Run:
             self._totals[cost] = np.cumsum([0, *each], dtype=float)
         return self._totals[cost][np.searchsorted(self._logged_steps, steps, side="right")]
 
-    def problem_names(self) -> Iterable[ProblemName]:
+    def problem_names(self, is_wanted: NameFilter | None = None) -> Iterable[ProblemName]:
+        """Returns at least the wanted ones. Only a dump's are slow to fetch."""
         if self.dumps:
-            return (name for partition in (TRAIN, VAL) for name in self.dumps.names(partition))
+            return (name for partition in (TRAIN, VAL) for name in self.dumps.names(partition, is_wanted))
         return read_problem_names(self.folder) if self.history.evaluated else read_names(self.folder)
 
     def transcripts(self) -> list[Example]:

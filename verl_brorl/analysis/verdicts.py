@@ -59,7 +59,10 @@ def _against_control(comparison: Comparison, method: str) -> str:
     for k in comparison.ks[1:]:
         wide = comparison.result(method, k).difference
         text += f", and {points(wide.mean)}{mark} of pass@{k} ({interval(wide)})"
-    return text + ", but their sampling differs" * sampled_differently(comparison.validations_of(control, method)) + "."
+    if sampled_differently(validations := comparison.validations_of(control, method)):
+        return f"{text}, but their sampling differs."
+    rests_on_luck = verdict in verbs and not is_over_seeds and any(each.step is not None for each in validations)
+    return f"{text}{', but other seeds may not' * rests_on_luck}."
 
 
 def _scores(comparison: Comparison) -> str:

@@ -7,11 +7,13 @@ adds a `uid`. The older trainer adds what the reward function returns, as both d
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from statistics import fmean, mode
 from typing import Any, NamedTuple
+
+import orjson
 
 from verl_brorl.errors import UsageError
 from verl_brorl.files.records import TRAIN, VAL, ProblemName
@@ -27,6 +29,7 @@ SOURCE = "dumped"  # a dump does not name a row's data_source
 EQUAL_SCORES = "equal_scores"  # in a step's `groups`: the share of its rollouts whose group gave them no advantage
 ONLY_FOR_DUMPS = "--right-at is for the dumps of stock verl. A run's log and an evaluation hold their own verdicts"
 
+_BUFFER_BYTES = 1 << 20
 _FILE = re.compile(r"\d{1,9}\.jsonl")
 _KEY = re.compile(r"(.+)_(\d+)_\d+")  # of a group, a rollout, and one of its outputs
 _PADDING = re.compile(r"pad[0-9a-f]{32}")
@@ -34,6 +37,9 @@ _DATE = re.compile(r"(?m)^(?:Today Date|Current date): .*")  # the templates of 
 # verl's own columns, and those that the plugin adds.
 _NOT_OF_THE_REWARD = {"input", "output", "gts", "score", "step", "uid", "request_id", "reward"}
 _NOT_OF_THE_REWARD |= {"is_expert", "is_later", "prefix_len", "correct", "advantage", "weight"}
+
+
+NameFilter = Callable[[str, str], bool]  # of a partition and a problem's id
 
 
 class _Place(NamedTuple):
@@ -45,7 +51,7 @@ class _Place(NamedTuple):
     def read(self) -> dict[str, Any]:
         with self.file.open("rb") as lines:
             lines.seek(self.offset)
-            return json.loads(lines.readline())
+            return _parse(lines.readline())
 
 
 class _Rollout(NamedTuple):
@@ -102,9 +108,10 @@ class Dumps:
         if not (self.history.steps or self.history.validations):
             raise UsageError(f"the dumps in {named} have no whole row with a finite score yet")
 
-    def names(self, partition: str) -> Iterator[ProblemName]:
+    def names(self, partition: str, is_wanted: NameFilter | None = None) -> Iterator[ProblemName]:
         for problem, place in self._places[partition].items():
-            yield ProblemName(partition, problem, SOURCE, None, str(place.read()["input"]))
+            if is_wanted is None or is_wanted(partition, problem):
+                yield ProblemName(partition, problem, SOURCE, None, str(place.read()["input"]))
 
     def prompts(self, partition: str) -> TemplatedPrompts:
         return TemplatedPrompts((name.problem, name.text) for name in self.names(partition))
@@ -155,7 +162,7 @@ class Dumps:
                 if (asked := (str(row["input"]), str(row.get("gts")))) not in problems:
                     problems[asked] = f"{fingerprint(_DATE.sub('', asked[0]))}:{gold_id(row.get('gts'))}"
                 problem, place = problems[asked], _Place(file, offset)
-            parts = {name: row[name] for name in row.keys() - _NOT_OF_THE_REWARD if is_finite(row[name])}
+            parts = {part: value for part, value in row.items() if part not in _NOT_OF_THE_REWARD and is_finite(value)}
             right = row["correct"] if "is_expert" in row else is_right(score, parts.get("acc"), self._right_at)
             group = key[1] if key else uid or problem
             rollouts[name] = _Rollout(problem, group, bool(right), bool(row.get("is_later")), score, parts, place)
@@ -164,10 +171,10 @@ class Dumps:
 
 def _rows(file: Path, left_out: Counter[str] | None = None) -> Iterator[tuple[int, dict[str, Any]]]:
     offset = 0
-    with file.open("rb") as lines:
+    with file.open("rb", buffering=_BUFFER_BYTES) as lines:
         for number, line in enumerate(lines, 1):
             try:
-                row = json.loads(line)
+                row = _parse(line)
             except (ValueError, RecursionError):
                 if left_out is not None and line.strip():
                     left_out["are torn, or are not JSON"] += 1
@@ -176,6 +183,13 @@ def _rows(file: Path, left_out: Counter[str] | None = None) -> Iterator[tuple[in
                     raise UsageError(f"{file}, line {number}: a row of verl's dumps has input, output and score")
                 yield offset, row
             offset += len(line)
+
+
+def _parse(line: bytes) -> Any:
+    try:
+        return orjson.loads(line)  # several times as fast
+    except ValueError:
+        return json.loads(line)  # which reads NaN too
 
 
 def _tally(rollouts: Sequence[_Rollout]) -> tuple[int, int]:

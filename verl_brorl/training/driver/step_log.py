@@ -1,6 +1,7 @@
 """What a step has done: its metrics, its line in the run log, and whether it had anything to learn from."""
 
 import logging
+import re
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,7 +26,7 @@ from verl_brorl.training.store import train_rows
 
 logger = logging.getLogger(__name__)
 
-_REWARD = "brorl/reward/"
+_REWARD_PART = re.compile("brorl/reward/(.+)")
 
 
 class Tally:
@@ -108,7 +109,7 @@ class StepLog:
         names = ("generated_tokens", "rollouts", "accuracy")
         metrics, kinds = self.report.metrics, ("all_wrong", "mixed", "all_right")
         shares = {kind: metrics[key] for kind in kinds if (key := f"brorl/groups/{kind}") in metrics}
-        parts = {key.removeprefix(_REWARD): mean for key, mean in metrics.items() if key.startswith(_REWARD)}
+        parts = {part[1]: mean for key, mean in metrics.items() if (part := _REWARD_PART.fullmatch(key))}
         return {name: getattr(self.report, name) for name in names} | {
             "seconds": seconds,
             "cap": metrics.get("brorl/grow/cap"),
