@@ -39,6 +39,9 @@ class Comparison:
         self.problems = next(iter(self.validations.values())).counts
         self.left_out = max(len(each.counts) - len(counts) for each, counts in zip(whole.values(), shared, strict=True))
         self.ks = sorted({1, min([most_k, *(count.samples for counts in shared for count in counts)])})
+        self._pass_rates = {
+            (*key, k): pass_rates(each.counts, k) for key, each in self.validations.items() for k in self.ks
+        }
         self._benchmarks = np.array([benchmark_of(count.source) for count in self.problems], dtype=object)
         self.benchmarks: list[str] = sorted(set(self._benchmarks))
         self._weights = benchmark_weights(self.problems)
@@ -104,7 +107,7 @@ class Comparison:
         """Returns a row for each seed, and a column for each problem. A coarse reading is moved to the given `end`."""
         rows = []
         for each in self.methods[method]:
-            early, late = (pass_rates(self.validations[each.run.name, step].counts, k) for step in each.steps)
+            early, late = (self._pass_rates[each.run.name, step, k] for step in each.steps)
             rows.append(early + (late - early) * (end if each.is_coarse and end is not None else each.share))
         return np.array(rows)[:, slice(None) if benchmark is None else self._benchmarks == benchmark]
 

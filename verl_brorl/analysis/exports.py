@@ -65,7 +65,7 @@ def as_csv(scores: Sequence[Score], comparison: Comparison | None) -> str:
     differ, parts = sampled_differently(validations), _compared(scores, comparison)
     compared = list(max(parts, key=len, default=()))
     header = ["model", "step", "k", *names, "mean", *(f"{name} {gap.name}" for name in marked for gap in fields(Gaps))]
-    rows = [
+    rows: list[list[Any]] = [
         [each.run, each.step, score.k, *map(score.of, (*names, None))]
         + [count for name in marked for count in astuple(each.benchmark_gaps.get(name, Gaps()))]
         + [each.settings] * differ

@@ -103,7 +103,7 @@ class Figures:
     def _scores(self, k: int, benchmark: str | None) -> list[Panel]:
         def curve(validations: Mapping[int, Validation]) -> Iterator[tuple[int, Point]]:
             for step, each in validations.items():
-                counts = [count for count in each.counts if benchmark in (None, benchmark_of(count.source))]
+                counts = each.counts if benchmark is None else each.by_benchmark.get(benchmark)
                 if each.step is not None and counts and min(count.samples for count in counts) >= k:
                     yield (
                         step,

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BytesIO
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import colormaps, rc_context
@@ -25,7 +25,7 @@ PANELS_IN_A_ROW = 3
 _LONGEST_NAME = 46
 _IN_A_LEGENDS_ROW = 4
 # A user's `$` is no mathematics. The browser sets an SVG's text, so it shows scripts that matplotlib's font lacks.
-_STYLE = {"text.parse_math": False, "svg.fonttype": "none", "pdf.fonttype": 42, "axes.titlesize": 11}
+_STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "pdf.fonttype": 42, "axes.titlesize": 11}
 
 
 class Line(NamedTuple):
@@ -101,14 +101,20 @@ def _figure(panels: Sequence[Panel], methods: Sequence[str]) -> Figure:
 
 def _draw(axes: Axes, line: Line, colour: str) -> None:
     marker = "o" if len(line.x) <= (1 if line.is_pooled else 30) else ""
-    style = {"linestyle": "--" if line.is_dashed else "-", "linewidth": 1.4, "marker": marker, "markersize": 3.5}
+    style: dict[str, Any] = {
+        "linestyle": "--" if line.is_dashed else "-",
+        "linewidth": 1.4,
+        "marker": marker,
+        "markersize": 3.5,
+    }
     axes.plot(line.x, line.y, color=colour, clip_on=False, **style)  # a score of 0 lies on the axis
     if line.band is not None and len(line.x) == 1:
         axes.vlines(line.x, *line.band, color=colour, alpha=0.4)
     elif line.band is not None:
         axes.fill_between(line.x, *line.band, color=colour, alpha=0.14, linewidth=0)
     if len(line.stars):
-        axes.scatter(*line.stars.T, marker="*", s=90, color=colour, edgecolor="black", lw=0.5, zorder=3, clip_on=False)
+        x, y = line.stars.T
+        axes.scatter(x, y, marker="*", s=90, color=colour, edgecolor="black", lw=0.5, zorder=3, clip_on=False)
 
 
 def _label(axes: Axes, panel: Panel) -> None:

@@ -40,6 +40,13 @@ class Validation:
     def name(self) -> str:
         return self.run if self.step is None else f"{self.run} (step {self.step:,})"
 
+    @cached_property
+    def by_benchmark(self) -> dict[str, list[ProblemCount]]:
+        groups = defaultdict(list)
+        for count in self.counts:
+            groups[benchmark_of(count.source)].append(count)
+        return dict(groups)
+
     @property
     def benchmark_gaps(self) -> dict[str, Gaps]:
         totals: dict[str, Gaps] = defaultdict(Gaps)

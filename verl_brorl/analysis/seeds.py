@@ -43,7 +43,8 @@ def _agree(run: Run, other: Run, same: Callable[[Step, Step], bool]) -> bool:
 def _same_prompts(step: Step, other: Step) -> bool:
     if step.visits is None or other.visits is None:
         return False
-    return np.array_equal(*(np.sort(each["problem"][each["samples"] > 0]) for each in (step.visits, other.visits)))
+    ours, theirs = (np.sort(each["problem"][each["samples"] > 0]) for each in (step.visits, other.visits))
+    return np.array_equal(ours, theirs)
 
 
 def _same_results(step: Step, other: Step) -> bool:

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from verl_brorl.analysis.costs import COMPUTE, TIME
-from verl_brorl.analysis.runs import MARK, Run, Validation, benchmark_of
-from verl_brorl.analysis.scores import Counts, Pairing, Source, first_and_last, label, pass_rates
+from verl_brorl.analysis.runs import MARK, Run, Validation
+from verl_brorl.analysis.scores import Pairing, Source, first_and_last, label, pass_rates
 from verl_brorl.files.records import TRAIN
-from verl_brorl.run_log import ProblemCount
 from verl_brorl.text.terminal import BLANK, Table, percent
 
 _ONE_END = "Some problems are solved only after or only before by chance, which is neither learning nor forgetting."
@@ -121,16 +120,9 @@ class Score:
         return MARK * (self.mean_has_gaps if benchmark is None else benchmark in self.validation.benchmark_gaps)
 
 
-def by_benchmark(counts: Counts) -> dict[str, list[ProblemCount]]:
-    groups = defaultdict(list)
-    for count in counts:
-        groups[benchmark_of(count.source)].append(count)
-    return groups
-
-
 def scores_of(validations: Sequence[Validation], k: int) -> list[Score]:
     figures = [
-        {name: float(pass_rates(counts, k).mean()) for name, counts in sorted(by_benchmark(each.counts).items())}
+        {name: float(pass_rates(counts, k).mean()) for name, counts in sorted(each.by_benchmark.items())}
         for each in validations
     ]
     shared = set.intersection(*map(set, figures))

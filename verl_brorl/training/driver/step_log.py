@@ -102,7 +102,7 @@ class StepLog:
 
     def end_step(self, step: int, metrics: dict[str, Any], seconds: float) -> None:
         metrics |= self.report.metrics | self._tally.metrics()
-        verls = {"entropy": metrics.get("actor/entropy"), "reward": metrics.get("critic/score/mean")}
+        verls: dict[str, Any] = {"entropy": metrics.get("actor/entropy"), "reward": metrics.get("critic/score/mean")}
         self.run_log.record_step(step, **verls, **self._figures(seconds))
 
     def _figures(self, seconds: float) -> dict[str, Any]:
