@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from verl_brorl.analysis.exports import inert
 from verl_brorl.analysis.runs import Run
-from verl_brorl.analysis.statuses import STATUSES, Statuses, status_name
+from verl_brorl.analysis.statuses import Statuses, status_name
 from verl_brorl.files.records import VAL, ProblemName
 from verl_brorl.record.table import COUNTS, Status, record_number
 
@@ -44,9 +44,9 @@ class Problem(NamedTuple):
 COLUMNS = ["index" if name == "number" else name for name in Problem._fields]
 
 
-def examples(run: Run, most: int = 2, statuses: Sequence[Status] = STATUSES) -> list[Problem]:
-    """Returns up to `most` problems of each status in each partition, without their histories."""
-    chosen = [(each, place) for each in run.statuses.values() for place in each.examples(most, statuses)]
+def examples(run: Run) -> list[Problem]:
+    """Returns a few problems of each status in each partition, without their histories."""
+    chosen = [(each, place) for each in run.statuses.values() for place in each.examples()]
     names = _names(run, {each.key(place)[1] for each, place in chosen}) if chosen else {}
     return [_problem(run, each, place, names, "") for each, place in chosen]
 

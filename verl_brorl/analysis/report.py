@@ -66,15 +66,17 @@ def write_report(
     comparison = compare(independent, measure) if len(loaded) > 1 else _compare_ends(loaded[0], measure)
     scores = summaries.final_scores(loaded, comparison.ks if comparison else [])
     progress = {run.name: each for run in loaded if (each := progress_of(run))}
+    shown = {run.name: examples(run) if json or len(loaded) == 1 or not run.group else [] for run in loaded}
     if len(loaded) > 1:
         verdict = verdicts.of_methods(comparison, loaded)
     else:
-        verdict = verdicts.of_one_run(loaded[0], comparison, progress.get(loaded[0].name), scores)
+        verdict = verdicts.of_one_run(
+            loaded[0], comparison, progress.get(loaded[0].name), scores, shown[loaded[0].name]
+        )
     verdict = replace(verdict, notes=cautions(loaded, comparison, copies, measure, cost) + verdict.notes)
 
     figures, compared = Figures(independent, measure, comparison), comparison if len(loaded) > 1 else None
     opening = Section(f"Report on {', '.join(methods)}", _BANDS * bool(scores), [verdict], figures.headline())
-    shown = {run.name: examples(run) if json or not run.group else [] for run in loaded}
     folded = _folded(loaded, figures, compared, scores, measure, progress, shown)
     contents = {out: render_page(methods, opening, folded)}
     all_scores = [score for of_one_k in scores for score in of_one_k]

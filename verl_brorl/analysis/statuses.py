@@ -16,6 +16,7 @@ from verl_brorl.run_log import ProblemCount
 # In the order in which they are shown.
 STATUSES = (Status.NEVER_SOLVED, Status.NEWLY_SOLVED, Status.FORGOTTEN, Status.SOMETIMES_SOLVED, Status.ALWAYS_SOLVED)
 _MAX_SNAPSHOTS = 201
+_EXAMPLES, _DEAD_EXAMPLES = 2, 5  # of each status, and of the problems that were never solved
 _EVIDENCE = {Status.FORGOTTEN: "grade", Status.ALWAYS_SOLVED: "right"}
 
 ProblemKey = tuple[str | None, str]  # a source and an id. Training tells problems apart by their ids alone
@@ -83,12 +84,13 @@ class Statuses:
     def key(self, place: int) -> ProblemKey:
         return (None, self.record_id(place)) if self.keys is None else self.keys[place]
 
-    def examples(self, most: int, statuses: Sequence[Status]) -> Iterator[int]:
+    def examples(self) -> Iterator[int]:
         """The places of some problems of each status: those with the most evidence for it."""
         rows = self.record.rows
-        for status in statuses:
+        for status in STATUSES:
             places = np.flatnonzero((self.by_place == status) & rows["in_data"])
             evidence = rows[_EVIDENCE.get(status, "visits")][places].astype(int)
+            most = _DEAD_EXAMPLES if status is Status.NEVER_SOLVED else _EXAMPLES
             yield from places[np.argsort(-evidence, kind="stable")[:most]].tolist()
 
     def visited_once(self) -> int:

@@ -14,17 +14,17 @@ from verl_brorl.analysis.comparisons import (
     methods_table,
     points,
 )
-from verl_brorl.analysis.problems import examples
+from verl_brorl.analysis.problems import Problem
 from verl_brorl.analysis.progress import Progress
 from verl_brorl.analysis.runs import Run, sampled_differently
 from verl_brorl.analysis.status_tables import examples_table
+from verl_brorl.analysis.statuses import status_name
 from verl_brorl.analysis.summaries import Score, benchmark_table, training_table
 from verl_brorl.files.dumps import EQUAL_SCORES
 from verl_brorl.files.records import TRAIN, VAL
 from verl_brorl.record.table import Status
 from verl_brorl.text.terminal import Table
 
-_DEAD_PROMPTS = 5
 _MOST_BENCHMARKS = 3  # in the table of one run, which otherwise has only their mean
 
 
@@ -74,7 +74,11 @@ def _scores(comparison: Comparison) -> str:
 
 
 def of_one_run(
-    run: Run, ends: Comparison | None, progress: Progress | None, scores: Sequence[Sequence[Score]]
+    run: Run,
+    ends: Comparison | None,
+    progress: Progress | None,
+    scores: Sequence[Sequence[Score]],
+    examples: Sequence[Problem],
 ) -> Table:
     """`ends` sets the run's last validation against its first, if it has two."""
     if progress is None:
@@ -89,7 +93,7 @@ def of_one_run(
     cure = next((line for line in progress.advice if line.startswith("Try")), None)
     findings = [*_waste(run), *([cure] if cure else progress.advice[:2])]
     partition = TRAIN if TRAIN in run.statuses else VAL
-    dead = [each for each in examples(run, _DEAD_PROMPTS, [Status.NEVER_SOLVED]) if each.partition == partition]
+    dead = [each for each in examples if (each.partition, each.status) == (partition, status_name(Status.NEVER_SOLVED))]
     if dead and (run.dumps or not (ends and ends.others)):
         table = examples_table(run, dead)
         table.notes.append("--prompts FILE.csv lists every problem, with its status and its whole text.")
