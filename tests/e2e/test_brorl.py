@@ -106,7 +106,7 @@ def test_pass_at_k_follows_from_the_validation_rollouts(run, step):
 
 
 def test_the_run_has_a_report(run, tmp_path, capsys):
-    assert main(["report", str(run.folder), "--out", str(tmp_path / "report.html")]) == 0
+    assert main(["report", str(run.folder), "--details", "--out", str(tmp_path / "report.html")]) == 0
     assert "repeated" in capsys.readouterr().out
     assert "<svg" in (page := (tmp_path / "report.html").read_text()) or "data:image" in page
 
