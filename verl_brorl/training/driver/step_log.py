@@ -1,6 +1,7 @@
 """What a step has done: its metrics, its line in the run log, and whether it had anything to learn from."""
 
 import logging
+import re
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,6 +25,8 @@ from verl_brorl.run_log import RunLog, read_history, visit_columns
 from verl_brorl.training.store import train_rows
 
 logger = logging.getLogger(__name__)
+
+_REWARD_PART = re.compile("brorl/reward/(.+)")
 
 
 class Tally:
@@ -99,16 +102,19 @@ class StepLog:
 
     def end_step(self, step: int, metrics: dict[str, Any], seconds: float) -> None:
         metrics |= self.report.metrics | self._tally.metrics()
-        self.run_log.record_step(step, entropy=metrics.get("actor/entropy"), **self._figures(seconds))
+        verls: dict[str, Any] = {"entropy": metrics.get("actor/entropy"), "reward": metrics.get("critic/score/mean")}
+        self.run_log.record_step(step, **verls, **self._figures(seconds))
 
     def _figures(self, seconds: float) -> dict[str, Any]:
         names = ("generated_tokens", "rollouts", "accuracy")
         metrics, kinds = self.report.metrics, ("all_wrong", "mixed", "all_right")
         shares = {kind: metrics[key] for kind in kinds if (key := f"brorl/groups/{kind}") in metrics}
+        parts = {part[1]: mean for key, mean in metrics.items() if (part := _REWARD_PART.fullmatch(key))}
         return {name: getattr(self.report, name) for name in names} | {
             "seconds": seconds,
             "cap": metrics.get("brorl/grow/cap"),
             "groups": shares or None,
+            "reward_parts": parts or None,
             "trained_tokens": dict(self._tally.tokens),
             "token_entropy": self._tally.token_entropy,
             "skipped": metrics.get("brorl/sampling/skipped"),
