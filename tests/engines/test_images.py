@@ -81,7 +81,8 @@ def statistics(processor, model, row, shift=0):
     ],
 )
 def test_the_gradient_with_growth_and_experts(launch, inputs_with_images, tmp_path, flags):
-    flags = [*PLAIN_SGD, *adaptive.FLAGS, f"{ACTOR}.optim.lr=0.2", f"{ACTOR}.ppo_mini_batch_size=8", *flags]
+    """Its two mini-batches differ in size, so one is padded."""
+    flags = [*PLAIN_SGD, *adaptive.FLAGS, f"{ACTOR}.optim.lr=0.2", f"{ACTOR}.ppo_mini_batch_size=4", *flags]
     flags += ["algorithm.adv_estimator=grpo", f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.kl_loss_type=k2"]
     flags += ["data.max_prompt_length=64", "trainer.test_freq=2", "+method=adaptive"]
     run = dataclasses.replace(launch, inputs=inputs_with_images)(tmp_path, None, *flags)
@@ -90,10 +91,10 @@ def test_the_gradient_with_growth_and_experts(launch, inputs_with_images, tmp_pa
     for step in (1, 2):
         adaptive.assert_growth(run, step)
         assert run.metrics[step]["training/rollout_probs_diff_max"] < 1e-4
-        print(error := method.error(run, step, n=adaptive.N))
+        print(error := method.error(run, step, mini_batches=2, n=adaptive.N))
         assert error < 1e-4
     with_other_images = dataclasses.replace(method, statistics=functools.partial(of_model, shift=1))
-    assert with_other_images.error(run, 2, n=adaptive.N) > 1e-3
+    assert with_other_images.error(run, 2, mini_batches=2, n=adaptive.N) > 1e-3
     assert "val-core/sums/acc/mean@1" in run.metrics[2]
 
 

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 from omegaconf import DictConfig
 from transfer_queue import KVBatchMeta
-from verl.trainer.ppo.padding_utils import upsample_batch_to_divisible_size
 
 from verl_brorl.config.derived import micro_batch_group
 from verl_brorl.config.settings import Settings
@@ -22,6 +21,7 @@ from verl_brorl.files.transcripts import Example, pick, write_examples
 from verl_brorl.methods import minibatches
 from verl_brorl.rows import TRAIN, TrainRow
 from verl_brorl.training import store
+from verl_brorl.training.driver.padding import store_padding_rows
 from verl_brorl.training.driver.step_log import Tally, data_metrics
 from verl_brorl.training.driver.update import Update
 from verl_brorl.training.ranks import loss, passes
@@ -147,7 +147,9 @@ class MetadataStages:
         proportions = minibatches.prompts_per_mini_batch(prompts, actor.ppo_mini_batch_size, rows)
         update = Update(rows, config, self._settings)
         update.split(proportions, multiple, np.random.default_rng([actor.data_loader_seed, *seed]))
-        metrics |= update.deal(ranks, multiple, lambda count: self._padding_rows(update.sampled[0], count))
+        metrics |= update.deal(
+            ranks, multiple, lambda count: store_padding_rows(update.sampled, count, self._tokenizer.eos_token_id)
+        )
         self._rows += update.sampled
         if config.trainer.rollout_data_dir:
             self._transcripts += store.transcripts(update.sampled, TRAIN, self._tokenizer)
@@ -161,12 +163,6 @@ class MetadataStages:
         picked = pick(own, lambda row: (row.correct, row.uid))
         texts = zip(picked, store.transcripts(picked, TRAIN, self._tokenizer), strict=True)
         return [Example.of(row.correct, row.score, text.prompt, text.response) for row, text in texts]
-
-    def _padding_rows(self, template: TrainRow, count: int) -> list[TrainRow]:
-        if not count:
-            return []
-        one_row = KVBatchMeta([template.key], [template.tag()], TRAIN)
-        return store.train_rows(upsample_batch_to_divisible_size(one_row, count + 1, self._tokenizer.eos_token_id))[1:]
 
     def old_log_probs(self, update: Update, metrics: Metrics) -> Update:
         if not self._passes.skips_old_pass:
