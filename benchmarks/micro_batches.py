@@ -11,7 +11,8 @@ from stand_ins import realistic_length
 from verl.utils import tensordict_utils as tu
 from verl.workers.engine.utils import prepare_micro_batches
 
-from verl_brorl.training.ranks.micro_batches import LOSS_IS_ROW_ADDITIVE, FsdpPacking, Slicer, options_of
+from verl_brorl.training.ranks.micro_batches import LOSS_IS_ROW_ADDITIVE, FsdpPacking
+from verl_brorl.training.ranks.slicing import Slicer, options_of
 
 PROMPT_LENGTH, TOKEN_LIMIT = 100, 32_768
 

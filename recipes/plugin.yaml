@@ -9,6 +9,7 @@ brorl:
   plan: default                # how many rollouts and experts a prompt gets
   choice: default              # which prompts of the data are sampled
   train_fraction: 1.0          # share of the sampled rows that is trained on
+  share_prompts: false         # compute a group's prompt once in training, and not once for each row
   right_at: 1.0                # a response is right if its acc, or else its score, is at least this
   cut_off_is_wrong: false      # in training, a response that the length limit ends earns nothing
   unconfined_code: false       # let verl's own scorers run a model's text outside a sandbox

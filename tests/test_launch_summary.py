@@ -15,8 +15,8 @@ def test_the_summary_of_adaptive_with_experts(recipe_with):
     assert launch_summary(recipe_with("adaptive", "brorl.expert.key=target"), "adaptive").splitlines() == [
         "verl-brorl will run with",
         "  recipe:        adaptive, in sync mode, with the estimator maxrl",
-        "  rollouts:      N = 8 for each of 512 prompts a step; a group with no right answer and no expert grows, to "
-        "at most 512; up to 4 right and as many wrong ones are trained on",
+        "  rollouts:      N = 8 for each of 512 prompts a step; a prompt with no right answer and no expert comes "
+        "back in the next step, up to 512 rollouts in all; up to 4 right and as many wrong ones are trained on",
         "  learning rate: 1e-06",
         "  experts:       1 from the column target, added to a group with no right answer, with the loss supervised",
         "  rewards:       the plugin's, for math, choices, code and puzzles; a response that is cut off is wrong",
@@ -34,7 +34,7 @@ def test_the_summary_of_adaptive_with_experts(recipe_with):
         ("brorl brorl.cut_off_is_wrong=true brorl.length_term.weight=0.1", "is wrong; a length term of weight 0.1"),
         ("brorl reward.custom_reward_function.reward_kwargs.scorers.taco=verl", "puzzles; taco goes to verl"),
         ("brorl reward.custom_reward_function.path=mine.py", "rewards:       compute_score in mine.py"),
-        ("adaptive", "a group with no right answer grows"),
+        ("adaptive", "a prompt with no right answer comes back"),
         ("plugin trainer.save_freq=5 brorl.save_every_min=null", "saves:         every 5 steps, on SIGTERM"),
         ("plugin brorl.save_every_min=null", "saves:         never"),
         ("luffy", "among each group's N, with the loss luffy"),

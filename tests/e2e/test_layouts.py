@@ -66,19 +66,22 @@ def test_separate_async_without_hybrid_replicas_equals_plain_torch(launch, tmp_p
     assert logged.token_entropy > 2 * logged.entropy  # which is on the scale of this recipe's loss
 
 
-@pytest.mark.parametrize("strategy", ["fsdp", "fsdp2"])
-def test_lora_reaches_the_server_and_the_base_model_is_the_reference(launch, tmp_path, strategy):
+@pytest.mark.parametrize(("strategy", "shares"), [("fsdp", False), ("fsdp2", False), ("fsdp", True), ("fsdp2", True)])
+def test_lora_reaches_the_server_and_the_base_model_is_the_reference(launch, tmp_path, strategy, shares):
     run = launch(
         tmp_path,
         "brorl_plus",
         f"actor_rollout_ref.actor.strategy={strategy}",
         "actor_rollout_ref.model.lora_rank=4",
+        f"actor_rollout_ref.model.enable_gradient_checkpointing={shares}",
+        f"brorl.share_prompts={shares}",
         "brorl.reference_reset_every=null",
         "actor_rollout_ref.actor.ppo_mini_batch_size=4",
         "actor_rollout_ref.actor.optim.lr=1e-2",
         "trainer.total_training_steps=3",
     )
     assert [metrics["actor/kl_loss"] > 1e-5 for metrics in run.metrics.values()] == [False, True, True]
+    assert bool(re.search("passed its check.* the gradient by [1-9]", run.log)) == shares
     assert all(metrics["training/rollout_probs_diff_max"] < 1e-5 for metrics in run.metrics.values())
 
 

@@ -118,8 +118,9 @@ def test_the_users_own_parts_in_an_async_mode_with_lora_and_a_real_vocabulary(re
     )
     flags = ["data.custom_cls.path=mine.py", "data.custom_cls.name=Rows", f"{REWARD}.path=mine.py", *TOOL_AGENT]
     flags += ["brorl.mode=colocate_async", "brorl.expert.key=target", f"{MODEL}.lora_rank=32", "trainer.logger=[wandb]"]
-    flags += ["data.max_prompt_length=64", "data.filter_overlong_prompts=false"]
+    flags += ["data.max_prompt_length=64", "data.filter_overlong_prompts=false", "brorl.share_prompts=true"]
     screen = rehearse("adaptive", *flags, family="qwen2_5")
+    assert re.search(r"64 tokens on average. brorl.share_prompts=true spares about \d+%", screen)
     assert "It pays a right answer of renamed (0.9, against 0.1 for a wrong one)." in screen
     assert "WARNING: it pays many boxes on 4 of 4 rows of renamed, where chance explains 0" in screen
     assert re.search(r"in colocate_async mode with maxrl and the loss vanilla, with \d experts", screen)

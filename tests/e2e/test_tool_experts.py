@@ -39,7 +39,10 @@ def statistics(model, row, masked=True):
     return probs[range(len(response)), response][own], -(probs * probs.log()).sum(-1)[own]
 
 
-def test_an_expert_with_two_tool_calls_matches_the_oracle(launch, tmp_path):
+@pytest.mark.parametrize(
+    "sharing", [(), ("brorl.share_prompts=true", "trainer.n_gpus_per_node=2")], ids=["plain", "shared"]
+)
+def test_an_expert_with_two_tool_calls_matches_the_oracle(launch, tmp_path, sharing):
     rows = []
     for number in range(4):
         trace = [{"role": ("assistant", "tool")[at % 2], "content": text} for at, text in enumerate(turns(number))]
@@ -58,6 +61,7 @@ def test_an_expert_with_two_tool_calls_matches_the_oracle(launch, tmp_path):
         "actor_rollout_ref.actor.ppo_mini_batch_size=4",
         "actor_rollout_ref.actor.loss_agg_mode=token-mean",  # its denominator must leave the tool's output out too
         "trainer.total_training_steps=1",
+        *sharing,
     )
     experts, metrics = [row for row in run.rows(1) if row["is_expert"]], run.metrics[1]
     teacher = {row["output"]: torch.tensor(TAUGHT) for row in experts if row["input"][0] == "1"}
@@ -66,6 +70,7 @@ def test_an_expert_with_two_tool_calls_matches_the_oracle(launch, tmp_path):
     unmasked = Method(token_mean=True, teacher=padded, statistics=partial(statistics, masked=False)).error(run, 1)
     print(f"error {error:.2g}, and {unmasked:.2g} with the tool's output trained on")
     assert error < 1e-4
+    assert ("share_prompts has passed its check" in run.log) == bool(sharing)
     assert unmasked > 1e-3
 
     assert (metrics["brorl/expert/used"], metrics["brorl/expert/no_tools"], len(run.rows(1))) == (3, 1, 32)

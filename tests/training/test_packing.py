@@ -8,8 +8,8 @@ from verl.utils import tensordict_utils as tu
 from verl.utils.seqlen_balancing import rearrange_micro_batches
 
 from verl_brorl.config.derived import loss_sums_over_rows
-from verl_brorl.training.ranks import micro_batches
-from verl_brorl.training.ranks.micro_batches import Slicer, options_of
+from verl_brorl.training.ranks import packing
+from verl_brorl.training.ranks.slicing import Slicer, options_of
 
 LIMIT = 4000
 SHAPES = {
@@ -32,9 +32,9 @@ def draw(shape, seed):
 def test_every_count_from_the_fewest_up_holds_each_row_once_within_the_limit(shape):
     for seed in range(40):
         lengths = draw(shape, seed)
-        fewest = micro_batches.fewest_parts(lengths, LIMIT)
+        fewest = packing.fewest_parts(lengths, LIMIT)
         for count in range(len(fewest), len(lengths) + 1):
-            parts = micro_batches.spread(lengths, LIMIT, fewest, count)
+            parts = packing.spread(lengths, LIMIT, fewest, count)
             assert len(parts) == count
             assert sorted(row for part in parts for row in part) == list(range(len(lengths)))
             assert all(0 < sum(lengths[row] for row in part) <= LIMIT for part in parts)
@@ -45,12 +45,12 @@ def test_there_are_no_more_micro_batches_than_verl_makes(shape):
     for seed in range(25):
         lengths = draw(shape, seed)
         batch = tu.get_tensordict({"input_ids": jagged([torch.zeros(length) for length in lengths])})
-        assert len(micro_batches.fewest_parts(lengths, LIMIT)) <= len(rearrange_micro_batches(batch, LIMIT)[0])
+        assert len(packing.fewest_parts(lengths, LIMIT)) <= len(rearrange_micro_batches(batch, LIMIT)[0])
 
 
 def test_parts_are_split_where_even_loads_do_not_fit(monkeypatch):
-    monkeypatch.setattr(micro_batches, "_even_loads", lambda *_: None)
-    assert sorted(micro_batches.spread([3, 3, 3, 3, 12], 12, [[0, 1, 2, 3], [4]], 4)) == [[0], [1, 3], [2], [4]]
+    monkeypatch.setattr(packing, "_even_loads", lambda *_: None)
+    assert sorted(packing.spread([3, 3, 3, 3, 12], 12, [[0, 1, 2, 3], [4]], 4)) == [[0], [1, 3], [2], [4]]
 
 
 @pytest.mark.parametrize("may_share", [False, True])

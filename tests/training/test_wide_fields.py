@@ -23,7 +23,7 @@ from support.driver import MemoryQueue, make_trainer, train_step
 from verl_brorl.rollout import trajectories
 from verl_brorl.rows import TRAIN, Row
 from verl_brorl.training.ranks.inputs import for_update
-from verl_brorl.training.ranks.micro_batches import Slicer
+from verl_brorl.training.ranks.slicing import Slicer
 from verl_brorl.training.ranks.workers import ModelWorker
 
 # One row; rows of one length; the same at the length that equals the positions' other dimension; unequal rows.

@@ -24,6 +24,7 @@ from verl_brorl.config.derived import (
     uses_lora,
     virtual_pipelines,
 )
+from verl_brorl.config.prompt_sharing import sharing_problems
 from verl_brorl.config.recipes import method_values
 from verl_brorl.config.scoring import require_scorable_rows, reward_problems
 from verl_brorl.config.settings import ExpertSettings, GrowSettings, RevisitSettings, Settings
@@ -62,7 +63,7 @@ def check_settings(config: DictConfig) -> Settings:
     settings = load_settings(config)
     _require_whole_method(config, settings)
     problems = [*_general(config, settings), *reward_problems(config), *storage_problems(config)]
-    problems += [*_experts(config, settings), *pipeline_problems(config)]
+    problems += [*_experts(config, settings), *pipeline_problems(config), *sharing_problems(config)]
     problems += [*_estimator(config, settings), *weighting_problems(config, settings), *_record(config, settings)]
     if settings.expert.use == "prefix":
         problems += _prefixes(config, settings)

@@ -99,6 +99,7 @@ class Settings:
     plan: str = "default"
     choice: str = "default"
     train_fraction: Annotated[_Real, Field(gt=0, le=1, description="above 0 and at most 1")] = 1.0
+    share_prompts: bool = False
     right_at: Annotated[_Finite, Field(description="a finite number")] = 1.0
     cut_off_is_wrong: bool = False
     unconfined_code: bool = False

@@ -139,6 +139,8 @@ def _rollouts(config: DictConfig, settings: Settings) -> Iterator[str]:
         yield f"all are trained on, which {needs[0]} needs"
     if settings.train_fraction < 1:
         yield f"{settings.train_fraction:.0%} are trained on"
+    if settings.share_prompts:
+        yield "training computes a group's prompt once"
 
 
 def _experts(config: DictConfig, settings: Settings) -> str:

@@ -11,6 +11,7 @@ from transformers import AutoConfig
 from verl.utils.model import get_hf_auto_model_class, update_model_config
 
 from verl_brorl.config.derived import filter_metric, has_own_reference, load_settings, sequence_parallel_size, uses_lora
+from verl_brorl.config.prompt_sharing import saved_tokens
 from verl_brorl.errors import UsageError
 from verl_brorl.methods.growth import retry_budget
 
@@ -123,12 +124,18 @@ class Estimate:
     rollouts: int  # of a step, before any growth or filter
     usual_rollouts: int
     most_rollouts: int
+    spared_by_sharing: float  # the share of the update's tokens, if responses have their greatest length
 
 
 def estimate(
-    config: DictConfig, model: ModelSizes, critic: ModelSizes | None = None, *, media_bytes: float = 0
+    config: DictConfig,
+    model: ModelSizes,
+    critic: ModelSizes | None = None,
+    *,
+    media_bytes: float = 0,
+    prompt_tokens: int = 1,
 ) -> Estimate:
-    """`media_bytes` is the mean size of a row's images."""
+    """`media_bytes` is the mean size of a row's images, and `prompt_tokens` the mean length of its prompt."""
     node, trainer, settings = config.actor_rollout_ref, config.trainer, load_settings(config)
     actor, rollout, gpus = node.actor, node.rollout, trainer.nnodes * trainer.n_gpus_per_node
     is_megatron, row = actor.strategy == "megatron", config.data.max_prompt_length + config.data.max_response_length
@@ -188,7 +195,15 @@ def estimate(
         rollouts=rollouts,
         usual_rollouts=usual,
         most_rollouts=most,
+        spared_by_sharing=_spared_by_sharing(config, prompt_tokens, gpus),
     )
+
+
+def _spared_by_sharing(config: DictConfig, prompt: int, gpus: int) -> float:
+    node, response, drawn = config.actor_rollout_ref, config.data.max_response_length, config.brorl.grow.train_rows
+    rows = math.ceil(min(node.rollout.n * config.brorl.train_fraction, 2 * drawn if drawn else math.inf))
+    saved = saved_tokens(config, prompt, [response] * rows, math.ceil(gpus / node.actor.ppo_mini_batch_size))
+    return saved / (rows * (prompt + response))
 
 
 def _least_in_training(config: DictConfig, model: ModelSizes, states: list[_State], tokens: int) -> float:
@@ -275,6 +290,8 @@ def _on_a_megatron_rank(engine: Any, model: ModelSizes) -> float:
 def _few_tokens(config: DictConfig, gpus: int, row: int) -> int:
     """The tokens of the actor's micro-batch on one GPU, if all rows are short. Packing fills at least half of one."""
     actor = config.actor_rollout_ref.actor
+    if config.brorl.share_prompts:  # its rows may be almost all prompt
+        return row
     if not actor.use_dynamic_bsz:
         return (actor.ppo_micro_batch_size_per_gpu or 1) * row // sequence_parallel_size(actor)
     n, drawn = config.actor_rollout_ref.rollout.n, config.brorl.grow.train_rows

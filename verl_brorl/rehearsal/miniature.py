@@ -126,12 +126,13 @@ class Miniature:
         mini_batches = mini_batches if prompts % mini_batches == 0 else 1
         config.data.update(train_batch_size=prompts, filter_overlong_prompts=False)
         config.trainer.v1.separate_async.parameter_sync_step = mini_batches
-        # One row at a time, since each token's logits take 0.6 MB in a large vocabulary.
+        # One row at a time, since each token's logits take 0.6 MB in a large vocabulary. Sharing a prompt needs two.
+        rows = 2 if real.brorl.share_prompts else 1
         for key in (_ACTOR, "critic"):
-            sizes = {"ppo_mini_batch_size": prompts // mini_batches, "ppo_micro_batch_size_per_gpu": 1}
+            sizes = {"ppo_mini_batch_size": prompts // mini_batches, "ppo_micro_batch_size_per_gpu": rows}
             OmegaConf.update(config, key, sizes | {"use_dynamic_bsz": False})
         for key in (_ROLLOUT, "actor_rollout_ref.ref"):
-            sizes = {"log_prob_micro_batch_size": None, "log_prob_micro_batch_size_per_gpu": 1}
+            sizes = {"log_prob_micro_batch_size": None, "log_prob_micro_batch_size_per_gpu": rows}
             OmegaConf.update(config, key, sizes | {"log_prob_use_dynamic_bsz": False})
         rollout = config.actor_rollout_ref.rollout
         rollout.val_kwargs.n = 1

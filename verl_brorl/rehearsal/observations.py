@@ -41,6 +41,7 @@ class DataSet:
     with_trace: int  # of those
     fitting_traces: int  # of those: rows with a trace that a rollout would have room for
     media_bytes: float  # their mean size of images and videos, as a rollout stores them
+    prompt_tokens: int = 0  # their mean
 
 
 @dataclass

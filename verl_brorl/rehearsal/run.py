@@ -24,6 +24,7 @@ from verl.utils.config import omega_conf_to_dataclass, validate_config
 
 from verl_brorl.cheats.trial import Attempt
 from verl_brorl.config.derived import filter_metric, tokens_per_gpu
+from verl_brorl.config.prompt_sharing import WORTH_SAYING, could_share, require_sharable_model
 from verl_brorl.config.summary import labelled, wrapped
 from verl_brorl.errors import UsageError
 from verl_brorl.local_ray import MAIN_PPO, forked_python, private_ray
@@ -50,6 +51,7 @@ def rehearse(real: DictConfig) -> str:
     has_critic = _check_as_verl_would(real)
     nodes = {"model": real.actor_rollout_ref.model} | ({"critic": real.critic.model} if has_critic else {})
     configs = {name: read_config(node) for name, node in nodes.items()}
+    require_sharable_model(real, configs["model"])
     positions = model_positions(configs["model"].to_dict())
     context = context_of(real.actor_rollout_ref.rollout, positions).tokens
     # In /tmp, because a socket's path must stay under 108 bytes.
@@ -72,8 +74,10 @@ def rehearse(real: DictConfig) -> str:
         training,
         validation,
         verdicts,
+        could_share(real, configs["model"]),
     )
-    return screen(real, miniature, result, estimate(real, *sizes, media_bytes=training.media_bytes))
+    needs = estimate(real, *sizes, media_bytes=training.media_bytes, prompt_tokens=training.prompt_tokens)
+    return screen(real, miniature, result, needs)
 
 
 def _check_as_verl_would(real: DictConfig) -> bool:
@@ -184,6 +188,7 @@ class Result:
     training: DataSet
     validation: DataSet
     reward: list[str]
+    could_share_prompts: bool = False
 
 
 def screen(real: DictConfig, miniature: Miniature, result: Result, needs: Estimate) -> str:
@@ -215,7 +220,7 @@ def screen(real: DictConfig, miniature: Miniature, result: Result, needs: Estima
             f"The rehearsal passed, in {result.seconds:.0f} s.",
             *_lines(ran),
             "An estimate for the real command, on 80 GB cards. It is arithmetic, which no GPU has checked.",
-            *_lines(_needs(real, needs, result.validation.rows)),
+            *_lines(_needs(real, needs, result.validation.rows) | _sharing(real, needs, result)),
         ]
     )
 
@@ -273,6 +278,16 @@ def _needs(real: DictConfig, needs: Estimate, validation_rows: int) -> dict[str,
         "their longest. If short, lower data.train_batch_size",
         "disk": f"{_gib(needs.checkpoint)} GiB a checkpoint. {'. '.join(saved) or 'None is saved'}",
         "rollouts": f"{_rollouts(real, needs)}; {validation_rows * samples:,} a validation ({samples} for each prompt)",
+    }
+
+
+def _sharing(real: DictConfig, needs: Estimate, result: Result) -> dict[str, str]:
+    if not (real.brorl.share_prompts or (result.could_share_prompts and needs.spared_by_sharing > WORTH_SAYING)):
+        return {}
+    spares = "spares" if real.brorl.share_prompts else "would spare"
+    return {
+        "prompts": f"{result.training.prompt_tokens:,} tokens on average. brorl.share_prompts=true {spares} about "
+        f"{needs.spared_by_sharing:.0%} of the update's tokens at the longest responses, and more at shorter ones"
     }
 
 

@@ -127,6 +127,7 @@ class FewRows(Trainer):
                 with_trace=sum(bool(row.traces) for row in rows),
                 fitting_traces=sum(row.trace_fits for row in rows),
                 media_bytes=sum(row.media_bytes for row in rows) / len(rows),
+                prompt_tokens=sum(min(row.tokens, self.config.data.max_prompt_length) for row in rows) // len(rows),
             )
         )
         return rows

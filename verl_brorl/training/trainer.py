@@ -29,6 +29,7 @@ from verl.utils.debug import marked_timer
 from verl_brorl.config.derived import estimator_of, filter_metric, padded_stages_cause, scores_after_sampling
 from verl_brorl.config.paths import agree_on_paths
 from verl_brorl.config.preemption import stop_is_requested
+from verl_brorl.config.prompt_sharing import require_sharable_model
 from verl_brorl.config.refusals import check_data, check_settings
 from verl_brorl.config.scoring import hand_over_settings
 from verl_brorl.config.seeds import apply_seed
@@ -38,6 +39,7 @@ from verl_brorl.rollout.servers.batching import register_vllm_replica
 from verl_brorl.rows import TRAIN, GroupSampler, prompts_of
 from verl_brorl.text.identity import ProblemIds
 from verl_brorl.training.driver.long_prompts import report_dropped_prompts
+from verl_brorl.training.driver.sharing_advice import SharingAdvice
 from verl_brorl.training.driver.stages import LogProbPasses, MetadataStages, PaddedStages, VerlsStages
 from verl_brorl.training.driver.step_log import IdleSteps, StepLog, Tally
 from verl_brorl.training.driver.step_summary import StepSummary
@@ -141,6 +143,7 @@ class Trainer(PPOTrainer):
             self.config.trainer.val_before_train = True
 
     def _init_dataloader(self) -> None:
+        require_sharable_model(self.config)
         if self.settings.skips:  # a prompt is drawn or passed over alone
             OmegaConf.update(self.config, "data.gen_batch_size", 1, force_add=True)
         try:
@@ -157,6 +160,7 @@ class Trainer(PPOTrainer):
         self.resumption = Resumption(self.config, self.train_dataset, self.kl_controller)
         self.resumption.seed_order(self.train_dataloader)
         self.step_summary = StepSummary(self.total_training_steps)
+        self.sharing_advice = SharingAdvice(self.config)
         change = self.resumption.change_of_data(self.checkpoints.start.saved)
         self.checkpoints.require_steps_left(self.total_training_steps, self.steps_per_epoch, change)
 
@@ -383,6 +387,7 @@ class Trainer(PPOTrainer):
         self.stages.step_metrics(batch, metrics, timing_raw, global_steps, epoch)
         self.step_log.end_step(global_steps, metrics, timing_raw["step"])
         self.step_summary.note(global_steps, metrics, timing_raw)
+        self.sharing_advice.consider(self.stages.mini_batches)
 
     def _log_rollout_data(self, batch: KVBatchMeta, timing_raw: Timings, rollout_data_dir: str) -> None:
         self.stages.dump(batch, timing_raw, rollout_data_dir)

@@ -21,12 +21,14 @@ from verl_brorl.files.transcripts import Example, pick, write_examples
 from verl_brorl.methods import minibatches
 from verl_brorl.rows import TRAIN, TrainRow
 from verl_brorl.training import store
+from verl_brorl.training.driver.group_placement import partition_groups
 from verl_brorl.training.driver.padding import store_padding_rows
 from verl_brorl.training.driver.step_log import Tally, data_metrics
 from verl_brorl.training.driver.update import Update
 from verl_brorl.training.ranks import loss, passes
 from verl_brorl.training.ranks.inputs import UpdateWork
 from verl_brorl.training.ranks.passes import OldPass, Pass, PassStats, ReferencePass
+from verl_brorl.training.ranks.shared_prompts import SHARE_PROMPTS
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +62,7 @@ class LogProbPasses:
         self.correction = config.algorithm.get("rollout_correction") or {}
         self.skips_old_pass = bool(self.correction.get("bypass_mode"))
         self.old_field = "rollout_log_probs" if self.skips_old_pass else "old_log_probs"
+        self._shares_prompts = config.brorl.share_prompts
 
     def layout(self, role: str) -> list[int]:
         """The data-parallel rank of each process of the actor, or of the reference."""
@@ -68,6 +71,12 @@ class LogProbPasses:
 
     def count_ranks(self, role: str) -> int:
         return max(self.layout(role)) + 1
+
+    def count_tokens(self, name: str, rows: Sequence[TrainRow], workers: Any, epochs: int = 1) -> None:
+        """Tallies a pass that has just run, less the tokens that sharing has spared its workers."""
+        self.tally.add(name, rows, epochs)
+        if self._shares_prompts and rows:
+            self.tally.tokens[name] -= sum(workers.take_saved_tokens())
 
     def old(
         self, rows: Sequence[TrainRow], sampled: Sequence[TrainRow], metrics: Metrics, corrects: dict | None = None
@@ -82,7 +91,7 @@ class LogProbPasses:
         }
         options = {"calculate_entropy": True}
         stats = self._run(OldPass, rows, "actor", options, entropy_aggregation=aggregation, correction=corrects)
-        self.tally.add("old_log_probs", rows)
+        self.count_tokens("old_log_probs", rows, self.actor)
         self.tally.entropy += stats.token_entropy
         if rows:
             metrics |= {"actor/entropy": stats.entropy} | stats.agreement.metrics()
@@ -92,19 +101,19 @@ class LogProbPasses:
         """Stores their `ref_log_prob`."""
         role, options = ("actor", {"no_lora_adapter": True}) if self._reference is None else ("ref", {})
         options |= {"calculate_entropy": False}
-        self.tally.add("reference", rows)
-        return self._run(ReferencePass, rows, role, options, kl_penalty=kl_penalty, old_field=self.old_field)
+        stats = self._run(ReferencePass, rows, role, options, kl_penalty=kl_penalty, old_field=self.old_field)
+        self.count_tokens("reference", rows, self.actor if self._reference is None else self._reference)
+        return stats
 
     def _run(self, kind: type[Pass], rows: Sequence[TrainRow], role: str, options: dict, **fields: Any) -> PassStats:
         stats, ranks, config = PassStats(), self.count_ranks(role), self._config.actor_rollout_ref
         if not rows:
             return stats
         node = config.ref if role == "ref" else config.rollout
-        by_length = sorted(rows, key=lambda row: row.seq_len)
         work = kind(
-            [row for rank in range(ranks) for row in by_length[rank::ranks]],
+            self._in_order_of_ranks(rows, ranks),
             self.layout(role),
-            options | {"temperature": config.rollout.temperature},
+            options | {"temperature": config.rollout.temperature, SHARE_PROMPTS: self._shares_prompts},
             micro_batch_size=None if node.log_prob_use_dynamic_bsz else node.log_prob_micro_batch_size_per_gpu,
             group=micro_batch_group(self._config),
             **fields,
@@ -113,6 +122,12 @@ class LogProbPasses:
         for of_rank in run(work):
             stats.add(of_rank)
         return stats
+
+    def _in_order_of_ranks(self, rows: Sequence[TrainRow], ranks: int) -> list[TrainRow]:
+        if self._shares_prompts:
+            return [rows[index] for partition in partition_groups(rows, ranks) for index in partition]
+        by_length = sorted(rows, key=lambda row: row.seq_len)
+        return [row for rank in range(ranks) for row in by_length[rank::ranks]]
 
 
 class MetadataStages:
@@ -130,6 +145,7 @@ class MetadataStages:
         self._config, self._settings, self._passes, self._verls = config, settings, passes, verls
         self._tokenizer, self._kl_controller = tokenizer, kl_controller
         self.skipped_every_update = True  # since the launch
+        self.mini_batches: Sequence[Sequence[TrainRow]] = ()  # of the latest update
         self._rows: list[TrainRow] = []  # of all the step's updates
         self._transcripts: list[store.Transcript] = []  # of those rows, if they are to be dumped
         self._examples: list[Example] = []  # of the latest update, for `report`
@@ -191,14 +207,17 @@ class MetadataStages:
         work = UpdateWork(
             update.trained,
             self._passes.layout("actor"),
+            {SHARE_PROMPTS: self._settings.share_prompts},
             mini_batch_rows=len(update.mini_batches[0]),
             old_field=self._passes.old_field,
             has_experts=self._settings.trains_on_experts,
             weighs_rows=self._settings.weighs_rows,
             weight_divisor=metrics.get(passes.NORM_FACTOR, 1.0),
         )
-        self._passes.tally.add("update", work.rows, self._config.actor_rollout_ref.actor.ppo_epochs)
         self._verls.update_actor(work, metrics)
+        epochs = self._config.actor_rollout_ref.actor.ppo_epochs
+        self._passes.count_tokens("update", work.rows, self._passes.actor, epochs)
+        self.mini_batches = update.mini_batches
         loss.expert_metrics(metrics)
         return update
 
@@ -231,7 +250,7 @@ class MetadataStages:
 class PaddedStages:
     """verl's batch goes from stage to stage. Each method stands for its namesake above."""
 
-    skipped_every_update = False
+    skipped_every_update, mini_batches = False, ()
 
     def __init__(self, config: DictConfig, passes: LogProbPasses, verls: VerlsStages) -> None:
         self._config, self._passes, self._verls = config, passes, verls

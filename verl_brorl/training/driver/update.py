@@ -15,6 +15,7 @@ from verl_brorl.config.derived import filter_metric
 from verl_brorl.config.settings import ExpertSettings, Settings
 from verl_brorl.methods import ESTIMATORS, Scores, minibatches
 from verl_brorl.rows import TrainRow
+from verl_brorl.training.driver.group_placement import partition_groups
 from verl_brorl.training.ranks.passes import PassStats
 
 
@@ -43,7 +44,7 @@ class Update:
         for part in self.mini_batches:
             part += [padding.pop() for _ in range(size - len(part))]
         rows = [row for part in self.mini_batches for row in part]
-        partitions = rank_partitions(self.mini_batches, ranks)
+        partitions = rank_partitions(self.mini_batches, ranks, self._settings.share_prompts)
         self.trained = [rows[index] for partition in partitions for index in partition]
         return log_seqlen_unbalance([row.seq_len for row in rows], partitions, prefix="global_seqlen")
 
@@ -73,17 +74,22 @@ class Update:
         return advantages_of(self.sampled, self._config.algorithm, self._settings.expert)
 
 
-def rank_partitions(parts: list[list[TrainRow]], ranks: int) -> list[list[int]]:
+def rank_partitions(parts: list[list[TrainRow]], ranks: int, shares_prompts: bool = False) -> list[list[int]]:
     """For each rank, its indices into the joined parts: an equal and balanced piece of each, in their order."""
     partitions: list[list[int]] = [[] for _ in range(ranks)]
     offset = 0
     for part in parts:
-        # As a list: verl's partitioner is pure Python, and 12 times slower on a tensor.
-        workloads = calculate_workload(torch.tensor([row.seq_len for row in part])).tolist()
-        for partition, piece in zip(partitions, get_seqlen_balanced_partitions(workloads, ranks, True), strict=True):
+        pieces = partition_groups(part, ranks) if shares_prompts else _partition_rows(part, ranks)
+        for partition, piece in zip(partitions, pieces, strict=True):
             partition += [offset + index for index in piece]
         offset += len(part)
     return partitions
+
+
+def _partition_rows(rows: Sequence[TrainRow], ranks: int) -> list[list[int]]:
+    # As a list: verl's partitioner is pure Python, and 12 times slower on a tensor.
+    workloads = calculate_workload(torch.tensor([row.seq_len for row in rows])).tolist()
+    return get_seqlen_balanced_partitions(workloads, ranks, True)
 
 
 def advantages_of(rows: Sequence[TrainRow], algorithm: DictConfig, expert: ExpertSettings) -> list[float]:

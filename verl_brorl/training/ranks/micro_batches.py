@@ -4,177 +4,31 @@ An engine makes its micro-batches itself. So it gets an outline that has one row
 by one. Each is exchanged for the real micro-batch just before the model runs.
 """
 
-import heapq
 import logging
-import math
 import os
-from bisect import bisect_left, insort
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
-from itertools import accumulate
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from tensordict import NonTensorData, TensorDict
-from torch import Tensor
+from tensordict import TensorDict
 from verl.utils import tensordict_utils as tu
 from verl.utils.device import get_device_name
 from verl.utils.seqlen_balancing import restore_dynamic_batch
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine_workers import TrainingWorker
 
+from verl_brorl.training.ranks.packing import Packer, Parts
+from verl_brorl.training.ranks.shared_prompts import PromptSharing, prompts_of
+from verl_brorl.training.ranks.slicing import Slicer, options_of
 from verl_brorl.training.store import unpack
 
 logger = logging.getLogger(__name__)
 
-Parts = list[list[int]]  # each micro-batch's rows, by their indices
-
-_PARTNERS = 16  # an overfull micro-batch may swap rows with this many of the emptiest
-
 LOSS_IS_ROW_ADDITIVE = "brorl_loss_is_row_additive"  # an option of a batch; without it, training keeps verl's packing
 _INDEX = "brorl_index"
-
-
-# Packs a rank's rows into few micro-batches under a limit on tokens, in time nearly linear in the rows. verl tries one
-# count after another, each at a cost of rows times count.
-
-
-def fewest_parts(lengths: Sequence[int], limit: int) -> Parts:
-    """Best fit suits mixed lengths, and even loads suit similar ones. No row may be longer than the limit."""
-    best = _best_fit(lengths, limit)
-    too_few = math.ceil(sum(lengths) / limit) - 1
-    count = len(best) - 1  # best fit is seldom beaten, and one failure shows that
-    while count > too_few:
-        if parts := _even_loads(lengths, limit, count):
-            best = parts
-        else:
-            too_few = count
-        count = (too_few + len(best)) // 2
-    return best
-
-
-def spread(lengths: Sequence[int], limit: int, fewest: Parts, count: int) -> Parts:
-    """Exactly `count` micro-batches, since all ranks need as many. The heaviest are in the middle, as in verl."""
-    parts = _even_loads(lengths, limit, count) or _split(fewest, count)
-    # In this order the ranks, which wait for each other, have similar work at each time. Attention is quadratic.
-    parts.sort(key=lambda part: sum(lengths[row] * (24576 + lengths[row]) for row in part), reverse=True)
-    return [sorted(part) for part in parts[::2][::-1] + parts[1::2]]
-
-
-def _longest_first(lengths: Sequence[int]) -> list[int]:
-    return sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
-
-
-def _best_fit(lengths: Sequence[int], limit: int) -> Parts:
-    parts: Parts = []
-    rooms: list[tuple[int, int]] = []  # sorted: the tokens that a part has left, and its number
-    for row in _longest_first(lengths):
-        if (index := bisect_left(rooms, (lengths[row], 0))) < len(rooms):
-            room, number = rooms.pop(index)
-        else:
-            room, number = limit, len(parts)
-            parts.append([])
-        parts[number].append(row)
-        insort(rooms, (room - lengths[row], number))
-    return parts
-
-
-def _even_loads(lengths: Sequence[int], limit: int, count: int) -> Parts | None:
-    """Each row joins the emptiest part. Swaps then relieve the overfull ones, or else there is no result."""
-    parts: Parts = [[] for _ in range(count)]
-    loads = [(0, number) for number in range(count)]
-    for row in _longest_first(lengths):
-        load, number = loads[0]
-        parts[number].append(row)
-        heapq.heapreplace(loads, (load + lengths[row], number))
-    loads.sort()
-    while loads[-1][0] > limit:
-        load, full = loads.pop()
-        if not (swap := _best_swap(lengths, parts, full, load, loads[:_PARTNERS])):
-            return None
-        index, given, taken = swap
-        (other_load, other), moved = loads.pop(index), lengths[given] - lengths[taken]
-        parts[full][parts[full].index(given)], parts[other][parts[other].index(taken)] = taken, given
-        insort(loads, (load - moved, full))
-        insort(loads, (other_load + moved, other))
-    return parts
-
-
-def _best_swap(
-    lengths: Sequence[int], parts: Parts, full: int, load: int, partners: list[tuple[int, int]]
-) -> tuple[int, int, int] | None:
-    """The partner's index and the two rows whose swap most lowers the heavier of the two parts, if any lowers it."""
-    best, lowest = None, load
-    for index, (other_load, other) in enumerate(partners):
-        theirs = sorted(parts[other], key=lengths.__getitem__)
-        for given in parts[full]:
-            ideal = bisect_left(theirs, lengths[given] - (load - other_load) / 2, key=lengths.__getitem__)
-            for taken in theirs[max(0, ideal - 1) : ideal + 1]:
-                moved = lengths[given] - lengths[taken]
-                if (heavier := max(load - moved, other_load + moved)) < lowest:
-                    best, lowest = (index, given, taken), heavier
-    return best
-
-
-def _split(fewest: Parts, count: int) -> Parts:
-    """Halves the parts with the most rows."""
-    heap = [(-len(part), part) for part in fewest]
-    heapq.heapify(heap)
-    while len(heap) < count:
-        _, part = heapq.heappop(heap)
-        for half in part[::2], part[1::2]:
-            heapq.heappush(heap, (-len(half), half))
-    return [part for _, part in heap]
-
-
-def options_of(data: TensorDict) -> dict[str, Any]:
-    """The entries that verl keeps in a batch and that hold for all of its rows."""
-    return {name: entry.data for name, entry in data.items() if isinstance(entry, NonTensorData)}
-
-
-class _Tokens:
-    """A field with one number for each token. It holds no tensor for a row, since many objects slow Python's GC."""
-
-    def __init__(self, column: Tensor) -> None:
-        self._values, self._starts = column.values(), column.offsets().tolist()  # type: ignore[attr-defined]
-
-    def take(self, indices: list[int], share: bool) -> Tensor:
-        starts = self._starts
-        lengths = [starts[index + 1] - starts[index] for index in indices]
-        if share:
-            values = self._values[starts[indices[0]] : starts[indices[-1] + 1]]
-        else:
-            values = torch.cat([self._values[starts[index] : starts[index + 1]] for index in indices])
-        offsets = torch.tensor([0, *accumulate(lengths)], device=values.device)
-        return torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=min(lengths), max_seqlen=max(lengths))
-
-
-class Slicer:
-    """Takes rows out of a batch in time that grows with the rows taken. verl unpacks the whole batch each time."""
-
-    def __init__(self, data: TensorDict) -> None:
-        self._tokens: dict[str, _Tokens] = {}
-        self._ragged: dict[str, tuple[Sequence[Tensor], int]] = {}  # the rows, and the dimension in which they differ
-        self._regular: dict[str, Any] = {}
-        for name, column in data.items():
-            if not (isinstance(column, Tensor) and column.is_nested):
-                if not isinstance(column, NonTensorData):
-                    self._regular[name] = column
-            elif column.dim() == 2:
-                self._tokens[name] = _Tokens(column)
-            else:
-                self._ragged[name] = column.unbind(), column._ragged_idx  # type: ignore[attr-defined]
-
-    def take(self, indices: list[int], options: dict[str, Any], may_share: bool = False) -> TensorDict:
-        """With `may_share`, consecutive rows are not copied, so the caller must not write to them."""
-        share = may_share and indices == list(range(indices[0], indices[-1] + 1))
-        columns = {name: column[indices] for name, column in self._regular.items()}
-        columns |= {name: tokens.take(indices, share) for name, tokens in self._tokens.items()}
-        for name, (rows, dimension) in self._ragged.items():
-            columns[name] = tu.nested_tensor_from_tensor_list([rows[index] for index in indices], dimension)
-        return TensorDict(columns | {name: NonTensorData(value) for name, value in options.items()}, len(indices))
 
 
 class _Packing:
@@ -210,12 +64,12 @@ class _Packing:
             return None
         sharing, multiple = layout
         lengths, limit = data["input_ids"].offsets().diff().tolist(), data["max_token_len_per_gpu"] * sharing
-        fewest = fewest_parts(lengths, limit) if max(lengths) <= limit else []
+        packer = Packer(lengths, limit, prompts_of(data)) if max(lengths) <= limit else None
         # A count above the rows cannot be met. All ranks then go on to verl's search, which says why.
-        needed = torch.tensor(len(fewest) or len(lengths) + 1, device=get_device_name())
+        needed = torch.tensor(packer.least_count if packer else len(lengths) + 1, device=get_device_name())
         dist.all_reduce(needed, dist.ReduceOp.MAX, self.get_data_parallel_group())  # type: ignore[attr-defined]
         count = int(needed) + -int(needed) % multiple
-        return spread(lengths, limit, fewest, count) if count <= len(lengths) else None
+        return packer.pack(count) if packer and count <= len(lengths) else None
 
     def _real(self, micro_batch: TensorDict) -> TensorDict:
         if self._packed is None:
@@ -270,9 +124,9 @@ class MegatronPacking(_Packing):
 
 
 # By the method that packs the batch, since an engine with a method of its own might read more than an outline has.
-_PACKINGS = {
-    "FSDPEngine.forward_backward_batch": FsdpPacking,
-    "MegatronEngine.forward_backward_batch": MegatronPacking,
+_PACKINGS: dict[str, tuple[type, ...]] = {
+    "FSDPEngine.forward_backward_batch": (PromptSharing, FsdpPacking),
+    "MegatronEngine.forward_backward_batch": (MegatronPacking,),
 }
 
 
@@ -280,11 +134,12 @@ _PACKINGS = {
 def _packing_model_type(model_type: str, backend: str) -> str:
     """Registers a subclass of the engine that verl would choose, and returns the name that selects it."""
     engine = EngineRegistry.get_engine_cls(model_type, backend)
-    if not (mixin := _PACKINGS.get(engine.forward_backward_batch.__qualname__)):
+    if not (mixins := _PACKINGS.get(engine.forward_backward_batch.__qualname__)):
         logger.warning("%s is not an engine that we know, so verl's slower search makes its micro-batches.", engine)
         return model_type
     name, devices = f"brorl_{model_type}", list({"cuda", os.getenv("VERL_ENGINE_DEVICE") or get_device_name()})
-    EngineRegistry.register(name, backend, devices)(type(engine.__name__, (mixin, engine), {"_model_type": model_type}))
+    subclass = type(engine.__name__, (*mixins, engine), {"_model_type": model_type})
+    EngineRegistry.register(name, backend, devices)(subclass)
     return name
 
 

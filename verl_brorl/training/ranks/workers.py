@@ -73,6 +73,14 @@ class ModelWorker(ActorRolloutRefWorker):
         return super().update_actor(data)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def take_saved_tokens(self) -> int:
+        """Returns the tokens that `brorl.share_prompts` has spared this rank since the last call."""
+        saved = 0
+        for worker in filter(None, (self.actor, self.ref)):
+            saved, worker.engine.saved_tokens = saved + worker.engine.saved_tokens, 0
+        return saved
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def advance_schedule(self) -> None:
         """In place of an update with no rows. The learning rate's schedule spans the run's steps, as on a resume."""
         self.actor.engine.lr_scheduler_step()
