@@ -8,10 +8,9 @@ import argparse
 import ctypes
 import random
 import sys
-import threading
 import time
 from contextlib import nullcontext, redirect_stdout
-from itertools import product
+from itertools import accumulate, product
 from pathlib import Path
 from unittest import mock
 
@@ -25,25 +24,15 @@ from verl_brorl.training.ranks.micro_batches import FsdpPacking
 PASSES = ("old", "reference", "update")
 
 
-class _Heap(ctypes.Structure):
-    """glibc's `mallinfo2`, whose eighth field is the bytes in use."""
-
-    _fields_ = (("fields", ctypes.c_size_t * 10),)
-
-
-LIBC = ctypes.CDLL(None)
-LIBC.mallinfo2.restype = _Heap
-
-
 def keep_freed_memory():
     """As torch's allocator does on a GPU. Otherwise a virtual machine spends most of a pass on handing out pages."""
     trim_threshold, mmap_max = -1, -4
-    LIBC.mallopt(trim_threshold, -1)
-    LIBC.mallopt(mmap_max, 0)
+    ctypes.CDLL(None).mallopt(trim_threshold, -1)
+    ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 class TimedRank(OneRank):
-    """Notes each call's seconds and peak memory. On a CPU those are the process's own time, and its heap in use."""
+    """Notes each call's seconds, and the most memory that it adds in tensors. On a CPU, the time is the process's."""
 
     def __init__(self, config):
         super().__init__(config)
@@ -51,22 +40,18 @@ class TimedRank(OneRank):
 
     def _run(self, name, method, work):
         release()
-        if DEVICE != "cpu":
-            torch.cuda.reset_peak_memory_stats()
-            started, result = time.perf_counter(), method(work)
-            torch.cuda.synchronize()
-            self.seconds[name], self.bytes[name] = time.perf_counter() - started, torch.cuda.max_memory_allocated()
+        if DEVICE == "cpu":
+            with torch.profiler.profile(profile_memory=True) as profile:
+                profile.toggle_collection_dynamic(False, [torch.profiler.ProfilerActivity.CPU])  # memory alone
+                started, result = time.process_time(), method(work)
+                self.seconds[name] = time.process_time() - started
+            events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+            self.bytes[name] = max(accumulate(event.nbytes() for event in events))
             return result
-        has_ended, self.bytes[name] = threading.Event(), 0
-
-        def watch():
-            while not has_ended.wait(0.02):
-                self.bytes[name] = max(self.bytes[name], LIBC.mallinfo2().fields[7])
-
-        threading.Thread(target=watch, daemon=True).start()
-        started, result = time.process_time(), method(work)
-        self.seconds[name] = time.process_time() - started
-        has_ended.set()
+        torch.cuda.reset_peak_memory_stats()
+        held, started, result = torch.cuda.memory_allocated(), time.perf_counter(), method(work)
+        torch.cuda.synchronize()
+        self.seconds[name], self.bytes[name] = time.perf_counter() - started, torch.cuda.max_memory_allocated() - held
         return result
 
 

@@ -125,13 +125,14 @@ def test_with_the_filter_on_and_a_users_own_agent_loop(launch, tmp_path):
 @pytest.mark.parametrize("mode", ["colocate_async", "separate_async"])
 def test_async_modes_and_their_resume(launch, tmp_path, mode):
     """verl starts two batches before the first step, so that step has nothing to train on."""
-    flags = (*FLAGS, save_steps(tmp_path / "train.parquet", BARREN, BARREN, *[MIXED] * 9), f"brorl.mode={mode}")
+    flags = (*FLAGS, save_steps(tmp_path / "train.parquet", BARREN, BARREN, *[MIXED] * 12), f"brorl.mode={mode}")
     flags += (f"{ACTOR}.ppo_mini_batch_size=8", "algorithm.rollout_correction.rollout_is=null")
     if mode == "separate_async":
         flags += ("actor_rollout_ref.rollout.nnodes=1", f"{ACTOR}.ppo_mini_batch_size=4")
     run = launch(tmp_path, "adaptive", *flags, "trainer.total_training_steps=3")
     metrics = run.metrics
-    run = launch(tmp_path, "adaptive", *flags, "trainer.total_training_steps=6")
+    # A retry queues behind the batch that verl keeps ahead, so each may take three steps.
+    run = launch(tmp_path, "adaptive", *flags, "trainer.total_training_steps=9")
     metrics |= run.metrics
     adaptive.assert_growth_in_an_async_mode(run, metrics)
     retries = [group for step in metrics for group in run.groups(step) if is_retry(group)]
@@ -139,7 +140,7 @@ def test_async_modes_and_their_resume(launch, tmp_path, mode):
     # The first batch's hopeless prompts come back, across the resume.
     assert {len(group) for group in retries if group[0]["input"] == "1+1?"} >= {12}
     assert 48 in map(len, retries)
-    assert load_record(tmp_path / "global_step_6").rows["visits"].max() == 1
+    assert load_record(tmp_path / "global_step_9").rows["visits"].max() == 1
     assert metrics[1]["brorl/trained/row_share"] == 0 < metrics[5]["brorl/trained/row_share"]
     # The servers get the weights of a step that had no update, too.
     assert metrics[3]["training/off_policy/trajectory_staleness/min"] < 2

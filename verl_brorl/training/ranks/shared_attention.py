@@ -116,8 +116,10 @@ class SharedAttention:
     ) -> tuple[Tensor, None]:
         device = query.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
-        tokens_first = [each.squeeze(0).transpose(0, 1).to(dtype).contiguous() for each in (query, key, value)]
-        return _Attention.apply(*tokens_first, self.layout, scaling)[None], None
+        # A processor's backward kernel is slower in 16 bits.
+        in_kernel = torch.promote_types(dtype, torch.float32) if device == "cpu" else dtype
+        tokens_first = [each.squeeze(0).transpose(0, 1).to(in_kernel).contiguous() for each in (query, key, value)]
+        return _Attention.apply(*tokens_first, self.layout, scaling)[None].to(dtype), None
 
     @contextmanager
     def used_by(self, config: Any) -> Iterator[None]:
