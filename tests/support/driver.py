@@ -72,7 +72,7 @@ def make_trainer(config, workers):
 def train_step(trainer, rows, stages=("old_log_prob", "ref_log_prob", "advantage"), metrics=None):
     """One step on these rows, in verl's order. Returns what the stages passed along."""
     trainer.global_steps += 1
-    trainer.stages.begin_step()
+    trainer.step_rows.clear()
     metrics = {} if metrics is None else metrics
     batch = trainer._balance_batch(KVBatchMeta([row.key for row in rows], [row.tag() for row in rows], TRAIN), metrics)
     for stage in stages:

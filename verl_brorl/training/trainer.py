@@ -5,10 +5,14 @@ Of the driver's code, only this file uses verl's private names. The objects that
 
 import copy
 import logging
+import math
+from collections.abc import Sequence
 from itertools import groupby
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 import ray
 from omegaconf import DictConfig, OmegaConf
 from tensordict import TensorDict
@@ -26,7 +30,13 @@ from verl.utils import tensordict_utils
 from verl.utils.dataset.rl_dataset import collate_fn
 from verl.utils.debug import marked_timer
 
-from verl_brorl.config.derived import estimator_of, filter_metric, padded_stages_cause, scores_after_sampling
+from verl_brorl.config.derived import (
+    estimator_of,
+    filter_metric,
+    micro_batch_group,
+    padded_stages_cause,
+    scores_after_sampling,
+)
 from verl_brorl.config.paths import agree_on_paths
 from verl_brorl.config.preemption import stop_is_requested
 from verl_brorl.config.prompt_sharing import require_sharable_model
@@ -34,17 +44,26 @@ from verl_brorl.config.refusals import check_data, check_settings
 from verl_brorl.config.scoring import hand_over_settings
 from verl_brorl.config.seeds import apply_seed
 from verl_brorl.errors import Preempted, UsageError
+from verl_brorl.files.transcripts import write_examples
+from verl_brorl.methods import minibatches
 from verl_brorl.methods.growth import Growth, Retry
 from verl_brorl.rollout.servers.batching import register_vllm_replica
-from verl_brorl.rows import TRAIN, GroupSampler, prompts_of
+from verl_brorl.rows import TRAIN, GroupSampler, TrainRow, prompts_of
 from verl_brorl.text.identity import ProblemIds
+from verl_brorl.training import store
+from verl_brorl.training.driver.log_prob_passes import LogProbPasses
 from verl_brorl.training.driver.long_prompts import report_dropped_prompts
+from verl_brorl.training.driver.padding import store_padding_rows
 from verl_brorl.training.driver.sharing_advice import SharingAdvice
-from verl_brorl.training.driver.stages import LogProbPasses, MetadataStages, PaddedStages, VerlsStages
-from verl_brorl.training.driver.step_log import IdleSteps, StepLog, Tally
+from verl_brorl.training.driver.step_log import IdleSteps, StepLog, Tally, data_metrics
+from verl_brorl.training.driver.step_rows import StepRows
 from verl_brorl.training.driver.step_summary import StepSummary
+from verl_brorl.training.driver.update import Update
 from verl_brorl.training.driver.validation import Validation
-from verl_brorl.training.ranks.loss import actor_loss
+from verl_brorl.training.ranks.inputs import UpdateWork
+from verl_brorl.training.ranks.loss import actor_loss, expert_metrics
+from verl_brorl.training.ranks.passes import CHUNK_OPTIONS, NORM_FACTOR, pooled_metrics
+from verl_brorl.training.ranks.shared_prompts import SHARE_PROMPTS
 from verl_brorl.training.ranks.workers import CriticWorker, DetachedModelWorker, ModelWorker
 from verl_brorl.training.registry import claim_expert_warning, register_estimators, warn_without_experts
 from verl_brorl.training.state.checkpoints import Checkpoints, SaveClock, SealingCallback
@@ -77,6 +96,8 @@ class Trainer(PPOTrainer):
     checkpoint_callback: Any
     train_dataloader: Any
     _finished: _FinishedStep | None = None  # the latest of this launch
+    _last_mini_batches: Sequence[Sequence[TrainRow]] = ()
+    _has_updated = False  # since the launch
 
     # The launch
 
@@ -101,7 +122,9 @@ class Trainer(PPOTrainer):
             claim_expert_warning()
         elif estimator_of(config).explores:
             warn_without_experts()
-        if cause := padded_stages_cause(config):
+        cause = padded_stages_cause(config)
+        self.uses_padded_stages = cause is not None
+        if cause:
             logger.warning("%s uses verl's own stages, which pad the whole batch in the driver's memory.", cause)
         if filter_metric(config) and config.algorithm.filter_groups.get("max_inflight_gen_batches", 1) != 1:
             logger.warning("brorl.rollout.max_in_flight replaces algorithm.filter_groups.max_inflight_gen_batches.")
@@ -111,10 +134,11 @@ class Trainer(PPOTrainer):
             super().init()
 
     def how_to_resume(self) -> str:
-        """The last sentence of a message that ends the run."""
+        """Returns the sentence that tells the user how to resume, for a message that ends the run."""
         return self.checkpoints.how_to_resume()
 
     def _setup(self) -> None:
+        """Claims the run's folder, has verl start the models, and sets up the plugin's state, loss and log."""
         self.checkpoints.claim_folder(unshared_nodes=agree_on_paths(self.config))
         if self.config.actor_rollout_ref.rollout.name == "vllm":
             register_vllm_replica()
@@ -125,7 +149,7 @@ class Trainer(PPOTrainer):
         super()._setup()  # reads the data, starts the models and servers, and loads verl's part of a checkpoint
         reward.num_workers = workers
         self.connect_models()
-        self._load_our_state()
+        self._load_plugin_state()
         if self.settings.trains_on_experts or self.settings.weighs_rows:
             self.actor_rollout_wg.set_loss_fn(actor_loss(self.config, self.settings))
         checkpoints, saved = self.checkpoints, self.checkpoints.start.saved
@@ -143,6 +167,7 @@ class Trainer(PPOTrainer):
             self.config.trainer.val_before_train = True
 
     def _init_dataloader(self) -> None:
+        """Has verl load the data, and refuses what cannot work with it before any model loads."""
         require_sharable_model(self.config)
         if self.settings.skips:  # a prompt is drawn or passed over alone
             OmegaConf.update(self.config, "data.gen_batch_size", 1, force_add=True)
@@ -165,39 +190,26 @@ class Trainer(PPOTrainer):
         self.checkpoints.require_steps_left(self.total_training_steps, self.steps_per_epoch, change)
 
     def on_data_loaded(self) -> None:
-        """For a subclass. No model has loaded yet."""
+        """Lets a subclass act once the data has loaded, before any model has."""
 
     def _init_resource_pool_mgr(self) -> None:
         super()._init_resource_pool_mgr()
-        _choose_workers(self.role_worker_mapping, ModelWorker)
+        _use_plugin_workers(self.role_worker_mapping, ModelWorker)
 
     def connect_models(self) -> None:
         """Builds the objects that talk to the model workers."""
         actor, has_reference = self.actor_rollout_wg, self.use_reference_policy
         own_reference = self.ref_policy_wg if has_reference and not self.ref_in_actor else None
         self.reference = Reference(actor, own_reference, has_reference, self.settings.reference_reset_every)
-        passes = LogProbPasses(self.config, actor, own_reference, _data_parallel_ranks, self.tally)
-        verls = VerlsStages(
-            balance=super()._balance_batch,
-            old_log_probs=super()._compute_old_log_prob,
-            advantages=super()._compute_advantage,
-            update_actor=super()._update_actor,
-            step_metrics=super()._compute_metrics,
-            dump_batch=super()._log_rollout_data,
-            dump_texts=self._dump_generations,
-            count_gpus=self._get_n_gpus_for_throughput,
-        )
-        self.stages: PaddedStages | MetadataStages = (
-            PaddedStages(self.config, passes, verls)
-            if padded_stages_cause(self.config)
-            else MetadataStages(self.config, self.settings, passes, verls, self.tokenizer, self.kl_controller)
-        )
+        self.passes = LogProbPasses(self.config, actor, own_reference, _data_parallel_ranks, self.tally)
+        self.step_rows = StepRows(self.tokenizer, keeps_transcripts=bool(self.config.trainer.rollout_data_dir))
 
     def _load_checkpoint(self) -> None:
         with self.checkpoints.loading():
             super()._load_checkpoint()
 
-    def _load_our_state(self) -> None:
+    def _load_plugin_state(self) -> None:
+        """Restores the reference, the rates, the record and the place in the data from the checkpoint, if any."""
         self.reference.check_resettable()
         folder, saved = self.checkpoints.start.checkpoint, self.checkpoints.start.saved
         if folder is None:
@@ -215,6 +227,7 @@ class Trainer(PPOTrainer):
             self.train_dataloader_it = self.resumption.rest_of_the_pass(saved, self.train_dataloader)
 
     def fit(self, agent_loop_manager: Any) -> None:
+        """Connects the rollout manager, runs verl's training loop under the watchdog, and saves on preemption."""
         agent_loop_manager.tracker.memory = self.record_files.memory
         agent_loop_manager.tracker.validation_ids = ProblemIds.of_dataset(self.val_dataset)
         self.replay_buffer = sampler = agent_loop_manager.sampler(self.replay_buffer, self._abort_requests)
@@ -248,25 +261,28 @@ class Trainer(PPOTrainer):
         self.step_summary.show()
 
     def _abort_requests(self) -> None:
+        """Aborts every open request on the rollout servers, and lets them take new ones."""
         self.checkpoint_manager.abort_replicas(reject_request=True)
         self.checkpoint_manager.resume_generation_replicas()
 
     # A step
 
     def step(self, metrics: Metrics, timing_raw: Timings) -> KVBatchMeta:
+        """Runs one training step, and then saves or stops if that is due."""
         self.step_summary.show()
         if stop_is_requested():
             raise Preempted
         self.step_log.begin_step()
-        self.stages.begin_step()
+        self.step_rows.clear()
         self._start_retries()
         batch = super().step(metrics, timing_raw)  # one update, or several in separate_async
-        had_signal = self.stages.end_step(self.global_steps, metrics)
+        if not (self.uses_padded_stages or self.step_rows.any_row_is_trained):
+            logger.warning("Step %d changed no weights, because no group's rewards differed.", self.global_steps)
         self.step_log.report = report = self.replay_buffer.report_step()
         self.record_files.name(report.first_met)
-        self._finish_step()
+        self._snapshot_finished_step()
         is_last, every = self.global_steps >= self.total_training_steps, self.config.trainer.save_freq
-        if self.idle_steps.runs_out(had_signal, report) and not is_last:
+        if self.idle_steps.runs_out(self._had_learning_signal(metrics), report) and not is_last:
             if self.idle_steps.has_learnt:
                 self._save_checkpoint()
             raise self.idle_steps.error(is_saved=self.checkpoints.latest == self.global_steps)
@@ -275,6 +291,12 @@ class Trainer(PPOTrainer):
             with marked_timer("save_checkpoint", timing_raw):
                 self._save_checkpoint(is_temporary=not is_last)
         return batch
+
+    def _had_learning_signal(self, metrics: Metrics) -> bool:
+        """Returns whether the step had an advantage or a teacher to learn from. KL and entropy do not count."""
+        if self.uses_padded_stages or self.config.distillation.enabled:
+            return metrics.get("actor/grad_norm") != 0  # only the gradient is known
+        return self.step_rows.any_trained_row_has_advantage
 
     def _start_retries(self) -> None:
         """Submits the prompts that come back under growth, as verl submits new ones, in every mode."""
@@ -285,47 +307,129 @@ class Trainer(PPOTrainer):
             self._submit_batch_to_rollout(batch)
 
     def _fetch_one_gen_batch(self) -> TensorDict:
-        """Every mode takes its new prompts from here, and so does dynamic sampling."""
+        """Returns the next prompts of the data that are not skipped, in every mode and under dynamic sampling."""
         batch = super()._fetch_one_gen_batch()
         while self.settings.skips and not self.record_files.memory.draws(next(prompts_of(batch))):
             batch = super()._fetch_one_gen_batch()
         return batch
 
+    # The stages of an update. verl calls each with what the one before returned. From the first on that is an `Update`,
+    # which holds no token. Under the settings that need the whole batch token by token, it stays verl's padded batch.
+
     def _step_once(self, metrics: Metrics, timing_raw: Timings, sample_batch_size: int) -> KVBatchMeta:
-        """verl takes groups from the sampler, and calls the stages below, each with what the one before returned."""
+        """Has verl sample groups and run the stages below, and returns the rows to clear from TransferQueue."""
         batch = super()._step_once(metrics, timing_raw, sample_batch_size)
         self.liveness.allow_passes(tokens_a_gpu=0)
-        return self.stages.rows_to_clear(batch)
+        if self.uses_padded_stages:
+            return batch
+        rows = batch.stored
+        return KVBatchMeta([row.key for row in rows], [{"is_padding": row.is_padding} for row in rows], TRAIN)
 
     def _balance_batch(self, batch: KVBatchMeta, metrics: Metrics) -> Any:
+        """Picks the rows to train on, gives each its weight, mini-batch and rank, and frees the tokens of the rest."""
         self.liveness.allow_passes(sum(tag["seq_len"] for tag in batch.tags) / self.actor_rollout_wg.world_size)
-        return self.stages.balance(batch, metrics, seed=(self.global_steps, self.local_trigger_step))
+        if self.uses_padded_stages:
+            return super()._balance_batch(batch, metrics)
+        actor, rows = self.config.actor_rollout_ref.actor, store.train_rows(batch)
+        ranks, multiple = self.passes.data_parallel_size("actor"), self._mini_batch_multiple()
+        updates = self.config.trainer.v1.get(self.settings.mode, {}).get("parameter_sync_step", 1)
+        prompts = self.config.data.train_batch_size // updates
+        proportions = minibatches.prompts_per_mini_batch(prompts, actor.ppo_mini_batch_size, rows)
+        rng = np.random.default_rng([actor.data_loader_seed, self.global_steps, self.local_trigger_step])
+
+        update = Update(rows, self.config, self.settings)
+        update.split(proportions, multiple, rng)
+        metrics |= update.deal(
+            ranks, multiple, lambda count: store_padding_rows(update.sampled, count, self.tokenizer.eos_token_id)
+        )
+        self.step_rows.add(update.sampled)
+        stored = {row.key for row in update.stored}
+        store.clear([row for row in rows if row.key not in stored])
+        return update
+
+    def _mini_batch_multiple(self) -> int:
+        """Returns the number that must divide a mini-batch's rows, so that all ranks get whole micro-batches."""
+        actor = self.config.actor_rollout_ref.actor
+        micro_batch = 1 if actor.use_dynamic_bsz else actor.ppo_micro_batch_size_per_gpu
+        actor_ranks, reference_ranks = self.passes.data_parallel_size("actor"), self.passes.data_parallel_size("ref")
+        return math.lcm(actor_ranks * micro_batch, reference_ranks) * micro_batch_group(self.config)
 
     def _compute_old_log_prob(self, batch: Any, metrics: Metrics) -> Any:
-        return self.stages.old_log_probs(batch, metrics)
+        """Has the ranks store the old log-probabilities and importance weights, unless the rollout's are used."""
+        if self.uses_padded_stages:
+            return self._compute_padded_old_log_prob(batch, metrics)
+        if not self.passes.skips_old_pass:
+            node = self.passes.correction
+            correction = {name: node.get(name) for name in CHUNK_OPTIONS} if node else None
+            batch.stats.add(self.passes.run_old_pass(batch.trained, batch.sampled, metrics, correction))
+        return batch
+
+    def _compute_padded_old_log_prob(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
+        """Stores the old log-probabilities of verl's padded batch, whose importance weights verl adds later."""
+        if self.passes.skips_old_pass:
+            return super()._compute_old_log_prob(batch, metrics)
+        rows = store.train_rows(batch)
+        self.passes.run_old_pass(rows, [row for row in rows if not row.is_padding], metrics)
+        return batch
 
     def _compute_ref_log_prob(self, batch: Any, metrics: Metrics) -> Any:
+        """Resets the reference if that is due, and has the ranks store its log-probabilities."""
         # Here rather than between steps, because now the rollout servers have given up their GPU memory.
         metrics |= self.reference.reset_if_due(self.global_steps)
-        return self.stages.reference_log_probs(batch)
+        if self.uses_padded_stages:
+            self.passes.run_reference_pass(store.train_rows(batch))
+        else:
+            kl_penalty = self.config.algorithm.kl_penalty if self.kl_controller else None
+            batch.stats.add(self.passes.run_reference_pass(batch.trained, kl_penalty))
+        return batch
 
     def _compute_values(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         self.tally.add_batch("values", batch)
         return super()._compute_values(batch, metrics)
 
     def _compute_advantage(self, batch: Any, metrics: Metrics) -> Any:
-        return self.stages.advantages(batch, metrics)
+        """Takes any KL penalty off the rewards, and gives each row one advantage."""
+        if self.uses_padded_stages:
+            return super()._compute_advantage(batch, metrics)
+        if self.kl_controller:
+            metrics |= batch.penalise_kl(self.kl_controller)
+        metrics |= pooled_metrics(batch.stats.corrections, self.passes.correction)
+        batch.assign_advantages()
+        return batch
 
     def _update_critic(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         self.tally.add_batch("critic_update", batch, self.config.critic.ppo_epochs)
         return super()._update_critic(batch, metrics)
 
     def _update_actor(self, batch: Any, metrics: Metrics) -> Any:
-        return self.stages.update_actor(batch, metrics)
+        """Has the ranks train the actor on the picked rows. Without any, only the rate's schedule moves on."""
+        epochs = self.config.actor_rollout_ref.actor.ppo_epochs
+        if self.uses_padded_stages:
+            self.tally.add_batch("update", batch, epochs)
+            return super()._update_actor(batch, metrics)
+        if not batch.trained:
+            self.actor_rollout_wg.advance_schedule()
+            return batch
+        work = UpdateWork(
+            batch.trained,
+            self.passes.data_parallel_ranks("actor"),
+            {SHARE_PROMPTS: self.settings.share_prompts},
+            mini_batch_rows=len(batch.mini_batches[0]),
+            old_field=self.passes.old_field,
+            has_experts=self.settings.trains_on_experts,
+            weighs_rows=self.settings.weighs_rows,
+            weight_divisor=metrics.get(NORM_FACTOR, 1.0),
+        )
+        super()._update_actor(work, metrics)
+        self.passes.count_tokens("update", work.rows, self.actor_rollout_wg, epochs)
+        self._has_updated, self._last_mini_batches = True, batch.mini_batches
+        expert_metrics(metrics)
+        return batch
 
     # After a step
 
-    def _finish_step(self) -> None:
+    def _snapshot_finished_step(self) -> None:
+        """Copies the state that a checkpoint of this step needs, and moves aside checkpoints that it supersedes."""
         self.checkpoints.supersede_others()
         state = {"sampler": self.replay_buffer.state_dict()} | self.resumption.state() | self.reference.state()
         state |= self.record_files.state() | self.step_log.state(self.global_steps)
@@ -333,14 +437,16 @@ class Trainer(PPOTrainer):
         self._finished = _FinishedStep(self.global_steps, state, loader_state, dict(self.growth.retries))
 
     @property
-    def _saves(self) -> bool:
+    def _saving_is_on(self) -> bool:
         return self.config.trainer.save_freq > 0 or self.settings.save_every_min is not None
 
     def _save_checkpoint(self, is_temporary: bool = False) -> None:
-        if not (self._saves and self._finished):
+        """Saves the plugin's state and then verl's, unless saving is off."""
+        if not (self._saving_is_on and self._finished):
             return
         # Megatron cannot load an optimiser that was saved before its first step.
-        if self.stages.skipped_every_update and self.config.actor_rollout_ref.actor.strategy == "megatron":
+        skipped_every_update = not (self._has_updated or self.uses_padded_stages)
+        if skipped_every_update and self.config.actor_rollout_ref.actor.strategy == "megatron":
             logger.warning("Step %d is not saved, because no step has changed the weights yet.", self.global_steps)
             return
         with self.checkpoints.saving(self.global_steps, self._finished.state, is_temporary) as folder:
@@ -352,7 +458,7 @@ class Trainer(PPOTrainer):
 
     def _save_before_stopping(self) -> None:
         """Saves the last finished step. Since then, the run has at most validated or begun to sample."""
-        if not (self._saves and (finished := self._finished) and finished.step != self.checkpoints.latest):
+        if not (self._saving_is_on and (finished := self._finished) and finished.step != self.checkpoints.latest):
             return
         self.release_gpus()
         self.global_steps = finished.step
@@ -365,6 +471,7 @@ class Trainer(PPOTrainer):
         self.checkpoint_manager.sleep_replicas()
 
     def _validate(self) -> dict[str, float]:
+        """Samples the validation set through the rollout manager, and returns its metrics."""
         if scores_after_sampling(self.config):
             return super()._validate()  # which ends in `_val_metrics_update` too
         samples = self.validation.sample(self.val_dataloader, self.global_steps)
@@ -377,30 +484,41 @@ class Trainer(PPOTrainer):
     def _val_metrics_update(
         self, data_sources: Any, sample_uids: Any, results: Any, sample_turns: Any, expected_acc_counts: Any = None
     ) -> dict[str, float]:
-        of_turns = super()._val_metrics_update([], [], {}, sample_turns)
+        """Returns the validation metrics: verl's for the numbers of turns, and ours for the scores."""
+        turn_metrics = super()._val_metrics_update([], [], {}, sample_turns)
         ours = self.validation.measure(self.global_steps, data_sources, sample_uids, results, expected_acc_counts)
-        return of_turns | ours
+        return turn_metrics | ours
 
     def _compute_metrics(
         self, batch: KVBatchMeta, metrics: Metrics, timing_raw: Timings, global_steps: int, epoch: int
     ) -> None:
-        self.stages.step_metrics(batch, metrics, timing_raw, global_steps, epoch)
+        """Adds the step's metrics, and writes its line of the run log and its examples."""
+        if self.uses_padded_stages:
+            super()._compute_metrics(batch, metrics, timing_raw, global_steps, epoch)
+        else:
+            metrics |= {"training/global_step": global_steps, "training/epoch": epoch}
+            metrics |= data_metrics(self.step_rows.rows, timing_raw, self._get_n_gpus_for_throughput(), global_steps)
+            write_examples(Path(self.config.trainer.default_local_dir), self.step_rows.examples)
         self.step_log.end_step(global_steps, metrics, timing_raw["step"])
         self.step_summary.note(global_steps, metrics, timing_raw)
-        self.sharing_advice.consider(self.stages.mini_batches)
+        self.sharing_advice.consider(self._last_mini_batches)
 
     def _log_rollout_data(self, batch: KVBatchMeta, timing_raw: Timings, rollout_data_dir: str) -> None:
-        self.stages.dump(batch, timing_raw, rollout_data_dir)
+        if self.uses_padded_stages:
+            super()._log_rollout_data(batch, timing_raw, rollout_data_dir)
+        else:
+            self._dump_generations(*self.step_rows.dump_arguments(), rollout_data_dir)
 
 
-def _choose_workers(classes: dict[Role, Any], policy_worker: type) -> None:
+def _use_plugin_workers(classes: dict[Role, Any], policy_worker: type) -> None:
+    """Replaces verl's worker classes for the actor, the reference and the critic with ours."""
     classes |= {role: ray.remote(policy_worker) for role in classes.keys() & _POLICY_ROLES}
     if Role.Critic in classes:
         classes[Role.Critic] = ray.remote(CriticWorker)
 
 
 def _data_parallel_ranks(workers: Any, role: str) -> list[int]:
-    """Of each of the group's processes. verl collects no result from a group that has not noted them."""
+    """Returns each worker's data-parallel rank, and caches it in the group, without which verl collects no result."""
     if role not in workers._dispatch_info:
         workers._dispatch_info[role] = workers._query_dispatch_info(role)
     return workers._dispatch_info[role]
@@ -412,7 +530,7 @@ def _data_parallel_ranks(workers: Any, role: str) -> list[int]:
 @register_trainer(f"{TRAINER_PREFIX}sync")
 class SyncTrainer(PPOTrainerSync, Trainer):
     def prepare_step(self) -> Metrics:
-        """The sampler starts the groups, since it knows how many will be needed."""
+        """Submits no prompts, since the sampler knows how many groups will be needed, and starts them itself."""
         return {}
 
 
@@ -425,7 +543,7 @@ class ColocateAsyncTrainer(PPOTrainerColocateAsync, Trainer):
 class SeparateAsyncTrainer(PPOTrainerSeparateAsync, Trainer):
     def _init_resource_pool_mgr(self) -> None:
         super()._init_resource_pool_mgr()
-        _choose_workers(self.role_worker_mapping, DetachedModelWorker)
+        _use_plugin_workers(self.role_worker_mapping, DetachedModelWorker)
 
     def release_gpus(self) -> None:
         if self.current_mode == HybridEngineMode.ROLLOUT:
