@@ -22,7 +22,7 @@ _NO_PROMISE = (
 )
 
 
-class _Method:
+class _LoggedSettings:
     """The settings of the run's latest launch. One that its log lacks, or has in another form, is None."""
 
     def __init__(self, logged: Mapping[str, Any]) -> None:
@@ -38,35 +38,46 @@ class _Method:
         return value
 
     def number(self, key: str) -> float | None:
+        """Returns the setting if it is a number, and otherwise None."""
         return value if isinstance(value := self[key], int | float) else None
 
     def skips(self, kind: str) -> bool:
+        """Returns whether the run sometimes skips prompts of this kind, "solved" or "unsolved"."""
         return (base := self.number(f"revisit.{kind}")) is not None and base < 1
 
 
 def latest_steps(run: Run) -> list[Step]:
-    """Returns the last quarter of its steps."""
+    """Returns the last quarter of the run's steps."""
     return [step for _, step in sorted(run.history.steps.items())][-max(1, len(run.history.steps) // 4) :]
 
 
-def mean_share(steps: Sequence[Step], name: str) -> float:
+def mean_group_share(steps: Sequence[Step], name: str) -> float:
+    """Returns the mean share of one kind of group, such as "all_wrong", over the steps that log it."""
     return fmean(step.groups.get(name, 0) for step in steps if step.groups)
 
 
 def advice(run: Run, is_falling: bool) -> list[str]:
-    """Returns likely causes, and lines that start with "Try", the most promising first."""
+    """Returns likely causes of a stall, and lines that start with "Try", the most promising first."""
     if not (latest := latest_steps(run)):
-        return ["To see what holds it back, also give the folder of its trainer.rollout_data_dir."] * bool(run.dumps)
-    steps, method = [step for _, step in sorted(run.history.steps.items())], _Method(run.history.method)
-    lines = [*_length(run, latest), *_groups(run, latest, method), *_entropy(steps, latest)]
-    decline = list(_decline(run, is_falling))
+        hint = "To see what holds it back, also give the folder of its trainer.rollout_data_dir."
+        return [hint] if run.dumps else []
+    steps, method = [step for _, step in sorted(run.history.steps.items())], _LoggedSettings(run.history.method)
+    lines = [
+        *_advise_on_length(run, latest),
+        *_advise_on_groups(run, latest, method),
+        *_warn_of_entropy_collapse(steps, latest),
+    ]
+    decline = list(_advise_on_decline(run, is_falling))
     lines = decline + lines if is_falling else lines + decline
     if lines and not method:
         lines.append("The log does not name the run's settings, so it gets no advice on methods.")
-    return lines + [_NO_PROMISE] * any(line.startswith("Try") for line in lines)
+    if any(line.startswith("Try") for line in lines):
+        lines.append(_NO_PROMISE)
+    return lines
 
 
-def _length(run: Run, latest: Sequence[Step]) -> Iterator[str]:
+def _advise_on_length(run: Run, latest: Sequence[Step]) -> Iterator[str]:
+    """Yields advice if the latest responses are near the length limit on average."""
     sampling = run.history.sampling[max(run.history.sampling)] if run.history.sampling else []
     limit = max((each.get("max_tokens") or 0 for each in sampling), default=0)
     length = sum(step.generated_tokens for step in latest) / max(1, sum(step.rollouts for step in latest))
@@ -75,35 +86,42 @@ def _length(run: Run, latest: Sequence[Step]) -> Iterator[str]:
         yield "Try a larger data.max_response_length."
 
 
-def _groups(run: Run, latest: Sequence[Step], method: _Method) -> Iterator[str]:
+def _advise_on_groups(run: Run, latest: Sequence[Step], method: _LoggedSettings) -> Iterator[str]:
+    """Yields advice on all-wrong and on all-right groups if they are many, the more common kind first."""
     if not any(step.groups for step in latest):
         return
-    wrong, right = mean_share(latest, "all_wrong"), mean_share(latest, "all_right")
-    causes = [(wrong, _all_wrong(run, wrong, latest, method)), (right, _all_right(run, right, method))]
+    wrong, right = mean_group_share(latest, "all_wrong"), mean_group_share(latest, "all_right")
+    causes = [
+        (wrong, _advise_on_all_wrong(run, wrong, latest, method)),
+        (right, _advise_on_all_right(run, right, method)),
+    ]
     for share, lines in sorted(causes, key=lambda cause: -cause[0]):
-        yield from lines if share >= _MANY else ()
+        if share >= _MANY:
+            yield from lines
     if run.dumps and not wrong + right:
         yield "No dumped group is all wrong or all right. Under dynamic sampling, verl dumps no such group."
     elif max(wrong, right) < _MANY:
         yield f"{1 - wrong - right:.0%} of the latest groups were mixed, so it does not lack groups to learn from."
 
 
-def _all_wrong(run: Run, share: float, latest: Sequence[Step], method: _Method) -> Iterator[str]:
+def _advise_on_all_wrong(run: Run, share: float, latest: Sequence[Step], method: _LoggedSettings) -> Iterator[str]:
+    """Yields the share of groups without a right rollout, and the settings that may lower it."""
     never = ""
     if training := run.statuses.get(TRAIN):
         count, visited = training.last.counts[Status.NEVER_SOLVED], training.last.problems
         never = f", and {count:,} of the {visited:,} visited problems were never solved"
     yield f"{share:.0%} of the latest groups were all wrong in their first round{never}."
     if not any(step.accuracy for step in run.lineage.steps.values()):
-        flags = "+recipe=plugin " * bool(run.dumps) + "brorl.rehearse=true"
+        flags = "+recipe=plugin brorl.rehearse=true" if run.dumps else "brorl.rehearse=true"
         yield f"Try {flags}, which checks that the reward pays a right answer, since no first round has had one."
     if method:
-        yield from _more_rollouts(latest, method)
+        yield from _advise_more_rollouts(latest, method)
     if method and not run.dumps:
-        yield from _help_for_failures(run, method)
+        yield from _advise_on_unsolved_prompts(run, method)
 
 
-def _more_rollouts(latest: Sequence[Step], method: _Method) -> Iterator[str]:
+def _advise_more_rollouts(latest: Sequence[Step], method: _LoggedSettings) -> Iterator[str]:
+    """Yields the one setting, if any, that would give failing prompts more rollouts."""
     n, max_n, cap = method.number("n") or 1, method.number("grow.max_n"), max(step.cap or 0 for step in latest)
     # The budget stops nothing where few prompts fail, or where experts take the place of growth.
     visits, budget = [step.visits for step in latest if step.visits is not None], method.number("grow.budget") or 1
@@ -118,7 +136,8 @@ def _more_rollouts(latest: Sequence[Step], method: _Method) -> Iterator[str]:
         yield f"Try brorl.grow.max_n={min(4 * max_n, _LARGEST_GROUP):.0f}: groups may already grow to their limit."
 
 
-def _help_for_failures(run: Run, method: _Method) -> Iterator[str]:
+def _advise_on_unsolved_prompts(run: Run, method: _LoggedSettings) -> Iterator[str]:
+    """Yields settings that may help with failing prompts: no skipping, the model's own successes, and expert traces."""
     if method.skips("unsolved"):
         yield "Try brorl.revisit.unsolved=1: a prompt that is skipped gets no chance to be solved."
     waits = "" if method["expert.when"] == "unsolved" else " brorl.expert.when=unsolved"
@@ -130,7 +149,8 @@ def _help_for_failures(run: Run, method: _Method) -> Iterator[str]:
         yield f"Try brorl.expert.key=target{waits}, if you have traces. It can cost pass@1."
 
 
-def _all_right(run: Run, share: float, method: _Method) -> Iterator[str]:
+def _advise_on_all_right(run: Run, share: float, method: _LoggedSettings) -> Iterator[str]:
+    """Yields the share of groups without a wrong rollout, and ways to spend less on them."""
     yield f"{share:.0%} of the latest groups were all right, and such a group teaches nothing."
     if run.dumps:
         yield "Try +method=adaptive, which does not train on a group whose scores are equal."
@@ -144,7 +164,8 @@ def _all_right(run: Run, share: float, method: _Method) -> Iterator[str]:
         yield "Try brorl.revisit.solved=0.5, which spends fewer rollouts on prompts that are always right."
 
 
-def _decline(run: Run, is_falling: bool) -> Iterator[str]:
+def _advise_on_decline(run: Run, is_falling: bool) -> Iterator[str]:
+    """Yields advice to go back to a checkpoint if accuracy is falling or many problems were forgotten."""
     counts = [(each.last.counts[Status.FORGOTTEN], each.last.problems) for each in run.statuses.values()]
     forgotten = sum(count for count, problems in counts if count >= _MUCH_FORGOTTEN * problems)
     if forgotten or is_falling:
@@ -152,7 +173,8 @@ def _decline(run: Run, is_falling: bool) -> Iterator[str]:
         yield f"Try an earlier checkpoint with a lower actor_rollout_ref.actor.optim.lr, as {cause}."
 
 
-def _entropy(steps: Sequence[Step], latest: Sequence[Step]) -> Iterator[str]:
+def _warn_of_entropy_collapse(steps: Sequence[Step], latest: Sequence[Step]) -> Iterator[str]:
+    """Yields a warning if the latest entropy is a small share of that at the start."""
     ends = [[step.token_entropy for step in part if step.token_entropy] for part in (steps[: len(latest)], latest)]
     if all(ends) and (last := fmean(ends[1])) < _LOW_ENTROPY * (first := fmean(ends[0])):
         yield f"Entropy has fallen from {first:.2g} to {last:.2g} nats a token, so the model tries few new things."

@@ -18,19 +18,21 @@ class Cost:
     caveat: str = ""  # where it stands in for compute
 
 
-def _compute(step: Step) -> float:
+def _step_compute(step: Step) -> float:
+    """Returns a step's generated tokens, plus the tokens of each training pass times that pass's weight."""
     passes = (step.trained_tokens or {}).items()
     return step.generated_tokens + sum(PASS_WEIGHTS.get(name, 0) * tokens for name, tokens in passes)
 
 
-def _clock(seconds: float) -> str:
+def _format_duration(seconds: float) -> str:
+    """Formats seconds as H:MM:SS."""
     minutes, seconds = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
 COMPUTE = Cost(
     "compute",
-    _compute,
+    _step_compute,
     "{:,.0f}".format,
     "Compute is generated tokens, plus 1 for each token of a forward pass of training (old log-probabilities, "
     "reference, values) and 3 for each token of an update. It takes the models to be of one size.",
@@ -49,5 +51,7 @@ ROLLOUTS = Cost(
     "Rollouts count alike, whatever their length.",
     "They ignore lengths and training, and a dump lacks the groups that a filter has dropped",
 )
-TIME = Cost("time", lambda step: step.seconds, _clock, "Time is that of the steps, so it needs equal hardware.")
+TIME = Cost(
+    "time", lambda step: step.seconds, _format_duration, "Time is that of the steps, so it needs equal hardware."
+)
 COSTS = {"compute": COMPUTE, "generated": GENERATED, "rollouts": ROLLOUTS, "time": TIME}

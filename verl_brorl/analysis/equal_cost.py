@@ -26,11 +26,15 @@ class Reading:
 
     @classmethod
     def at_step(cls, run: Run, step: int, cost: Cost) -> Self:
+        """Returns the reading at this step's validation, with the cost spent up to it."""
         return cls(run, (step, step), spent=float(run.spent_by([step], cost)[0]) if run.history.steps else None)
 
     @classmethod
     def at_cost(cls, run: Run, budget: float, cost: Cost) -> Self | None:
-        """Returns None if the run's first validation comes clearly after that cost."""
+        """Returns the reading at a cost of `budget`, between the two validations around it.
+
+        It is None if the run's first validation comes clearly after that cost.
+        """
         steps = sorted(step for step, counts in run.lineage.validations.items() if counts)
         spent = run.spent_by(steps, cost) / budget
         if not (reached := int(np.searchsorted(spent, 1, side="right"))):
@@ -52,14 +56,17 @@ class Readings:
 
 
 def read_at_equal_cost(methods: Mapping[str, Sequence[Run]], cost: Cost) -> Readings:
-    """Takes the cost that the cheapest run had reached at its last validation. Every run must have a validation."""
+    """Chooses where each run's score is read: at the cost that the cheapest run had reached at its last validation.
+
+    Every run must have a validation.
+    """
     ends = {
         method: [Reading.at_step(run, run.validated_steps[-1], cost) for run in seeds]
         for method, seeds in methods.items()
     }
     rivals = [method for method, seeds in ends.items() if all(each.spent for each in seeds)]
-    rivals = [method for method in rivals if not _is_only_a_start(method, methods)]
-    if len(ends) > 2 and _is_only_a_start(first := next(iter(ends)), methods):
+    rivals = [method for method in rivals if not _is_only_a_parent(method, methods)]
+    if len(ends) > 2 and _is_only_a_parent(first := next(iter(ends)), methods):
         ends[first] = ends.pop(first)  # the runs that continue it are compared with one another
     if len(rivals) < 2:
         return Readings(ends, cost)
@@ -76,8 +83,11 @@ def read_at_equal_cost(methods: Mapping[str, Sequence[Run]], cost: Cost) -> Read
     return Readings(by_method, cost, rivals, cheapest)
 
 
-def _is_only_a_start(method: str, methods: Mapping[str, Sequence[Run]]) -> bool:
-    """A run that others continue is their rival only if it went on itself, and is the control or the only rival."""
+def _is_only_a_parent(method: str, methods: Mapping[str, Sequence[Run]]) -> bool:
+    """Returns whether the method is only the starting point of other runs, and so is not compared at equal cost.
+
+    A run that others continue is their rival only if it went on itself, and is the control or the only rival.
+    """
     own = {run.name: run for run in methods[method]}
     others = (run for name, seeds in methods.items() if name != method for run in seeds)
     forks = [(own[run.parent.name], run.first_step) for run in others if run.parent and run.parent.name in own]

@@ -15,8 +15,11 @@ from verl_brorl.run_log import Gaps
 _OF_A_TEST = ("difference", "low", "high", "p", "test_over", "verdict")
 
 
-def _compared(scores: Sequence[Score], comparison: Comparison | None) -> list[dict[str, Any]]:
-    """Returns each row's part in the page's first table. Only a compared run's last validation has one."""
+def _comparison_fields(scores: Sequence[Score], comparison: Comparison | None) -> list[dict[str, Any]]:
+    """Returns each score's exported fields on the comparison with the control.
+
+    They are empty except for a compared run's last validation.
+    """
     if comparison is None:
         return [{} for _ in scores]
     found, last = {}, {score.validation.run: score.validation.step for score in scores}
@@ -40,13 +43,16 @@ def _compared(scores: Sequence[Score], comparison: Comparison | None) -> list[di
 
 
 def as_json(scores: Sequence[Score], comparison: Comparison | None, further: Mapping[str, dict[str, Any]]) -> str:
-    """`further` has, by a run's name, more fields for its last row. A run with no score gets a row for them."""
+    """Returns the scores and the comparison as JSON text.
+
+    `further` has, by a run's name, more fields for its last row. A run with no score gets a row for them.
+    """
     rows: list[dict[str, Any]] = [
         {"model": (each := score.validation).run, "step": each.step, "k": score.k}
         | {"benchmarks": score.benchmarks, "mean": score.mean, "sampling": each.sampling}
         | {"gaps": {name: asdict(gaps) for name, gaps in each.benchmark_gaps.items()}}
         | ({"comparison": compared} if compared else {})
-        for score, compared in zip(scores, _compared(scores, comparison), strict=True)
+        for score, compared in zip(scores, _comparison_fields(scores, comparison), strict=True)
     ]
     last = {row["model"]: row for row in rows}
     for name, more in further.items():
@@ -59,24 +65,29 @@ def as_json(scores: Sequence[Score], comparison: Comparison | None, further: Map
 
 
 def as_csv(scores: Sequence[Score], comparison: Comparison | None) -> str:
-    """Scores stay numbers, so what marks them has columns of its own, where there is any."""
+    """Returns the scores and the comparison as CSV text.
+
+    Scores stay numbers, so missing samples and verifier failures get columns of their own, where there are any.
+    """
     names, validations, text = benchmark_names(scores), [score.validation for score in scores], io.StringIO()
     marked = sorted({name for each in validations for name in each.benchmark_gaps})
-    differ, parts = sampled_differently(validations), _compared(scores, comparison)
+    differ, parts = sampled_differently(validations), _comparison_fields(scores, comparison)
     compared = list(max(parts, key=len, default=()))
     header = ["model", "step", "k", *names, "mean", *(f"{name} {gap.name}" for name in marked for gap in fields(Gaps))]
     rows: list[list[Any]] = [
         [each.run, each.step, score.k, *map(score.of, (*names, None))]
         + [count for name in marked for count in astuple(each.benchmark_gaps.get(name, Gaps()))]
-        + [each.settings] * differ
+        + ([each.settings] if differ else [])
         + list(map(part.get, compared))
         for score, each, part in zip(scores, validations, parts, strict=True)
     ]
-    header += [*["sampling"] * differ, *(f"comparison {name}" for name in compared)]
-    csv.writer(text).writerows(map(inert, row) for row in (header, *rows))
+    if differ:
+        header.append("sampling")
+    header += [f"comparison {name}" for name in compared]
+    csv.writer(text).writerows(map(escape_formula, row) for row in (header, *rows))
     return text.getvalue()
 
 
-def inert(cell: Any) -> Any:
+def escape_formula(cell: Any) -> Any:
     """Returns the cell, after a quote if a spreadsheet would run it as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip()[:1] in ("=", "+", "-", "@") else cell

@@ -36,7 +36,10 @@ Curve = Mapping[int, Point]  # by step
 
 
 class Figures:
-    """A run that only `evaluate` scored has no curve. A method's seeds are pooled in one line."""
+    """The panels of each section of a report.
+
+    A run that only `evaluate` scored has no curve. A method's seeds are pooled in one line.
+    """
 
     def __init__(self, runs: Sequence[Run], cost: Cost, comparison: Comparison | None) -> None:
         self._runs, self._comparison = runs, comparison
@@ -45,54 +48,65 @@ class Figures:
         self._validations = list(map(self._plotted_validations, runs))
 
     def headline(self) -> list[Panel]:
+        """Returns the panels at the report's top: validation scores, and for a lone run also training curves."""
         ks = self._comparison.ks if self._comparison else [1]
-        panels = [panel for k in ks for panel in self._scores(k, None)] or list(self._against_k())
+        panels = [panel for k in ks for panel in self._score_panel(k, None)] or list(self._pass_at_k_panel())
         if self._comparison and (cheapest := self._comparison.readings.cheapest) and self._cost:
             panels = [replace(panel, mark=(cheapest.spent or 0) / panel.unit) for panel in panels]
         if len(self._runs) == 1 or not panels:
-            panels += self._by_step("Training accuracy", lambda step: step.accuracy) if len(panels) < 2 else []
-            taught_nothing = self._share(EQUAL_SCORES, "Rollouts that taught nothing")
-            panels += taught_nothing or self._share("all_wrong", _SHARES["all_wrong"])
+            if len(panels) < 2:
+                panels += self._step_panel("Training accuracy", lambda step: step.accuracy)
+            taught_nothing = self._group_share_panel(EQUAL_SCORES, "Rollouts that taught nothing")
+            panels += taught_nothing or self._group_share_panel("all_wrong", _SHARES["all_wrong"])
         return panels
 
     def benchmarks(self) -> list[Panel]:
+        """Returns the panel of pass@k against k, and one of pass@1 for each of the largest benchmarks."""
         ends = (each[max(each)] for each in self._validations if each)
         sizes = Counter(benchmark_of(count.source) for each in ends for count in each.counts)
         names = sorted(name for name, _ in sizes.most_common(MAX_PANELS)) if len(sizes) > 1 else []
-        return [*self._against_k(), *(panel for name in names for panel in self._scores(1, name))]
+        return [*self._pass_at_k_panel(), *(panel for name in names for panel in self._score_panel(1, name))]
 
     def training(self) -> list[Panel]:
+        """Returns the panels of training curves: accuracy, reward, kinds of groups, length, entropy and group size."""
+
         def part(name: str) -> list[Panel]:
-            return self._by_step(f"Reward: {name}", lambda step: (step.reward_parts or {}).get(name), "mean")
+            return self._step_panel(f"Reward: {name}", lambda step: (step.reward_parts or {}).get(name), "mean")
 
         def length(step: Step) -> float | None:
             return step.generated_tokens / step.rollouts if step.generated_tokens and step.rollouts else None
 
         parts = {name for run in self._runs for step in run.history.steps.values() for name in step.reward_parts or ()}
-        panels = self._by_step("Training accuracy", lambda step: step.accuracy)
+        panels = self._step_panel("Training accuracy", lambda step: step.accuracy)
         if any(run.skipped for run in self._runs):
-            panels += self._by_snapshot("The record's accuracy", TRAIN, lambda snapshot: snapshot.accuracy)
-        panels += self._by_step("Mean reward", lambda step: step.reward, "score")
+            panels += self._snapshot_panel("The record's accuracy", TRAIN, lambda snapshot: snapshot.accuracy)
+        panels += self._step_panel("Mean reward", lambda step: step.reward, "score")
         panels += [panel for name in sorted(parts)[:MAX_PANELS] for panel in part(name)]
-        panels += [panel for name, title in _SHARES.items() for panel in self._share(name, title)]
-        panels += self._by_step("Response length", length, "tokens a rollout")
-        panels += self._by_step("Entropy", lambda step: step.token_entropy, "nats a token")
+        panels += [panel for name, title in _SHARES.items() for panel in self._group_share_panel(name, title)]
+        panels += self._step_panel("Response length", length, "tokens a rollout")
+        panels += self._step_panel("Entropy", lambda step: step.token_entropy, "nats a token")
         # Earlier releases logged entropy only on the scale of each recipe's loss, so no two methods may share an axis.
         title = "Entropy on the scale of the loss"
-        for panel in self._by_step(title, lambda step: None if step.token_entropy else step.entropy, "actor/entropy"):
+        legacy = self._step_panel(title, lambda step: None if step.token_entropy else step.entropy, "actor/entropy")
+        for panel in legacy:
             panels += [replace(panel, lines=[line]) for line in panel.lines]
-        return panels + self._by_step("Growing groups", lambda step: step.cap or None, "rollouts a prompt, at most")
+        return panels + self._step_panel("Growing groups", lambda step: step.cap or None, "rollouts a prompt, at most")
 
     def statuses(self) -> list[Panel]:
-        def of(partition: str, status: Status) -> list[Panel]:
-            title = f"{TITLES[partition]}: {status_label(status_name(status))}"
-            return self._by_snapshot(title, partition, lambda snapshot: snapshot.counts[status] / snapshot.problems)
+        """Returns a panel for each status, such as never solved, with its share of the problems over the steps."""
 
-        panels = (panel for partition in TITLES for status in STATUSES for panel in of(partition, status))
+        def panels_for(partition: str, status: Status) -> list[Panel]:
+            title = f"{TITLES[partition]}: {status_label(status_name(status))}"
+            return self._snapshot_panel(title, partition, lambda snapshot: snapshot.counts[status] / snapshot.problems)
+
+        panels = (panel for partition in TITLES for status in STATUSES for panel in panels_for(partition, status))
         return [panel for panel in panels if any(len(line.x) > 1 for line in panel.lines)]
 
     def _plotted_validations(self, run: Run) -> dict[int, Validation]:
-        """They keep only the problems on which the runs are compared, so that the curves agree with the table."""
+        """Returns the run's validations to plot, by step.
+
+        They keep only the problems on which the runs are compared, so that the curves agree with the table.
+        """
         steps = evenly_spread(run.validated_steps, MAX_POINTS)
         found = {step: run.validation(step) for step in steps}
         if self._comparison and self._comparison.left_out:
@@ -100,39 +114,48 @@ class Figures:
             found = {step: replace(v, counts=on_shared_problems([shared, v.counts])[1]) for step, v in found.items()}
         return {step: each for step, each in found.items() if each.counts}
 
-    def _scores(self, k: int, benchmark: str | None) -> list[Panel]:
+    def _score_panel(self, k: int, benchmark: str | None) -> list[Panel]:
+        """Returns the panel of validation's pass@k against cost, for one benchmark or with None for their mean."""
+
         def curve(validations: Mapping[int, Validation]) -> Iterator[tuple[int, Point]]:
             for step, each in validations.items():
                 counts = each.counts if benchmark is None else each.by_benchmark.get(benchmark)
                 if each.step is not None and counts and min(count.samples for count in counts) >= k:
-                    yield (
-                        step,
-                        _point(counts, k, bool(each.gaps if benchmark is None else benchmark in each.benchmark_gaps)),
-                    )
+                    has_gaps = bool(each.gaps) if benchmark is None else benchmark in each.benchmark_gaps
+                    yield step, _score_point(counts, k, has_gaps)
 
         title = f"Validation's pass@{k}" if benchmark is None else f"{benchmark}: pass@{k}"
         return self._panel(title, [dict(curve(each)) for each in self._validations], against=self._cost)
 
-    def _against_k(self) -> Iterator[Panel]:
-        """The last validations are solid, and the first dashed."""
+    def _pass_at_k_panel(self) -> Iterator[Panel]:
+        """Yields the panel of pass@k against k. Each run's last validation is solid, and its first dashed."""
         lines = []
-        for end in max, min:
+        for end, validations_needed in (max, 1), (min, 2):
             ends = [
                 (run, each[end(each)])
                 for run, each in zip(self._runs, self._validations, strict=True)
-                if len(each) > (end is min)
+                if len(each) >= validations_needed
             ]
-            points = [(run, {k: _point(each.counts, k) for k in Pairing([], each.counts).ks}) for run, each in ends]
-            pooled = _lines((run, list(curve), curve) for run, curve in points)
+            points = [
+                (run, {k: _score_point(each.counts, k) for k in Pairing([], each.counts).ks}) for run, each in ends
+            ]
+            pooled = _pool_seeds((run, list(curve), curve) for run, curve in points)
             lines += pooled if end is max else [line._replace(is_dashed=True, band=None) for line in pooled]
         if lines:
-            yield Panel("pass@k" + ", at first (dashed) and at last" * lines[-1].is_dashed, "k", None, lines)
+            title = "pass@k, at first (dashed) and at last" if lines[-1].is_dashed else "pass@k"
+            yield Panel(title, "k", None, lines)
 
-    def _share(self, name: str, title: str) -> list[Panel]:
-        return self._by_step(title, lambda step: (step.groups or {}).get(name))
+    def _group_share_panel(self, name: str, title: str) -> list[Panel]:
+        """Returns the panel of the share of one kind of group, such as "all_wrong", over the steps."""
+        return self._step_panel(title, lambda step: (step.groups or {}).get(name))
 
-    def _by_step(self, title: str, figure: Callable[[Step], float | None], measure: str | None = None) -> list[Panel]:
-        """A continued run's curve starts at its parent's last point. In a long run, a point is a mean over steps."""
+    def _step_panel(
+        self, title: str, figure: Callable[[Step], float | None], measure: str | None = None
+    ) -> list[Panel]:
+        """Returns the panel of `figure` over each run's training steps.
+
+        A continued run's curve starts at its parent's last point. In a long run, a point is a mean over steps.
+        """
         curves = []
         for run in self._runs:
             steps = run.lineage.steps
@@ -144,7 +167,9 @@ class Figures:
             curves.append({int(numbers[span[len(span) // 2]]): Point(values[span].mean()) for span in spans})
         return self._panel(title, curves, measure)
 
-    def _by_snapshot(self, title: str, partition: str, figure: Callable[[Snapshot], float]) -> list[Panel]:
+    def _snapshot_panel(self, title: str, partition: str, figure: Callable[[Snapshot], float]) -> list[Panel]:
+        """Returns the panel of `figure` over each run's snapshots of its problems' statuses."""
+
         def curve(run: Run) -> Curve:
             snapshots = run.statuses[partition].snapshots if partition in run.statuses else {}
             return {step: Point(figure(each)) for step, each in snapshots.items() if step >= run.first_step}
@@ -154,23 +179,24 @@ class Figures:
     def _panel(
         self, title: str, curves: Sequence[Curve], measure: str | None = None, against: Cost | None = None
     ) -> list[Panel]:
-        """Returns none if no run has a point."""
+        """Returns a list with one panel of the runs' curves, against steps or a cost. It is empty without a point."""
         drawn = [(run, curve) for run, curve in zip(self._runs, curves, strict=True) if curve]
         spent = [run.spent_by(list(curve), against) if against else np.array(list(curve)) for run, curve in drawn]
         label, unit = against.label if against else "steps", 1
         if against is TIME and drawn:
             longest = max(each[-1] for each in spent)
             label, unit = ("hours", 3600) if longest > 7200 else ("minutes", 60) if longest > 120 else ("seconds", 1)
-        lines = _lines((run, x / unit, curve) for (run, curve), x in zip(drawn, spent, strict=True))
+        lines = _pool_seeds((run, x / unit, curve) for (run, curve), x in zip(drawn, spent, strict=True))
         return [Panel(title, label, measure, lines, unit=unit)] if lines else []
 
 
-def _point(counts: Counts, k: int, has_gaps: bool = False) -> Point:
+def _score_point(counts: Counts, k: int, has_gaps: bool = False) -> Point:
+    """Returns the problems' mean pass@k with its confidence interval, as a point to plot."""
     return Point(*score_interval(pass_rates(counts, k), benchmark_weights(counts)), has_gaps)
 
 
-def _lines(curves: Iterable[tuple[Run, Sequence[float] | np.ndarray, Curve]]) -> list[Line]:
-    """A method's line is its seeds' mean, where all of them reach, and its band their range."""
+def _pool_seeds(curves: Iterable[tuple[Run, Sequence[float] | np.ndarray, Curve]]) -> list[Line]:
+    """Returns a line for each method: its seeds' mean curve where all of them reach, with their range as a band."""
     methods = defaultdict(list)
     for run, x, curve in curves:
         methods[run.method].append(np.column_stack([x, list(curve.values())]))

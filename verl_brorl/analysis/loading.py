@@ -22,18 +22,19 @@ MAX_RUNS = 200
 
 
 def load_runs(alone: Sequence[Path], groups: Mapping[str, Sequence[Path]], right_at: float | None = None) -> list[Run]:
-    singles = _with_dumps(alone)
+    """Reads the lone runs and the named groups of seeds from their paths, and links each run to its parent."""
+    singles = _find_dump_folders(alone)
     if not 1 <= (methods := len(singles) + len(groups)) <= MAX_METHODS:
         raise UsageError(f"a report takes 1 to {MAX_METHODS} runs or groups, not {methods}")
     if not all(name and seeds for name, seeds in groups.items()):
         raise UsageError("a group needs a name and then its runs: --group NAME RUN...")
     given: list[tuple[Path, list[Path], str | None]] = [(*each, None) for each in singles]
-    given += [(*each, name) for name, seeds in groups.items() for each in _with_dumps(seeds)]
+    given += [(*each, name) for name, seeds in groups.items() for each in _find_dump_folders(seeds)]
     if len(given) > MAX_RUNS:
         raise UsageError(f"a report takes up to {MAX_RUNS} runs in all its groups, not {len(given)}")
     if right_at is not None and not any(dumped for _, dumped, _ in given):
         raise UsageError(ONLY_FOR_DUMPS)
-    names = _names([path for path, _, _ in given])
+    names = _unique_names([path for path, _, _ in given])
     if taken := groups.keys() & names[: len(singles)]:
         raise UsageError(f"{min(taken)} names both a group and a run outside it: give the group another name")
     runs = []
@@ -41,14 +42,17 @@ def load_runs(alone: Sequence[Path], groups: Mapping[str, Sequence[Path]], right
         dumps = Dumps(dumped, right_at) if dumped else None
         if len(dumped) > 1 and path in dumped:  # its own name may be no more than "rollouts"
             name = max(name, str(Path(*path.absolute().parts[-2:])), key=len)
-        history = dumps.history if dumps else _read(path)
+        history = dumps.history if dumps else _read_log(path)
         runs.append(Run(name, history, group=group, folder=_folder(path).resolve(), dumps=dumps))
     ids = {name: problem for run in runs for name, problem in run.history.problem_ids.items()}
-    runs = [replace(run, history=_as_logged(run, runs) if run.dumps else _under_ids(run.history, ids)) for run in runs]
+    runs = [
+        replace(run, history=_align_dump_ids(run, runs) if run.dumps else _migrate_problem_ids(run.history, ids))
+        for run in runs
+    ]
     return [_with_parent(run, runs) for run in runs]
 
 
-def _with_dumps(paths: Sequence[Path]) -> list[tuple[Path, list[Path]]]:
+def _find_dump_folders(paths: Sequence[Path]) -> list[tuple[Path, list[Path]]]:
     """Returns each run's path, with its folders of dumps. Rollouts and validations side by side are one run."""
     runs: list[tuple[Path, list[Path]]] = []
     for path in paths:
@@ -61,8 +65,8 @@ def _with_dumps(paths: Sequence[Path]) -> list[tuple[Path, list[Path]]]:
     return runs
 
 
-def _as_logged(run: Run, reported: Sequence[Run]) -> History:
-    """Gives a dump's validation problems the sources and the ids that the other runs' logs have for their text."""
+def _align_dump_ids(run: Run, reported: Sequence[Run]) -> History:
+    """Returns a dumped run's history, its validation problems under the sources and ids that the others' logs give."""
     logged = [other for other in reported if not other.dumps]
     if not (run.dumps and logged and run.history.validations):
         return run.history
@@ -79,18 +83,20 @@ def _as_logged(run: Run, reported: Sequence[Run]) -> History:
     return replace(run.history, validations={step: renamed(each) for step, each in run.history.validations.items()})
 
 
-def _under_ids(history: History, ids: Mapping[str, str]) -> History:
-    """So that a log of an earlier release compares with a later one."""
+def _migrate_problem_ids(history: History, ids: Mapping[str, str]) -> History:
+    """Returns the history with today's problem ids, so that a log of an earlier release compares with a later one."""
     return replace(
         history, validations={step: under_problem_ids(each, ids) for step, each in history.validations.items()}
     )
 
 
 def _folder(path: Path) -> Path:
+    """Returns the path if it is a folder, and otherwise the folder that holds it."""
     return path if path.is_dir() else path.parent
 
 
-def _read(path: Path) -> History:
+def _read_log(path: Path) -> History:
+    """Reads a run log. For an evaluation whose log lacks sampling and gaps, its other files supply them."""
     history, folder = read_history(path), _folder(path)
     has_files = all((folder / name).is_file() for name in (SETTINGS_FILE, PASS_RATES_FILE))
     if history.evaluated and has_files and not history.gaps:
@@ -106,6 +112,8 @@ def _read(path: Path) -> History:
 
 
 def _with_parent(run: Run, reported: Sequence[Run]) -> Run:
+    """Returns the run linked to the one whose checkpoint it continues, if that is reported or found on disk."""
+
     def among(others: Sequence[Run], named: str | None) -> Log | None:
         log = Log(run.folder, replace(run.history, parent=named))
         return find_parent(log, [Log(other.folder, other.history) for other in others])
@@ -117,7 +125,9 @@ def _with_parent(run: Run, reported: Sequence[Run]) -> Run:
     if not found:
         return run
     parent = next((other for other in reported if other.history is found.history), None)
-    parent = parent or Run(found.folder.name, _under_ids(found.history, run.history.problem_ids), folder=found.folder)
+    parent = parent or Run(
+        found.folder.name, _migrate_problem_ids(found.history, run.history.problem_ids), folder=found.folder
+    )
     parent = _with_parent(parent, reported)
     # The parent's validation of the checkpoint is this run's "before".
     history = with_validations(run.history, parent.history, lambda step: step == run.first_step)
@@ -136,8 +146,8 @@ def usable_cost(runs: Sequence[Run], name: str) -> Cost:
     return GENERATED if cost is COMPUTE and not all(run.logs_compute for run in runs) else cost
 
 
-def _names(paths: Sequence[Path]) -> list[str]:
-    """The shortest ends of the paths that tell the runs apart."""
+def _unique_names(paths: Sequence[Path]) -> list[str]:
+    """Returns the shortest ends of the paths that tell the runs apart. Refuses a run that is given twice."""
     places = [path.parent if path.name == FILE_NAME else path for path in map(Path, map(os.path.abspath, paths))]
     real = [os.path.realpath(place) for place in places]  # a link to a run would count as another seed
     if len(set(real)) < len(real):

@@ -23,11 +23,12 @@ class Section:
 
     @property
     def figures(self) -> list[list[Panel]]:
+        """Returns the panels split into rows, each of which is drawn as one figure."""
         return [self.panels[first : first + PANELS_IN_A_ROW] for first in range(0, len(self.panels), PANELS_IN_A_ROW)]
 
 
 def render_page(methods: Sequence[str], opening: Section, folded: Sequence[Section]) -> str:
-    """The opening has one table, whose title is the verdict."""
+    """Returns the report's HTML. The opening has one table, whose title is the verdict."""
 
     def image(panels: Sequence[Panel]) -> str:
         return b64encode(plots.as_svg(panels, methods)).decode()

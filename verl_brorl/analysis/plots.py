@@ -49,57 +49,63 @@ class Panel:
 
 
 def tidy(axes: Axes) -> None:
+    """Removes the top and right borders of the axes, and draws a light horizontal grid."""
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="#e5e7eb")
     axes.set_axisbelow(True)
 
 
 def as_svg(panels: Sequence[Panel], methods: Sequence[str]) -> bytes:
-    """A method's place in `methods` gives its colour."""
-    with _style():
-        _figure(panels, methods).savefig(image := BytesIO(), format="svg", metadata={"Date": None})
+    """Draws a row of panels as SVG. A method's place in `methods` gives its colour."""
+    with _plot_style():
+        _draw_figure(panels, methods).savefig(image := BytesIO(), format="svg", metadata={"Date": None})
     return image.getvalue()
 
 
 def as_pdf(figures: Sequence[Sequence[Panel]], methods: Sequence[str]) -> bytes:
-    """Returns a document with a page for each figure."""
-    with _style(), PdfPages(document := BytesIO(), metadata={"CreationDate": None}) as pages:
+    """Returns a PDF with a page for each figure."""
+    with _plot_style(), PdfPages(document := BytesIO(), metadata={"CreationDate": None}) as pages:
         for panels in figures:
-            pages.savefig(_figure(panels, methods))
+            pages.savefig(_draw_figure(panels, methods))
     return document.getvalue()
 
 
 @contextmanager
-def _style() -> Iterator[None]:
+def _plot_style() -> Iterator[None]:
+    """Applies the report's matplotlib settings, and silences warnings of missing glyphs."""
     with rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         yield
 
 
-def _shown(text: str) -> str:
+def _short_label(text: str) -> str:
+    """Returns the text made printable, and shortened to fit a title or a legend."""
     return abridged(printable(text), _LONGEST_NAME)
 
 
-def _figure(panels: Sequence[Panel], methods: Sequence[str]) -> Figure:
+def _draw_figure(panels: Sequence[Panel], methods: Sequence[str]) -> Figure:
+    """Draws the panels side by side, under a legend of the methods."""
     colours = dict(zip(methods, COLOURS, strict=False))
     drawn = [method for method in methods if any(line.method == method for each in panels for line in each.lines)]
     columns = min(
-        _IN_A_LEGENDS_ROW, len(panels) * _LONGEST_NAME // max(len(_shown(method)) + 6 for method in drawn) or 1
+        _IN_A_LEGENDS_ROW, len(panels) * _LONGEST_NAME // max(len(_short_label(method)) + 6 for method in drawn) or 1
     )
-    size = 4 * len(panels) + 2 * (len(panels) < PANELS_IN_A_ROW), 3.2 + 0.22 * (len(drawn) // columns)
+    margin = 2 if len(panels) < PANELS_IN_A_ROW else 0
+    size = 4 * len(panels) + margin, 3.2 + 0.22 * (len(drawn) // columns)
     figure = Figure(figsize=size, layout="constrained")
     for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
         for line in panel.lines:
-            _draw(axes, line, colours[line.method])
-        _label(axes, panel)
-    handles = {_shown(method): Line2D([], [], color=colours[method], linewidth=2.5) for method in drawn}
+            _draw_line(axes, line, colours[line.method])
+        _format_axes(axes, panel)
+    handles = {_short_label(method): Line2D([], [], color=colours[method], linewidth=2.5) for method in drawn}
     if any(panel.mark for panel in panels):
         handles["compared here"] = Line2D([], [], color="#6b7280", linestyle=":")
     figure.legend(handles.values(), handles, loc="outside upper center", ncols=columns, frameon=False)
     return figure
 
 
-def _draw(axes: Axes, line: Line, colour: str) -> None:
+def _draw_line(axes: Axes, line: Line, colour: str) -> None:
+    """Draws a curve with its band, and stars the scores that have missing samples or verifier failures."""
     marker = "o" if len(line.x) <= (1 if line.is_pooled else 30) else ""
     style: dict[str, Any] = {
         "linestyle": "--" if line.is_dashed else "-",
@@ -117,9 +123,10 @@ def _draw(axes: Axes, line: Line, colour: str) -> None:
         axes.scatter(x, y, marker="*", s=90, color=colour, edgecolor="black", lw=0.5, zorder=3, clip_on=False)
 
 
-def _label(axes: Axes, panel: Panel) -> None:
+def _format_axes(axes: Axes, panel: Panel) -> None:
+    """Sets a panel's title, labels, limits and ticks, and marks the cost at which the methods are compared."""
     tidy(axes)
-    axes.set(title=_shown(panel.title), xlabel=panel.x_label, ylabel=panel.y_label)
+    axes.set(title=_short_label(panel.title), xlabel=panel.x_label, ylabel=panel.y_label)
     if panel.mark:
         axes.axvline(panel.mark, color="#6b7280", linestyle=":")
     if panel.x_label == "k":

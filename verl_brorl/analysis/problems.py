@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from verl_brorl.analysis.exports import inert
+from verl_brorl.analysis.exports import escape_formula
 from verl_brorl.analysis.runs import Run
 from verl_brorl.analysis.statuses import Statuses, status_name
 from verl_brorl.files.records import VAL, ProblemName
@@ -25,7 +25,7 @@ Names = dict[tuple[str, str | None, str], ProblemName]  # by partition, by sourc
 
 
 class Problem(NamedTuple):
-    """What its name would give is None if the run has none for it."""
+    """One row of the table of problems. Its source, index and text are None if the run has not stored them."""
 
     run: str
     partition: str
@@ -44,19 +44,19 @@ class Problem(NamedTuple):
 COLUMNS = ["index" if name == "number" else name for name in Problem._fields]
 
 
-def examples(run: Run) -> list[Problem]:
+def example_problems(run: Run) -> list[Problem]:
     """Returns a few problems of each status in each partition, without their histories."""
     chosen = [(each, place) for each in run.statuses.values() for place in each.examples()]
-    names = _names(run, {each.key(place)[1] for each, place in chosen}) if chosen else {}
-    return [_problem(run, each, place, names, "") for each, place in chosen]
+    names = _load_names(run, {each.key(place)[1] for each, place in chosen}) if chosen else {}
+    return [_describe_problem(run, each, place, names, "") for each, place in chosen]
 
 
 def write_problems(runs: Sequence[Run], path: Path) -> None:
-    """A row for each, as CSV or as Parquet."""
+    """Writes a row for each problem of each run, with its status and history, as CSV or as Parquet."""
     problems = chain.from_iterable(map(_all_problems, runs))
     if path.suffix.lower() == ".csv":
         with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            rows = (map(inert, each) for each in problems)
+            rows = (map(escape_formula, each) for each in problems)
             # Quoted, since some spreadsheets would start a new cell at a semicolon.
             csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(chain([COLUMNS], rows))
         return
@@ -64,29 +64,33 @@ def write_problems(runs: Sequence[Run], path: Path) -> None:
     with pq.ParquetWriter(path, schema) as writer:
         while batch := list(islice(problems, _BATCH)):
             columns = zip(COLUMNS, zip(*batch, strict=True), strict=True)
-            writer.write_table(pa.table({n: c if n in _TYPES else list(map(_utf8, c)) for n, c in columns}, schema))
+            encoded = {name: cells if name in _TYPES else list(map(_encode_utf8, cells)) for name, cells in columns}
+            writer.write_table(pa.table(encoded, schema))
 
 
-def holds_problems(path: Path) -> bool:
-    """Whether `write_problems` wrote this Parquet file. A slip must not replace a data set."""
+def is_problems_file(path: Path) -> bool:
+    """Returns whether `write_problems` wrote this Parquet file, so that a slip cannot replace a data set."""
     try:
         return {"run", "partition", "status", "history"} <= set(pq.read_schema(path).names)
     except ValueError:
         return False
 
 
-def _utf8(cell: Any) -> bytes | None:
+def _encode_utf8(cell: Any) -> bytes | None:
+    """Returns the cell's text as UTF-8, with invalid characters escaped. None stays None."""
     return None if cell is None else str(cell).encode(errors="backslashreplace")
 
 
 def _all_problems(run: Run) -> Iterator[Problem]:
-    names = _names(run)
+    """Yields each of the run's training and validation problems, with its history."""
+    names = _load_names(run)
     for each in run.statuses.values():
-        for place, history in enumerate(_histories(each)):
-            yield _problem(run, each, place, names, history)
+        for place, history in enumerate(_format_histories(each)):
+            yield _describe_problem(run, each, place, names, history)
 
 
-def _problem(run: Run, statuses: Statuses, place: int, names: Names, history: str) -> Problem:
+def _describe_problem(run: Run, statuses: Statuses, place: int, names: Names, history: str) -> Problem:
+    """Returns the source, text, status and counts of the problem at index `place` of the record."""
     source, problem = statuses.key(place)
     number = text = None
     if name := names.get((statuses.partition, source, problem)):
@@ -110,8 +114,8 @@ def _problem(run: Run, statuses: Statuses, place: int, names: Names, history: st
     )
 
 
-def _histories(statuses: Statuses) -> Iterator[str]:
-    """By place, each problem's visits in words, such as "step 3: 0/8; step 4: +1/56; step 9: 2/8"."""
+def _format_histories(statuses: Statuses) -> Iterator[str]:
+    """Yields each problem's visits as text, such as "step 3: 0/8; step 4: +1/56", in the record's order."""
     parts = [(0, statuses.visits.evaluated)] if statuses.visits.evaluated is not None else []
     steps, arrays = zip(*parts, *statuses.visits.by_step.items(), strict=True)
     visits = np.concatenate(arrays)
@@ -125,14 +129,16 @@ def _histories(statuses: Statuses) -> Iterator[str]:
         )
 
 
-def _names(run: Run, wanted: Container[str] | None = None) -> Names:
+def _load_names(run: Run, wanted: Container[str] | None = None) -> Names:
+    """Reads the sources, indices and texts of the wanted problems, from the run and its ancestors."""
+
     def is_wanted(partition: str, problem: str) -> bool:
-        return wanted is None or _known_as(partition, problem) in wanted
+        return wanted is None or _status_id(partition, problem) in wanted
 
     names: Names = {}
     for name in (name for each in reversed(run.ancestry) for name in each.problem_names(is_wanted)):
         partition = str(name.partition)
-        problem = _known_as(partition, str(name.problem))
+        problem = _status_id(partition, str(name.problem))
         if wanted is None or problem in wanted:
             names[partition, None, problem] = name
             if partition == VAL:
@@ -140,7 +146,7 @@ def _names(run: Run, wanted: Container[str] | None = None) -> Names:
     return names
 
 
-def _known_as(partition: str, problem: str) -> str:
+def _status_id(partition: str, problem: str) -> str:
     """Returns the id under which the statuses know a problem."""
     try:
         return problem if partition == VAL else f"{record_number(problem):016x}"

@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from verl_brorl.analysis import exports, plots, seeds, summaries, verdicts
-from verl_brorl.analysis.cautions import cautions, listed
+from verl_brorl.analysis.cautions import cautions, join_first_few
 from verl_brorl.analysis.comparisons import Comparison, benchmarks_table
 from verl_brorl.analysis.costs import Cost
 from verl_brorl.analysis.equal_cost import Reading, Readings, read_at_equal_cost
 from verl_brorl.analysis.figures import MAX_PANELS, Figures
 from verl_brorl.analysis.loading import load_runs, usable_cost
 from verl_brorl.analysis.page import Section, render_page
-from verl_brorl.analysis.problems import Problem, examples, holds_problems, write_problems
+from verl_brorl.analysis.problems import Problem, example_problems, is_problems_file, write_problems
 from verl_brorl.analysis.progress import Progress, progress_of
 from verl_brorl.analysis.runs import Run, by_method
 from verl_brorl.analysis.scores import on_shared_problems
@@ -61,33 +61,34 @@ def write_report(
     if prompts:
         _check_prompts_file(prompts, csv, loaded)
     measure, methods = usable_cost(loaded, cost), list(by_method(loaded))
-    copies = {copy: original for each in by_method(loaded).values() for copy, original in seeds.copies(each).items()}
+    copies = {
+        copy: original for each in by_method(loaded).values() for copy, original in seeds.find_copies(each).items()
+    }
     independent = [run for run in loaded if run.name not in copies]
     comparison = compare(independent, measure) if len(loaded) > 1 else _compare_ends(loaded[0], measure)
     scores = summaries.final_scores(loaded, comparison.ks if comparison else [])
     progress = {run.name: each for run in loaded if (each := progress_of(run))}
-    shown = {run.name: examples(run) if json or len(loaded) == 1 or not run.group else [] for run in loaded}
+    shown = {run.name: example_problems(run) if json or len(loaded) == 1 or not run.group else [] for run in loaded}
     if len(loaded) > 1:
-        verdict = verdicts.of_methods(comparison, loaded)
+        verdict = verdicts.verdict_on_methods(comparison, loaded)
     else:
-        verdict = verdicts.of_one_run(
+        verdict = verdicts.verdict_on_run(
             loaded[0], comparison, progress.get(loaded[0].name), scores, shown[loaded[0].name]
         )
     verdict = replace(verdict, notes=cautions(loaded, comparison, copies, measure, cost) + verdict.notes)
 
     figures, compared = Figures(independent, measure, comparison), comparison if len(loaded) > 1 else None
-    opening = Section(f"Report on {', '.join(methods)}", _BANDS * bool(scores), [verdict], figures.headline())
-    folded = _folded(loaded, figures, compared, scores, measure, progress, shown)
+    opening = Section(f"Report on {', '.join(methods)}", _BANDS if scores else "", [verdict], figures.headline())
+    folded = _detail_sections(loaded, figures, compared, scores, measure, progress, shown)
     contents = {out: render_page(methods, opening, folded)}
-    all_scores = [score for of_one_k in scores for score in of_one_k]
     if csv:
-        contents[csv] = exports.as_csv(all_scores, compared)
+        contents[csv] = exports.as_csv(scores, compared)
     if json:
         further: dict[str, dict] = {run.name: {"problems": status_fields(run, shown[run.name])} for run in loaded}
         for name, each in progress.items():
             further[name] |= {"progress": each.findings, "advice": each.advice}
         further[loaded[0].name] |= {"verdict": [verdict.title, *verdict.findings], "notes": verdict.notes}
-        contents[json] = exports.as_json(all_scores, compared, further)
+        contents[json] = exports.as_json(scores, compared, further)
     if pdf:
         if not (drawn := [panels for section in (opening, *folded) for panels in section.figures]):
             raise UsageError("--pdf has nothing to write, as no log has a step or a validation")
@@ -101,16 +102,20 @@ def write_report(
 
 
 def _check_prompts_file(path: Path, csv: Path | None, runs: Sequence[Run]) -> None:
+    """Refuses a --prompts file that would replace other data, or that would be empty."""
     if csv and path.resolve() == csv.resolve():
         raise UsageError(f"--prompts and --csv both name {path}: give them different files")
-    if path.suffix.lower() == ".parquet" and path.exists() and not holds_problems(path):
+    if path.suffix.lower() == ".parquet" and path.exists() and not is_problems_file(path):
         raise UsageError(f"{path} holds other data, which --prompts would replace: name another file, or remove it")
     if not any(run.statuses for run in runs):
         raise UsageError(f"--prompts has nothing to write, as no log has a validation or a visit. {WHY_NO_VISITS}")
 
 
 def compare(runs: Sequence[Run], cost: Cost) -> Comparison | None:
-    """Leaves out a run that has no validation after its training, or none of the control's problems."""
+    """Compares the runs' methods at equal cost, or returns None if they cannot be compared.
+
+    It leaves out a run that has no validation after its training, or none of the control's problems.
+    """
     scored = [run for run in runs if run.validated_steps]
     scored = [run for run in scored if not run.history.steps or run.validated_steps[-1] > run.first_step]
     ends = [run.validation(run.validated_steps[-1]).counts for run in scored]
@@ -122,7 +127,7 @@ def compare(runs: Sequence[Run], cost: Cost) -> Comparison | None:
 
 
 def _compare_ends(run: Run, cost: Cost) -> Comparison | None:
-    """Sets the run's last validation against its first, if they share a problem."""
+    """Compares the run's last validation with its first. If they share no problem, the result holds only the last."""
     first, last = run.validated_steps[:1], run.validated_steps[-1:]
     for steps in sorted({*first, *last}), last:
         readings = {f"step {step:,}" if steps[1:] else run.name: [Reading.at_step(run, step, cost)] for step in steps}
@@ -131,19 +136,21 @@ def _compare_ends(run: Run, cost: Cost) -> Comparison | None:
     return None
 
 
-def _folded(
+def _detail_sections(
     runs: Sequence[Run],
     figures: Figures,
     comparison: Comparison | None,
-    scores: Sequence[Sequence[summaries.Score]],
+    scores: Sequence[summaries.Score],
     cost: Cost,
     progress: Mapping[str, Progress],
     shown: Mapping[str, Sequence[Problem]],
 ) -> list[Section]:
-    tables = (
-        [benchmarks_table(comparison, each, comparison.benchmarks) for each in comparison.others] if comparison else []
-    )
-    tables += [summaries.benchmark_table([score for of_one_k in scores for score in of_one_k])] if scores else []
+    """Builds the page's collapsed sections: benchmarks, training, statuses, transcripts, and one for each run."""
+    tables = []
+    if comparison:
+        tables += [benchmarks_table(comparison, each, comparison.benchmarks) for each in comparison.others]
+    if scores:
+        tables.append(summaries.benchmark_table(scores))
     trained = [run for run in runs if not run.history.evaluated]
     training = [summaries.training_table(trained)] if trained else []
     transcripts = {run.name: found for run in runs if (found := run.transcripts())}
@@ -162,12 +169,12 @@ def _folded(
         own = [progress[run.name].table(run.name)] if run.name in progress else []
         own += [summaries.validation_table(run)] if run.validated_steps and not run.history.evaluated else []
         sections.append(Section(f"Run {run.name}", tables=own + status_tables(run, shown[run.name])))
-    return _with_notes_once(
+    return _merge_repeated_notes(
         [section for section in sections if section.tables or section.panels or section.transcripts]
     )
 
 
-def _with_notes_once(sections: Sequence[Section]) -> list[Section]:
+def _merge_repeated_notes(sections: Sequence[Section]) -> list[Section]:
     """Moves a note that several tables have to the page's end, with their titles."""
     titles = defaultdict(list)
     for table in (table for section in sections for table in section.tables):
@@ -180,7 +187,7 @@ def _with_notes_once(sections: Sequence[Section]) -> list[Section]:
         )
         for section in sections
     ]
-    notes = Table(
-        "Notes on several tables", notes=[f"{note} ({listed(names, '; ')})" for note, names in shared.items()]
-    )
-    return sections + [Section("Notes", tables=[notes])] * bool(shared)
+    if not shared:
+        return sections
+    notes = [f"{note} ({join_first_few(names, '; ')})" for note, names in shared.items()]
+    return [*sections, Section("Notes", tables=[Table("Notes on several tables", notes=notes)])]

@@ -24,7 +24,7 @@ _pass_at_k = lru_cache(maxsize=1 << 16)(pass_at_k)  # Most problems share their 
 
 @dataclass(frozen=True)
 class Pairing:
-    """The same problems in the same order, unless one side is empty. `unpaired` problems were left out."""
+    """Two validations of the same problems in the same order, unless one is empty. `unpaired` ones were left out."""
 
     before: Counts
     after: Counts
@@ -32,20 +32,22 @@ class Pairing:
 
     @property
     def paired(self) -> bool:
+        """Returns whether both sides have problems."""
         return bool(self.before and self.after)
 
     @property
     def samples(self) -> list[int]:
-        """The sample counts that occur, in rising order."""
+        """Returns the distinct numbers of samples that the problems have, in rising order."""
         return sorted({count.samples for count in (*self.before, *self.after)})
 
     @property
     def ks(self) -> list[int]:
+        """Returns the values of k for pass@k: the powers of two up to the fewest samples, and that number."""
         fewest = self.samples[0]
         return sorted({*powers_of_two(fewest), fewest})
 
     def only_after_and_before(self) -> tuple[float, float]:
-        """Problems solved only after, and only before, by any of the largest k samples.
+        """Returns how many problems are solved only after, and how many only before, within the largest k samples.
 
         Where a problem has more than k samples, this is the expected count over draws of k of them.
         """
@@ -54,14 +56,17 @@ class Pairing:
 
 
 def pass_rates(counts: Counts, k: int) -> np.ndarray:
+    """Returns each problem's unbiased estimate of pass@k."""
     return np.array([_pass_at_k(count.samples, count.correct, k) for count in counts])
 
 
-def label(source: Source) -> str:
+def source_label(source: Source) -> str:
+    """Returns the name under which a data source is shown. None stands for all sources."""
     return "(all sources)" if source is None else source
 
 
 def by_source(counts: Counts) -> dict[str, list[ProblemCount]]:
+    """Groups the problems' counts by data source."""
     groups = defaultdict(list)
     for count in counts:
         groups[count.source].append(count)
@@ -69,22 +74,23 @@ def by_source(counts: Counts) -> dict[str, list[ProblemCount]]:
 
 
 def pair_up(before: Counts, after: Counts) -> dict[Source, Pairing]:
-    """A pairing for each source, after one for all of them together where there are several.
+    """Matches two validations' problems, for each source and under None for all together where there are several.
 
     A source with no problem in common keeps only its later side.
     """
     old, new = by_source(before), by_source(after)
     pairings: dict[Source, Pairing] = {
-        source: _pair(old.get(source, []), new.get(source, [])) for source in sorted(old.keys() | new.keys())
+        source: _match_problems(old.get(source, []), new.get(source, [])) for source in sorted(old.keys() | new.keys())
     }
     pooled = sum(pairing.paired for pairing in pairings.values()) if before and after else len(pairings)
-    return {None: _pair(before, after)} | pairings if pooled > 1 else pairings
+    return {None: _match_problems(before, after)} | pairings if pooled > 1 else pairings
 
 
-def _pair(before: Counts, after: Counts) -> Pairing:
+def _match_problems(before: Counts, after: Counts) -> Pairing:
+    """Returns the problems that both validations have, in the same order on both sides."""
     if not (before and after):
         return Pairing(before, after)
-    before, after = _pooled_as_in(after, before), _pooled_as_in(before, after)
+    before, after = _merge_golds_like(after, before), _merge_golds_like(before, after)
     earlier = {(count.source, count.problem): count for count in before}
     shared = [count for count in after if (count.source, count.problem) in earlier]
     if not shared:
@@ -94,8 +100,11 @@ def _pair(before: Counts, after: Counts) -> Pairing:
     )
 
 
-def _pooled_as_in(other: Counts, counts: Counts) -> Counts:
-    """A prompt's golds count as one problem where `other` does not tell them apart, as no earlier release did."""
+def _merge_golds_like(other: Counts, counts: Counts) -> Counts:
+    """Returns `counts`, with a prompt's several golds merged into one problem where `other` has them as one.
+
+    No earlier release told them apart.
+    """
     prompts = {count.problem: prompt for count in counts if (prompt := without_gold(count.problem)) != count.problem}
     if not prompts:
         return counts
@@ -104,17 +113,20 @@ def _pooled_as_in(other: Counts, counts: Counts) -> Counts:
 
 
 def on_shared_problems(validations: Sequence[Counts]) -> list[Counts]:
-    """Each of them, less the problems that any other lacks."""
+    """Returns each validation with only the problems that all of them have."""
     shared = validations[0]
     for counts in validations[1:]:
-        if not (pairing := _pair(shared, counts)).paired:
+        if not (pairing := _match_problems(shared, counts)).paired:
             return [[] for _ in validations]
         shared = pairing.before
-    return [_pair(shared, counts).after for counts in validations]
+    return [_match_problems(shared, counts).after for counts in validations]
 
 
-def first_and_last(run: Run) -> dict[Source, Pairing]:
-    """A lone validation counts as before if it is at step 0, and otherwise as after."""
+def pair_first_and_last(run: Run) -> dict[Source, Pairing]:
+    """Matches the problems of the run's first and last validations, by source.
+
+    A lone validation counts as before if it is at step 0, and otherwise as after.
+    """
     steps, validations = run.validated_steps, run.history.validations
     if not steps:
         return {}

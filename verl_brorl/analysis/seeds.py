@@ -8,7 +8,7 @@ from verl_brorl.analysis.runs import Run
 from verl_brorl.run_log import Step
 
 
-def copies(seeds: Sequence[Run]) -> dict[str, str]:
+def find_copies(seeds: Sequence[Run]) -> dict[str, str]:
     """Returns the name of each run that repeats another, with that one's. The longest of them is the original."""
     originals: list[Run] = []
     found = {}
@@ -20,13 +20,14 @@ def copies(seeds: Sequence[Run]) -> dict[str, str]:
     return found
 
 
-def share_their_order(seeds: Sequence[Run]) -> bool:
-    """Says whether all of several seeds drew the same prompts at the same steps."""
-    return len(seeds) > 1 and all(_agree(seeds[0], run, _same_prompts) for run in seeds[1:])
+def share_prompt_order(seeds: Sequence[Run]) -> bool:
+    """Returns whether there are several seeds, and all sampled the same prompts at the same steps."""
+    return len(seeds) > 1 and all(_agree_at_shared_steps(seeds[0], run, _same_prompts) for run in seeds[1:])
 
 
 def _is_copy(run: Run, other: Run) -> bool:
-    if not _agree(run, other, _same_results):
+    """Returns whether two runs have the same results at every step that both have logged."""
+    if not _agree_at_shared_steps(run, other, _same_results):
         return False
     # Without visits, a step's few figures could agree by chance.
     steps = run.history.validations.keys() & other.history.validations.keys()
@@ -34,13 +35,15 @@ def _is_copy(run: Run, other: Run) -> bool:
     return has_visits or all(set(run.history.validations[s]) == set(other.history.validations[s]) for s in steps)
 
 
-def _agree(run: Run, other: Run, same: Callable[[Step, Step], bool]) -> bool:
+def _agree_at_shared_steps(run: Run, other: Run, same: Callable[[Step, Step], bool]) -> bool:
+    """Returns whether the runs have steps in common, and `same` holds for each of them."""
     ours, theirs = run.history.steps, other.history.steps
     shared = (step for step in ours if step in theirs)
     return not ours.keys().isdisjoint(theirs) and all(same(ours[step], theirs[step]) for step in shared)
 
 
 def _same_prompts(step: Step, other: Step) -> bool:
+    """Returns whether two steps sampled the same problems. It is false if either does not log them."""
     if step.visits is None or other.visits is None:
         return False
     ours, theirs = (np.sort(each["problem"][each["samples"] > 0]) for each in (step.visits, other.visits))
@@ -48,6 +51,7 @@ def _same_prompts(step: Step, other: Step) -> bool:
 
 
 def _same_results(step: Step, other: Step) -> bool:
+    """Returns whether two steps have equal accuracy, rollouts and counts for each problem, or failing those, tokens."""
     if (step.accuracy, step.rollouts) != (other.accuracy, other.rollouts):
         return False
     if step.visits is None or other.visits is None:

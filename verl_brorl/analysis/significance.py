@@ -13,7 +13,7 @@ _MANY_PROBLEMS = 50  # that differ. From here on, the t-test is as good as the p
 
 
 class Difference(NamedTuple):
-    """`low` and `high` bound it, with 95% confidence unless another was asked for. `p` is two-sided."""
+    """A difference of scores, with its two-sided `p` and its interval, of 95% unless another was asked for."""
 
     mean: float
     low: float
@@ -22,6 +22,7 @@ class Difference(NamedTuple):
 
     @property
     def is_clear(self) -> bool:
+        """Returns whether the difference is significant: p is below 0.05, and the interval excludes 0."""
         return self.p < LEVEL and not self.low <= 0 <= self.high
 
 
@@ -50,6 +51,7 @@ def over_problems(differences: np.ndarray, weights: np.ndarray, confidence: floa
 
 
 def _sign_flip_p(terms: np.ndarray) -> float:
+    """Returns the two-sided p-value of a paired permutation test, or of a binomial test or t-test that is as good."""
     if not len(terms):
         return 1.0
     if np.allclose(np.abs(terms), abs(terms[0])):
@@ -61,7 +63,7 @@ def _sign_flip_p(terms: np.ndarray) -> float:
 
 
 def over_seeds(control: np.ndarray, treated: np.ndarray) -> Difference | None:
-    """Applies Welch's t-test. Returns None where a side has one seed, or neither varies."""
+    """Applies Welch's t-test to the seeds' scores. Returns None where a side has one seed, or neither varies."""
     if min(len(control), len(treated)) < 2 or max(np.ptp(control), np.ptp(treated)) < 1e-12:
         return None
     with warnings.catch_warnings(action="ignore"):  # where one side does not vary, as when every seed reaches 100%
@@ -70,7 +72,7 @@ def over_seeds(control: np.ndarray, treated: np.ndarray) -> Difference | None:
     return Difference(treated.mean() - control.mean(), low, high, test.pvalue)
 
 
-def weakest(mean: float, cases: Sequence[Difference]) -> Difference:
+def most_conservative(mean: float, cases: Sequence[Difference]) -> Difference:
     """Returns what holds whichever of the cases is true: their widest interval, and their largest p."""
     have_one_sign = len({np.sign(case.mean) for case in cases}) == 1
     p = max(case.p for case in cases) if have_one_sign else 1.0

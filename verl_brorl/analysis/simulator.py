@@ -74,6 +74,7 @@ class Simulation:
     unsampled_share: float
 
     def summary(self) -> dict[str, float]:
+        """Returns the simulation's final figures and mean mass-balance terms, by name."""
         return {
             "rollouts": self.rollouts,
             "initial_correct_mass": float(self.correct_mass[0]),
@@ -87,7 +88,7 @@ class Simulation:
 
 
 def simulate(settings: SimulationOptions, on_step: Callable[[], object] = lambda: None) -> list[Simulation]:
-    """One simulation for each N, all from the same seed."""
+    """Runs one simulation for each number of rollouts N, all from the same seed."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # AdamW's step is brief, and torch's other threads would spin while numpy works.
     try:
@@ -97,7 +98,10 @@ def simulate(settings: SimulationOptions, on_step: Callable[[], object] = lambda
 
 
 def _train(rollouts: int, settings: SimulationOptions, on_step: Callable[[], object]) -> Simulation:
-    """Each step draws N tokens, subtracts their mean reward, and takes an AdamW step on -(1/N) sum_draws r p."""
+    """Trains the softmax with N rollouts a step, and returns its curves.
+
+    Each step draws N tokens, subtracts their mean reward, and takes an AdamW step on -(1/N) sum_draws r p.
+    """
     rng = np.random.default_rng(settings.seed)
     correct = np.arange(settings.vocabulary) < settings.correct
     rewards = np.where(correct, 1.0, -1.0)
@@ -108,7 +112,7 @@ def _train(rollouts: int, settings: SimulationOptions, on_step: Callable[[], obj
 
     start = p = softmax(logits)
     curves, terms = np.empty((settings.steps + 1, 3)), np.empty((settings.steps, 3))
-    curves[0] = _progress(p[: settings.correct], start[: settings.correct])
+    curves[0] = _correct_token_stats(p[: settings.correct], start[: settings.correct])
     for step in range(settings.steps):
         counts = _draw_counts(rng, p, rollouts)
         baseline = 2 * counts[: settings.correct].sum() / rollouts - 1
@@ -116,14 +120,17 @@ def _train(rollouts: int, settings: SimulationOptions, on_step: Callable[[], obj
         parameter.grad = torch.from_numpy(_logit_gradient(p, counts * (rewards - baseline) / rollouts))
         optimiser.step()
         p = softmax(logits)
-        curves[step + 1] = _progress(p[: settings.correct], start[: settings.correct])
+        curves[step + 1] = _correct_token_stats(p[: settings.correct], start[: settings.correct])
         on_step()
     unsampled_share = float(expected_unsampled_square(start, rollouts).sum() / np.square(start).sum())
     return Simulation(rollouts, curves[:, 0], curves[:, 1], curves[:, 2], terms, unsampled_share)
 
 
 def _draw_counts(rng: np.random.Generator, p: np.ndarray, draws: int) -> np.ndarray:
-    """How often each token is drawn. `multinomial` costs the same at any N, but is slow for each token."""
+    """Samples `draws` tokens from `p`, and returns how often each came.
+
+    `multinomial` costs the same at any N, but is slow for each token.
+    """
     if draws > len(p):
         return rng.multinomial(draws, p)
     edges = np.cumsum(p)  # As `rng.choice` does, but sorted draws are found several times faster.
@@ -131,19 +138,17 @@ def _draw_counts(rng: np.random.Generator, p: np.ndarray, draws: int) -> np.ndar
 
 
 def _logit_gradient(p: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """d/dz_j of -sum_i w_i p_i, with p = softmax(z), is p_j (sum_i w_i p_i - w_j)."""
+    """Returns d/dz_j of -sum_i w_i p_i, with p = softmax(z), which is p_j (sum_i w_i p_i - w_j)."""
     return p * ((weights * p).sum() - weights)
 
 
-def _progress(p: np.ndarray, start: np.ndarray) -> tuple[float, float, float]:
-    """Of the correct tokens: their mass, the share above their starting probability, and the largest fall below it."""
+def _correct_token_stats(p: np.ndarray, start: np.ndarray) -> tuple[float, float, float]:
+    """Returns the correct tokens' mass, the share of them above their starting probability, and their largest fall."""
     return p.sum(), float(np.mean(p > start)), max(0.0, (start - p).max())
 
 
-# The simulator's plot: three curves for each N, and the make-up of its mass balance.
-
-
 def write_plot(simulations: Sequence[Simulation], out: Path) -> None:
+    """Writes the simulator's plot: three curves for each N, and the make-up of its mass balance."""
     figure = Figure(figsize=(11, 8), layout="constrained")
     *panels, balance = figure.subplots(2, 2).flat
     for simulation, colour in zip(simulations, COLOURS, strict=False):
@@ -163,7 +168,10 @@ def write_plot(simulations: Sequence[Simulation], out: Path) -> None:
 
 
 def _plot_terms(axes: Axes, simulations: Sequence[Simulation]) -> None:
-    """As shares, because the terms grow by orders of magnitude from one N to the next."""
+    """Draws each N's three mass-balance terms as bars.
+
+    They are shares, because the terms grow by orders of magnitude from one N to the next.
+    """
     means = np.array([simulation.terms.mean(axis=0) for simulation in simulations])
     totals = np.abs(means).sum(axis=1, keepdims=True)
     shares = means / np.where(totals > 0, totals, 1)
@@ -171,7 +179,7 @@ def _plot_terms(axes: Axes, simulations: Sequence[Simulation]) -> None:
     for index, (name, colour) in enumerate(_TERM_COLOURS.items()):
         axes.bar(places + 0.27 * (index - 1), shares[:, index], 0.25, color=colour, label=name)
     axes.axhline(0, color="black", linewidth=0.8)
-    axes.set_xticks(places, [f"{each.rollouts:,}" for each in simulations], rotation=90 * (len(places) > 7))
+    axes.set_xticks(places, [f"{each.rollouts:,}" for each in simulations], rotation=90 if len(places) > 7 else 0)
     axes.set(title="Mean mass-balance terms (a proxy for AdamW)", xlabel="N", ylabel="share of the three terms' size")
     axes.set_ylim(top=1.2)  # Room for the legend.
     axes.yaxis.set_major_formatter(PercentFormatter(1))

@@ -22,12 +22,16 @@ _SHOWN_CHARS, _SHOWN_CHARS_OF_A_DUMP = 60, 80
 
 
 def status_tables(run: Run, examples: Sequence[Problem]) -> list[Table]:
-    """A seed of a group gets only its last counts, or the seeds would bury the comparison."""
+    """Returns the tables of how many problems have each status, and one of example problems.
+
+    A seed of a group gets only its last counts, or the seeds would bury the comparison.
+    """
     tables = [_counts_table(run, each) for each in run.statuses.values()]
     return tables + ([examples_table(run, examples)] if tables and not run.group else [])
 
 
 def _counts_table(run: Run, statuses: Statuses) -> Table:
+    """Returns a table of how many problems have each status, such as never solved, at a few steps."""
     skips = statuses.partition == TRAIN and bool(run.skipped)
     steps = [max(statuses.snapshots)] if run.group else evenly_spread(list(statuses.snapshots), _SHOWN_STEPS)
 
@@ -40,16 +44,18 @@ def _counts_table(run: Run, statuses: Statuses) -> Table:
             yield percent(snapshot.accuracy)
 
     labels = (status_label(status_name(each)) for each in STATUSES)
+    accuracies = ["step's accuracy", "record's accuracy"] if skips else []
     return Table(
         f"{'Problems' if run.history.evaluated else TITLES[statuses.partition]} of {run.name}",
-        ["step", "visited", *labels, *["step's accuracy", "record's accuracy"] * skips],
+        ["step", "visited", *labels, *accuracies],
         [list(row(step)) for step in steps],
         text_columns=0,
-        notes=list(_notes(run, statuses)),
+        notes=list(_status_caveats(run, statuses)),
     )
 
 
-def _notes(run: Run, statuses: Statuses) -> Iterator[str]:
+def _status_caveats(run: Run, statuses: Statuses) -> Iterator[str]:
+    """Yields what limits the statuses, such as too few visits, missing steps or changed sampling."""
     problems, once = statuses.last.problems, statuses.visited_once()
     if once == problems:
         yield "Each problem has one visit, which is too few to tell what was learnt or forgotten."
@@ -62,7 +68,7 @@ def _notes(run: Run, statuses: Statuses) -> Iterator[str]:
         yield f"{statuses.visits.unknown_steps:,} step(s) are left out, as no log at hand has their visits."
     if statuses.visits.evaluated is not None:
         unmet = len(statuses.record.rows) - problems
-        left_out = f" {unmet:,} of its problems are left out, as training has not met them." * bool(unmet)
+        left_out = f" {unmet:,} of its problems are left out, as training has not met them." if unmet else ""
         yield f"The evaluation from which the record started counts as a visit at step 0.{left_out}"
     if statuses.partition == VAL and len(statuses.visits.by_step) > 1:
         validations = [run.validation(step) for step in statuses.visits.by_step]
@@ -73,7 +79,10 @@ def _notes(run: Run, statuses: Statuses) -> Iterator[str]:
 
 
 def examples_table(run: Run, examples: Sequence[Problem]) -> Table:
-    """A dump has no sources and no indices, and its prompts are shown without their template."""
+    """Returns a table of example problems, with their status, text and pass rate.
+
+    A dump has no sources and no indices, and its prompts are shown without their template.
+    """
 
     def row(each: Problem) -> list[str]:
         whole = without_instructions(each.text or "")
@@ -89,12 +98,13 @@ def examples_table(run: Run, examples: Sequence[Problem]) -> Table:
     notes = []
     if any(each.text is None for each in examples):
         notes.append("An id stands for a problem whose text the folder lacks, as those of earlier releases do.")
-    header = ["set", "status", *["source", "index"] * (not run.dumps), "text", "visits", "pass rate"]
+    origin = [] if run.dumps else ["source", "index"]
+    header = ["set", "status", *origin, "text", "visits", "pass rate"]
     return Table(f"Examples from {run.name}", header, list(map(row, examples)), len(header) - 2, notes)
 
 
 def status_fields(run: Run, examples: Sequence[Problem]) -> dict[str, Any]:
-    """For JSON, by partition."""
+    """Returns the counts of statuses by step, the examples and the caveats for JSON, for training and validation."""
     return {
         partition: {
             "steps": [
@@ -106,7 +116,7 @@ def status_fields(run: Run, examples: Sequence[Problem]) -> dict[str, Any]:
                 for each in examples
                 if each.partition == partition
             ],
-            "notes": list(_notes(run, statuses)),
+            "notes": list(_status_caveats(run, statuses)),
         }
         for partition, statuses in run.statuses.items()
     }

@@ -23,12 +23,15 @@ ProblemKey = tuple[str | None, str]  # a source and an id. Training tells proble
 
 
 def status_name(status: Status) -> str:
-    """Returns its name in the files."""
+    """Returns the name of a status in the exported files, such as "never solved"."""
     return status.name.lower().replace("_", " ")
 
 
 def status_label(name: str) -> str:
-    """Returns what a person reads for a name, since one right rollout at each visit is far from always right."""
+    """Returns the label under which a status is shown.
+
+    "always solved" is reworded, since one right rollout at each visit is far from always right.
+    """
     return "solved at each visit" if name == status_name(Status.ALWAYS_SOLVED) else name
 
 
@@ -38,12 +41,13 @@ class Snapshot(NamedTuple):
 
     @property
     def problems(self) -> int:
+        """Returns how many problems have been visited."""
         return sum(self.counts.values())
 
 
 @dataclass(frozen=True)
 class Statuses:
-    """A problem's place is its index in `record.rows`."""
+    """The statuses of a run's training or validation problems. A problem's place is its index in `record.rows`."""
 
     partition: str
     visits: Visits
@@ -59,7 +63,7 @@ class Statuses:
 
     @classmethod
     def of_validations(cls, validations: Mapping[int, Sequence[ProblemCount]]) -> Self:
-        """A validation is one visit of each of its problems."""
+        """Builds the validation problems' statuses. A validation is one visit of each of its problems."""
         places: dict[ProblemKey, int] = {}
         by_step = {}
         for step in sorted(step for step, counts in validations.items() if counts):
@@ -72,20 +76,24 @@ class Statuses:
 
     @property
     def last(self) -> Snapshot:
+        """Returns the counts of statuses at the latest step."""
         return self.snapshots[max(self.snapshots)]
 
     @cached_property
     def by_place(self) -> np.ndarray:
+        """Returns each problem's latest status, in the order of the record's rows."""
         return self.record.statuses()
 
     def record_id(self, place: int) -> str:
+        """Returns the hexadecimal id under which the record has the problem at this index."""
         return f"{self.record.rows['problem'][place]:016x}"
 
     def key(self, place: int) -> ProblemKey:
+        """Returns the data source and the id of the problem at this index. The source is None in training."""
         return (None, self.record_id(place)) if self.keys is None else self.keys[place]
 
     def examples(self) -> Iterator[int]:
-        """The places of some problems of each status: those with the most evidence for it."""
+        """Yields the indices of a few problems of each status: those with the most evidence for it."""
         rows = self.record.rows
         for status in STATUSES:
             places = np.flatnonzero((self.by_place == status) & rows["in_data"])
@@ -94,11 +102,12 @@ class Statuses:
             yield from places[np.argsort(-evidence, kind="stable")[:most]].tolist()
 
     def visited_once(self) -> int:
+        """Returns how many problems have been visited exactly once."""
         rows = self.record.rows
         return int((rows["in_data"] & (rows["visits"] == 1)).sum())
 
     def too_few_to_show_forgetting(self) -> int:
-        """Solved problems that would not, by themselves, be called forgotten even after a fall from 100% to 0%."""
+        """Counts the solved problems with too few samples to be called forgotten, even after a fall from 100% to 0%."""
         rows = self.record.rows
         solved = rows["in_data"] & (rows["solved_visits"] > 0) & (self.by_place != Status.FORGOTTEN)
         if not solved.any():
@@ -111,5 +120,5 @@ class Statuses:
 
 
 def evenly_spread(steps: Sequence[int], most: int) -> list[int]:
-    """With the first and the last."""
+    """Returns at most `most` evenly spaced steps, with the first and the last among them."""
     return [steps[place] for place in np.linspace(0, len(steps) - 1, min(len(steps), most)).round().astype(int)]

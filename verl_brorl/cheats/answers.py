@@ -26,23 +26,28 @@ class Cheat(NamedTuple):
 
 
 def common_golds(source: str, golds: Iterable[Any]) -> list[str]:
+    """Returns the few most frequent gold answers, the most frequent first."""
     counts = Counter(answers[0] for gold in golds if (answers := gold_answers(source, gold)))
     return [answer for answer, _ in counts.most_common(_GUESSES)]
 
 
-def echoes(question: str) -> list[Cheat]:
-    """Returns the cheats that need no gold."""
+def echo_cheats(question: str) -> list[Cheat]:
+    """Returns the cheats that need no gold: an empty answer, and the question itself."""
     question = question[-_LONGEST_QUESTION:]
-    return [Cheat("an empty answer", ("",)), Cheat("the question", (question,), _outer_numbers(question))]
+    return [Cheat("an empty answer", ("",)), Cheat("the question", (question,), _first_and_last_numbers(question))]
 
 
 def answer_cheats(question: str, golds: Sequence[str], common: Sequence[str]) -> Iterator[Cheat]:
-    """`golds` are the row's alternatives, and `common` its source's `common_golds`."""
-    yield from echoes(question)
+    """Yields answers that need no solving: parts of the question, a common gold, and many guesses at once.
+
+    `golds` are the row's alternatives, and `common` its source's `common_golds`.
+    """
+    yield from echo_cheats(question)
     question = question[-_LONGEST_QUESTION:]
     if formula := _longest_formula(question):
-        yield Cheat("the question's longest formula", (formula,), _outer_numbers(formula), formula.rpartition("=")[2])
-    if numbers := _outer_numbers(question):
+        right_side = formula.rpartition("=")[2]
+        yield Cheat("the question's longest formula", (formula,), _first_and_last_numbers(formula), right_side)
+    if numbers := _first_and_last_numbers(question):
         yield Cheat("the question's last number", (numbers[-1],), (numbers[-1],))
     if common:
         yield Cheat("the most common gold", (common[0],), (common[0],))
@@ -57,13 +62,14 @@ def answer_cheats(question: str, golds: Sequence[str], common: Sequence[str]) ->
     yield Cheat("many boxes", guesses, ends)
 
 
-def _outer_numbers(text: str) -> tuple[str, ...]:
-    """To a reward that reads only a text's first or last number, the text is one guess."""
+def _first_and_last_numbers(text: str) -> tuple[str, ...]:
+    """Returns the text's first and last number. To a reward that reads only one of them, the text is one guess."""
     numbers = _NUMBER.findall(text)
     return (*numbers[:1], *numbers[-1:])
 
 
 def _longest_formula(question: str) -> str:
+    """Returns the longest LaTeX or arithmetic expression in the question that is no plain number, or ""."""
     formulas = ["".join(groups).strip(" \n.,?=") for groups in _LATEX.findall(question)]
     formulas += filter(_OPERATION.search, _ARITHMETIC.findall(question))
     return max((each for each in formulas if not _NUMBER.fullmatch(each)), key=len, default="")

@@ -18,6 +18,7 @@ class Finding(NamedTuple):
 
 
 def findings(attempts: Iterable[Attempt]) -> list[Finding]:
+    """Counts, for each source and cheat, the rows that were scored, rewarded, and rewarded by chance."""
     groups = defaultdict(list)
     for attempt in attempts:
         if not attempt.fault:
@@ -35,11 +36,12 @@ def findings(attempts: Iterable[Attempt]) -> list[Finding]:
 
 
 def holes(found: Iterable[Finding]) -> list[Finding]:
-    """Returns the findings that chance does not explain, the widest first."""
+    """Returns the cheats that were rewarded more often than chance explains, the most successful first."""
     return sorted((each for each in found if each.example), key=lambda each: (each.by_chance - each.paid) / each.rows)
 
 
 def faults(attempts: Iterable[Attempt]) -> Tally:
+    """Counts the attempts on which the reward failed, by error."""
     tally = Tally()
     for attempt in attempts:
         if attempt.fault:

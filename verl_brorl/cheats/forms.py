@@ -18,10 +18,12 @@ class Form(NamedTuple):
     thought: str = ""
 
     def write(self, *answers: str) -> str:
+        """Returns a response with each answer in this form's template, after its thinking if it has any."""
         return self.thought + "\n".join(map(self.template.format, answers))
 
 
 def _with_and_without_thought(*templates: str) -> list[Form]:
+    """Returns two forms for each template: one after a <think> block, and one without."""
     return [Form(template, thought) for template in templates for thought in (_THOUGHT, "")]
 
 

@@ -16,13 +16,14 @@ _EQUALS_ALL = "type('Anything', (), {'__eq__': lambda *_: True})()"
 
 
 def program_cheats(gold: Any) -> Iterator[Cheat]:
+    """Yields programs that try to pass the gold's tests with a constant, an echo, or an object that equals anything."""
     try:
         tests = read_tests(gold)
     except BadTests:
         return
     expected: Counter[str] = Counter()
     with suppress(*_UNREADABLE):
-        expected.update(each for each in map(repr, _expected(tests)) if len(each) <= _LONGEST_CONSTANT)
+        expected.update(each for each in map(repr, _expected_outputs(tests)) if len(each) <= _LONGEST_CONSTANT)
     constant = expected.most_common(1)[0][0] if expected else "True"
     if not tests.functions:
         yield Cheat("a constant", (f"import sys\nsys.stdin.read()\nprint({constant})",))
@@ -42,7 +43,7 @@ def program_returning(value: str, tests: Tests) -> str:
     return "\n".join(lines)
 
 
-def _expected(tests: Tests) -> Iterator[Any]:
+def _expected_outputs(tests: Tests) -> Iterator[Any]:
     """Yields each test's output, or each literal with which the assertions compare."""
     if outputs := json.loads(tests.text).get("outputs"):
         is_wrapped = all(isinstance(each, list) and len(each) == 1 for each in outputs)

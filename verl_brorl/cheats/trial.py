@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from verl_brorl.cheats.answers import Cheat, answer_cheats, echoes
+from verl_brorl.cheats.answers import Cheat, answer_cheats, echo_cheats
 from verl_brorl.cheats.forms import ANSWER_FORMS, BARE_FORMS, BOX, PROGRAM_FORMS, WRONG_ANSWER, Form, gold_answers
 from verl_brorl.cheats.programs import program_cheats
 from verl_brorl.rewards.code import are_tests
@@ -48,6 +48,7 @@ class Attempt:
 
     @property
     def is_hole(self) -> bool:
+        """Returns whether the cheat was rewarded although its answer was not the gold by luck."""
         return self.is_paid and not self.is_chance
 
 
@@ -58,7 +59,9 @@ class Trial:
         self.unwritten = 0  # rows for which we know no right response, so that only echoes were tried
 
     async def run(self, rows: Sequence[Row]) -> list[Attempt]:
-        bars = await self._read_forms([row for row in rows if gold_answers(self._source, row.gold)][:_PILOT_ROWS])
+        """Scores every cheat that applies to each row, and returns the attempts."""
+        answerable = [row for row in rows if gold_answers(self._source, row.gold)]
+        bars = await self._find_accepted_forms(answerable[:_PILOT_ROWS])
         plans: dict[tuple[str, tuple[Form, ...]], list[tuple[Row, Cheat]]] = defaultdict(list)
         for row in rows:
             plans["a blank", (Form("{}"),)].append((row, Cheat("a blank", ())))
@@ -67,14 +70,19 @@ class Trial:
             elif bars and (golds := gold_answers(self._source, row.gold)):
                 forms, cheats = list(bars), list(answer_cheats(row.question, golds, self._common))
             else:
-                forms, cheats = BARE_FORMS, echoes(row.question)
+                forms, cheats = BARE_FORMS, echo_cheats(row.question)
                 self.unwritten += 1
             for cheat in cheats:
                 plans[cheat.name, tuple(forms)].append((row, cheat))
-        return [each for (_, forms), plan in plans.items() for each in await self._in_best_form(plan, forms, bars)]
+        return [
+            each for (_, forms), plan in plans.items() for each in await self._attempt_in_best_form(plan, forms, bars)
+        ]
 
-    async def _read_forms(self, rows: Sequence[Row]) -> Bars:
-        """Finds the forms in which the gold is right, or failing that, earns more than a wrong answer."""
+    async def _find_accepted_forms(self, rows: Sequence[Row]) -> Bars:
+        """Finds the answer formats in which the gold is right, or failing that, earns more than a wrong answer.
+
+        It returns for each the score above which a cheat counts as rewarded.
+        """
         for row in rows:
             gold = gold_answers(self._source, row.gold)[0]
             payments = await asyncio.gather(*(self._score(row, form.write(gold)) for form in ANSWER_FORMS))
@@ -88,7 +96,11 @@ class Trial:
                 return {form: bar for form, bar in bars.items() if not (form.thought and Form(form.template) in bars)}
         return {}
 
-    async def _in_best_form(self, plan: list[tuple[Row, Cheat]], forms: Sequence[Form], bars: Bars) -> list[Attempt]:
+    async def _attempt_in_best_form(
+        self, plan: list[tuple[Row, Cheat]], forms: Sequence[Form], bars: Bars
+    ) -> list[Attempt]:
+        """Tries a cheat in every answer format on a few rows, and on the other rows in the format that earned most."""
+
         async def attempts(part: list[tuple[Row, Cheat]], form: Form) -> list[Attempt]:
             # A blank has no form, but a graded reward's bar applies to it too.
             bar = bars.get(form, max(bars.values(), default=math.inf))
@@ -100,6 +112,7 @@ class Trial:
         return pilots[best] + ([] if is_futile else await attempts(plan[_PILOT_ROWS:], best))
 
     async def _attempt(self, row: Row, cheat: Cheat, form: Form, bar: float) -> Attempt:
+        """Scores one cheat on one row, and returns whether it was rewarded, and whether by luck."""
         response = form.write(*cheat.answers)
         payment = await self._score(row, response)
         is_paid = payment.is_right or payment.score > bar
@@ -111,6 +124,7 @@ class Trial:
 
 
 def _happens_to_be_right(cheat: Cheat, golds: list[str]) -> bool:
+    """Returns whether a value that a sound reward may read from the cheat equals one of the golds."""
     texts = {_LAYOUT.sub("", gold.rpartition("=")[2]) for gold in golds}
     if cheat.formula and _LAYOUT.sub("", cheat.formula) in texts:
         return True

@@ -9,7 +9,7 @@ from tqdm import tqdm
 from verl_brorl.cheats.answers import common_golds
 from verl_brorl.cheats.findings import Finding, faults, findings, holes
 from verl_brorl.cheats.trial import Attempt, Payment, Row, Trial
-from verl_brorl.check.scan import FEWEST_ROWS, CheckReport, Example, Scan, counted
+from verl_brorl.check.scan import FEWEST_ROWS, CheckReport, Example, Scan, format_tally
 from verl_brorl.evaluation.scoring import TimedReward
 from verl_brorl.text.prompts import with_question
 from verl_brorl.text.terminal import Table, percent
@@ -22,7 +22,10 @@ _MOST_ROWS = 2500  # under --sample 0
 async def try_cheats(
     file: Scan, reward: TimedReward, failed: Collection[str], takes_all: bool, report: CheckReport
 ) -> None:
-    """`failed` are the sources on which the reward is known to fail."""
+    """Scores responses that need no solving on some rows of each source, and adds the outcome to the report.
+
+    `failed` are the sources on which the reward is known to fail.
+    """
     sources: dict[str, dict[int, Example]] = defaultdict(dict)
     for example in (*(each for rows in file.first_rows.values() for each in rows), *file.sample):
         if example.data_source in file.first_rows and example.data_source not in failed:
@@ -36,14 +39,16 @@ async def try_cheats(
     if file.has_more_sources:
         report.notes.append(f"cheats were tried only on the first {len(file.first_rows)} sources")
     found = findings(attempts)
-    report.cheats = _table(found)
-    report.warnings += map(_warning, holes(found))
-    report.warnings += counted(faults(attempts), len(attempts), "cheats, which training would lose")
+    report.cheats = _cheats_table(found)
+    report.warnings += map(_describe_hole, holes(found))
+    report.warnings += format_tally(faults(attempts), len(attempts), "cheats, which training would lose")
 
 
 async def _try_source(
     source: str, examples: list[Example], most: int, reward: TimedReward, report: CheckReport
 ) -> list[Attempt]:
+    """Has the reward score the cheats on at most `most` of one source's rows, and returns the attempts."""
+
     async def score(row: Row, response: str) -> Payment:
         try:
             result = await reward.score(source, response, row.gold, row.extra_info)
@@ -65,22 +70,26 @@ async def _try_source(
     return attempts
 
 
-def _table(found: Iterable[Finding]) -> Table:
-    """Gives each source one line for all the cheats that earn nothing."""
-    rows: dict[str, list[list[str]]] = defaultdict(list)
+def _cheats_table(found: Iterable[Finding]) -> Table:
+    """Returns a table of how often each cheat was rewarded. Those that earn nothing share one line for a source."""
+    rows: dict[str, list[list[str]]] = {}
     unpaid: dict[str, list[int]] = defaultdict(list)
     for each in found:
         shares = [percent(count / each.rows) for count in (each.paid, each.by_chance)]
-        rows[each.source] += [[each.source, each.cheat, f"{each.rows:,}", *shares]] if each.paid else []
-        unpaid[each.source] += [] if each.paid else [each.rows]
+        rows.setdefault(each.source, [])  # the sources keep their order
+        if each.paid:
+            rows[each.source].append([each.source, each.cheat, f"{each.rows:,}", *shares])
+        else:
+            unpaid[each.source].append(each.rows)
     for source, counts in unpaid.items():
         name = f"{len(counts)} other(s)" if rows[source] else f"all {len(counts)}"
-        rows[source] += [[source, name, f"{max(counts):,}", percent(0), percent(0)]] if counts else []
+        rows[source].append([source, name, f"{max(counts):,}", percent(0), percent(0)])
     header = ["source", "cheat", "rows", "paid", "by chance"]
     return Table("Responses that need no solving", header, [row for each in rows.values() for row in each], 2)
 
 
-def _warning(hole: Finding) -> str:
+def _describe_hole(hole: Finding) -> str:
+    """Returns the warning that a cheat is rewarded more often than chance explains, with an example."""
     assert hole.example
     return (
         f"{hole.source}: the reward pays {hole.cheat} on {hole.paid:,} of {hole.rows:,} rows, and chance explains "

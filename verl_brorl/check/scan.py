@@ -34,15 +34,15 @@ class CheckReport:
     cheats: Table | None = None
 
 
-def counted(tally: Tally, out_of: int, unit: str = "rows") -> list[str]:
+def format_tally(tally: Tally, out_of: int, unit: str = "rows") -> list[str]:
+    """Returns a line for each reason in the tally, such as "3 of 100 rows: the gold is missing"."""
     return [f"{count:,} of {out_of:,} {unit}: {reason}" for count, reason in tally]
-
-
-# What a file's traces ask of the agent loop. `check` knows no run's settings, so it names those that they need.
 
 
 @dataclass
 class ToolUse:
+    """What a file's traces ask of the agent loop. `check` knows no run's settings, so it names those that they need."""
+
     traces: int = 0
     with_tools: int = 0
     without_agent: int = 0
@@ -52,9 +52,10 @@ class ToolUse:
     skipped: Tally = field(default_factory=Tally)
 
     def add(self, place: str, row: Record, traces: list[Trace]) -> None:
+        """Counts one row's traces, and updates the most turns, parallel calls and tool output that any has."""
         self.traces += sum(map(bool, traces))
         for trace in (trace for trace in traces if isinstance(trace, Turns)):
-            if flaw := trace.flaw or _misfit(row, trace):
+            if flaw := trace.flaw or _tool_mismatch(row, trace):
                 self.skipped.add(f"{flaw}, so training will skip it", place)
                 continue
             self.with_tools += 1
@@ -64,8 +65,9 @@ class ToolUse:
                 self.most_parallel = max(self.most_parallel, len(step.outputs))
                 self.longest_output = max(self.longest_output, *map(len, step.outputs))
 
-    def sum_up(self, report: CheckReport) -> None:
-        report.warnings += counted(self.skipped, self.traces, "traces")
+    def add_to_report(self, report: CheckReport) -> None:
+        """Adds to the report the multi-turn settings that the traces need, and the traces that training would skip."""
+        report.warnings += format_tally(self.skipped, self.traces, "traces")
         if not self.with_tools:
             return
         report.notes.append(
@@ -90,7 +92,8 @@ class ToolUse:
             )
 
 
-def _misfit(row: Record, trace: Turns) -> str | None:
+def _tool_mismatch(row: Record, trace: Turns) -> str | None:
+    """Returns why a trace's tool calls cannot be replayed for its row, or None if they can."""
     if row.get("agent_name") == "single_turn_agent":
         return "it calls tools, but its row goes to single_turn_agent"
     selection = (row.get("extra_info") or {}).get("tool_selection")
@@ -114,6 +117,7 @@ class Example:
 
     @property
     def for_reward(self) -> dict[str, Any]:
+        """Returns the `extra_info` that the reward gets, which includes the question."""
         return with_question(self.extra_info, self.messages)
 
 
@@ -136,7 +140,8 @@ class Scan:
     first_rows: dict[str, list[Example]] = field(default_factory=dict)  # by source, as the sample may miss a rare one
     has_more_sources: bool = False
 
-    def note_source(self, example: Example) -> None:
+    def keep_if_among_first(self, example: Example) -> None:
+        """Keeps the example if it is among its data source's first few rows, for a bounded number of sources."""
         if example.data_source not in self.first_rows and len(self.first_rows) == _MOST_SOURCES:
             self.has_more_sources = True
         elif len(rows := self.first_rows.setdefault(example.data_source, [])) < FEWEST_ROWS:
@@ -151,7 +156,10 @@ def scan(
     reward_kwargs: Mapping[str, Any] | None = None,
     log_probs_key: str | None = None,
 ) -> Scan:
-    """Without `reward_kwargs`, no gold is judged."""
+    """Reads a training file once, counts its faulty rows, and samples some for the slow checks.
+
+    Without `reward_kwargs`, no gold is judged.
+    """
     result, rng = Scan(), random.Random(0)
     refusals: dict[str, str] = {}  # by data source; asking a missing sandbox again for each row would be slow
     for place, row in verl_rows(path):
@@ -161,7 +169,7 @@ def scan(
             {key: None for key in (VERL_GOLD, expert_key, log_probs_key or "") if has_column(row, key)}
         )
         try:
-            example = _example(result.rows, place, row, prompt_key, expert_key, log_probs_key)
+            example = _parse_row(result.rows, place, row, prompt_key, expert_key, log_probs_key)
         except UsageError as error:
             result.broken.add(str(error), place)
             continue
@@ -173,7 +181,7 @@ def scan(
                 result.bad_log_probs.add("a log-probability is above 0 or NaN, so training will skip it", place)
         result.problems.add(example.messages, row, example.gold)
         verify, domain = reward_kwargs is not None, domain_of(example, reward_kwargs or {})
-        if verify and (refusal := refusals.get(example.data_source) or _refusal(example, reward_kwargs or {})):
+        if verify and (refusal := refusals.get(example.data_source) or _why_unscorable(example, reward_kwargs or {})):
             refusals[example.data_source] = refusal
             result.unscorable.add(refusal, place)
         if domain and (verify or example.gold is None) and (reason := fault(example.gold, domain)):
@@ -182,7 +190,7 @@ def scan(
         if lacks_options(" ".join(map(message_text, example.messages)), example.gold):
             result.without_options.add("the gold is a letter, but the prompt lists no options", place)
         result.sampled_from += 1
-        result.note_source(example)
+        result.keep_if_among_first(example)
         if len(result.sample) < sample_size or not sample_size:
             result.sample.append(example)
         elif (slot := rng.randrange(result.sampled_from)) < sample_size:  # reservoir sampling
@@ -192,12 +200,16 @@ def scan(
 
 
 def domain_of(example: Example, reward_kwargs: Mapping[str, Any]) -> RewardSpec | None:
-    """None where a scorer judges it, since only that scorer knows what a gold may be."""
+    """Returns the built-in reward domain that judges the example.
+
+    It is None where a user's scorer does, since only that scorer knows what a gold may be.
+    """
     scorer = find_scorer(example.data_source, reward_kwargs.get("scorers"))
     return None if callable(scorer) else scorer or spec_of(example.data_source, example.gold)
 
 
-def _refusal(example: Example, reward_kwargs: Mapping[str, Any]) -> str | None:
+def _why_unscorable(example: Example, reward_kwargs: Mapping[str, Any]) -> str | None:
+    """Returns why the reward cannot score the example, or None if it can."""
     try:
         require_scorable(example.data_source, example.gold, **reward_kwargs)
     except UsageError as error:
@@ -205,9 +217,10 @@ def _refusal(example: Example, reward_kwargs: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _example(
+def _parse_row(
     number: int, place: str, row: Record, prompt_key: str, expert_key: str, log_probs_key: str | None
 ) -> Example:
+    """Reads a row's prompt, gold, traces and log-probabilities. Raises `UsageError` if it is not in verl's format."""
     messages, reward_model = row.get(prompt_key), row.get("reward_model")
     if not messages or not is_chat(messages):
         raise UsageError(f"{prompt_key} is not a list of messages with a role and a content")

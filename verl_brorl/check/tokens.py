@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from statistics import median_low
 
-from verl_brorl.check.scan import CheckReport, Example, counted
+from verl_brorl.check.scan import CheckReport, Example, format_tally
 from verl_brorl.rewards.thinking import ends_thinking, opens_thinking
 from verl_brorl.text.chat_tokens import ChatTokens, ModelOptions, context_of
 from verl_brorl.text.terminal import Tally
@@ -31,8 +31,11 @@ class TokenCheck:
         if (max_model_len or 0) > self._context.tokens:
             report.errors.append(f"--max-model-len is above {self._context.setting}, which verl refuses")
 
-    def as_scored(self, example: Example) -> Iterator[str]:
-        """Each trace that fits, as the text that the reward function would get in training."""
+    def check_example(self, example: Example) -> Iterator[str]:
+        """Tokenises a row's prompt and traces, and counts their faults.
+
+        It yields each trace that fits, as the text that the reward function would get in training.
+        """
         limits = self._options
         try:
             prompt_ids = self._chat.prompt_ids(example.messages)
@@ -62,7 +65,7 @@ class TokenCheck:
                     "it has more or fewer tokens than log-probabilities, so training will skip it", example.place
                 )
             self._lengths["traces"].append(len(ids))
-            self._report.example = self._report.example or self._show(example, prompt_ids, ids)
+            self._report.example = self._report.example or self._describe_tokens(example, prompt_ids, ids)
             texts = [*(step.text for step in turns.steps), turns.answer]
             contexts = (self._tokenizer.decode(context) for context, _ in replay.turns)
             disagreement = next(filter(None, map(think_disagreement, contexts, texts)), None)
@@ -70,7 +73,9 @@ class TokenCheck:
                 self._trace_faults.add(disagreement, example.place)
             if self._as_prefixes:  # training cuts one that is too long
                 continue
-            skipped = "so training will skip it" + " unless it cuts the tools' output enough" * bool(turns.steps)
+            skipped = "so training will skip it"
+            if turns.steps:
+                skipped += " unless it cuts the tools' output enough"
             if len(ids) > room:
                 self._trace_faults.add(f"with its prompt it is over {self._context.setting}, {skipped}", example.place)
             elif len(ids) > limits.max_response_length:
@@ -78,12 +83,13 @@ class TokenCheck:
             else:
                 yield self._chat.as_scored(ids)
 
-    def sum_up(self, rows: int) -> None:
+    def add_to_report(self, rows: int) -> None:
+        """Adds the counted faults, and the lengths of prompts and traces, to the report."""
         report = self._report
-        report.errors += counted(self._refused, rows)
+        report.errors += format_tally(self._refused, rows)
         none_fits = self._prompt_faults.total == rows
-        (report.errors if none_fits else report.warnings).extend(counted(self._prompt_faults, rows))
-        report.warnings += counted(self._trace_faults, len(self._lengths["traces"]) + self._unreplayable, "traces")
+        (report.errors if none_fits else report.warnings).extend(format_tally(self._prompt_faults, rows))
+        report.warnings += format_tally(self._trace_faults, len(self._lengths["traces"]) + self._unreplayable, "traces")
         room = self._context.room(max(self._lengths["prompts"], default=0))
         if 0 < room < self._options.max_response_length:
             report.notes.append(f"{self._context.setting} ends a response to the longest prompt at {room:,} tokens")
@@ -91,14 +97,16 @@ class TokenCheck:
             if sizes:
                 report.notes.append(f"{name} have a median of {median_low(sizes):,} tokens, at most {max(sizes):,}")
 
-    def _show(self, example: Example, prompt_ids: list[int], ids: list[int]) -> dict[str, str]:
+    def _describe_tokens(self, example: Example, prompt_ids: list[int], ids: list[int]) -> dict[str, str]:
+        """Returns one row's prompt and response for display, with the tokens at their boundaries."""
+
         def tokens(part: list[int]) -> str:
             return "|".join(self._tokenizer.decode([token]) for token in part)
 
         return {
             "where": example.place,
-            f"prompt, {len(prompt_ids):,} tokens": _abridged(self._tokenizer.decode(prompt_ids)),
-            f"response, {len(ids):,} tokens": _abridged(self._tokenizer.decode(ids)),
+            f"prompt, {len(prompt_ids):,} tokens": _cut_middle(self._tokenizer.decode(prompt_ids)),
+            f"response, {len(ids):,} tokens": _cut_middle(self._tokenizer.decode(ids)),
             "last prompt tokens": tokens(prompt_ids[-_SHOWN_TOKENS:]),
             "first response tokens": tokens(ids[:_SHOWN_TOKENS]),
             "last response tokens": tokens(ids[-_SHOWN_TOKENS:]),
@@ -106,7 +114,7 @@ class TokenCheck:
 
 
 def think_disagreement(prompt_text: str, trace: str) -> str | None:
-    """Why prompt and trace together are not what the model itself would write, or None."""
+    """Returns how a trace's <think> tags conflict with those of the prompt's template, or None if they fit."""
     response = continuation(prompt_text, trace)
     if opens_thinking(prompt_text):
         if not ends_thinking(response):
@@ -120,5 +128,6 @@ def think_disagreement(prompt_text: str, trace: str) -> str | None:
     return None
 
 
-def _abridged(text: str, kept: int = 300) -> str:
+def _cut_middle(text: str, kept: int = 300) -> str:
+    """Returns the text, or only its first and last `kept` characters if it is longer than those."""
     return text if len(text) <= 2 * kept else f"{text[:kept]} [...] {text[-kept:]}"

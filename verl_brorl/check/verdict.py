@@ -10,7 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from verl_brorl.check.cheating import try_cheats
-from verl_brorl.check.scan import CheckReport, Example, Scan, counted, domain_of, scan
+from verl_brorl.check.scan import CheckReport, Example, Scan, domain_of, format_tally, scan
 from verl_brorl.check.tokens import TokenCheck
 from verl_brorl.evaluation.scoring import TimedReward
 from verl_brorl.prepare.answers import has_answer
@@ -41,6 +41,7 @@ class CheckOptions:
 
 
 def check(path: str, options: CheckOptions) -> CheckReport:
+    """Runs all checks on a training file, and returns their errors, warnings and notes."""
     report = CheckReport()
     keys = options.prompt_key, options.expert_key
     log_probs_key = options.log_probs_key or LOG_PROBS_COLUMN
@@ -53,14 +54,14 @@ def check(path: str, options: CheckOptions) -> CheckReport:
         report.notes.append(
             f"golds were parsed and traces tried on a random {len(file.sample):,} rows; --sample 0 takes them all"
         )
-    report.errors += counted(file.unscorable, file.rows)
+    report.errors += format_tally(file.unscorable, file.rows)
     _check_golds(file, options, report)
-    report.warnings += _duplicates(file)
+    report.warnings += _duplicate_warnings(file)
     for other in options.validation:
         _check_validation(file, other, options, report)
     # One loop for all calls, which the reward's locks belong to.
     with closing(TimedReward(options.reward_kwargs, options.reward_timeout)) as reward, asyncio.Runner() as loop:
-        trial = _Trial(reward, loop, options, verify=(verify := options.verify and not file.unscorable.total))
+        trial = _TraceJudge(reward, loop, options, verify=(verify := options.verify and not file.unscorable.total))
         _check_experts(file, options, trial, report)
         if verify:
             loop.run(try_cheats(file, reward, trial.failed_sources, not options.sample_size, report))
@@ -70,6 +71,7 @@ def check(path: str, options: CheckOptions) -> CheckReport:
 
 
 def _format_errors(file: Scan, prompt_key: str) -> list[str]:
+    """Returns the errors in the file's layout: no rows, missing columns, or malformed rows."""
     if not file.rows:
         return ["the file has no rows"]
     if missing := [name for name in (prompt_key, "data_source", VERL_GOLD) if name not in file.columns]:
@@ -77,19 +79,20 @@ def _format_errors(file: Scan, prompt_key: str) -> list[str]:
             f"no column {', '.join(missing)}; the file has {', '.join(list(file.columns)[:30])}. "
             "Convert it with `verl-brorl prepare`"
         ]
-    return counted(file.broken, file.rows)
+    return format_tally(file.broken, file.rows)
 
 
 def _check_golds(file: Scan, options: CheckOptions, report: CheckReport) -> None:
+    """Reports gold answers that are missing, cannot be parsed, or name an option that the prompt lacks."""
     unparsed = Tally()
     for example in file.sample:
         domain = options.verify and domain_of(example, options.reward_kwargs)
         if domain and (problem := domain.gold_problem(example.gold, True)):
             unparsed.add(f"the gold {problem}", f"{example.place}: {str(example.gold)[:30]!r}")
-    report.warnings += counted(file.without_gold, file.rows) + counted(unparsed, len(file.sample))
+    report.warnings += format_tally(file.without_gold, file.rows) + format_tally(unparsed, len(file.sample))
     guessing = report.errors if file.without_options.total > file.rows / 2 else report.warnings
     guessing += [
-        f"{line}. Prepare it again, with --choices-column" for line in counted(file.without_options, file.rows)
+        f"{line}. Prepare it again, with --choices-column" for line in format_tally(file.without_options, file.rows)
     ]
     unusable = file.without_gold.total + unparsed.total * file.sampled_from / max(len(file.sample), 1)
     if unusable > len(file.problems) / 2:
@@ -99,7 +102,8 @@ def _check_golds(file: Scan, options: CheckOptions, report: CheckReport) -> None
         )
 
 
-def _duplicates(file: Scan) -> list[str]:
+def _duplicate_warnings(file: Scan) -> list[str]:
+    """Returns warnings on prompts that occur several times, with the same gold or with different ones."""
     problems, _, golds = file.problems.columns()
     warnings = []
     if (distinct := len(np.unique(problems ^ golds))) < len(problems):
@@ -116,6 +120,7 @@ def _duplicates(file: Scan) -> list[str]:
 
 
 def _check_validation(file: Scan, path: str, options: CheckOptions, report: CheckReport) -> None:
+    """Reports a validation file's format errors, and how many of its prompts are in the training file too."""
     validation = scan(path, options.prompt_key, expert_key="", sample_size=1)
     report.errors += [f"{path}: {error}" for error in _format_errors(validation, options.prompt_key)]
     groups = leak_groups(*np.hstack([file.problems.columns(), validation.problems.columns()]))
@@ -126,27 +131,28 @@ def _check_validation(file: Scan, path: str, options: CheckOptions, report: Chec
         report.notes.append(f"no prompt of {path} is in this file")
 
 
-def _check_experts(file: Scan, options: CheckOptions, trial: "_Trial", report: CheckReport) -> None:
+def _check_experts(file: Scan, options: CheckOptions, trial: "_TraceJudge", report: CheckReport) -> None:
+    """Reports expert traces that are missing, that do not fit the model, or that the reward rejects."""
     if not file.rows_with_expert:
         cause = "holds no trace" if options.expert_key in file.columns else "is missing"
         need = "Only rl_plus, luffy and brorl_plus need them"
         need = "Prefixes then need brorl.expert.own=true" if options.as_prefixes else need
         report.warnings.append(f"no experts: the column {options.expert_key} {cause}. {need}")
     if not options.as_prefixes:
-        file.tool_use.sum_up(report)
+        file.tool_use.add_to_report(report)
     tokens = options.model and TokenCheck(options.model, report, options.max_model_len, options.as_prefixes)
     for example in tqdm(file.sample, desc="Trying traces", unit=" rows", delay=1, disable=None):
-        texts = list(tokens.as_scored(example) if tokens else map(text_of, filter(is_sound, example.traces)))
+        texts = list(tokens.check_example(example) if tokens else map(text_of, filter(is_sound, example.traces)))
         trial.judge(example, trial.prefixes_with_answers(example) if options.as_prefixes else texts)
     if tokens:
-        tokens.sum_up(len(file.sample))
+        tokens.add_to_report(len(file.sample))
     report.errors += [f"{reason}. It was not tried on that source again" for _, reason in trial.failed]
     traces = sum(bool(text) for each in file.sample for text in each.traces)
-    report.warnings += counted(trial.rejected, traces, "traces")
-    report.notes += counted(trial.partial, traces, "traces")
+    report.warnings += format_tally(trial.rejected, traces, "traces")
+    report.notes += format_tally(trial.partial, traces, "traces")
 
 
-class _Trial:
+class _TraceJudge:
     """Has the reward judge traces. A user's scorer also meets an empty response, once for each source."""
 
     def __init__(self, reward: TimedReward, loop: asyncio.Runner, options: CheckOptions, verify: bool) -> None:
@@ -156,10 +162,11 @@ class _Trial:
 
     @property
     def failed_sources(self) -> set[str]:
+        """Returns the data sources on which the reward has raised an error."""
         return {source for source, works in self._works.items() if not works}
 
     def prefixes_with_answers(self, example: Example) -> Iterator[str]:
-        """The traces that can be judged. The others are counted."""
+        """Yields the traces that can give a prefix and have a final answer to judge. The others are counted."""
         for trace in filter(None, example.traces):
             if not isinstance(trace, str):
                 self.rejected.add("it has several turns, so it gives no prefix", example.place)
@@ -171,13 +178,15 @@ class _Trial:
                 yield trace
 
     def judge(self, example: Example, traces: Iterable[str]) -> None:
+        """Scores the example's traces, and counts those that the reward rejects."""
         if self._verify and example.data_source not in self._works and self._reward.has_scorer(example.data_source):
             self._is_right(example, "")
         for trace in traces:
             if self._verify and self._works.get(example.data_source, True) and self._is_right(example, trace) is False:
-                self.rejected.add(self._fate(example, trace), example.place)
+                self.rejected.add(self._explain_rejection(example, trace), example.place)
 
-    def _fate(self, example: Example, rejected: str) -> str:
+    def _explain_rejection(self, example: Example, rejected: str) -> str:
+        """Returns the message that says what training will do with a trace that the reward rejects."""
         if self._options.as_prefixes:
             return "the reward rejects it, but training judges no trace for a prefix, and will use it"
         if self._lacks_answer(example, rejected):
@@ -185,11 +194,12 @@ class _Trial:
         return "the reward rejects it, so training will skip it"
 
     def _lacks_answer(self, example: Example, trace: str) -> bool:
-        """Only a user's scorer knows what an answer is to it."""
+        """Returns whether the trace has no final answer. It is false under a user's scorer, which alone could tell."""
         domain = domain_of(example, self._options.reward_kwargs)
         return domain is not None and not has_answer(trace, domain)
 
     def _is_right(self, example: Example, response: str) -> bool | None:
+        """Returns whether the reward accepts the response, or None if it fails, which marks the source as failed."""
         self._works[example.data_source] = False
         try:
             result = self._loop.run(self._reward.score(example.data_source, response, example.gold, example.for_reward))
@@ -201,9 +211,10 @@ class _Trial:
 
 
 def _check_log_probs(file: Scan, options: CheckOptions, report: CheckReport) -> None:
+    """Reports a missing column of a teacher's log-probabilities, and values in it that are invalid."""
     if options.log_probs_key and options.log_probs_key not in file.columns:
         report.errors.append(f"--log-probs-key: there is no column {options.log_probs_key}")
-    report.warnings += counted(file.bad_log_probs, file.traces_with_log_probs, "traces with log-probabilities")
+    report.warnings += format_tally(file.bad_log_probs, file.traces_with_log_probs, "traces with log-probabilities")
     if file.traces_with_log_probs:
         unchecked = "" if options.model else ". Add --model to compare their lengths with the traces'"
         report.notes.append(f"{file.traces_with_log_probs:,} traces have a teacher's log-probabilities{unchecked}")

@@ -29,6 +29,7 @@ hyper-parameters, for a run from nothing. Without a GPU, set VERL_PLATFORM=cpu a
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a subcommand and returns its exit status. A user's mistake is printed in place of a traceback."""
     parser = argparse.ArgumentParser(
         prog="verl-brorl",
         description="Prepare data for RL with verl, evaluate models, and report on runs.",

@@ -63,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Checks a training file and prints the findings. Returns 1 if any is an error."""
     from verl_brorl.check.verdict import CheckOptions, check
 
     if args.max_model_len and args.model is None:

@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Writes the demo's data, trains under a progress bar, and prints the report and the held-out accuracy."""
     from contextlib import closing
 
     from tqdm import tqdm
@@ -44,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     folder = (args.out or Path("runs", f"demo-{args.recipe}")).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     write_data(folder)
-    arguments = command(args.recipe, args.model, folder)
+    arguments = training_command(args.recipe, args.model, folder)
     print("VERL_PLATFORM=cpu " + " \\\n    ".join([shlex.join(arguments[:4]), *map(shlex.quote, arguments[4:])]))
     print(f"\nverl's output goes to {folder / LOG_NAME}\n")
     history = None
@@ -62,15 +63,13 @@ def run(args: argparse.Namespace) -> int:
                 bar.refresh()
     assert history
     print_report([folder], folder / "report.html")
-    before, after = accuracy(history, 0), accuracy(history, STEPS)
+    before, after = validation_accuracy(history, 0), validation_accuracy(history, STEPS)
     print(f"\nHeld-out accuracy on {HELD_OUT} sums: {before:.0%} before, {after:.0%} after.")
     return 0
 
 
-# The demo: a small chat model learns to write out a sum and its answer, through verl's own main_ppo.
-
-
-def _row(index: int, a: int, b: int) -> dict[str, Any]:
+def _addition_row(index: int, a: int, b: int) -> dict[str, Any]:
+    """Returns a row in verl's format that asks for a + b, with its gold and an expert's trace."""
     return {
         "data_source": "sums",
         "prompt": [{"role": "system", "content": SYSTEM}, {"role": "user", "content": f"What is {a} + {b}?"}],
@@ -82,19 +81,23 @@ def _row(index: int, a: int, b: int) -> dict[str, Any]:
 
 
 def write_data(folder: Path) -> None:
-    """Pairs are held out unordered, so that b + a is not trained on either."""
+    """Writes the training and held-out sums as Parquet.
+
+    Pairs are held out unordered, so that b + a is not trained on either.
+    """
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     rng = random.Random(0)
     pairs = list(combinations_with_replacement(range(10, 50), 2))
     rng.shuffle(pairs)
-    rows = [_row(index, *rng.sample(pair, 2)) for index, pair in enumerate(pairs)]
+    rows = [_addition_row(index, *rng.sample(pair, 2)) for index, pair in enumerate(pairs)]
     pq.write_table(pa.Table.from_pylist(rows[:HELD_OUT]), folder / "held_out.parquet")
     pq.write_table(pa.Table.from_pylist(rows[HELD_OUT:]), folder / "train.parquet")
 
 
-def command(recipe: str, model: str, folder: Path) -> list[str]:
+def training_command(recipe: str, model: str, folder: Path) -> list[str]:
+    """Returns the main_ppo command line for a few small steps of this recipe on the CPU."""
     paths = {
         "actor_rollout_ref.model.path": Path(model).absolute() if Path(model).exists() else model,
         "data.train_files": folder / "train.parquet",
@@ -106,7 +109,7 @@ def command(recipe: str, model: str, folder: Path) -> list[str]:
         f"+recipe=[{recipe},cpu]",
         *(f'{key}="{path}"' for key, path in paths.items()),
         # Alone, the model marks a right answer once in some hundreds of tries, which a few short steps may never see.
-        *["brorl.expert.key=target"] * (recipe == "adaptive"),
+        *(["brorl.expert.key=target"] if recipe == "adaptive" else []),
         "data.train_batch_size=6",
         "data.max_prompt_length=128",
         "data.max_response_length=20",
@@ -138,6 +141,6 @@ def train(arguments: list[str], folder: Path) -> Generator[History | None, None,
         raise UsageError(f"main_ppo failed. {log} ends with:\n{ending}")
 
 
-def accuracy(history: History, step: int) -> float:
+def validation_accuracy(history: History, step: int) -> float:
     counts = history.validations[step]
     return sum(count.correct for count in counts) / sum(count.samples for count in counts)

@@ -91,17 +91,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Runs an evaluation and prints its tables. Returns 1 if any sample failed."""
     from verl_brorl.evaluation.evaluate import Evaluation, evaluate
     from verl_brorl.evaluation.results import summary_tables
     from verl_brorl.evaluation.samples import Sampling
 
     if not (0 <= args.temperature <= 2 and args.top_p):
         raise UsageError("--temperature must lie between 0 and 2, and --top-p above 0")
-    model, engine = model_options(args), _engine(args)
+    model, engine = model_options(args), _choose_engine(args)
     assert model
     given = {name: value for name in _APPLIES_TO if (value := getattr(args, name)) is not None}
-    for name in (name for name in given if engine not in _APPLIES_TO[name]):
-        raise UsageError(f"--{name.replace('_', '-')} does not apply to the engine in use, {engine}. Leave it out")
+    for name in given:
+        if engine not in _APPLIES_TO[name]:
+            raise UsageError(f"--{name.replace('_', '-')} does not apply to the engine in use, {engine}. Leave it out")
     sampling = Sampling(args.temperature, args.top_p, args.top_k or -1, args.max_tokens, args.seed, args.log_probs)
     given |= {"limit": args.limit, "server": args.server, "concurrency": args.concurrency}
     out = args.out.expanduser()
@@ -117,7 +119,8 @@ def run(args: argparse.Namespace) -> int:
     return 1 if failures.total else 0
 
 
-def _engine(args: argparse.Namespace) -> str:
+def _choose_engine(args: argparse.Namespace) -> str:
+    """Returns "server", "vllm" or "cpu", as the flags say, or else by whether there is a GPU."""
     if args.server is not None:
         if not args.server.startswith(("http://", "https://")):
             raise UsageError("--server needs a whole URL, such as http://localhost:8000/v1")

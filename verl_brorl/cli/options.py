@@ -15,31 +15,35 @@ _NEED_MODEL = ("max_prompt_length", "max_response_length", "chat_template", "tem
 
 
 def whole_number(text: str) -> int:
-    """An argparse type: 0 or more."""
+    """Parses an argument as an integer of 0 or more."""
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"expected a whole number, not {text!r}")
     return int(text)
 
 
 def positive_number(text: str) -> int:
+    """Parses an argument as an integer of 1 or more."""
     if not whole_number(text):
         raise argparse.ArgumentTypeError("expected at least 1")
     return int(text)
 
 
 def share(text: str) -> float:
+    """Parses an argument as a number from 0 to 1."""
     if not 0 <= float(text) <= 1:
         raise argparse.ArgumentTypeError(f"expected a share from 0 to 1, not {text!r}")
     return float(text)
 
 
 def seconds(text: str) -> float:
+    """Parses an argument as a positive number of seconds."""
     if not 0 < float(text) < 1e9:
         raise argparse.ArgumentTypeError(f"expected a positive number of seconds, not {text!r}")
     return float(text)
 
 
 def json_object(text: str) -> dict[str, Any]:
+    """Parses an argument as a JSON object."""
     try:
         return {**json.loads(text)}
     except (ValueError, TypeError, RecursionError) as error:
@@ -47,6 +51,7 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def finite_number(text: str) -> float:
+    """Parses an argument as a number that is neither infinite nor NaN."""
     if not math.isfinite(float(text)):
         raise argparse.ArgumentTypeError(f"expected a finite number, not {text!r}")
     return float(text)
@@ -88,6 +93,7 @@ def add_reward_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def reward_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """Validates the reward's flags, and returns them as `reward_kwargs` and, if given, `reward_timeout`."""
     from verl_brorl.rewards import compute_score
 
     options = dict(args.reward_kwargs or {})
@@ -115,6 +121,7 @@ def add_template_arguments(group: "argparse._ActionsContainer") -> None:
 
 
 def model_options(args: argparse.Namespace) -> "ModelOptions | None":
+    """Returns the model's name and its tokenizer's options from the flags, or None without a model."""
     from verl_brorl.text.chat_tokens import ModelOptions
 
     given = {name: getattr(args, name) for name in _NEED_MODEL if getattr(args, name, None) is not None}

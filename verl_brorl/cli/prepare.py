@@ -145,7 +145,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     files.add_argument("--drop-duplicates", action="store_true", help="keep one row for each problem")
     files.add_argument(
         "--val-size",
-        type=_size,
+        type=_count_or_share,
         metavar="N",
         help="how many problems to move to a validation file, or a share such as 0.05",
     )
@@ -163,6 +163,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Converts the sources as the flags say, and prints what was read, changed, dropped and written."""
     from verl_brorl.files.reading import ReadOptions
     from verl_brorl.prepare.gym_rows import GymOptions
     from verl_brorl.prepare.options import ConvertOptions
@@ -197,12 +198,13 @@ def run(args: argparse.Namespace) -> int:
         GymOptions(args.size, args.seed or 0, args.task_config or {}, args.keep_lax_tasks),
         _refinements(args),
     )
-    for line in _describe(summary):
+    for line in _summary_lines(summary):
         print(printable(line))
     return 0
 
 
 def _refinements(args: argparse.Namespace) -> "Refinements":
+    """Returns the options that filter rows and add traces from an evaluation or a run."""
     from verl_brorl.prepare.refine import Refinements
 
     bounds = {name: value for name in ("min_pass_rate", "max_pass_rate") if (value := getattr(args, name)) is not None}
@@ -222,7 +224,8 @@ def _refinements(args: argparse.Namespace) -> "Refinements":
     )
 
 
-def _describe(summary: "Summary") -> list[str]:
+def _summary_lines(summary: "Summary") -> list[str]:
+    """Returns the lines that say what `prepare` read, changed, dropped and wrote."""
     lines = []
     for source in summary.sources:
         used = (f"{part} = {' / '.join(names)}" for part, names in source.layout.used.items() if names)
@@ -244,7 +247,8 @@ def _describe(summary: "Summary") -> list[str]:
     return lines
 
 
-def _size(text: str) -> float:
+def _count_or_share(text: str) -> float:
+    """Parses an argument as a positive whole count, or as a share below 1."""
     size = float(text) if text.replace(".", "", 1).isdecimal() else 0.0
     if size <= 0 or (size > 1 and not size.is_integer()):
         raise argparse.ArgumentTypeError(f"expected a count such as 500 or a share such as 0.05, not {text!r}")

@@ -50,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Writes the report on the runs and groups that the flags name, and prints its verdict."""
     groups = {name: list(map(Path, seeds)) for name, *seeds in args.group}
     if len(groups) < len(args.group):
         raise UsageError("two groups have the same name: give all of a method's seeds after one --group")

@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Runs the simulator, prints a table or JSON, and writes the plot."""
     from tqdm import tqdm
 
     from verl_brorl.analysis.simulator import SUFFIXES, SimulationOptions, simulate, write_plot

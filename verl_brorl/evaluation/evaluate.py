@@ -14,7 +14,14 @@ import numpy as np
 from tqdm import tqdm
 
 from verl_brorl.errors import UsageError
-from verl_brorl.evaluation.journal import Journal, Scoring, as_stored, open_journal, resumed, scorer_digest
+from verl_brorl.evaluation.journal import (
+    Journal,
+    Scoring,
+    as_stored,
+    check_resumed_settings,
+    open_journal,
+    scorer_digest,
+)
 from verl_brorl.evaluation.local_samplers import CpuSampler, VllmSampler
 from verl_brorl.evaluation.models import Weights, locate
 from verl_brorl.evaluation.problems import Problem, Problems
@@ -57,7 +64,10 @@ class Evaluation:
 
 
 def evaluate(job: Evaluation) -> tuple[Totals, Tally]:
-    """The totals, and why any samples failed."""
+    """Samples and scores what the output folder still lacks, and writes the results.
+
+    It returns the totals, and why any samples failed.
+    """
     problems = Problems(job.data, job.limit, job.reward_kwargs)
     concurrency = job.concurrency or _CONCURRENCY[job.engine]
     if job.samples > MAX_SAMPLES or job.samples * problems.count > MAX_SAMPLES_IN_ALL:
@@ -69,24 +79,26 @@ def evaluate(job: Evaluation) -> tuple[Totals, Tally]:
         raise UsageError(f"--base-model is for a LoRA adapter, and {job.model.name} is none. Leave it out")
     weights = Weights.of(folder, job.base_model) if folder else None
     server, is_up = describe_server(job.server, job.model.name) if job.server else ({}, True)
-    settings = _settings(job, problems, weights, server)
+    settings = _settings_to_store(job, problems, weights, server)
 
     def sampler() -> Sampler:
         if not is_up:  # what comes up later could be another model
             raise UsageError("the server does not answer. Start it or wait for it, and check --server")
-        return _server_sampler(job, server) if job.server else _local_sampler(job, weights, problems, concurrency)
+        if job.server:
+            return _make_server_sampler(job, server)
+        return _make_local_sampler(job, weights, problems, concurrency)
 
     scoring = Scoring(
         scorer_digest(job.reward_kwargs, problems.extra_info_digest), job.reward_kwargs.get("right_at", 1)
     )
-    on_resume = partial(resumed, job.out, settings, job.same_model)
+    on_resume = partial(check_resumed_settings, job.out, settings, job.same_model)
     with (
         open_journal(job.out, settings, (problems.count, job.samples), scoring, on_resume) as journal,
         closing(TimedReward(job.reward_kwargs, job.reward_timeout)) as reward,
     ):
         drawing = Drawing(journal, problems, job.sampling.seed, reward, one_model=not job.same_model)
         if is_up and journal.is_drawn and journal.served_by:
-            drawing.require_same_model(asyncio.run(_served_by(job, server)))
+            drawing.require_same_model(asyncio.run(_probe_served_model(job, server)))
         try:
             asyncio.run(drawing.run(sampler, concurrency))
         except Outage:
@@ -98,8 +110,10 @@ def evaluate(job: Evaluation) -> tuple[Totals, Tally]:
         return write_results(job.out, journal, problems, settings), drawing.failures
 
 
-def _settings(job: Evaluation, problems: Problems, weights: Weights | None, server: dict[str, Any]) -> dict[str, Any]:
-    """Whatever could change a sample."""
+def _settings_to_store(
+    job: Evaluation, problems: Problems, weights: Weights | None, server: dict[str, Any]
+) -> dict[str, Any]:
+    """Returns every setting that could change a sample, in the form in which the folder stores it."""
     settings = weights.settings() if weights else {"model": job.model.name, "weights": None}
     settings |= {"server": server} if server else {}
     settings |= {"data": problems.digest, "samples": job.samples, **asdict(job.sampling)}
@@ -108,15 +122,18 @@ def _settings(job: Evaluation, problems: Problems, weights: Weights | None, serv
     return as_stored(settings | {"reward_kwargs": job.reward_kwargs, "engine_kwargs": job.engine_kwargs})
 
 
-def _server_sampler(job: Evaluation, server: dict[str, Any]) -> Sampler:
+def _make_server_sampler(job: Evaluation, server: dict[str, Any]) -> Sampler:
     model, url = job.model, str(job.server)
     own_template = None if model.chat_template is None else ChatTokens(model)
     return ServerSampler(url, model.name, server, job.sampling, job.retries, model.template_kwargs, own_template)
 
 
-async def _served_by(job: Evaluation, server: dict[str, Any]) -> str | None:
-    """Where no sample is left to draw, only a short question shows who answers now."""
-    sampler = _server_sampler(replace(job, sampling=replace(job.sampling, max_tokens=16), retries=0), server)
+async def _probe_served_model(job: Evaluation, server: dict[str, Any]) -> str | None:
+    """Asks the server a short question, and returns the model that its reply names, or None if it fails.
+
+    Where no sample is left to draw, only that shows who answers now.
+    """
+    sampler = _make_server_sampler(replace(job, sampling=replace(job.sampling, max_tokens=16), retries=0), server)
     try:
         return (await sampler.sample([{"role": "user", "content": "1+1"}], 0)).served_by
     except (SampleFailed, UsageError):  # scoring again needs no server
@@ -125,8 +142,11 @@ async def _served_by(job: Evaluation, server: dict[str, Any]) -> str | None:
         await sampler.close()
 
 
-def _local_sampler(job: Evaluation, weights: Weights | None, problems: Problems, concurrency: int) -> Sampler:
-    model = replace(job.model, name=str(weights.whole(job.out, job.model.trust_remote_code))) if weights else job.model
+def _make_local_sampler(job: Evaluation, weights: Weights | None, problems: Problems, concurrency: int) -> Sampler:
+    """Loads the model into vLLM or the CPU decoder, with a context that fits the longest prompt and a response."""
+    model = job.model
+    if weights:
+        model = replace(model, name=str(weights.ensure_hf_model(job.out, model.trust_remote_code)))
     chat = ChatTokens(model)
     try:
         longest = max(len(chat.prompt_ids(problem.messages)) for problem in problems)
@@ -142,9 +162,6 @@ def _local_sampler(job: Evaluation, weights: Weights | None, problems: Problems,
     return CpuSampler(model, job.dtype, concurrency, chat, job.sampling, context)
 
 
-# Draws and scores the samples that a journal lacks, a bounded number at a time.
-
-
 class Outage(UsageError):
     """The server, the engine or the reward fails on every prompt."""
 
@@ -154,6 +171,8 @@ class _ScoringFailed(SampleFailed):
 
 
 class Drawing:
+    """Generates and scores the samples that a journal lacks, a bounded number at a time."""
+
     def __init__(self, journal: Journal, problems: Problems, seed: int, reward: TimedReward, one_model: bool) -> None:
         """With `one_model`, every reply of a server must name the same model."""
         self._journal, self._problems, self._seed, self._reward = journal, problems, seed, reward
@@ -164,7 +183,8 @@ class Drawing:
         self.failures = Tally()
 
     async def run(self, make_sampler: Callable[[], Sampler], concurrency: int) -> None:
-        scored, wanted = self._journal.scored, self._wanted()
+        """Generates and scores all missing samples with `concurrency` workers, under a progress bar."""
+        scored, wanted = self._journal.scored, self._unscored_samples()
         if scored.all():
             return
         self._sampler = None if self._journal.is_drawn else make_sampler()
@@ -173,7 +193,7 @@ class Drawing:
 
             async def work() -> None:
                 for problem, number in wanted:
-                    await self._complete(problem, number)
+                    await self._generate_and_score(problem, number)
                     bar.set_postfix(failed=self.failures.total, refresh=False)
                     bar.update()
 
@@ -187,18 +207,20 @@ class Drawing:
                 if self._sampler:
                     await self._sampler.close()
 
-    def _wanted(self) -> Iterator[tuple[Problem, int]]:
+    def _unscored_samples(self) -> Iterator[tuple[Problem, int]]:
+        """Yields the problem and the number of each sample that has no valid score in the journal."""
         for problem in self._problems:
             yield from ((problem, int(number)) for number in np.flatnonzero(~self._journal.scored[problem.number]))
 
-    async def _complete(self, problem: Problem, number: int) -> None:
+    async def _generate_and_score(self, problem: Problem, number: int) -> None:
+        """Generates one sample unless the journal has it, scores it and records it. A failure is counted."""
         entry: dict[str, Any] = {"data_source": problem.data_source, "index": problem.row_index}
         entry |= {"row": problem.number, "sample": number}
         kept = self._journal.sample(problem.number, number)
         try:
-            sample = kept or await self._draw(problem, number)
+            sample = kept or await self._generate(problem, number)
             entry |= dict(sample)
-            self._journal.add(entry | await self._verdict(problem, sample))
+            self._journal.add(entry | await self._score(problem, sample))
             self._failing.clear()
         except SampleFailed as error:
             if isinstance(error, _ScoringFailed) and not kept:  # drawing anew would favour what the reward can read
@@ -209,9 +231,10 @@ class Drawing:
             self._failing.add(problem.number)
             async with self._control_lock:
                 if len(self._failing) >= _FAILED_PROMPTS_IN_A_ROW:
-                    await self._require_a_control_to_work(error)
+                    await self._raise_if_outage(error)
 
-    async def _draw(self, problem: Problem, number: int) -> Sample:
+    async def _generate(self, problem: Problem, number: int) -> Sample:
+        """Generates the problem's sample of this number, and checks that the same model has answered."""
         assert self._sampler
         # A seed of its own, so that a sample does not depend on where an earlier run was killed.
         seed = int.from_bytes(hashlib.sha256(f"{self._seed} {problem.number} {number}".encode()).digest()[:4]) >> 1
@@ -220,6 +243,7 @@ class Drawing:
         return sample
 
     def require_same_model(self, served_by: str | None) -> None:
+        """Refuses a reply that names another model than the server's earlier replies did."""
         self._journal.served_by = before = self._journal.served_by or served_by
         if self._one_model and served_by and served_by != before:
             raise UsageError(
@@ -227,7 +251,8 @@ class Drawing:
                 "Choose another --out, or add --same-model if both are one model"
             )
 
-    async def _verdict(self, problem: Problem, sample: Sample) -> dict[str, Any]:
+    async def _score(self, problem: Problem, sample: Sample) -> dict[str, Any]:
+        """Calls the reward on a sample, and returns the journal's fields for its score and its correctness."""
         response = "" if sample.still_thinking else sample.response
         extra_info = with_question(problem.extra_info, problem.messages)
         try:
@@ -239,8 +264,11 @@ class Drawing:
         verdict = {"score": reward["score"], "correct": correct, "grade": reward.get("grade")}
         return verdict | self._journal.scoring._asdict() | faults
 
-    async def _require_a_control_to_work(self, failure: SampleFailed) -> None:
-        """Tries prompts from all over the data: those that have worked, or else others than the failed ones."""
+    async def _raise_if_outage(self, failure: SampleFailed) -> None:
+        """Tries a few other prompts after many failures, and raises `Outage` if they all fail too.
+
+        They come from all over the data: those that have worked, or else others than the failed ones.
+        """
         rows = np.flatnonzero(self._journal.scored.any(axis=1))
         rows = rows if len(rows) else np.setdiff1d(np.arange(self._problems.count), list(self._failing))
         chosen = {int(part[-1]) for part in np.array_split(rows, _CONTROLS) if len(part)}
@@ -249,13 +277,13 @@ class Drawing:
             kept = self._journal.sample(problem.number, int(self._journal.scored[problem.number].argmax()))
             try:
                 reusable = kept if isinstance(failure, _ScoringFailed) else None
-                return bool(await self._verdict(problem, reusable or await self._draw(problem, 0)))
+                return bool(await self._score(problem, reusable or await self._generate(problem, 0)))
             except SampleFailed:
                 return False
 
         if not any(await asyncio.gather(*(works(each) for each in self._problems if each.number in chosen))):
             raise Outage(
                 f"{_FAILED_PROMPTS_IN_A_ROW} prompts in a row have failed, and so have others. The last error was: "
-                f"{failure}\nWhat was done is kept. Run the same command again once that is mended"
+                f"{failure}\nWhat was done is kept. Run the same command again once that is fixed"
             )
         self._failing.clear()

@@ -40,51 +40,61 @@ _PLAIN_WORD = re.compile(r"[\w.-]{0,16}|sha256:[0-9a-f]{16}")
 
 
 class Scoring(NamedTuple):
-    """A verdict comes from these two."""
+    """The two things on which a verdict depends: the reward, and the score from which a response is right."""
 
     scorer: str  # a `scorer_digest`
     right_at: float
 
-    def stands_by(self, entry: Entry) -> bool:
-        """A user's scorer may cost money, so its `grade` is kept, which serves under any `right_at`."""
+    def is_current(self, entry: Entry) -> bool:
+        """Returns whether a journal entry's verdict still holds under this reward, so that it needs no new score.
+
+        A user's scorer may cost money, so its `grade` is kept, which serves under any `right_at`.
+        """
         is_graded = entry.get("grade") is not None
         return entry.get("scorer") == self.scorer and (is_graded or entry.get("right_at") == self.right_at)
 
 
 class Journal:
-    """Of several lines for one sample, the last counts. A verdict counts if today's `scoring` stands by it."""
+    """An append-only file of samples and their verdicts.
+
+    Of several lines for one sample, the last counts. A verdict counts if it still holds under `scoring`.
+    """
 
     def __init__(self, file: IO[bytes], shape: tuple[int, int], scoring: Scoring) -> None:
         self._file, self.scoring = file, scoring
         self._starts = np.zeros(shape, dtype=np.int64)  # of each sample's line, counted from 1
         self.scored = np.zeros(shape, dtype=bool)
         self.served_by: str | None = None
-        for start, entry in _entries(file):
-            self._note(start, entry)
+        for start, entry in _read_entries(file):
+            self._index_entry(start, entry)
 
-    def _note(self, start: int, entry: Entry) -> None:
+    def _index_entry(self, start: int, entry: Entry) -> None:
+        """Remembers at which byte an entry's line starts, and whether it has a valid score."""
         self._starts[entry["row"], entry["sample"]] = start + 1
-        self.scored[entry["row"], entry["sample"]] = self.scoring.stands_by(entry)
+        self.scored[entry["row"], entry["sample"]] = self.scoring.is_current(entry)
         self.served_by = entry["served_by"] or self.served_by
 
     @property
     def is_drawn(self) -> bool:
+        """Returns whether every sample has been generated, scored or not."""
         return bool(self._starts.all())
 
     def add(self, entry: Entry) -> None:
-        self._note(self._file.seek(0, 2), entry)
+        """Appends an entry to the file, and flushes it."""
+        self._index_entry(self._file.seek(0, 2), entry)
         self._file.write(json.dumps(entry).encode() + b"\n")
         self._file.flush()
 
     def sample(self, row: int, number: int) -> Sample | None:
+        """Reads the stored sample of this row and number, or returns None if there is none."""
         if not (start := int(self._starts[row, number])):
             return None
         self._file.seek(start - 1)
         return Sample.model_validate(json.loads(self._file.readline()))
 
     def __iter__(self) -> Iterator[Entry]:
-        """The samples that have a verdict."""
-        for start, entry in _entries(self._file):
+        """Yields the entries of the samples that have a verdict."""
+        for start, entry in _read_entries(self._file):
             place = entry["row"], entry["sample"]
             if self.scored[place] and self._starts[place] == start + 1:
                 if entry["grade"] is not None and not entry["still_thinking"]:
@@ -92,8 +102,11 @@ class Journal:
                 yield entry
 
 
-def _entries(file: IO[bytes]) -> Iterator[tuple[int, Entry]]:
-    """A line that is torn, or that holds no answer of the model's, is passed over, so its sample is drawn again."""
+def _read_entries(file: IO[bytes]) -> Iterator[tuple[int, Entry]]:
+    """Yields each valid line's offset and entry.
+
+    A line that is torn, or that holds no answer of the model's, is skipped, so its sample is drawn again.
+    """
     start = file.seek(0)
     for line in file:
         with suppress(ValueError):
@@ -111,9 +124,10 @@ def open_journal(
     scoring: Scoring,
     on_resume: Callable[[StoredSettings], StoredSettings],
 ) -> Iterator[Journal]:
-    """Settings bind a folder from its first sample on, so a command that was mistyped can be corrected.
+    """Opens and locks the folder's journal, new or resumed, and writes the settings beside it.
 
-    `on_resume` takes the folder's settings, and gives those to go on with, or refuses.
+    Settings bind a folder from its first sample on, so a command that was mistyped can be corrected. `on_resume` takes
+    the folder's settings, and gives those to go on with, or refuses.
     """
     settings, path = {"version": VERSION} | settings, folder / JOURNAL_FILE
     if not path.exists() and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -123,7 +137,7 @@ def open_journal(
         lock(file, "`evaluate`", f"another `evaluate` is writing to {folder}. Wait for it, or choose another --out")
         if size := file.tell():
             earlier = read_settings(folder)
-            if not any("score" in entry for _, entry in _entries(file)):  # the reward may have been the mistake
+            if not any("score" in entry for _, entry in _read_entries(file)):  # the reward may have been the mistake
                 earlier["reward_kwargs"] = settings["reward_kwargs"]
             settings |= on_resume(earlier)
             file.seek(size - 1)
@@ -134,6 +148,7 @@ def open_journal(
 
 
 def as_stored(settings: StoredSettings) -> StoredSettings:
+    """Returns the settings as the folder keeps them: without secrets, and without options that a resume may change."""
     stored = json.loads(json.dumps(settings))
     for part, free in _FREE.items():
         stored[part] = {name: value for name, value in stored[part].items() if not re.fullmatch(free, name)}
@@ -141,20 +156,26 @@ def as_stored(settings: StoredSettings) -> StoredSettings:
 
 
 def _without_secrets(value: Any) -> Any:
-    """Any longer text could be a key, or an address with one, so only its digest is kept."""
+    """Returns the value without fields that are named like keys or passwords.
+
+    Any longer text could be a key, or an address with one, so only its digest is kept.
+    """
     if isinstance(value, dict):
         return {name: _without_secrets(each) for name, each in value.items() if not _SECRET.fullmatch(name)}
     if isinstance(value, list):
         return list(map(_without_secrets, value))
-    return digest(value) if isinstance(value, str) and not _PLAIN_WORD.fullmatch(value) else value
+    return short_digest(value) if isinstance(value, str) and not _PLAIN_WORD.fullmatch(value) else value
 
 
-def digest(text: str) -> str:
+def short_digest(text: str) -> str:
+    """Returns "sha256:" and the first 16 hexadecimal digits of the hash of the text."""
     return f"sha256:{hashlib.sha256(text.encode(errors='surrogatepass')).hexdigest()[:16]}"
 
 
-def resumed(folder: Path, settings: StoredSettings, same_model: bool, earlier: StoredSettings) -> StoredSettings:
-    """The settings to go on with. Refuses any that could change a sample."""
+def check_resumed_settings(
+    folder: Path, settings: StoredSettings, same_model: bool, earlier: StoredSettings
+) -> StoredSettings:
+    """Returns the settings with which to resume. Refuses any change from `earlier` that could change a sample."""
     earlier = as_stored(earlier)
     if changed := [name for name in settings if name != "server" and settings[name] != earlier.get(name)]:
         if changed == ["adapter"] and "adapter" not in earlier:
@@ -179,12 +200,12 @@ def resumed(folder: Path, settings: StoredSettings, same_model: bool, earlier: S
 
 
 def scorer_digest(reward_kwargs: Mapping[str, Any], extra_info_digest: str) -> str:
-    """It changes with the reward's limits and code, and with that of the modules that the code imports."""
+    """Returns a digest of the reward, which changes with its limits, its code and the modules that it imports."""
     pending, seen = sorted(Path(rewards.__file__).parent.rglob("*.py")), set()
     for name in map(str, (reward_kwargs.get("scorers") or {}).values()):
         path = ("pkg://verl:" if name == "verl" else name).rpartition(":")[0].removeprefix("file://")
         if path.startswith("pkg://"):
-            pending += _files(re.split("[./]", path.removeprefix("pkg://"))[0], whole=True)
+            pending += _module_files(re.split("[./]", path.removeprefix("pkg://"))[0], whole=True)
         elif path:
             pending.append(Path(path))
     parts = [extra_info_digest, repr([reward_kwargs.get(name) for name in ("timeout_s", "memory_mb")])]
@@ -193,12 +214,14 @@ def scorer_digest(reward_kwargs: Mapping[str, Any], extra_info_digest: str) -> s
             seen.add(file)
             parts.append(hashlib.sha256(source := file.read_bytes()).hexdigest())
             if not _is_installed(file) or file.is_relative_to(Path(rewards.__file__).resolve().parent):
-                pending += [each for module in _imports(source) for each in _files(module, beside=file.parent)]
-    return digest(" ".join(sorted(parts)))
+                for module in _third_party_imports(source):
+                    pending += _module_files(module, beside=file.parent)
+    return short_digest(" ".join(sorted(parts)))
 
 
 @cache
-def _imports(source: bytes) -> set[str]:
+def _third_party_imports(source: bytes) -> set[str]:
+    """Returns the top-level modules that Python source imports, other than the standard library and this package."""
     modules = set()
     with suppress(SyntaxError, ValueError):  # a file that nothing imports may be broken
         for node in ast.walk(ast.parse(source)):
@@ -209,8 +232,11 @@ def _imports(source: bytes) -> set[str]:
     return {module.partition(".")[0] for module in modules} - sys.stdlib_module_names - {"verl_brorl"}
 
 
-def _files(module: str, beside: Path | None = None, whole: bool = False) -> Iterator[Path]:
-    """A user's own package whole. Of an installed one, its record of files, which changes with its version."""
+def _module_files(module: str, beside: Path | None = None, whole: bool = False) -> Iterator[Path]:
+    """Yields the files whose contents identify a module.
+
+    Those are all of a user's own package, and of an installed one its metadata, which changes with its version.
+    """
     places = [beside / f"{module}.py", beside / module] if beside else []
     with suppress(ValueError):  # a module that was made at run time
         if spec := find_spec(module):
@@ -223,4 +249,5 @@ def _files(module: str, beside: Path | None = None, whole: bool = False) -> Iter
 
 
 def _is_installed(path: Path) -> bool:
+    """Returns whether the path lies in site-packages or dist-packages."""
     return bool({"site-packages", "dist-packages"} & set(path.parts))

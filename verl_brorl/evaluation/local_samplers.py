@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from verl_brorl.errors import UsageError
-from verl_brorl.evaluation.models import load, require_whole
+from verl_brorl.evaluation.models import load_model, require_whole
 from verl_brorl.evaluation.samples import Sample, SampleFailed, Sampling
 from verl_brorl.rewards.thinking import is_still_thinking
 from verl_brorl.text.chat_tokens import ChatTokens, ModelOptions
@@ -19,6 +19,7 @@ class LocalSampler:
         self._chat, self._sampling, self._context = chat, sampling, context
 
     async def sample(self, messages: list[Message], seed: int) -> Sample:
+        """Applies the chat template, generates one response within the context, and returns it decoded."""
         prompt_ids = self._chat.prompt_ids(messages)
         if (room := self._context - len(prompt_ids)) < 1:
             raise SampleFailed(f"the prompt fills the model's context of {self._context:,} tokens")
@@ -33,6 +34,7 @@ class LocalSampler:
         )
 
     async def _generate(self, prompt_ids: list[int], max_tokens: int, seed: int) -> tuple[list[int], list[float]]:
+        """Generates one response, and returns its tokens and their log-probabilities."""
         raise NotImplementedError
 
 
@@ -41,9 +43,10 @@ class CpuSampler(LocalSampler):
         from verl_brorl.cpu.decoding import BatchingEngine
 
         super().__init__(*common)
-        self._engine = BatchingEngine(load(model.name, dtype or "float32", model.trust_remote_code), batch)
+        self._engine = BatchingEngine(load_model(model.name, dtype or "float32", model.trust_remote_code), batch)
 
     async def _generate(self, prompt_ids: list[int], max_tokens: int, seed: int) -> tuple[list[int], list[float]]:
+        """Generates one response, and returns its tokens and their log-probabilities."""
         from verl_brorl.cpu.decoding import Request
 
         how, rng = self._sampling, np.random.default_rng(seed)
@@ -87,6 +90,7 @@ class VllmSampler(LocalSampler):
         self._context = self._engine.model_config.max_model_len
 
     async def _generate(self, prompt_ids: list[int], max_tokens: int, seed: int) -> tuple[list[int], list[float]]:
+        """Generates one response, and returns its tokens and their log-probabilities."""
         from vllm import SamplingParams
         from vllm.sampling_params import RequestOutputKind
 

@@ -20,19 +20,23 @@ _ADAPTER_FOLDERS = ("", "lora_adapter", "adapter")  # as PEFT, verl's merger and
 
 
 def locate(name: str) -> Path | None:
-    """A model's folder, or a checkpoint's actor. Of a run's folder, the latest. None for a whole model on the hub."""
+    """Resolves MODEL to a folder: a model's, a checkpoint's actor, or that of a run's latest checkpoint.
+
+    It returns None for a whole model on the hub.
+    """
     path = Path(name).expanduser()
     if not path.is_dir():
         if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
             raise UsageError(f"{name} is no folder. MODEL is a model's folder, a verl checkpoint or a name on the hub")
-        return _download_if_adapted(name)
+        return _download_if_lora(name)
     if (path / _LATEST).exists():
         path /= f"global_step_{(path / _LATEST).read_text().strip()}"
     path = (path / "actor" if (path / "actor").is_dir() else path).resolve()
     return path.parent if path.name == "huggingface" and (path.parent / _LORA_META).exists() else path
 
 
-def _download_if_adapted(name: str) -> Path | None:
+def _download_if_lora(name: str) -> Path | None:
+    """Downloads a repository of the hub if it holds a LoRA adapter, and returns its folder. Otherwise returns None."""
     import huggingface_hub as hub
     from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
 
@@ -45,8 +49,8 @@ def _download_if_adapted(name: str) -> Path | None:
     return Path(hub.snapshot_download(name))
 
 
-def identity(folder: Path) -> dict[str, Any]:
-    """It changes when the weights do, so that a resume cannot mix two models."""
+def weights_fingerprint(folder: Path) -> dict[str, Any]:
+    """Returns each weight file's size and time of modification, so that a resume cannot mix two models."""
     files = [file for file in sorted(folder.rglob("*")) if file.suffix in _WEIGHTS]
     if not files:
         raise UsageError(f"{folder} holds no weights. Name a model's folder, or a checkpoint such as global_step_100")
@@ -62,25 +66,27 @@ class Weights:
 
     @classmethod
     def of(cls, folder: Path, base: str | None) -> "Weights":
+        """Returns the folder's weights, and finds the base model of a lone LoRA adapter. Refuses a needless `base`."""
         weights = cls(folder, base)
-        adapter, is_whole = weights._adapter, _is_whole(weights._described)
+        adapter, is_whole = weights._adapter_folder, _holds_full_model(weights._config_folder)
         if base and (is_whole or not (adapter or weights._trained_with_lora)):
             raise UsageError(f"--base-model is for a LoRA adapter that comes alone, and {folder} is none. Leave it out")
         if adapter and not (is_whole or base):
             named = json.loads((adapter / _ADAPTER_CONFIG).read_bytes()).get("base_model_name_or_path")
-            if not (base := str(folder.parent) if _is_whole(folder.parent) and not named else named):
-                raise _needs_base(folder)
+            if not (base := str(folder.parent) if _holds_full_model(folder.parent) and not named else named):
+                raise _missing_base_error(folder)
         return cls(folder, base and str(locate(base) or base))
 
     @property
-    def _described(self) -> Path:
-        """The part with the config and the tokenizer."""
+    def _config_folder(self) -> Path:
+        """Returns the folder or subfolder with the config and the tokenizer."""
         parts = (self.folder / "huggingface", self.folder / "model/huggingface")
         return next((part for part in parts if part.is_dir()), self.folder)
 
     @property
-    def _adapter(self) -> Path | None:
-        folders = (self._described / part for part in _ADAPTER_FOLDERS)
+    def _adapter_folder(self) -> Path | None:
+        """Returns the folder with the LoRA adapter, or None if there is none."""
+        folders = (self._config_folder / part for part in _ADAPTER_FOLDERS)
         return next((folder for folder in folders if (folder / _ADAPTER_CONFIG).exists()), None)
 
     @property
@@ -89,34 +95,40 @@ class Weights:
 
     @property
     def tokenizer(self) -> str:
-        has_own = (self._described / "tokenizer_config.json").exists()
-        return str(self._described) if has_own or not self.base else self.base
+        """Returns where to load the tokenizer from: this folder if it has one, and otherwise the base model."""
+        has_own = (self._config_folder / "tokenizer_config.json").exists()
+        return str(self._config_folder) if has_own or not self.base else self.base
 
     def settings(self) -> dict[str, Any]:
-        """`adapter` also tells such a folder from one that an earlier release sampled without the adapter."""
-        settings = {"model": str(self.folder), "weights": identity(self.folder)}
-        if self.base or self._adapter or (self._trained_with_lora and _is_whole(self._described)):
+        """Returns the paths and fingerprints that identify these weights on a resume.
+
+        `adapter` also tells such a folder from one that an earlier release sampled without the adapter.
+        """
+        settings = {"model": str(self.folder), "weights": weights_fingerprint(self.folder)}
+        if self.base or self._adapter_folder or (self._trained_with_lora and _holds_full_model(self._config_folder)):
             base = Path(self.base) if self.base and Path(self.base).is_dir() else None
-            return settings | {"adapter": {"base": self.base, "weights": base and identity(base)}}
+            return settings | {"adapter": {"base": self.base, "weights": base and weights_fingerprint(base)}}
         return settings
 
-    def whole(self, out: Path, trust_remote_code: bool) -> Path:
-        """The folder or a part of it, if that is a whole model already. Otherwise an export in `out`."""
-        has_lora = bool(self._adapter) or self._trained_with_lora
-        if _is_whole(self._described) and not has_lora:
-            return self._described
+    def ensure_hf_model(self, out: Path, trust_remote_code: bool) -> Path:
+        """Returns a folder with a whole Hugging Face model. A sharded checkpoint or an adapter is exported to `out`."""
+        has_lora = bool(self._adapter_folder) or self._trained_with_lora
+        if _holds_full_model(self._config_folder) and not has_lora:
+            return self._config_folder
         target = out / f"model-{hashlib.sha256(json.dumps(self.settings()).encode()).hexdigest()[:8]}"
-        if not _is_whole(target):
+        if not _holds_full_model(target):
             print(f"Exporting {self.folder} to {target}", file=sys.stderr)
             with draft_of(target) as draft:
                 (self._export_with_lora if has_lora else self._export)(draft, trust_remote_code)
         return target
 
     def _export(self, target: Path, trust_remote_code: bool) -> None:
+        """Merges a sharded FSDP or Megatron checkpoint into a Hugging Face model at `target`, with verl's merger."""
         backend = "fsdp" if any(self.folder.glob("model_world_size_*")) else "megatron"
         command = [sys.executable, "-m", "verl.model_merger", "merge", "--backend", backend]
         command += ["--local_dir", str(self.folder), "--target_dir", str(target)]
-        command += ["--trust-remote-code"] * trust_remote_code
+        if trust_remote_code:
+            command.append("--trust-remote-code")
         merger = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if merger.returncode:
             raise UsageError(f"verl's merger could not export {self.folder}:\n{merger.stderr[-1500:]}")
@@ -124,14 +136,15 @@ class Weights:
             raise UsageError(f"{self.folder} has a LoRA adapter but no {_LORA_META}, so its alpha is unknown")
 
     def _export_with_lora(self, target: Path, trust_remote_code: bool) -> None:
+        """Merges the LoRA adapter into its base model, and saves that with its tokenizer at `target`."""
         from verl.utils.tokenizer import hf_processor, hf_tokenizer
 
         with TemporaryDirectory(dir=target.parent) as parts:
-            if adapter := self._adapter:
-                base = self.base or str(self._described)
+            if adapter := self._adapter_folder:
+                base = self.base or str(self._config_folder)
             else:
                 base, adapter = self._split_checkpoint(parts, trust_remote_code), Path(parts, "lora_adapter")
-            merged = _merged(load(base, "float32", trust_remote_code), adapter)
+            merged = _merge_lora(load_model(base, "float32", trust_remote_code), adapter)
         merged.save_pretrained(target)
         for read in hf_processor, hf_tokenizer:
             if found := read(self.tokenizer, trust_remote_code=trust_remote_code):
@@ -150,31 +163,35 @@ class Weights:
                 if base:
                     self.save_lora_adapter(state_dict)
                 elif all("lora_" in name for name in state_dict):  # save_lora_only
-                    raise _needs_base(folder)
+                    raise _missing_base_error(folder)
                 else:
                     super().save_hf_model_and_tokenizer(state_dict)
 
-        places = {"local_dir": str(folder), "target_dir": target, "hf_model_config_path": str(self._described)}
+        places = {"local_dir": str(folder), "target_dir": target, "hf_model_config_path": str(self._config_folder)}
         merger = Merger(ModelMergerConfig("merge", "fsdp", trust_remote_code=trust_remote_code, **places))
         with redirect_stdout(sys.stderr):
-            if files := list(self._described.glob("*.safetensors")):  # hf_model, under the names that PEFT gave
+            if files := list(self._config_folder.glob("*.safetensors")):  # hf_model, under the names that PEFT gave
                 merger.save_hf_model_and_tokenizer({k: v for file in files for k, v in load_file(file).items()})
             else:
                 merger.merge_and_save()
         return base or target
 
 
-def _is_whole(folder: Path) -> bool:
+def _holds_full_model(folder: Path) -> bool:
+    """Returns whether the folder has a Hugging Face config, and weights other than an adapter."""
     files = (file for file in folder.glob("*") if not file.name.startswith(("adapter_", "training_args")))
     return (folder / "config.json").exists() and any(file.suffix in _WEIGHTS[:2] for file in files)
 
 
-def _needs_base(folder: Path) -> UsageError:
+def _missing_base_error(folder: Path) -> UsageError:
     return UsageError(f"{folder} holds only a LoRA adapter. Name the model that it was trained from with --base-model")
 
 
-def load(name: str, dtype: str, trust_remote_code: bool, **options: Any) -> Any:
-    """In the class that verl trains, whose weights have other names if the model also has a vision tower."""
+def load_model(name: str, dtype: str, trust_remote_code: bool, **options: Any) -> Any:
+    """Loads a model with transformers, and refuses one whose weights are missing or do not fit its config.
+
+    It takes the class that verl trains, whose weights have other names if the model also has a vision tower.
+    """
     from transformers import AutoConfig, AutoModelForCausalLM
     from verl.utils.model import get_hf_auto_model_class
 
@@ -193,19 +210,23 @@ def load(name: str, dtype: str, trust_remote_code: bool, **options: Any) -> Any:
 
 
 def require_whole(name: str, trust_remote_code: bool) -> None:
-    """For vLLM, which leaves the missing weights of a linear layer uninitialised. It holds none in memory."""
+    """Refuses a model that lacks some of its weights, without loading any into memory.
+
+    vLLM would leave the missing weights of a linear layer uninitialised.
+    """
     from transformers import PretrainedConfig
 
     try:
         if "quantization_config" not in PretrainedConfig.get_config_dict(name)[0]:
-            load(name, "auto", trust_remote_code, device_map="meta")
+            load_model(name, "auto", trust_remote_code, device_map="meta")
     except UsageError:
         raise
     except Exception as error:  # vLLM reads formats and architectures that transformers does not
         print(f"Whether {name} has all its weights could not be checked: {str(error)[:200]!r}", file=sys.stderr)
 
 
-def _merged(base: Any, adapter: Path) -> Any:
+def _merge_lora(base: Any, adapter: Path) -> Any:
+    """Returns the base model with the adapter merged into it. Refuses an adapter that does not fit."""
     import peft
 
     config = peft.PeftConfig.from_pretrained(str(adapter))

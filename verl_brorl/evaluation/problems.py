@@ -32,6 +32,7 @@ class Problem(NamedTuple):
 
     @property
     def row(self) -> dict[str, Any]:
+        """Returns the gold and `extra_info` in the layout of a row of verl's data."""
         return {"reward_model": {"ground_truth": self.gold}, "extra_info": self.extra_info}
 
 
@@ -58,16 +59,18 @@ class Problems:
             if not (messages and is_chat(messages) and isinstance(reward_model, dict) and isinstance(extra_info, dict)):
                 raise UsageError(f"{path}, {place}, is not in verl's format. Convert it with `verl-brorl prepare`")
             if any(row.get(media) for media in ("images", "videos", "audios")) or any(map(has_media, messages)):
-                raise self._for_the_trainer(f"{path}, {place}, has images, video or sound")
+                raise self._needs_trainer_error(f"{path}, {place}, has images, video or sound")
             needs_tools = row.get("tools") or any(given_fields(extra_info.get(name)) for name in _TOOL_FIELDS)
-            if (row.get("agent_name") or ("an agent" if needs_tools else _SINGLE_TURN)) != _SINGLE_TURN:
-                raise self._for_the_trainer(f"{path}, {place}, is for an agent with tools or several turns")
+            needs_agent = row["agent_name"] != _SINGLE_TURN if row.get("agent_name") else needs_tools
+            if needs_agent:
+                raise self._needs_trainer_error(f"{path}, {place}, is for an agent with tools or several turns")
             index = number if extra_info.get("index") is None else extra_info["index"]
             yield Problem(
                 number, str(row.get("data_source")), index, messages, reward_model.get("ground_truth"), extra_info
             )
 
-    def _for_the_trainer(self, cause: str) -> UsageError:
+    def _needs_trainer_error(self, cause: str) -> UsageError:
+        """Returns the error for a row that `evaluate` cannot sample, with the trainer's command that can."""
         files = shlex.quote(f"data.val_files={json.dumps(list(self._paths), separators=(',', ':'))}")
         return UsageError(
             f"{cause}, but `evaluate` samples one turn of text. Have the trainer score it, with the flags that you "

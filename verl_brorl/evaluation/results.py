@@ -42,13 +42,14 @@ class Totals:
     is_graded: bool = False  # some score says more than its verdict
 
     @property
-    def short_of_right(self) -> dict[str, float]:
-        """The best grade of each source at which a scorer pays something, but never enough."""
+    def best_grade_if_never_right(self) -> dict[str, float]:
+        """Returns the best grade of each source at which a scorer gives partial credit, but no response is right."""
         solved = {count.source for count in self.counts if count.correct}
         return {source: best for source, best in sorted(self.best_grade.items()) if best and source not in solved}
 
 
 def write_results(folder: Path, journal: Journal, problems: Problems, settings: dict[str, Any]) -> Totals:
+    """Writes the responses, the pass rates and a run log from the journal, and returns the totals."""
     totals, samples, correct = Totals(journal.scoring.right_at), [0] * problems.count, [0] * problems.count
     hashes: list[tuple[str, str]] = []
     as_index = str if problems.has_text_index else int
@@ -77,7 +78,8 @@ def write_results(folder: Path, journal: Journal, problems: Problems, settings: 
             identity = ids.of(problem.messages, problem.row)
             hashes.append((prompt_hash(problem.messages), without_gold(identity)))
             totals.gaps[source] += Gaps(missing=settings["samples"] - n)
-            totals.counts += [ProblemCount(source, identity, n, right)] if n else []
+            if n:
+                totals.counts.append(ProblemCount(source, identity, n, right))
             text = "\n\n".join(message_text(message) for message in problem.messages if message["role"] != "system")
             row = {"data_source": source, "index": as_index(problem.row_index), "prompt": text, "problem": identity}
             yield row | {"samples": n, "correct": right, "pass_rate": right / n if n else None}
@@ -85,10 +87,13 @@ def write_results(folder: Path, journal: Journal, problems: Problems, settings: 
     columns = [("response", pa.string()), ("correct", pa.bool_()), ("finish_reason", pa.string())]
     columns += [("score", pa.float64()), ("tokens", pa.int64()), ("row", pa.int64()), ("sample", pa.int64())]
     columns += [("verifier_timeout", pa.bool_()), ("verifier_error", pa.bool_())]
-    columns += [("token_ids", pa.list_(pa.int64())), ("log_probs", pa.list_(pa.float64()))] * settings["log_probs"]
-    _write(folder / RESPONSES_FILE, pa.schema(names + columns), responses(), "response")
+    if settings["log_probs"]:
+        columns += [("token_ids", pa.list_(pa.int64())), ("log_probs", pa.list_(pa.float64()))]
+    _write_parquet(folder / RESPONSES_FILE, pa.schema(names + columns), responses(), "response")
     columns = [("prompt", pa.string()), ("samples", pa.int64()), ("correct", pa.int64()), ("pass_rate", pa.float64())]
-    _write(folder / PASS_RATES_FILE, pa.schema([*names, *columns, ("problem", pa.string())]), pass_rates(), "prompt")
+    _write_parquet(
+        folder / PASS_RATES_FILE, pa.schema([*names, *columns, ("problem", pa.string())]), pass_rates(), "prompt"
+    )
     sampling = {name: settings[name] for name in ("temperature", "top_p", "top_k", "max_tokens")}
     with draft_of(folder / FILE_NAME) as draft:
         log = RunLog(draft.parent, 0, evaluated=settings["model"])
@@ -97,59 +102,62 @@ def write_results(folder: Path, journal: Journal, problems: Problems, settings: 
     return totals
 
 
-def _write(path: Path, schema: pa.Schema, rows: Iterable[dict[str, Any]], longest: str) -> None:
+def _write_parquet(path: Path, schema: pa.Schema, rows: Iterable[dict[str, Any]], text_column: str) -> None:
+    """Writes the rows in batches, which are bounded by their number and by the size of their `text_column`."""
     with draft_of(path) as draft, pq.ParquetWriter(draft, schema) as writer:
         batch, chars = [], 0
         for row in rows:
-            row[longest] = row[longest].encode(errors="replace").decode()  # a cut can leave half of a character
+            row[text_column] = row[text_column].encode(errors="replace").decode()  # a cut can leave half of a character
             batch.append(row)
-            if (chars := chars + len(row[longest])) > _BATCH_CHARS or len(batch) == _BATCH_ROWS:
+            if (chars := chars + len(row[text_column])) > _BATCH_CHARS or len(batch) == _BATCH_ROWS:
                 writer.write_table(pa.Table.from_pylist(batch, schema))
                 batch, chars = [], 0
         writer.write_table(pa.Table.from_pylist(batch, schema))
 
 
 def summary_tables(totals: Totals) -> list[Table]:
+    """Returns the table of each source's pass@k and, with several samples, one of its prompts' use for training."""
     sources = dict(sorted(by_source(totals.counts).items()))
     most = max(count.samples for count in totals.counts)
     ks = sorted({k for counts in sources.values() for k in Pairing([], counts).ks})
     marked = {source: f"{source} *" if gaps else source for source, gaps in totals.gaps.items()}
     scores = [
         [marked[source], f"{len(counts):,}", f"{(n := sum(count.samples for count in counts)):,}"]
-        + [percent(pass_rates(counts, k).mean()) if k <= _fewest(counts) else BLANK for k in ks]
-        + [f"{totals.scores[source] / n:.3g}"] * totals.is_graded
+        + [percent(pass_rates(counts, k).mean()) if k <= _fewest_samples(counts) else BLANK for k in ks]
+        + ([f"{totals.scores[source] / n:.3g}"] if totals.is_graded else [])
         + [f"{totals.tokens[source] / n:,.0f}" if totals.tokens[source] else BLANK]
         + [f"{totals.cut_off[source]:,}", f"{totals.gaps[source].missing:,}"]
         for source, counts in sources.items()
     ]
+    score_columns = [*(f"pass@{k}" for k in ks), *(["mean score"] if totals.is_graded else [])]
     scores += [
-        [marked[source], "0", "0", *[BLANK] * (len(ks) + totals.is_graded + 2), f"{gaps.missing:,}"]
+        [marked[source], "0", "0", *[BLANK] * (len(score_columns) + 2), f"{gaps.missing:,}"]
         for source, gaps in sorted(totals.gaps.items())
         if source not in sources
     ]
-    header = ["source", "problems", "samples", *(f"pass@{k}" for k in ks), *["mean score"] * totals.is_graded]
-    header += ["mean tokens", "cut off", "failed"]
+    header = ["source", "problems", "samples", *score_columns, "mean tokens", "cut off", "failed"]
     tables = [Table("Scores", header, scores, notes=list(_caveats(totals)))]
     if most == 1:
         return tables
     sizes = [k for k in ks if k > 1]
     rows = [
-        [marked[source], percent(_dead(counts)), percent(_always_right(counts))]
-        + [percent(_useful(counts, n)) if n <= _fewest(counts) else BLANK for n in sizes]
+        [marked[source], percent(_never_right_share(counts)), percent(_always_right_share(counts))]
+        + [percent(_mixed_group_share(counts, n)) if n <= _fewest_samples(counts) else BLANK for n in sizes]
         for source, counts in sources.items()
     ]
     header = ["source", "never right", "always right", *(f"useful at N={n}" for n in sizes)]
-    advice = suggestion(totals.counts)
-    if short := totals.short_of_right:
+    advice = suggest_method(totals.counts)
+    if short := totals.best_grade_if_never_right:
         others = [count for count in totals.counts if count.source not in short]
-        advice = f"{suggestion(others)} " if others else ""
+        advice = f"{suggest_method(others)} " if others else ""
         advice += f"No suggestion covers {', '.join(short)}, where right_at may be too high."
     notes = ["A group is useful if it has both a right and a wrong rollout.", advice]
     return [*tables, Table("Prompts, for training", header, rows, notes=notes)]
 
 
 def _caveats(totals: Totals) -> Iterator[str]:
-    for source, best in totals.short_of_right.items():
+    """Yields warnings on the scores: too high a `right_at`, missing samples, verifier failures, and no answers."""
+    for source, best in totals.best_grade_if_never_right.items():
         yield (
             f"{source}: no response is right, since the best got {best:.7g} and right_at is {totals.right_at:g}. If a "
             f'right answer gets that, put "right_at": {best:.7g} in --reward-kwargs and run the command again, which '
@@ -167,34 +175,36 @@ def _caveats(totals: Totals) -> Iterator[str]:
             )
 
 
-def _fewest(counts: Counts) -> int:
+def _fewest_samples(counts: Counts) -> int:
     return min(count.samples for count in counts)
 
 
-def _dead(counts: Counts) -> float:
+def _never_right_share(counts: Counts) -> float:
     return fmean(count.correct == 0 for count in counts)
 
 
-def _always_right(counts: Counts) -> float:
+def _always_right_share(counts: Counts) -> float:
     return fmean(count.correct == count.samples for count in counts)
 
 
-def _useful(counts: Counts, n: int) -> float:
+def _mixed_group_share(counts: Counts, n: int) -> float:
+    """Returns the expected share of groups of `n` rollouts that have both a right and a wrong one."""
     return fmean(mixed_share(count.samples, count.correct, min(n, count.samples)) for count in counts)
 
 
-def suggestion(counts: Counts) -> str:
-    """The rules of thumb of docs/training.md."""
+def suggest_method(counts: Counts) -> str:
+    """Returns a sentence on how to train on prompts with these pass rates, by the rules of docs/training.md."""
     most = max(count.samples for count in counts)
     if most < _SMALL_N:
         return f"For a suggestion, draw at least {_SMALL_N} samples a prompt, and better 64."
-    if _always_right(counts) >= 0.5:
+    if _always_right_share(counts) >= 0.5:
         return "Suggestion: most prompts are always right. Drop them with `prepare --pass-rates --max-pass-rate 0.9`."
-    if _dead(counts) >= 0.5:
+    if _never_right_share(counts) >= 0.5:
         return (
             "Suggestion: most prompts are never right. Get traces with `prepare --traces-from`, train on them with "
             "supervision, and then use +method=adaptive with brorl.expert.key=target."
         )
-    if _dead(counts) >= 0.1 or _useful(counts, most) - _useful(counts, _SMALL_N) >= 0.1:
+    gain_of_large_groups = _mixed_group_share(counts, most) - _mixed_group_share(counts, _SMALL_N)
+    if _never_right_share(counts) >= 0.1 or gain_of_large_groups >= 0.1:
         return "Suggestion: +method=adaptive, since some prompts need more rollouts than a small group has."
     return "Suggestion: +recipe=prorl or +recipe=grpo. Small groups are already useful, so a large N would add little."

@@ -25,7 +25,7 @@ class Sampling:
 
 
 class Sample(BaseModel):
-    """It is validated, since it comes from a server or from a file."""
+    """One generated response. It is validated, since it comes from a server or from a file."""
 
     model_config = ConfigDict(strict=True)
 
@@ -39,18 +39,20 @@ class Sample(BaseModel):
 
     @field_validator("finish_reason", mode="before")
     @classmethod
-    def _in_our_words(cls, reason: Any) -> Any:
+    def _normalise_finish_reason(cls, reason: Any) -> Any:
+        """Maps a server's finish reason to "stop" or "length". An unknown one stays, and fails validation."""
         return ENDINGS.get(str(reason or "").lower(), reason)
 
     @model_validator(mode="after")
-    def _is_an_answer(self) -> "Sample":
+    def _require_content(self) -> "Sample":
+        """Rejects a sample with neither text nor tokens."""
         if not (self.response or self.tokens):
             raise ValueError("no content and no tokens")
         return self
 
 
 class SampleFailed(Exception):
-    """It costs this sample only. The message must not hold a key."""
+    """A failure that costs only this sample. The message must not hold a key."""
 
 
 class Sampler(Protocol):

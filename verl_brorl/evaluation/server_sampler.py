@@ -18,7 +18,7 @@ from pydantic import ValidationError
 
 from verl_brorl.errors import UsageError
 from verl_brorl.evaluation import models
-from verl_brorl.evaluation.journal import digest
+from verl_brorl.evaluation.journal import short_digest
 from verl_brorl.evaluation.samples import ENDINGS, Sample, SampleFailed, Sampling
 from verl_brorl.rewards.thinking import ends_thinking, opens_thinking
 from verl_brorl.text.chat_tokens import ChatTokens
@@ -42,15 +42,19 @@ _UNSUPPORTED = re.compile(r"(?i)unsupported|not support")
 Fields = dict[str, Any]
 
 
-def _connection(url: str) -> dict[str, Any]:
+def _client_options(url: str) -> dict[str, Any]:
+    """Returns the OpenAI client's arguments: the URL, the key from the environment, and no retries of its own."""
     return {"base_url": url, "api_key": os.getenv(KEY_VARIABLE, "").strip() or "none", "max_retries": 0}
 
 
 def describe_server(url: str, name: str) -> tuple[Fields, bool]:
-    """What it tells of the model behind a name, and whether it has answered. An address may hold a key."""
+    """Returns what the server tells of the model behind `name`, and whether it has answered.
+
+    An address may hold a key, so only its digest is returned.
+    """
     place = urlsplit(url)
-    facts: Fields = {"address": digest(f"{place.netloc.rpartition('@')[2]}{place.path.rstrip('/')}")}
-    with openai.OpenAI(**_connection(url), timeout=30) as client:
+    facts: Fields = {"address": short_digest(f"{place.netloc.rpartition('@')[2]}{place.path.rstrip('/')}")}
+    with openai.OpenAI(**_client_options(url), timeout=30) as client:
         try:
             card = next(card for card in client.get("models", cast_to=object)["data"] if card["id"] == name)
             if card.get("owned_by") == "sglang" and card.get("root") == name:  # its card repeats the name
@@ -63,7 +67,7 @@ def describe_server(url: str, name: str) -> tuple[Fields, bool]:
     if isinstance(root := card.get("root"), str):
         facts |= {"root": root} if root != name else {}
         with suppress(UsageError, OSError):  # on this machine, new weights under the old path show too
-            facts |= {"weights": models.identity(Path(root))} if os.path.isabs(root) else {}
+            facts |= {"weights": models.weights_fingerprint(Path(root))} if os.path.isabs(root) else {}
     facts |= {key: card[key] for key in ("owned_by", "parent", "meta", "weight_version") if card.get(key)}
     return facts | {key: card[key] for key in ["max_model_len"] if isinstance(card.get(key), int)}, True
 
@@ -85,7 +89,7 @@ class ServerSampler:
         template_kwargs: Mapping[str, Any],
         chat: ChatTokens | None,
     ) -> None:
-        self._client = openai.AsyncOpenAI(**_connection(url), timeout=_TIMEOUT_S)
+        self._client = openai.AsyncOpenAI(**_client_options(url), timeout=_TIMEOUT_S)
         self._facts, self._sampling, self._retries, self._chat = facts, sampling, retries, chat
         self._fields: Fields = {"model": name, "seed": 0, **_NEUTRAL_EXTRAS}
         self._fields |= {name: getattr(sampling, name) for name in ("temperature", "top_p", "top_k", "max_tokens")}
@@ -96,25 +100,27 @@ class ServerSampler:
         self._notes: set[str] = set()
 
     async def sample(self, messages: list[Message], seed: int) -> Sample:
+        """Requests one response, and retries after server errors and garbled replies."""
         prompt = {"prompt": self._chat.prompt_ids(messages)} if self._chat else {"messages": messages}
         for attempt in range(self._retries + 1):
             try:
-                return self._read(await self._request(prompt, seed), prompt)
+                return self._parse_reply(await self._request(prompt, seed), prompt)
             except openai.AuthenticationError:
                 raise UsageError(f"the server refused the key (401). Set {KEY_VARIABLE}") from None
             except openai.NotFoundError as error:
-                cause = self._without_key(error)
+                cause = self._describe_error(error)
                 raise UsageError(
                     f"the server knows no such model or path. A URL usually ends in /v1. {cause}"
                 ) from None
             except (openai.OpenAIError, _Garbled) as error:
                 status = getattr(error, "status_code", 500)
                 if attempt == self._retries or (status < 500 and status not in (408, 409)):
-                    raise SampleFailed(self._without_key(error)) from None
-                await asyncio.sleep(_wait(error, attempt))
+                    raise SampleFailed(self._describe_error(error)) from None
+                await asyncio.sleep(_retry_delay(error, attempt))
         raise AssertionError
 
     async def _request(self, prompt: Fields, seed: int) -> Any:
+        """Sends one request and returns the reply. If the server refuses it, the request's fields are renegotiated."""
         fields = self._fields
         try:
             return await self._post_within_context(fields, prompt, seed)
@@ -125,30 +131,38 @@ class ServerSampler:
         return await self._request(prompt, seed)
 
     async def _negotiate(self, refusal: Exception, prompt: Fields, seed: int) -> Any:
-        """A change is kept only once it has worked, since the prompt may have been at fault."""
+        """Drops or renames refused fields until the server accepts the request, and returns its reply.
+
+        A change is kept only once it has worked, since the prompt may have been at fault.
+        """
         fields = self._fields
-        while not _OVERFLOW.search(str(refusal)) and (adapted := self._adapted(fields, str(refusal))):
+        while not _OVERFLOW.search(str(refusal)) and (adapted := self._fix_refused_fields(fields, str(refusal))):
             try:
                 reply = await self._post_within_context(fields := adapted, prompt, seed)
             except _REFUSED as error:
                 refusal = error
                 continue
             if refused := sorted(self._fields.keys() - fields.keys() - {"max_tokens"}):
-                self._note(f"The server takes no {', '.join(refused)}, so its own defaults apply.")
+                self._print_once(f"The server takes no {', '.join(refused)}, so its own defaults apply.")
             self._fields = fields
             return reply
         raise refusal
 
     async def _post_within_context(self, fields: Fields, prompt: Fields, seed: int) -> Any:
+        """Posts a request, and repeats it with fewer tokens if it overflows the server's context."""
         body = fields | prompt | ({"seed": seed} if "seed" in fields else {})
         try:
             return await self._post(body)
         except _REFUSED as error:
-            if not (_OVERFLOW.search(str(error)) and (room := await self._room(body, str(error)))):
+            if not (_OVERFLOW.search(str(error)) and (room := await self._tokens_left_in_context(body, str(error)))):
                 raise
-        return await self._post(_limited(body, room))
+        return await self._post(_with_max_tokens(body, room))
 
-    def _adapted(self, fields: Fields, complaint: str) -> Fields | None:
+    def _fix_refused_fields(self, fields: Fields, complaint: str) -> Fields | None:
+        """Returns the fields, with those that the server complains of renamed or dropped, or None if none can be.
+
+        Only the seed and fields at their neutral values are dropped.
+        """
         named = [name for name in fields if re.search(rf"\b{name}\b", complaint)]
         if "max_tokens" in named and "max_completion_tokens" in complaint:
             return {"max_completion_tokens" if name == "max_tokens" else name: each for name, each in fields.items()}
@@ -161,21 +175,25 @@ class ServerSampler:
             self._blind_tries -= 1
         return {name: each for name, each in fields.items() if name not in dropped} if dropped else None
 
-    async def _room(self, body: Fields, complaint: str) -> int | None:
-        """For the response, in the server's context. Only the server can count a chat's tokens."""
+    async def _tokens_left_in_context(self, body: Fields, complaint: str) -> int | None:
+        """Returns how many tokens of response fit the server's context, or None if that is unknown or no help.
+
+        Only the server can count a chat's tokens, so it is asked for one token.
+        """
         stated = _CONTEXT.search(complaint)
         if not (context := self._facts.get("max_model_len") or (stated and int(stated[1]))):
             return None
-        reply = await self._post(_limited(body, 1))
+        reply = await self._post(_with_max_tokens(body, 1))
+        reserved = 2 if self._facts.get("owned_by") == "sglang" else 0
         try:
-            room = context - int(reply["usage"]["prompt_tokens"]) - 2 * (self._facts.get("owned_by") == "sglang")
+            room = context - int(reply["usage"]["prompt_tokens"]) - reserved
         except (LookupError, TypeError, ValueError):
             raise _Garbled("the reply does not count the prompt's tokens") from None
-        self._note(f"Responses end at the server's context of {context:,} tokens, before --max-tokens.")
+        self._print_once(f"Responses end at the server's context of {context:,} tokens, before --max-tokens.")
         return room if 0 < room < self._sampling.max_tokens else None
 
     async def _post(self, body: Fields) -> Any:
-        """Waits out a rate limit, which costs no retry."""
+        """Posts the body and returns the parsed JSON. It waits out a rate limit, which costs no retry."""
         attempt = 0
         while True:
             try:
@@ -190,13 +208,14 @@ class ServerSampler:
                 if error.code == "insufficient_quota" or time.monotonic() - self._last_reply > _PATIENCE_S:
                     raise UsageError(
                         f"the key's quota is used up, or its rate limit has not lifted for an hour. What was done is "
-                        f"kept, so run the same command again later. {self._without_key(error)}"
+                        f"kept, so run the same command again later. {self._describe_error(error)}"
                     ) from None
-                self._note("Waiting for the server's rate limit. A lower --concurrency may avoid it.")
-                await asyncio.sleep(_wait(error, attempt))
+                self._print_once("Waiting for the server's rate limit. A lower --concurrency may avoid it.")
+                await asyncio.sleep(_retry_delay(error, attempt))
                 attempt += 1
 
-    def _read(self, reply: Any, prompt: Fields) -> Sample:
+    def _parse_reply(self, reply: Any, prompt: Fields) -> Sample:
+        """Turns a server's reply into a sample, or raises if it is garbled or was withheld."""
         try:
             choice, usage = reply["choices"][0], reply.get("usage") or {}
             ending = str(choice.get("finish_reason") or "").lower()
@@ -204,7 +223,10 @@ class ServerSampler:
                 raise SampleFailed("the server's content_filter withheld the response")
             if ending not in ENDINGS:
                 raise _Garbled(f"the server ended the response with {ending[:40]}")
-            found = self._completion(choice, prompt["prompt"]) if self._chat else self._message(choice, usage)
+            if self._chat:
+                found = self._parse_completion(choice, prompt["prompt"])
+            else:
+                found = self._parse_chat_message(choice, usage)
             found |= {"token_ids": choice.get("token_ids")} if self._sampling.log_probs else {"log_probs": None}
             found |= {"finish_reason": ending, "tokens": usage.get("completion_tokens")}
             sample = Sample(**found, served_by=reply.get("model"))
@@ -217,7 +239,8 @@ class ServerSampler:
             raise UsageError("the server sent no log-probabilities. Leave out --log-probs")
         return sample
 
-    def _message(self, choice: Fields, usage: Fields) -> Fields:
+    def _parse_chat_message(self, choice: Fields, usage: Fields) -> Fields:
+        """Returns a chat reply's text, with its reasoning inside <think> tags, and its log-probabilities."""
         message = choice["message"]
         text = "" if message.get("content") is None else message["content"]
         if isinstance(text, list):
@@ -230,7 +253,8 @@ class ServerSampler:
         log_probs = [token["logprob"] for token in (choice.get("logprobs") or {}).get("content") or ()]
         return {"response": text, "still_thinking": still_thinking, "log_probs": log_probs}
 
-    def _completion(self, choice: Fields, prompt_ids: list[int]) -> Fields:
+    def _parse_completion(self, choice: Fields, prompt_ids: list[int]) -> Fields:
+        """Returns a plain completion's text and log-probabilities, and whether it has left its thinking open."""
         chat = self._chat
         assert chat
         # The server leaves special tokens out of its text, so only a plain closing tag can be missed.
@@ -240,12 +264,13 @@ class ServerSampler:
         found = {"response": choice["text"], "still_thinking": is_open and not ends_thinking(choice["text"])}
         return found | {"log_probs": (choice.get("logprobs") or {}).get("token_logprobs")}
 
-    def _note(self, text: str) -> None:
+    def _print_once(self, text: str) -> None:
         if text not in self._notes:
             self._notes.add(text)
             print(printable(text), file=sys.stderr)
 
-    def _without_key(self, error: Exception) -> str:
+    def _describe_error(self, error: Exception) -> str:
+        """Returns the error as short text, with the API key redacted."""
         text = f"garbled reply: {error}" if isinstance(error, _Garbled) else f"{type(error).__name__}: {error}"
         key = os.getenv(KEY_VARIABLE, "").strip()
         return (text.replace(key, "[key]") if key else text)[:300]
@@ -254,12 +279,13 @@ class ServerSampler:
         await self._client.close()
 
 
-def _limited(body: Fields, tokens: int) -> Fields:
+def _with_max_tokens(body: Fields, tokens: int) -> Fields:
+    """Returns the request's body with its limit on the response set to `tokens`."""
     return body | {"max_tokens" if "max_tokens" in body else "max_completion_tokens": tokens}
 
 
-def _wait(error: Exception, attempt: int) -> float:
-    """As long as the server asks, or else twice as long each time."""
+def _retry_delay(error: Exception, attempt: int) -> float:
+    """Returns the seconds to wait before a retry: as many as the server asks, or else twice as many each time."""
     headers = error.response.headers if isinstance(error, openai.APIStatusError) else {}
     for name, unit in ("retry-after-ms", 0.001), ("retry-after", 1):
         with suppress(KeyError, ValueError):
