@@ -109,10 +109,8 @@ def test_a_reward_that_fails_on_a_cheat_is_a_warning(check, monkeypatch):
 
 def test_a_reward_with_a_form_of_its_own_gets_the_question_and_is_said_to_be_half_tried(check):
     printed, holes = check(SUMS, "own_form")
-    assert (holes, "only blanks and the question were tried as cheats on 10 rows" in printed) == (
-        {"the question"},
-        True,
-    )
+    assert holes == {"the question"}
+    assert re.search(r"note: sums: only .* on 10 rows", printed)
 
 
 def test_weak_tests_of_programs_are_found(check):

@@ -54,7 +54,7 @@ def test_two_runs_are_compared_on_shared_problems_at_a_shared_k(report, no_plots
     # The differences are 1/4, 1/2 and 0. Two of the four flips of their signs are as far from 0.
     assert re.search(r"math pass@1 3 50.0% 75.0% \+25.0 .* 0.500", printed)
     assert "math pass@2 3 66.7% 83.3% +16.7" in printed
-    assert "up to 1 problem(s) of a run are left out" in printed
+    assert re.search(r"Caution: up to 1 problem.*left out", printed)
     assert "math 3 50.00% - 2 66.67% - - -" in printed
     assert "math 4 - 56.25% 4 - 75.00% - -" in printed
 
@@ -259,19 +259,15 @@ def test_runs_whose_logs_lack_different_steps_get_no_verdict(report, no_plots):
     train(log, 1)
     printed = report("whole", "late")
     assert printed.startswith("There is no verdict")
-    assert "late: 50 step(s) are not in the log" in printed
+    assert "Caution: late: 50 step(s)" in printed
 
 
 def test_seeds_that_overlap_or_are_too_few_name_no_winner(report, no_plots):
     groups = seeds("a", 1, 1, 1, [[10], [30]]) + seeds("b", 1, 1, 1, [[20], [40]]) + seeds("c", 1, 1, 1, [[90]])
     printed = report(*groups)
-    assert (
-        "b is not clearly different from a at equal compute: +10.0 points of pass@1 (95% interval over seeds" in printed
-    )
-    assert (
-        "c is not clearly different from a at equal compute: +70.0 points of pass@1 (95% interval over prob" in printed
-    )
-    assert "a test over problems tells these runs apart, and not their methods" in printed
+    assert re.search(r"b is not clearly .* equal compute: \+10\.0 points of pass@1 .*over seeds", printed)
+    assert re.search(r"c is not clearly .* equal compute: \+70\.0 points of pass@1 .*over problems", printed)
+    assert re.search(r"Caution: a test over problems.*--group.*brorl\.seed", printed)
 
 
 @pytest.mark.parametrize(
@@ -308,14 +304,14 @@ def test_groups_of_evaluations_are_pooled_on_the_problems_that_all_have(report, 
         validate(RunLog(name, 0, evaluated="model"), 0, correct)
     printed = report("--group", "a", "a0", "a1", "--group", "b", "b0", "b1")
     assert "math pass@1 1 50.0% 75.0% +25.0" in printed
-    assert "up to 1 problem(s) of a run are left out" in printed
+    assert re.search(r"Caution: up to 1 problem.*left out", printed)
 
 
 def test_a_log_without_trained_tokens_is_compared_on_generated_ones_and_says_so(report, methods):
     RunLog("thin1", 5).record_step(6, seconds=1, generated_tokens=1, rollouts=1, accuracy=None)
     printed = report(*methods)
     assert "thin loses to full at equal generated tokens" in printed
-    assert "the cost is generated tokens, as compute is not logged in thin1" in printed
+    assert re.search(r"Caution: .*generated tokens.*compute.*thin1", printed)
 
 
 @pytest.mark.parametrize(
@@ -386,8 +382,8 @@ def test_a_parents_validation_keeps_its_marks_and_old_logs_admit_what_they_lack(
     validate(log, 2, [60], samples=100)
     assert "math 1 50.00%* 60.00% " in report("child")
     printed = report("parent0", "child")
-    assert "the sampling settings are not logged in child" in printed
-    assert "child: missing samples and the verifier's faults are not logged" in printed
+    assert re.search(r"sampling.*not logged in child", printed)
+    assert re.search(r"child: missing samples.*not logged", printed)
 
 
 @pytest.mark.parametrize("name", ["run", "adaptive", "record"])

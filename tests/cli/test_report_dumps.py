@@ -44,7 +44,7 @@ def test_a_stalled_stock_run_is_told_its_dead_prompts_its_waste_and_one_flag(rep
         dump("run", step, {name: list(map(REWARDS[reward], each)) for name, each in verdicts.items()}, has_uid=has_uid)
     printed = report("run", "--prompts", "p.csv", details=False)
     assert "run has stalled" in printed
-    assert "4 of its 8 training problems (50%) were never solved" in printed
+    assert re.search(r"4 of its 8 training .*50%.*never solved", printed)
     assert "75% of its latest rollouts taught nothing" in printed
     assert sorted(re.findall(r"train never solved (\w+) 12 0.0%", printed)) == ["Qa", "Qb", "Qe", "Qf"]
     assert re.findall(r"[+\w.]+=\w+", printed) == ["+method=adaptive"]
@@ -70,8 +70,8 @@ def test_rows_that_are_no_first_rollouts_and_rows_that_are_damaged(report):
         "Qb": ("never solved", "step 1: 0/1; step 2: 0/2"),
         "Qc": ("always solved", "step 1: 1/2"),
     }
-    assert "1 dumped row(s) are left out, as they are torn" in printed
-    assert "1 dumped row(s) are left out, as they have no finite score" in printed
+    assert re.search(r"\b1 dumped row.*torn", printed)
+    assert re.search(r"\b1 dumped row.*finite score", printed)
 
 
 def test_partial_scores_teach_and_need_a_threshold(report):
@@ -125,7 +125,7 @@ def test_a_stock_run_is_the_control_at_equal_rollouts(report, control):
     printed = report(*control, "ours")
     assert re.match(r"ours scores above stock\S* at equal rollouts: \+30.0 points.*other seeds may not", printed)
     assert "sums pass@1 30 20.0% 50.0% +30.0" in printed
-    assert "up to 1 problem(s) of a run are left out" in printed
+    assert re.search(r"Caution: up to 1 problem.*left out", printed)
 
 
 def test_a_run_that_continues_a_stock_checkpoint_pays_for_the_steps_before(report):

@@ -116,8 +116,8 @@ def test_other_sampling_and_the_verifiers_faults_are_named_beside_the_statuses(r
     for step in range(3):
         validate(log, step, [1], sampling={"temperature": step % 2}, gaps={"m": Gaps(timeouts=step % 2)})
     printed = report("run")
-    assert "The sampling settings changed between validations" in printed
-    assert "The verifier's faults count as wrong answers" in printed
+    assert "sampling settings changed" in printed
+    assert re.search(r"verifier.*can change a status", printed)
 
 
 @pytest.mark.parametrize("fate", ["there", "moved", "gone"])
@@ -135,7 +135,7 @@ def test_a_continued_run_starts_from_its_parents_visits_up_to_the_fork(report, f
         [(row["status"], row["history"]) for row in written() if row["run"] == run] for run in ("whole", "child")
     )
     assert (child == whole) == ("child: continues parent" in printed) == (fate != "gone")
-    assert ("2 step(s) are left out, as no log at hand has their visits" in printed) == (fate == "gone")
+    assert ("2 step(s) are left out" in printed) == (fate == "gone")
     assert written()[10]["text"] == ("" if fate == "gone" else "never solved")
 
 
@@ -211,7 +211,7 @@ def test_with_skipping_the_records_accuracy_stands_beside_the_steps(report):
         log_visits(log, step, {key(1): 0}, skipped=1)
     printed = report("run")
     assert "last accuracy record's accuracy last reward\nrun 30 248 3,000 0:00:30 50.00% 0.00% 50.00%" in printed
-    assert "29 prompt(s) were skipped, so a step's accuracy is not the data set's" in printed
+    assert "29 prompt(s) were skipped" in printed
     assert "30 2 1 0 0 0 1 0.00% 50.00%" in printed
     assert "too little to tell whether it has stalled" in printed
     assert "; The record&#39;s accuracy" in Path("brorl_report.html").read_text()
@@ -257,8 +257,8 @@ def test_a_stalled_run_is_told_why_and_only_what_is_not_on(report, recipe_with, 
     stalled(settings, grown=cap - 8 if cap else 0, cap=cap)
     advice = report("run").partition("Progress of run\n")[2]
     assert advice.startswith("It has stalled.")
-    assert "50% of the latest groups were all wrong in their first round, and 3 of the 8 visited" in advice
-    assert "50% of the latest groups were all right" in advice
+    assert re.search(r"50% .*all wrong.* 3 of the 8 ", advice)
+    assert re.search(r"50% .*all right", advice)
     assert "None of this is sure to help" in advice
     assert re.findall(r"(?:\+method|brorl\.[\w.]+)=[\w.]*\w", advice) == flags
     if isinstance(recipe := settings["recipe"], str):

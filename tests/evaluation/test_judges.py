@@ -40,7 +40,7 @@ def test_a_best_score_below_right_at_is_named_and_another_right_at_costs_nothing
     assert evaluate(server, "--samples", "8") == (0, 0, 32)
     printed = capsys.readouterr().out
     assert re.search(r"mean score.*\n.* 0\.00% +0\.3 ", printed)
-    assert "sums: no response is right, since the best got 0.9 and right_at is 1." in printed
+    assert re.search(r'sums: .* 0\.9 .*right_at is 1\..*"right_at": 0\.9 in --reward-kwargs', printed)
     assert "Get traces" not in printed
     assert evaluate(server, "--samples", "8", right_at=0.9) == (0, 8, 32)
     assert [row["pass_rate"] for row in rows("eval/pass_rates.parquet")] == [1, 0, 0, 0]

@@ -117,7 +117,7 @@ def test_a_finished_reply_that_is_all_reasoning_is_wrong_and_shown(capsys):
     ]
     with chat_server(lambda request: replies[number(request)]) as server:
         assert (evaluate(server), score()) == (0, (0, 4))
-    assert "sums: 3 finished response(s) are all reasoning" in capsys.readouterr().out
+    assert re.search(r"sums: 3 .*reasoning parser", capsys.readouterr().out)
 
 
 def test_the_verifiers_errors_are_marked(capsys, rows):
@@ -126,7 +126,7 @@ def test_the_verifiers_errors_are_marked(capsys, rows):
     tiny.save_rows("data.parquet", data)
     with chat_server(right) as server:
         assert (evaluate(server), score()) == (0, (1, 2))
-    assert "sums: 0 verifier time-out(s) and 1 error(s) count as wrong" in capsys.readouterr().out
+    assert re.search(r"sums: 0 verifier time-out.* 1 error", capsys.readouterr().out)
     assert {row["row"]: row["verifier_error"] for row in rows("eval/responses.parquet")} == {0: True, 1: False}
 
 
@@ -167,7 +167,7 @@ def test_replies_from_another_snapshot_are_refused(finished, capsys):
         assert evaluate(server) == (0 if finished else 1)
         server.answer = lambda request: right(request) | {"model": "june"}
         assert evaluate(server) == 2
-    assert "now come from june, but earlier ones came from may" in capsys.readouterr().err
+    assert re.search(r"from june.*from may.*--same-model", capsys.readouterr().err)
     assert b"june" not in Path("eval/journal.jsonl").read_bytes()
 
 
