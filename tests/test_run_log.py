@@ -85,6 +85,7 @@ def test_gaps_and_sampling_follow_the_validations_that_count(tmp_path):
         '"trained_tokens":{"update":-1}',
         '"trained_tokens":7',
         '"groups":{"mixed":2}',
+        '"groups":{"mixed":NaN}',
         '"gaps":{"aime":{"missing":0.5}}',
         '"sampling":{"top_k":"9"}',
         '"sampling":{"top_k":NaN}',
@@ -94,6 +95,13 @@ def test_refuses_damage_in_an_added_field(tmp_path, field):
     (tmp_path / FILE_NAME).write_text(VERSION_1.replace('"step":', f'{field},"step":'))
     with pytest.raises(UsageError, match=r"line [23]"):
         read_history(tmp_path)
+
+
+def test_reads_a_count_that_was_logged_as_a_float_and_an_accuracy_of_nan(tmp_path):
+    added = '"trained_tokens":{"update":7.0},"skipped":2.0,"accuracy":NaN'
+    (tmp_path / FILE_NAME).write_text(VERSION_1.replace('"accuracy":0.25', added))
+    step = read_history(tmp_path).steps[1]
+    assert repr((step.trained_tokens, step.skipped, step.accuracy)) == "({'update': 7}, 2, None)"
 
 
 def test_an_unknown_accuracy_is_null(tmp_path):
@@ -216,7 +224,7 @@ def test_a_folder_without_a_log_is_explained(tmp_path):
 @pytest.mark.parametrize("name", ["resumed_step", "step", "seconds", "generated_tokens", "rollouts", "accuracy"])
 def test_refuses_a_figure_that_no_run_has(tmp_path, name, value):
     (tmp_path / FILE_NAME).write_text(re.sub(rf'"{name}":[\d.]+', f'"{name}":{value}', VERSION_1))
-    with pytest.raises(UsageError, match=rf"line \d: {name} must lie between 0 and"):
+    with pytest.raises(UsageError, match=rf"line \d: {name}: .*Correct or remove"):
         read_history(tmp_path)
 
 
@@ -227,16 +235,16 @@ def test_a_reward_may_be_negative_but_must_be_finite(tmp_path):
     steps = read_history(tmp_path).steps.values()
     assert [(step.reward, step.reward_parts) for step in steps] == [(-0.5, {"format": 0.25}), (None, None)]
     log.path.write_text(log.path.read_text().replace("0.25", "Infinity"))
-    with pytest.raises(UsageError, match="line 2: a reward must be a finite number"):
+    with pytest.raises(UsageError, match=r"line 2: reward_parts\.format: .*finite"):
         read_history(tmp_path)
 
 
 @pytest.mark.parametrize(
     ("counts", "message"),
     [
-        ("[1000001,3]", "samples must lie between 0 and 1,000,000"),
-        ("[16.5,3]", "samples must be a whole number"),
-        ("[16,Infinity]", "impossible"),
+        ("[1000001,3]", "aime.9f2c.* 1000000"),
+        ("[16.5,3]", "aime.9f2c.*integer"),
+        ("[16,Infinity]", "aime.9f2c.*integer"),
         (f"[{'9' * 5000},3]", "not a run log's record"),
         ("[" * 40 + "]" * 40, "more than 32 levels deep"),
         ("[" * 100_000, "more than 32 levels deep"),

@@ -12,7 +12,7 @@ _BLOCK_BYTES = 16_384
 
 
 def sampled_digest(files: Sequence[Path], blocks: float = math.inf) -> str:
-    """Returns a digest of the files' sizes and of about so many evenly spaced blocks, the first and last among them."""
+    """Returns a digest of the files' sizes and of about `blocks` evenly spaced blocks, the first and last included."""
     digest = hashlib.sha256()
     for path in files:
         with path.open("rb") as file:

@@ -12,9 +12,10 @@ logger = logging.getLogger(__name__)
 
 
 def lock(file: IO[Any], writer: str, refusal: str) -> None:
-    """Raises `refusal` if another process has the lock, and only warns on a file system that has no locks.
+    """Takes an exclusive lock on the file, or raises `UsageError(refusal)` if another process has it.
 
-    The lock lasts until this process ends or closes any handle of the file. No forked process inherits it.
+    On a file system without locks it only warns, naming the `writer`. The lock lasts until this process ends or closes
+    any handle of the file. No forked process inherits it.
     """
     try:
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -3,19 +3,24 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from verl_brorl.errors import UsageError
 from verl_brorl.record.table import PromptRecord
-from verl_brorl.text.identity import Chat, content_digest, question_id
+from verl_brorl.text.identity import Chat, content_digest, fingerprint, question_id
 
 _MODEL_KEY = "actor_rollout_ref.model.path"
 
 
 def checkpoint_state(stored: dict[str, Any]) -> dict[str, Any]:
-    """With every field, empty where it was not recorded. A checkpoint of stock verl has recorded none."""
+    """Returns a checkpoint's stored state with every field of today's, empty where it was not recorded.
+
+    A checkpoint of stock verl has recorded none.
+    """
     state: dict[str, Any] = {"version": 1, "identity": {}, "reference_step": 0, "validation_due": False}
     state |= dict.fromkeys(("sampler", "n", "kl", "data_order", "seeds", "step_figures", "record", "launch", "origin"))
     state |= {"models": {}, "tuning": {}, "is_temporary": False} | stored
@@ -26,27 +31,43 @@ def checkpoint_state(stored: dict[str, Any]) -> dict[str, Any]:
     return state | {"sampler": state["sampler"] and {"plans": {}} | state["sampler"]}
 
 
-def record_by_steps(stored: PromptRecord, of_log: PromptRecord) -> PromptRecord:
-    """Earlier releases counted a prompt's copies in a step as several visits. The log corrects those that it has."""
+def record_by_steps(stored: PromptRecord, from_log: PromptRecord) -> PromptRecord:
+    """Returns a checkpoint's record with its visit counts corrected from the record that the run log rebuilds.
+
+    Earlier releases counted a prompt's copies in one step as several visits.
+    """
     rows = stored.rows
-    _, places, in_log = np.intersect1d(rows["problem"], of_log.rows["problem"], return_indices=True)
-    old, new = rows[places], of_log.rows[in_log]
+    _, places, in_log = np.intersect1d(rows["problem"], from_log.rows["problem"], return_indices=True)
+    old, new = rows[places], from_log.rows[in_log]
     had_copies = (old["samples"] == new["samples"]) & (old["visits"] > new["visits"])
     new["prefix"], new["in_data"] = old["prefix"], old["in_data"]
     # No log says where an expert ended a streak of failures.
     new["streak"] = np.where(new["streak"] < 0, np.maximum(new["streak"], old["streak"]), new["streak"])
     rows[places[had_copies]] = new[had_copies]
-    return PromptRecord.of(rows)
+    return PromptRecord.from_rows(rows)
 
 
 def prompt_hash(messages: Chat) -> str:
-    """The name of a problem in the logs of earlier releases. New logs note it, so that the two compare."""
+    """Returns the hash by which earlier releases logged a problem. New logs give it too, so that the two compare."""
     text = json.dumps(list(messages), sort_keys=True, default=content_digest)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
+def ids_by_prompt_hash(problems_by_hash: Mapping[str, set[str]]) -> dict[str, str]:
+    """Maps each `prompt_hash` to its problem's id, leaving out one that problems with different tools share."""
+    return {name: min(problems) for name, problems in problems_by_hash.items() if len(problems) == 1}
+
+
+def is_from_running_trainer(step: int, resumed_step: int, trainer_step: int) -> bool:
+    """Returns whether a log line of `step` follows on from a trainer's last step, and not from a newer launch's start.
+
+    Earlier releases did not mark the lines of a `val_only` launch that ran beside a trainer.
+    """
+    return step - resumed_step not in (0, 1) and step - trainer_step in (0, 1)
+
+
 def under_problem_ids(counts: list[Any], ids: Mapping[str, str]) -> list[Any]:
-    """A validation's `ProblemCount`s, with each `prompt_hash` exchanged for the id that `ids` has for it."""
+    """Returns a validation's `ProblemCount`s with each name replaced as `ids` says, adding up those that then match."""
     if ids.keys().isdisjoint(count.problem for count in counts):
         return counts
     totals: dict[tuple[str, str], tuple[int, int]] = {}
@@ -56,17 +77,30 @@ def under_problem_ids(counts: list[Any], ids: Mapping[str, str]) -> list[Any]:
     return [type(counts[0])(*key, *total) for key, total in totals.items()]
 
 
-def pass_rate_row(stored: dict[str, Any]) -> dict[str, Any]:
-    """Earlier releases kept only a row's question, so its `problem` leaves out the system message."""
+def upgrade_pass_rate_row(stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns a row of an evaluation's pass rates with a `problem` id, and `is_whole_id` to say which kind it is.
+
+    Earlier releases kept only a row's question, so their id leaves out the system message.
+    """
     if "problem" in stored:
         return stored | {"is_whole_id": True}
     return stored | {"problem": question_id([{"role": "user", "content": stored["prompt"]}]), "is_whole_id": False}
 
 
+def require_distinct_questions(folder: Path, pass_rates: Iterable[Mapping[str, Any]], logged_problems: Sized) -> None:
+    """Refuses an earlier evaluation whose pass rates merge problems that its log tells apart by the system message."""
+    questions = {(row["data_source"], fingerprint(row["prompt"])) for row in pass_rates if row["samples"]}
+    if len(questions) < len(logged_problems):
+        raise UsageError(
+            f"{folder} does not tell apart problems that differ in their system message. "
+            "Run its `evaluate` command again, which adds that and draws no sample twice"
+        )
+
+
 def evaluation_notes(
     settings: Mapping[str, Any], pass_rates: Iterable[Mapping[str, Any]]
 ) -> tuple[dict[str, Any], Counter[str]]:
-    """What an earlier evaluation's log lacks, from its other files: the sampling, and each source's missing samples."""
+    """Returns the sampling settings and each source's missing samples, which an earlier evaluation's log lacks."""
     missing = Counter[str]()
     for row in pass_rates:
         missing[row["data_source"]] += settings["samples"] - row["samples"]

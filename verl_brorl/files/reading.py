@@ -24,7 +24,7 @@ from verl_brorl.errors import UsageError
 from verl_brorl.text.cells import TooDeep, check_nesting
 
 Record = dict[str, Any]
-Rating = Callable[[list[str]], int]
+Rating = Callable[[list[str]], int]  # counts the wanted columns among some names
 
 # Far above a 100,000-token trace times a few dozen generations. A longer record is a broken file.
 MAX_RECORD_CHARS = 64_000_000
@@ -62,7 +62,8 @@ class Records:
     notes: list[str] = field(default_factory=list)
 
 
-def numbered(rows: Iterator[Record]) -> Iterator[tuple[str, Record]]:
+def _number_rows(rows: Iterator[Record]) -> Iterator[tuple[str, Record]]:
+    """Pairs each row with its place for messages: `row 1`, `row 2` and so on."""
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
@@ -73,15 +74,16 @@ class ReadOptions:
     split: str | None = None
 
 
-def _kind(name: str) -> str | None:
+def _source_format(name: str) -> str | None:
+    """Returns "parquet", "json", "csv" or "hub" for a source's name, or None. A folder counts as "hub"."""
     path = Path(name).expanduser()
     kind = FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
     return "hub" if path.is_dir() or (kind is None and not path.exists() and _HUB_NAME.fullmatch(name)) else kind
 
 
 def check_read_options(names: list[str], options: ReadOptions) -> None:
-    """Each option applies to the sources of its kind, and there must be one."""
-    kinds = set(map(_kind, names))
+    """Refuses --encoding, --subset or --split if none of the sources is of the kind that it applies to."""
+    kinds = set(map(_source_format, names))
     if kinds <= {"hub", "parquet"}:
         _refuse_unused("text files", encoding=options.encoding)
     if "hub" not in kinds:
@@ -90,13 +92,14 @@ def check_read_options(names: list[str], options: ReadOptions) -> None:
 
 @contextmanager
 def open_records(name: str, options: ReadOptions, rate_header: Rating | None = None) -> Iterator[Records]:
-    """A file that turns out to be unreadable inside the `with` block raises `UsageError`.
+    """Opens a file, a folder or a hub data set, and yields its rows as `Records`.
 
-    `rate_header` counts the wanted columns among some names. With it, rows are also found inside one JSON object.
+    A file that turns out to be unreadable inside the `with` block raises `UsageError`. `rate_header` counts the wanted
+    columns among some names. With it, rows are also found inside one JSON object.
     """
-    path, kind = Path(name).expanduser(), _kind(name)
+    path, kind = Path(name).expanduser(), _source_format(name)
     if kind == "hub":
-        yield _checked(_hub_records(str(path), options))
+        yield _with_row_checks(_hub_records(str(path), options))
         return
     if not path.exists():
         raise UsageError(f"there is no file {name}")
@@ -105,13 +108,13 @@ def open_records(name: str, options: ReadOptions, rate_header: Rating | None = N
     with path.open("rb") as file:
         try:
             if kind == "parquet":
-                yield _checked(_parquet_records(file))
+                yield _with_row_checks(_parquet_records(file))
             else:
                 stream: Any = gzip.open(file) if path.suffix.lower() == ".gz" else file  # noqa: SIM115
                 text = TextIOWrapper(stream, encoding=_codec(options.encoding))
-                records = csv_records(text, rate_header or len) if kind == "csv" else _json_records(text, rate_header)
+                records = _csv_records(text, rate_header or len) if kind == "csv" else _json_records(text, rate_header)
                 records.total, records.position = path.stat().st_size, file.tell
-                yield _checked(records)
+                yield _with_row_checks(records)
         except UnicodeError as error:
             raise UsageError(
                 f"{name} is not {options.encoding or 'UTF-8'} text. Save it as UTF-8, or give `prepare` its encoding, "
@@ -122,7 +125,7 @@ def open_records(name: str, options: ReadOptions, rate_header: Rating | None = N
 
 
 def with_progress(records: Records, description: str) -> Iterator[tuple[str, Record]]:
-    """The rows, with a bar on standard error once the job has taken a second. A log file gets an update every 10 s."""
+    """Yields the rows, with a progress bar on standard error after a second. A log file gets an update every 10 s."""
     with tqdm(
         desc=description,
         total=records.total,
@@ -138,10 +141,10 @@ def with_progress(records: Records, description: str) -> Iterator[tuple[str, Rec
         bar.update((records.total or bar.n) - bar.n)
 
 
-def _checked(records: Records) -> Records:
-    """Later stages may recurse into a row."""
+def _with_row_checks(records: Records) -> Records:
+    """Makes the records refuse a row that is too deeply nested, as later stages recurse, or that Python cannot hold."""
 
-    def checked(rows: Iterator[tuple[str, Record]]) -> Iterator[tuple[str, Record]]:
+    def check_rows(rows: Iterator[tuple[str, Record]]) -> Iterator[tuple[str, Record]]:
         try:
             for place, row in rows:
                 check_nesting(row, place)
@@ -149,17 +152,19 @@ def _checked(records: Records) -> Records:
         except OverflowError as error:  # such as a date after the year 9999
             raise UsageError(f"a column holds a value that Python cannot read ({error}). Remove it") from error
 
-    records.rows = checked(records.rows)
+    records.rows = check_rows(records.rows)
     return records
 
 
 def _refuse_unused(applies_to: str, **flags: str | None) -> None:
+    """Raises `UsageError` if any of these flags was given, saying which sources it applies to."""
     for flag, value in flags.items():
         if value is not None:
             raise UsageError(f"--{flag} applies only to {applies_to}. Leave it out")
 
 
 def _codec(encoding: str | None) -> str:
+    """Returns Python's codec for --encoding. The default is UTF-8, with any byte-order mark skipped."""
     try:
         name = codecs.lookup(encoding or "utf-8").name
         "text".encode(name)  # some codecs, such as hex, are not for text
@@ -172,10 +177,11 @@ def _parquet_records(file: BufferedReader) -> Records:
     # Without a buffer size, Arrow reads a whole row group, which is often the whole file.
     parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
     rows = (row for batch in parquet.iter_batches(batch_size=256, use_threads=False) for row in batch.to_pylist())
-    return Records(numbered(rows), total=parquet.metadata.num_rows)
+    return Records(_number_rows(rows), total=parquet.metadata.num_rows)
 
 
 def _hub_records(name: str, options: ReadOptions) -> Records:
+    """Loads one split of a hub data set or a folder through `datasets`, keeping CSV cells as text."""
     import datasets
 
     try:
@@ -193,10 +199,11 @@ def _hub_records(name: str, options: ReadOptions) -> Records:
     if split not in splits:
         raise UsageError(f"{name} has no split {split!r}. Choose one with --split: {', '.join(splits)}")
     notes = [f"read the split {split!r} of: {', '.join(splits)}"]
-    return Records(numbered(iter(splits[split])), total=len(splits[split]), notes=notes)
+    return Records(_number_rows(iter(splits[split])), total=len(splits[split]), notes=notes)
 
 
 def verl_rows(path: str, progress: bool = True) -> Iterator[tuple[str, Record]]:
+    """Yields the rows of a data file, each with its place for messages, and refuses a format that verl cannot read."""
     if not Path(path).expanduser().is_file():
         raise UsageError(f"there is no file {path}")
     if not path.endswith(VERL_SUFFIXES):
@@ -206,30 +213,34 @@ def verl_rows(path: str, progress: bool = True) -> Iterator[tuple[str, Record]]:
 
 
 # CSV as spreadsheets save it. Every cell stays text, so that the gold `025` is not read as 25.
+# The `csv` module parses it. Its Sniffer and pandas find no header below a title, and pandas accepts shifted cells.
 
 
-def csv_records(text: TextIO, rate_header: Rating) -> Records:
-    """The header is the line, and the separator the one, in which `rate_header` finds the most wanted columns."""
+def _csv_records(text: TextIO, rate_header: Rating) -> Records:
+    """Returns a CSV file's rows, with the separator detected and any title lines above the header skipped."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     head = list(islice(iter(lambda: text.readline(MAX_RECORD_CHARS), ""), HEADER_WITHIN_LINES))
     start, separator = _find_header(head, rate_header)
-    records = Records(_rows(chain(head[start:], text), separator, start), separator=separator)
+    records = Records(_csv_rows(chain(head[start:], text), separator, start), separator=separator)
     if title := [line.strip() for line in head[:start] if line.strip(SEPARATORS + '" \r\n')]:
         records.notes.append(f"skipped {len(title)} line(s) above the header, starting with: {title[0][:60]}")
     return records
 
 
 def _find_header(head: list[str], rate_header: Rating) -> tuple[int, str]:
-    def rating(candidate: tuple[int, str]) -> tuple[int, bool]:
+    """Returns the header's line index and the separator: the pair in which `rate_header` finds the most columns."""
+
+    def rate_candidate(candidate: tuple[int, str]) -> tuple[int, bool]:
         number, separator = candidate
         names = [name for name in next(csv.reader([head[number]], delimiter=separator), []) if name.strip()]
         return rate_header([name.strip().strip('"') for name in names]), len(names) > 1
 
     candidates = [(number, separator) for number in range(len(head)) for separator in SEPARATORS]
-    return max(candidates, key=rating, default=(0, ","))
+    return max(candidates, key=rate_candidate, default=(0, ","))
 
 
-def _rows(lines: Iterator[str], separator: str, lines_above: int) -> Iterator[tuple[str, Record]]:
+def _csv_rows(lines: Iterator[str], separator: str, lines_above: int) -> Iterator[tuple[str, Record]]:
+    """Yields each CSV row as a dict with its line number, and refuses open quotes and rows with too many cells."""
     # Strict, because otherwise one unclosed quote would swallow the rest of the file.
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     line = lines_above + 1
@@ -256,6 +267,7 @@ def _rows(lines: Iterator[str], separator: str, lines_above: int) -> Iterator[tu
 
 
 def _checked_header(cells: list[str]) -> list[str]:
+    """Returns a CSV header's names, stripped and without empty ones at the end. Refuses a repeated name."""
     header = [cell.strip() for cell in cells]
     while header and not header[-1]:
         header.pop()
@@ -287,13 +299,16 @@ _DECODER = json.JSONDecoder(parse_float=TypedFloat, strict=False)
 
 
 def _json_records(text: TextIO, rate_header: Rating | None) -> Records:
-    def unwrapped(rate: Rating) -> Iterator[tuple[str, Record]]:
-        rows = json_rows(text)
+    """Returns a JSON or JSON Lines file's rows. With `rate_header`, they may be nested inside one object."""
+
+    def unwrap_rows(rate: Rating) -> Iterator[tuple[str, Record]]:
+        """Yields the rows, or, if the file is one object that wraps a table of rows, those of that table."""
+        rows = _json_rows(text)
         first = list(islice(rows, 2))
         if len(first) == 1:
             check_nesting(whole := first[0][1], first[0][0])
-            own = rate(list(whole))
-            tables = {key: table for key, table in _tables(whole) if rate(list(table[0])) > own}
+            top_rating = rate(list(whole))
+            tables = {key: table for key, table in _nested_tables(whole) if rate(list(table[0])) > top_rating}
             if all(rate([key]) for key in tables):  # then it is one row, with its messages, options or tests
                 tables = {}
             if len(tables) > 1:
@@ -301,28 +316,29 @@ def _json_records(text: TextIO, rate_header: Rating | None) -> Records:
             for key, table in tables.items():
                 records.notes.append(f"read the rows under {key or 'their keys'}")
                 shared = {name: value for name, value in whole.items() if not isinstance(value, dict | list)}
-                first = list(numbered(shared | row for row in table))
+                first = list(_number_rows(shared | row for row in table))
         yield from chain(first, rows)
 
-    records = Records(unwrapped(rate_header) if rate_header else json_rows(text), same_columns=False)
+    records = Records(unwrap_rows(rate_header) if rate_header else _json_rows(text), same_columns=False)
     return records
 
 
-def _tables(value: Any, key: str = "") -> Iterator[tuple[str, list[Record]]]:
-    """The lists of objects within an object, and the objects that hold like ones under their ids."""
+def _nested_tables(value: Any, key: str = "") -> Iterator[tuple[str, list[Record]]]:
+    """Yields each table nested in a JSON value, with its dotted key: a list of objects, or similar objects by id."""
     items = list(value.values()) if isinstance(value, dict) else value
     are_objects = isinstance(items, list) and items and all(isinstance(item, dict) for item in items)
     if are_objects and (isinstance(value, list) or (len(items) > 1 and items[0].keys() & items[1].keys())):
         yield key, items
     elif isinstance(value, dict):
         for name, inner in value.items():
-            yield from _tables(inner, f"{key}.{name}" if key else name)
+            yield from _nested_tables(inner, f"{key}.{name}" if key else name)
 
 
-def json_rows(text: TextIO) -> Iterator[tuple[str, Record]]:
-    """A list of objects, or objects one after another, whichever of .json and .jsonl the file is called.
+def _json_rows(text: TextIO) -> Iterator[tuple[str, Record]]:
+    """Yields the objects of a JSON list or of JSON Lines one at a time, each with its place for messages.
 
     Not with ijson: it refuses NaN, takes quadratic memory on deep nesting, and crashes on very long integers.
+    `json.loads` needs a whole list in memory, and Arrow changes a number's digits and refuses mixed types.
     """
     unread, position, count, line, is_list = "", 0, 0, 1, False
     while True:
@@ -330,7 +346,7 @@ def json_rows(text: TextIO) -> Iterator[tuple[str, Record]]:
         assert gap
         is_list = is_list if count else "[" in gap[0]
         place = f"row {count + 1}" if is_list else "line " + str(line + gap[0].count("\n"))
-        marks = "".join(gap[0].replace("\ufeff", "").split()).replace("[]", "")
+        punctuation = "".join(gap[0].replace("\ufeff", "").split()).replace("[]", "")
         try:
             record, end = _DECODER.raw_decode(unread, gap.end())
         except RecursionError as error:
@@ -341,19 +357,21 @@ def json_rows(text: TextIO) -> Iterator[tuple[str, Record]]:
             if more := text.read(min(max(_READ_CHARS, len(unread)), MAX_RECORD_CHARS - len(unread))):
                 unread += more
                 continue
-            if at_end and marks == ("]" if is_list and count else "") and len(unread) < MAX_RECORD_CHARS:
+            if at_end and punctuation == ("]" if is_list and count else "") and len(unread) < MAX_RECORD_CHARS:
                 return
             cause = "the file ends early" if at_end else getattr(error, "msg", error)
-            limit = f"; a record has a limit of {MAX_RECORD_CHARS:,} characters" * (len(unread) == MAX_RECORD_CHARS)
-            raise _invalid(place, f"{cause}{limit}") from error
-        # Lists that were joined with `cat` have `][` between them.
-        if marks not in (("",) if not is_list else (",", "][") if count else ("[",)):
-            raise _invalid(place, "a comma or a bracket before it is missing or out of place")
+            if len(unread) == MAX_RECORD_CHARS:
+                cause = f"{cause}; a record has a limit of {MAX_RECORD_CHARS:,} characters"
+            raise _invalid_json_error(place, cause) from error
+        before_list_item = (",", "][") if count else ("[",)  # lists that were joined with `cat` have `][` between them
+        if punctuation not in (before_list_item if is_list else ("",)):
+            raise _invalid_json_error(place, "a comma or a bracket before it is missing or out of place")
         if not isinstance(record, dict):
             raise UsageError(f'{place} is not an object. Write each record as {{"problem": ..., "answer": ...}}')
         count, line, position = count + 1, line + unread.count("\n", position, end), end
         yield place, record
 
 
-def _invalid(place: str, cause: object) -> UsageError:
+def _invalid_json_error(place: str, cause: object) -> UsageError:
+    """Returns the error to raise for invalid JSON at that place."""
     return UsageError(f"the JSON is invalid in {place} ({cause}). Correct it there")

@@ -27,6 +27,7 @@ _BATCH = 256  # responses
 
 
 def save_record(checkpoint: Path, record: PromptRecord, successes: Mapping[str, Success]) -> None:
+    """Writes the per-problem statistics and the kept right responses into a checkpoint's folder."""
     with (checkpoint / TABLE_FILE).open("wb") as file:
         np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(record.rows))
         file.write(record.rows.view("u1").data)  # numpy's own writer does not say that the disk is full
@@ -40,14 +41,15 @@ def save_record(checkpoint: Path, record: PromptRecord, successes: Mapping[str, 
 
 
 def load_record(checkpoint: Path) -> PromptRecord:
+    """Returns the per-problem statistics that a checkpoint holds. Raises ValueError if they are damaged."""
     rows = np.load(checkpoint / TABLE_FILE)
     if not (rows["visits"].all() and rows["samples"].all()):  # as when a crash has left zeros in the file
         raise ValueError(f"{TABLE_FILE} has problems that were never sampled")
-    return PromptRecord.of(rows)
+    return PromptRecord.from_rows(rows)
 
 
 def read_successes(checkpoint: Path) -> Iterator[tuple[str, Success]]:
-    """Each with its problem's id, the oldest first."""
+    """Yields the right responses that a checkpoint has kept, each with its problem's id, the oldest first."""
     with pq.ParquetFile(checkpoint / SUCCESSES_FILE) as file:
         for batch in file.iter_batches(_BATCH):
             for index, row in enumerate(batch.select(["problem", "text", "num_turns"]).to_pylist()):
@@ -67,12 +69,13 @@ class ProblemName(NamedTuple):
 
 
 def append_names(folder: Path, names: Iterable[ProblemName]) -> None:
+    """Appends each problem's id, source, index and text to the run's brorl_prompts.jsonl."""
     if lines := "".join(f"{json.dumps(name, default=str)}\n" for name in names):
         append_lines(folder / NAMES_FILE, lines.encode())
 
 
 def read_names(folder: Path) -> Iterator[ProblemName]:
-    """A problem may be named again after a resume. A line that a kill has torn names nothing."""
+    """Yields the problems in a run's brorl_prompts.jsonl, skipping torn lines. One may come again after a resume."""
     if (folder / NAMES_FILE).exists():
         with (folder / NAMES_FILE).open("rb") as file:
             for line in file:

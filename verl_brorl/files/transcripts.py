@@ -13,7 +13,7 @@ from verl_brorl.files.writing import write_whole
 from verl_brorl.text.terminal import abridged
 
 TRANSCRIPTS_FILE = "brorl_transcripts.json"  # beside the run log
-_OF_EACH_KIND = 2
+_EXAMPLES_PER_VERDICT = 2
 _MAX_CHARS = 4000  # of a prompt, and of a response
 _SEARCHED_RESPONSES = 4096  # of an evaluation
 
@@ -33,23 +33,29 @@ class Example(NamedTuple):
         return cls(bool(is_right), None if score is None else float(score), *texts)
 
 
-def pick(candidates: Iterable[Candidate], kind: Callable[[Candidate], tuple[bool, Hashable]]) -> list[Candidate]:
-    """Returns the first few right and wrong ones, each of another prompt. `kind` gives one's verdict and its prompt."""
-    found: dict[bool, dict[Hashable, Candidate]] = {True: {}, False: {}}
+def pick(
+    candidates: Iterable[Candidate], verdict_and_prompt: Callable[[Candidate], tuple[bool, Hashable]]
+) -> list[Candidate]:
+    """Returns the first two right and two wrong candidates, each of another prompt.
+
+    `verdict_and_prompt` returns whether a candidate is right, and a key for its prompt.
+    """
+    picked: dict[bool, dict[Hashable, Candidate]] = {True: {}, False: {}}
     for candidate in candidates:
-        is_right, prompt = kind(candidate)
-        if len(found[is_right]) < _OF_EACH_KIND:
-            found[is_right].setdefault(prompt, candidate)
-    return [*found[True].values(), *found[False].values()]
+        is_right, prompt = verdict_and_prompt(candidate)
+        if len(picked[is_right]) < _EXAMPLES_PER_VERDICT:
+            picked[is_right].setdefault(prompt, candidate)
+    return [*picked[True].values(), *picked[False].values()]
 
 
 def write_examples(folder: Path, examples: Iterable[Example]) -> None:
+    """Replaces the example responses in a run's folder, which `report` shows."""
     write_whole(folder / TRANSCRIPTS_FILE, json.dumps([each._asdict() for each in examples], indent=1).encode())
 
 
 def read_examples(folder: Path) -> list[Example]:
-    """Returns those of a run's latest step, or of an evaluation. A folder of an earlier release may have none."""
-    for name, read in (TRANSCRIPTS_FILE, _of_run), (RESPONSES_FILE, _of_evaluation):
+    """Returns the example responses of a run's latest step or of an evaluation, or none if the folder has none."""
+    for name, read in (TRANSCRIPTS_FILE, _read_run_examples), (RESPONSES_FILE, _read_evaluation_examples):
         if (folder / name).is_file():
             try:
                 return read(folder)
@@ -58,12 +64,14 @@ def read_examples(folder: Path) -> list[Example]:
     return []
 
 
-def _of_run(folder: Path) -> list[Example]:
+def _read_run_examples(folder: Path) -> list[Example]:
+    """Returns the examples that training wrote to brorl_transcripts.json."""
     stored = json.loads((folder / TRANSCRIPTS_FILE).read_bytes())
     return [Example.of(*(each[name] for name in Example._fields)) for each in stored]
 
 
-def _of_evaluation(folder: Path) -> list[Example]:
+def _read_evaluation_examples(folder: Path) -> list[Example]:
+    """Returns a few right and wrong examples from among an evaluation's first responses."""
     with pq.ParquetFile(folder / RESPONSES_FILE) as file:
         batch = next(file.iter_batches(_SEARCHED_RESPONSES, columns=["correct", "score", "row", "response"]), None)
     rows = pick(batch.to_pylist() if batch else (), lambda row: (row["correct"], row["row"]))

@@ -1,6 +1,5 @@
 """A run's visits, after those of the runs that it continues. `report` and `prepare` rebuild its record from them."""
 
-from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,39 +19,46 @@ class Log(NamedTuple):
 
 
 def first_step(history: History) -> int:
-    """That of the checkpoint from which the run started, or 0."""
+    """Returns the step of the checkpoint from which the run started, or 0."""
     return max(0, min([*(step - 1 for step in history.steps), *history.validations], default=0))
 
 
 def find_parent(log: Log, others: Sequence[Log] = ()) -> Log | None:
-    """The run that its log names, if that is among the `others` or still there. Otherwise the only one that fits."""
+    """Returns the log of the run whose checkpoint this run started from, or None.
+
+    That is the run that its log names, if it is among the `others` or still on the disk. If the log names none, it is
+    the only one of the `others` whose steps fit.
+    """
     if log.history.evaluated or not (start := first_step(log.history)):
         return None
     if log.history.parent:
         named = Path(log.history.parent)
         others = (
-            _at(named, others)
+            _find_log_at(named, others)
             or [other for other in others if other.folder.name == named.name]  # the folders have moved
-            or _at(log.folder.parent / named.name, ())
+            or _find_log_at(log.folder.parent / named.name, ())
         )
     fitting = [each for each in others if first_step(each.history) < start <= max(each.history.steps, default=0)]
     return fitting[0] if len(fitting) == 1 else None
 
 
-def _at(folder: Path, known: Sequence[Log]) -> list[Log]:
+def _find_log_at(folder: Path, known: Sequence[Log]) -> list[Log]:
+    """Returns the log in `folder` as a list of one, from `known` or else from the disk, or an empty list."""
     found = [log for log in known if log.folder == folder]
     return found or ([Log(folder, read_history(folder))] if (folder / FILE_NAME).is_file() else [])
 
 
 @dataclass(frozen=True)
 class Visits:
+    """The samples and right answers that each training step had for each problem."""
+
     evaluated: np.ndarray | None  # those of the evaluation from which the record started
     by_step: dict[int, np.ndarray]  # in the steps' order, with one for each problem
     unknown_steps: int  # whose visits no log at hand has
 
     @classmethod
     def of(cls, lineage: Sequence[History]) -> Self:
-        """From a run's history, then its parent's, and so on."""
+        """Joins the visits of a run's history, its parent's and so on, each up to the step at which its child began."""
         found: dict[int, np.ndarray] = {}
         end = last = max(lineage[0].steps, default=0)
         for history in lineage:
@@ -65,6 +71,7 @@ class Visits:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Reads the visits in a run's log, and in the logs of the runs that it continues."""
         logs = [Log(folder.resolve(), read_history(folder))]
         while parent := find_parent(logs[-1]):
             logs.append(parent)
@@ -72,7 +79,7 @@ class Visits:
 
     @classmethod
     def before(cls, checkpoint: Path) -> Self | None:
-        """Those up to the checkpoint's step, if its run's log is beside it."""
+        """Reads the visits up to a checkpoint's step from the run log beside it. Returns None if there is no log."""
         if not (checkpoint.parent / FILE_NAME).exists():
             return None
         visits, last = cls.read(checkpoint.parent), checkpoint.name.rpartition("_")[2]
@@ -80,11 +87,13 @@ class Visits:
         return replace(visits, by_step=steps)
 
     def record(self) -> PromptRecord:
-        deque(self.replay(record := PromptRecord()), maxlen=0)
+        """Returns the per-problem record that these visits add up to."""
+        record = PromptRecord()
+        list(self.replay(record))
         return record
 
     def replay(self, record: PromptRecord) -> Iterator[int]:
-        """Adds them to an empty record. It is the trainer's as of each step that this yields."""
+        """Adds the visits to an empty record step by step, and yields each step once the record includes it."""
         if self.evaluated is not None:
             record.add(0, self.evaluated, in_data=False)
         for step, visits in self.by_step.items():

@@ -11,7 +11,10 @@ from verl_brorl.errors import UsageError
 
 
 def check_output(path: Path, suffixes: tuple[str, ...], any_case: bool = True) -> None:
-    """Refuses a bad path before the work is done. Asking for a suffix also keeps a slip from overwriting a run log."""
+    """Refuses an output path that has none of the suffixes or cannot be written, before any work is done.
+
+    Asking for a suffix also keeps a slip from overwriting a run log.
+    """
     if (path.suffix.lower() if any_case else path.suffix) not in suffixes or path.is_dir():
         raise UsageError(f"cannot write to {path}: name a file that ends in {' or '.join(suffixes)}")
     folder = next(folder for folder in path.absolute().parents if folder.exists())
@@ -21,7 +24,7 @@ def check_output(path: Path, suffixes: tuple[str, ...], any_case: bool = True) -
 
 @contextmanager
 def draft_of(path: Path) -> Iterator[Path]:
-    """A path to write to. It takes the place of `path` if the block ends without an error."""
+    """Yields a temporary path to write to, which replaces `path` atomically if the block ends without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=path.parent, prefix=".") as folder:
         yield (draft := Path(folder, path.name))
@@ -30,12 +33,13 @@ def draft_of(path: Path) -> Iterator[Path]:
 
 
 def write_whole(path: Path, content: bytes) -> None:
+    """Writes the bytes to a temporary file and renames it to `path`, so that no reader sees a part."""
     with draft_of(path) as draft:
         draft.write_bytes(content)
 
 
 def append_lines(path: Path, lines: bytes) -> None:
-    """In one write, which starts on a line of its own even if a kill has torn the last."""
+    """Appends the lines in one write, which starts on a new line even if a kill has torn the file's last."""
     with path.open("a+b") as file:
         file.seek(max(file.tell() - 1, 0))
         ends_torn = file.read(1) not in (b"", b"\n")

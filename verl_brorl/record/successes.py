@@ -9,13 +9,16 @@ _OVERHEAD = 700  # bytes of Python's objects for each
 
 
 def is_rare(right: int, samples: int) -> bool:
-    """Whether a first round's successes are few enough to keep one. Those that growth finds always are."""
+    """Returns whether a group's first round has few enough right rollouts to keep one: at most a quarter, or one.
+
+    Those that growth finds always count as rare.
+    """
     return 0 < right <= max(1, samples / 4) and right < samples
 
 
 @dataclass(frozen=True, slots=True)
 class Success:
-    """It has tokens if training found it, and a text if it is one turn that ended by itself."""
+    """A right response. It has tokens if training found it, and a text if it is one turn that ended by itself."""
 
     text: str | None
     token_ids: np.ndarray | None = None  # int32
@@ -25,6 +28,7 @@ class Success:
 
     @property
     def size(self) -> int:
+        """Returns about how many bytes of memory it takes."""
         arrays = (each.nbytes for each in (self.token_ids, self.log_probs, self.mask) if each is not None)
         return _OVERHEAD + self.text.__sizeof__() + sum(arrays)
 
@@ -32,15 +36,15 @@ class Success:
 class Successes:
     def __init__(self, max_bytes: float) -> None:
         self.by_problem: OrderedDict[str, Success] = OrderedDict()  # the oldest first
-        self.dropped = 0  # for lack of room
-        self._room = max_bytes
+        self.dropped = 0  # for lack of memory
+        self._free_bytes = max_bytes
 
     def keep(self, problem: str, success: Success) -> None:
-        """It replaces the problem's last. The oldest make room."""
+        """Stores the problem's right response in place of any earlier one, and drops the oldest if memory runs out."""
         if earlier := self.by_problem.pop(problem, None):
-            self._room += earlier.size
+            self._free_bytes += earlier.size
         self.by_problem[problem] = success
-        self._room -= success.size
-        while self._room < 0:
-            self._room += self.by_problem.popitem(last=False)[1].size
+        self._free_bytes -= success.size
+        while self._free_bytes < 0:
+            self._free_bytes += self.by_problem.popitem(last=False)[1].size
             self.dropped += 1
