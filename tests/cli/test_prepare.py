@@ -1,4 +1,5 @@
 import json
+import re
 import tracemalloc
 from pathlib import Path
 
@@ -33,9 +34,9 @@ def test_prints_what_it_kept_and_dropped(capsys):
     ]
     assert prepare(rows, "--drop-duplicates", out="new/out.parquet") == 0
     printed = capsys.readouterr().out
-    assert "1  the gold is a placeholder (line 2: proof)" in printed
+    assert re.search(r"1  .*placeholder.*line 2: proof", printed)
     assert "1  duplicate prompt" in printed
-    assert "Wrote 1 rows to new/out.parquet, 1 with an expert trace." in printed
+    assert re.search(r"\b1 rows .*new/out\.parquet, 1 .*expert", printed)
     assert "left out: \\x1b[2j" in printed
 
 
@@ -122,7 +123,7 @@ def test_kept_columns_reach_the_reward_and_verl(capsys):
     for more, message in [
         (["--keep-column", "levle"], "no column 'levle'"),
         (["--ignore-column", "level"], "both"),
-        (["--for", "sft"], "supervised training reads only"),
+        (["--for", "sft"], "--keep-column level"),
     ]:
         assert (prepare(rows, *flags, *more), message in capsys.readouterr().err) == (2, True)
     assert (prepare([row | {"problem": "a"}], *flags), "for each <image>" in capsys.readouterr().err) == (2, True)
@@ -130,7 +131,7 @@ def test_kept_columns_reach_the_reward_and_verl(capsys):
 
 def test_supervised_training_gets_no_trace_that_nothing_has_judged(without_sandbox, capsys):
     task = {"text": "Write f.", "test_list": ["assert f() == 1"], "code": "def f():\n    return 2"}
-    assert (prepare([task], "--for", "sft"), "nothing has judged" in capsys.readouterr().err) == (2, True)
+    assert (prepare([task], "--for", "sft"), "--no-verify" in capsys.readouterr().err) == (2, True)
     assert prepare([task], out="rl.parquet") == 0
     assert main(["prepare", "rl.parquet", "--for", "sft", "--out", "out.parquet"]) == 2
     assert not Path("out.parquet").exists()

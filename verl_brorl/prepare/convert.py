@@ -52,13 +52,13 @@ _ANSWER = re.compile(
     r"(?!.*(?:type|pred|model|extract|is_))(?:\w+_)?(?:answer|ans|label|gold|truth|reference|result)s?"
 )
 _VERDICT_OR_TOPIC = re.compile(r"[01]|[A-Za-z _&-]{2,}")
-_ROWS_TO_WEIGH = 1000
+_ROWS_TO_INSPECT = 1000
 _FLAGS = {"question": "--context-column", "options": "--choices-column", "answer": "--gold-column"}
 _FLAGS["media"] = "--keep-column"
 
 
 class Converter:
-    """For one source."""
+    """Converts the rows of one source to verl's format."""
 
     def __init__(
         self,
@@ -73,19 +73,19 @@ class Converter:
         self._folder = folder.absolute()
         self._layout, self._options, self._tallies = layout, options, tallies
         self._source_name, self._solutions = source_name, Solutions(options, tallies, separator)
-        self.choices, self._left_out = Choices(options.choice_gold, options.seed), LeftOut()
+        self.choices, self._unused_columns = Choices(options.choice_gold, options.seed), UnusedColumns()
         self.copies_columns = self.has_golds = False
 
     def require_sound_layout(self) -> None:
-        """What only many rows can show."""
+        """Refuses a source whose rows so far lack a prompt or a gold, or whose columns or golds are ambiguous."""
         if self._layout.seen:  # otherwise every row was a programming task that was dropped
             self._layout.require_prompt_and_gold()
         self.choices.require_one_reading()
         self._solutions.commas.require_one_reading()
-        self._left_out.require_harmless()
+        self._unused_columns.require_harmless()
 
     def convert(self, place: str, row: Record) -> Record | None:
-        """None for a row that is dropped, which `dropped` then counts."""
+        """Returns the row in verl's format, or None if it is dropped, which the tallies then count with the reason."""
         clashes: dict[str, str] = {}
         source_cells = flatten(row, clashes)
         if clashes:
@@ -107,7 +107,7 @@ class Converter:
         cell = {part: cells[name] for part, name in columns.items()}
         in_verl_format = "reward_model" in cells and prompts.is_chat(row.get("prompt"))
         keeps_prompt = in_verl_format and columns.get("prompt") == "prompt"
-        context, options = (self._gathered(part, cells, keeps_prompt) for part in ("context", "choices"))
+        context, options = (self._gather_cells(part, cells, keeps_prompt) for part in ("context", "choices"))
 
         if is_total_row(cells, cell.get("prompt")):
             self._tallies.dropped.add("a spreadsheet's total, not a problem", place)
@@ -122,15 +122,15 @@ class Converter:
         if not prompts.problem_text(messages):
             self._tallies.dropped.add("no prompt", place)
             return None
-        pictures = {} if keeps_prompt else self._images(place, cells)
+        pictures = {} if keeps_prompt else self._read_images(place, cells)
         if found_images := [image for each in pictures.values() for image in each]:
             messages = images.with_marks(messages, len(found_images))
-            _require_marks("images", found_images, messages)
+            _require_media_marks("images", found_images, messages)
         data_source = self._options.data_source or cells.get("data_source")
         data_source = self._source_name if is_blank(data_source) else str(data_source)
         spec = spec_of(data_source, cell.get("gold"))
         if self._options.verify:
-            _require_fit(spec, data_source, cell.get("gold"), columns.get("gold"))
+            _require_readable_tests(spec, data_source, cell.get("gold"), columns.get("gold"))
         is_verl_gold = columns.get("gold") == VERL_GOLD
         if options and is_blank(cell.get("gold")) and "gold" not in self._layout.chosen:
             cell["gold"] = cells.get("label")  # AGIEval has both columns, and fills this one for choices
@@ -142,7 +142,7 @@ class Converter:
                 return None
             messages, golds = prompts.with_instruction(messages, lines), [", ".join(golds)]
             self._tallies.changed.add("multiple choice: options are lettered, and the gold is a letter")
-        gold = self._solutions.gold(place, golds, is_verl_gold, spec)
+        gold = self._solutions.choose_gold(place, golds, is_verl_gold, spec)
         if gold is None:
             return None
         self.has_golds = True
@@ -151,22 +151,24 @@ class Converter:
         if with_tests and not keeps_prompt and not spec.gold_problem(gold, False):
             interface = code_rows.missing_interface(str(gold), prompts.problem_text(messages), cells)
             messages = prompts.with_instruction(messages, interface)
-        has_own_scorer = not (self._options.verify or spec.claims(gold)) and self._solutions.is_for_own_scorer(
-            gold, messages
-        )
+        is_unchecked = not (self._options.verify or spec.claims(gold))
+        has_own_scorer = is_unchecked and self._solutions.is_for_own_scorer(gold, messages)
         if not (in_verl_format or spec.claims(gold) or has_own_scorer):
-            self._review(cells, columns, messages, gold, bool(options), pictures)
+            self._check_unused_columns(cells, columns, messages, gold, bool(options), pictures)
 
         keeps_traces = in_verl_format and columns.get("trace") == "target" and self._options.experts is None
         self.copies_columns |= in_verl_format
         converted: Record = {"ability": "choice" if options else spec.name}
         if in_verl_format:  # verl copies each column into every rollout, so the generations stay behind
             bulky = [columns.get("trace"), columns.get("thinking")]
-            bulky += [] if keeps_traces else [LOG_PROBS_COLUMN]  # it would describe other traces
-            converted = {name: images.encoded(value) for name, value in row.items() if column_key(name) not in bulky}
+            if not keeps_traces:
+                bulky.append(LOG_PROBS_COLUMN)  # it would describe other traces
+            converted = {
+                name: images.encode_images(value) for name, value in row.items() if column_key(name) not in bulky
+            }
         if found_images:
             converted["images"] = found_images
-        extra_info = _fields(converted.get("extra_info"))
+        extra_info = _as_dict(converted.get("extra_info"))
         self._keep_columns(source_cells, messages, converted, extra_info)
         if self._options.system is not None:
             converted[SOURCE_SYSTEM] = [message for message in messages if message["role"] == "system"]
@@ -175,22 +177,24 @@ class Converter:
         if spec.name == "math":
             extra_info = prompts.with_question(extra_info, messages)
         if keeps_traces:
-            traces = self._solutions.kept_traces(place, cell, messages, spec, gold, extra_info)
+            traces = self._solutions.check_existing_traces(place, cell, messages, spec, gold, extra_info)
         else:
-            traces = self._solutions.traces(place, generations, spec, gold, extra_info)
-        request = "" if not options else prompts.ASK_FOR_LETTERS if "," in gold else prompts.ASK_FOR_LETTER
+            traces = self._solutions.select_traces(place, generations, spec, gold, extra_info)
+        request = ""
+        if options:
+            request = prompts.ASK_FOR_LETTERS if "," in gold else prompts.ASK_FOR_LETTER
         return converted | {
             "data_source": data_source,
-            "prompt": self._prompt(messages, traces, keeps_prompt or has_own_scorer, spec, request),
-            "reward_model": {"style": "rule"} | _fields(converted.get("reward_model")) | {"ground_truth": gold},
+            "prompt": self._finish_prompt(messages, traces, keeps_prompt or has_own_scorer, spec, request),
+            "reward_model": {"style": "rule"} | _as_dict(converted.get("reward_model")) | {"ground_truth": gold},
             "extra_info": extra_info,
             "target": [message for trace in traces for message in as_messages(trace)] or None,
         }
 
-    def _images(self, place: str, cells: Record) -> dict[str, list[Any]]:
-        """The question's images by column, unless a flag has named the column."""
+    def _read_images(self, place: str, cells: Record) -> dict[str, list[Any]]:
+        """Returns the question's images by column, from the columns that no flag has named."""
         found = {}
-        for name in images.image_columns({name: cells[name] for name in self._layout.free(cells)}):
+        for name in images.image_columns({name: cells[name] for name in self._layout.free_columns(cells)}):
             found[name] = images.read_images(cells[name], self._folder)
             self._layout.used["images"][name] = None
             self._tallies.changed.add(f"cells of {name} kept as images, each at an <image> in the prompt")
@@ -201,24 +205,31 @@ class Converter:
     def _keep_columns(
         self, cells: Record, messages: list[prompts.Message], converted: Record, extra_info: Record
     ) -> None:
-        """A reward function sees only `extra_info`, so they go there, unless verl itself reads them."""
+        """Copies the cells that --keep-column names into `extra_info`, or into `converted` if verl itself reads them.
+
+        A reward function sees only `extra_info`.
+        """
         for key, name in self._layout.kept.items():
             if key not in cells:
                 continue
-            self._layout.seen[key], value = None, None if is_blank(cells[key]) else cells[key]
+            self._layout.seen[key] = None
+            value = None if is_blank(cells[key]) else cells[key]
             if key in _MEDIA_COLUMNS:
-                _require_marks(key, value := images.encoded(value), messages)
+                _require_media_marks(key, value := images.encode_images(value), messages)
             if key in _VERLS_COLUMNS:
                 converted[key] = value
             elif key == "extra_info":
-                extra_info |= _fields(decoded(value, any_json=True))
+                extra_info |= _as_dict(decoded(value, any_json=True))
             else:
                 extra_info[name.rpartition(".")[2]] = value
             where = key if key in (*_VERLS_COLUMNS, "extra_info") else f"extra_info.{name.rpartition('.')[2]}"
             self._tallies.changed.add(f"cells of {name} kept as {where}")
 
     def _with_code_task(self, cells: Record) -> Record:
-        """A programming task in the usual columns. Naming the prompt's or the gold's column turns this off."""
+        """Returns a known layout's programming task as `prompt`, `ground_truth` and `solutions`, or else `cells`.
+
+        Naming the prompt's or the gold's column turns this off.
+        """
         if (
             {"prompt", "gold"} & self._layout.chosen.keys()
             or "reward_model" in cells
@@ -236,7 +247,7 @@ class Converter:
         return others | {"prompt": task.question, "ground_truth": task.tests, "solutions": task.solutions}
 
     def _with_tests(self, cells: Record) -> Record | None:
-        """The row with a gold made of tests, if its gold's column holds them, or else a column such as `test`."""
+        """Returns the row with a gold made of the tests in its gold's column or one such as `test`, or else None."""
         found, is_free = self._layout.peek(cells), self._layout.is_free
         names = found.get("gold") or [name for name in cells if TESTS_COLUMN.fullmatch(name) and is_free(name)]
         is_readable = "gold" in found and are_tests(cells[names[0]])
@@ -245,8 +256,8 @@ class Converter:
         trace = found.get("trace") or [
             name for name in ("code", "canonical_solution") if name in cells and is_free(name)
         ]
-        programs = code_rows.programs_in(cells[trace[0]]) if trace else None
-        if (tests := code_rows.tests_among(cells, names, programs or [])) is None:
+        programs = code_rows.read_programs(cells[trace[0]]) if trace else None
+        if (tests := code_rows.gold_from_test_columns(cells, names, programs or [])) is None:
             return None
         self._tallies.changed.add(f"golds made of the tests in {', '.join(names)}")
         read = {*names, *(trace if programs is not None else ())}
@@ -258,13 +269,16 @@ class Converter:
             changed["prompt"] = changed.pop(name)
         return changed
 
-    def _gathered(self, part: str, cells: Record, keeps_prompt: bool) -> Record:
-        """The part's cells, or none if all are blank. A prompt in verl's format is whole, unless a flag adds to it."""
+    def _gather_cells(self, part: str, cells: Record, keeps_prompt: bool) -> Record:
+        """Returns the cells of a part with several columns, `context` or `choices`, or none if all are blank.
+
+        A prompt in verl's format is whole, so it gets none unless a flag adds to it.
+        """
         gathered = {name: cells[name] for name in self._layout.columns(cells).get(part, ())}
         unwanted = keeps_prompt and part not in self._layout.chosen
         return {} if unwanted or all(map(is_blank, gathered.values())) else gathered
 
-    def _review(
+    def _check_unused_columns(
         self,
         cells: Record,
         columns: dict[str, str],
@@ -273,6 +287,7 @@ class Converter:
         is_choice: bool,
         with_images: Container[str],
     ) -> None:
+        """Checks that unused columns hold no part of the question or answer, and warns of a gold from a trace."""
         gold_column = "" if "gold" in self._layout.chosen or is_choice else columns.get("gold")
         if "gold" not in columns:
             self._tallies.warnings.add(
@@ -280,13 +295,16 @@ class Converter:
                 "wrong gold. If another column holds the answers, name it with --gold-column"
             )
         prompt, first_gold = prompts.problem_text(messages), gold if isinstance(gold, str) else gold[0]
-        left_out = {name: cell for name, cell in self._layout.left_out(cells).items() if name not in with_images}
-        self._left_out.observe(left_out, prompt, first_gold, gold_column, "trace" in columns)
+        left_out = {name: cell for name, cell in self._layout.unused_cells(cells).items() if name not in with_images}
+        self._unused_columns.observe(left_out, prompt, first_gold, gold_column, "trace" in columns)
 
-    def _prompt(
+    def _finish_prompt(
         self, messages: list[prompts.Message], traces: list[Trace], leave_alone: bool, spec: RewardSpec, request: str
     ) -> list[prompts.Message]:
-        """A `request` takes the place of the domain's own."""
+        """Returns the messages with --system applied, and an instruction on the answer's format added.
+
+        That is --instruction, or else the reward's own unless `leave_alone`. A `request` replaces the reward's.
+        """
         if self._options.system is not None:
             messages = prompts.with_system(messages, self._options.system)
         instruction = self._options.instruction
@@ -299,7 +317,8 @@ class Converter:
         return prompts.with_instruction(messages, instruction)
 
 
-def _require_fit(spec: RewardSpec, data_source: str, gold: Any, column: str | None) -> None:
+def _require_readable_tests(spec: RewardSpec, data_source: str, gold: Any, column: str | None) -> None:
+    """Refuses a gold that holds tests in a form that the code reward does not read."""
     try:
         require_fit(spec, data_source, gold)
     except UsageError as error:  # whose advice is to use `prepare`
@@ -309,14 +328,16 @@ def _require_fit(spec: RewardSpec, data_source: str, gold: Any, column: str | No
         ) from error
 
 
-def _require_marks(column: str, media: Any, messages: list[prompts.Message]) -> None:
+def _require_media_marks(column: str, media: Any, messages: list[prompts.Message]) -> None:
+    """Refuses a column of media unless it is a list with one item for each mark, such as `<image>`, in the prompt."""
     mark = f"<{column[:-1]}>"
     marks = sum(prompts.message_text(message).count(mark) for message in messages)
     if not isinstance(media, list | None) or marks != len(media or ()):
         raise UsageError(f"verl needs a list in {column}, with an item for each {mark} in the prompt")
 
 
-def _fields(cell: Any) -> Record:
+def _as_dict(cell: Any) -> Record:
+    """Returns a copy of the cell if it is a dict, and otherwise an empty dict."""
     return dict(cell) if isinstance(cell, dict) else {}
 
 
@@ -324,7 +345,10 @@ def _fields(cell: Any) -> Record:
 
 
 def is_total_row(cells: Record, prompt: object) -> bool:
-    """Whether a spreadsheet sums up here: the prompt says only "Total", or the first cell does and none is asked."""
+    """Returns whether the row is a spreadsheet's total: its prompt says only "Total", or its first cell does.
+
+    The first cell counts only if the prompt asks nothing.
+    """
     text = str(prompt or "")
     asks = re.search(r"[^\W\d]", text) or len(_NUMBER.findall(text)) > 1  # `2 + 3` may have the topic "sum"
     label = prompt if asks else next(iter(cells.values()))
@@ -332,6 +356,7 @@ def is_total_row(cells: Record, prompt: object) -> bool:
 
 
 def _require_plain_units(context: Record) -> None:
+    """Refuses a `unit` column whose value may be a part of a course, such as "Algebra", and no unit of measure."""
     for name, cell in context.items():
         if UNIT.fullmatch(name) and not is_blank(cell) and _PART_OF_COURSE.fullmatch(str(cell).strip()):
             raise UsageError(
@@ -341,6 +366,7 @@ def _require_plain_units(context: Record) -> None:
 
 
 def read_question(prompt: object, context: Record, system: object) -> list[prompts.Message]:
+    """Returns the prompt as chat messages, with the context columns, the unit and the system message worked in."""
     messages = prompts.read_prompt(prompt)
     if not (asked := prompts.problem_text(messages)):
         return []
@@ -362,8 +388,8 @@ def read_question(prompt: object, context: Record, system: object) -> list[promp
 # Stops `prepare` where a column that it would leave out could change the question or the answer.
 
 
-class LeftOut:
-    """A telling name stops it at once. Other columns are judged by what most rows hold."""
+class UnusedColumns:
+    """Stops `prepare` for an unused column that could matter: at once by its name, or else by what most rows hold."""
 
     def __init__(self) -> None:
         self._rows = 0
@@ -372,30 +398,35 @@ class LeftOut:
         self._odd_labels = 0
 
     def observe(self, cells: Record, prompt: str, gold: str, gold_column: str | None, has_trace: bool) -> None:
-        """`cells` are left out and not blank. `gold_column` is None for a trace, and '' if the user named one."""
+        """Refuses an unused column that is named like a part of the question or answer, and gathers signs on others.
+
+        `cells` are left out and not blank. `gold_column` is None if the gold is from a trace, and '' if the user named
+        it.
+        """
         self._rows += 1
         self._odd_labels += gold_column == "label" and has_trace and bool(_VERDICT_OR_TOPIC.fullmatch(gold))
         for name, cell in cells.items():
             if name in _MEDIA_COLUMNS[1:]:
-                raise _stop(name, "media")
+                raise _left_out_error(name, "media")
             if _PART_OF_QUESTION.fullmatch(name) and images.holds_images(name, cell):
                 raise UsageError(
                     f"the column {name} holds images too, which may be the same ones. Pass --ignore-column {name}, or "
                     "put all of a row's images in one list"
                 )
             if _PART_OF_QUESTION.fullmatch(name) and " ".join(str(cell).split()) not in prompt:
-                raise _stop(name, "question")
+                raise _left_out_error(name, "question")
             if _OPTIONS.fullmatch(name) and lacks_options(prompt, "B"):
-                raise _stop(name, "options")
+                raise _left_out_error(name, "options")
             is_rival = (
                 gold_column in AMBIGUOUS_GOLDS and name in AMBIGUOUS_GOLDS and _has_digit(cell) == _has_digit(gold)
             )
             if (is_rival or (gold_column is None and _ANSWER.fullmatch(name))) and not answers.states(cell, gold):
-                raise _stop(name, "answer")
-            if self._rows <= _ROWS_TO_WEIGH:
-                self._weigh(name, cell, prompt, gold, gold_column is None)
+                raise _left_out_error(name, "answer")
+            if self._rows <= _ROWS_TO_INSPECT:
+                self._count_signs(name, cell, prompt, gold, gold_column is None)
 
-    def _weigh(self, name: str, cell: Any, prompt: str, gold: str, gold_is_guessed: bool) -> None:
+    def _count_signs(self, name: str, cell: Any, prompt: str, gold: str, gold_is_guessed: bool) -> None:
+        """Counts the signs that an unused cell holds the options, a part of the question, or the answer."""
         text = str(cell)
         count = len(items) if isinstance(items := decoded(cell, refuse=False), list | dict) else 0
         has_options = not lacks_options(text, "B")
@@ -413,23 +444,27 @@ class LeftOut:
                 self._contradicts.add(name)
 
     def require_harmless(self) -> None:
+        """Refuses an unused column that held options, question or answer in many rows, or an unclear `label`."""
         if self._odd_labels == self._rows > 0:
             raise UsageError(
                 "the column label could hold the answers, verdicts on the responses, or topics. "
                 "Pass --gold-column label, --correct-column label or --ignore-column label"
             )
-        rows = min(self._rows, _ROWS_TO_WEIGH)
+        rows = min(self._rows, _ROWS_TO_INSPECT)
         for (name, kind), count in self._signs.items():
             # A model's responses may be right less than half of the time.
-            if (count >= rows / 4 and name in self._contradicts) if kind == "answer" else count > rows * 3 / 4:
-                raise _stop(name, kind)
+            may_be_answers = count >= rows / 4 and name in self._contradicts
+            is_suspect = may_be_answers if kind == "answer" else count > rows * 3 / 4
+            if is_suspect:
+                raise _left_out_error(name, kind)
 
 
 def _has_digit(cell: Any) -> bool:
     return bool(re.search(r"\d", str(cell)))
 
 
-def _stop(name: str, kind: str) -> UsageError:
+def _left_out_error(name: str, kind: str) -> UsageError:
+    """Returns the error for a column that could matter but would be left out, with the flags that settle it."""
     what = "be part of the question" if kind in ("question", "media") else f"hold the {kind}"
     return UsageError(
         f"the column {name} could {what}, but would be left out. "

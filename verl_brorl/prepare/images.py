@@ -19,7 +19,7 @@ _ADDRESS = re.compile(r"(?:https?://|file://|data:image/)\S+|.+\.(?:png|jpe?g|gi
 
 
 def image_columns(cells: Record) -> list[str]:
-    """The columns with the question's images: `image_1`, `image_2` and so on, or else one, if possible with bytes."""
+    """Returns the columns with the question's images: `image_1` and so on, or else one, with bytes if any."""
     names = [name for name, cell in cells.items() if holds_images(name, cell) and not _OF_THE_ANSWER.search(name)]
     numbers = {name: int(match[1]) for name in names if (match := _NUMBERED.fullmatch(name))}
     if numbers:
@@ -28,15 +28,15 @@ def image_columns(cells: Record) -> list[str]:
 
 
 def holds_images(name: str, cell: Any) -> bool:
-    """Pixels count under any name, and paths and URLs under a name such as `image`."""
+    """Returns whether a cell holds images: pixels under any name, or paths and URLs under a name such as `image`."""
     if _COLUMN.fullmatch(name):
-        items = _items(cell)
+        items = _nonblank_items(cell)
         return bool(items) and all(has_pixels(item) or _ADDRESS.fullmatch(_address(item)) for item in items)
     return "." not in name and has_pixels(cell)
 
 
 def has_pixels(cell: Any) -> bool:
-    """Whether the cell, or its first item, is an image itself rather than the address of one."""
+    """Returns whether the cell, or its first item, is an image itself rather than the address of one."""
     item = cell[0] if isinstance(cell, list) and cell else cell
     data = item.get("bytes") if isinstance(item, dict) else item
     if not isinstance(data, bytes):
@@ -47,23 +47,25 @@ def has_pixels(cell: Any) -> bool:
         return False
 
 
-def _items(cell: Any) -> list[Any]:
+def _nonblank_items(cell: Any) -> list[Any]:
+    """Returns a cell's items that are not blank, as a list even if it holds only one."""
     cell = decoded(cell, refuse=False)
     return [item for item in (cell if isinstance(cell, list) else [cell]) if not is_blank(item)]
 
 
 def _address(item: Any) -> str:
+    """Returns an image item's path or URL, or an empty string if it has none."""
     if isinstance(item, dict):
         item = next((item[key] for key in ("image", "url", "path") if item.get(key)), None)
     return item.strip() if isinstance(item, str) else ""
 
 
 def read_images(cell: Any, folder: Path) -> list[Any]:
-    """Each as bytes or as an address. A relative path that names a file in `folder` becomes that file's whole path."""
+    """Returns a cell's images, as bytes or as addresses. A relative path to a file in `folder` becomes absolute."""
     images: list[Any] = []
-    for item in _items(cell):
+    for item in _nonblank_items(cell):
         if has_pixels(item):
-            images.append(encoded(item) if not isinstance(item, bytes) else {"bytes": item, "path": None})
+            images.append(encode_images(item) if not isinstance(item, bytes) else {"bytes": item, "path": None})
         else:
             address = _address(item)
             images.append(str(folder / address) if is_path(address) and (folder / address).is_file() else address)
@@ -71,13 +73,14 @@ def read_images(cell: Any, folder: Path) -> list[Any]:
 
 
 def is_path(image: Any) -> bool:
+    """Returns whether the image is given as a file's path, and not as a URL or as bytes."""
     return isinstance(image, str) and not re.match(r"\w+://|data:", image)
 
 
-def encoded(cell: Any) -> Any:
-    """The cell with its opened images, as a data set on the Hub gives them, turned back into bytes."""
+def encode_images(cell: Any) -> Any:
+    """Returns the cell with its PIL images, as a data set on the Hub gives them, turned back into bytes."""
     if isinstance(cell, list):
-        return list(map(encoded, cell))
+        return list(map(encode_images, cell))
     if not isinstance(cell, Image.Image):
         return cell
     from datasets.features.image import image_to_bytes
@@ -86,12 +89,13 @@ def encoded(cell: Any) -> Any:
 
 
 def stored_bytes(images: Any) -> int:
+    """Returns about how many bytes a row's list of images takes."""
     items = images if isinstance(images, list) else ()
     return sum(len(item.get("bytes") or b"") if isinstance(item, dict) else len(str(item)) for item in items)
 
 
 def with_marks(messages: list[Message], count: int) -> list[Message]:
-    """verl puts each image at a mark. A prompt that has none gets them before its question."""
+    """Returns the messages with `count` `<image>` marks before the question, unless the prompt has marks already."""
     if any(MARK in message_text(message) for message in messages):
         return messages
     first = next(message for message in messages if message["role"] != "system")

@@ -9,7 +9,7 @@ from verl_brorl.text.terminal import Tally
 
 @dataclass(frozen=True)
 class ConvertOptions:
-    """None stands for the default, which depends on the row."""
+    """The flags that say how a row is converted. None stands for the default, which depends on the row."""
 
     data_source: str | None = None
     instruction: str | None = None

@@ -19,7 +19,7 @@ from verl_brorl.prepare.images import stored_bytes
 from verl_brorl.prepare.layout import Layout, column_key
 from verl_brorl.prepare.options import ConvertOptions, Tallies
 from verl_brorl.prepare.refine import SFT_COLUMNS, Refinements, Refiner, as_conversations
-from verl_brorl.prepare.selection import Fingerprints, first_of_each, leak_groups, validation_mask
+from verl_brorl.prepare.selection import Fingerprints, deduplication_mask, leak_groups, validation_mask
 from verl_brorl.prepare.spool import Spool
 from verl_brorl.text.prompts import message_text
 from verl_brorl.text.terminal import Tally
@@ -70,7 +70,10 @@ def prepare(
     gym: GymOptions = GymOptions(),  # noqa: B008
     refinements: Refinements = Refinements(),  # noqa: B008
 ) -> Summary:
-    """`columns` maps a part, such as `gold`, to the column that the user named for it."""
+    """Converts the named sources to Parquet files in verl's format, and returns a summary of what it kept and dropped.
+
+    `columns` maps a part, such as `gold`, to the column that the user named for it.
+    """
     names, summary = [names] if isinstance(names, str) else list(names), Summary()
     _check_paths(names, [outputs.train, *filter(None, [outputs.validation])])
     check_read_options(names, reading)
@@ -82,16 +85,16 @@ def prepare(
         raise UsageError("--experts 0 keeps no trace, so --keep-partial has none to keep. Leave one of them out")
     converting = replace(converting, judges_last=refinements.for_sft)
     puzzles = {name: Puzzles(name, gym) for name in names if name.startswith(PREFIX)}
-    _refuse_idle_gym_flags(puzzles, gym)
-    with _scratch_beside(outputs.train) as scratch, closing(Refiner(refinements, summary)) as refiner:
+    _refuse_unused_gym_flags(puzzles, gym)
+    with _open_scratch_file(outputs.train) as scratch, closing(Refiner(refinements, summary)) as refiner:
         spool, problems, experts = Spool(scratch), Fingerprints(), array("B")
 
-        def add(name: str, generated: Records | None) -> None:
+        def add_source(name: str, generated: Records | None) -> None:
+            """Converts and refines one source's rows, or the `generated` puzzles, and adds them to the spool."""
             layout = Layout(columns if generated is None else {}, ignored, converting.kept_columns)
             opened = nullcontext(generated) if generated else open_records(name, reading, layout.rate_header)
-            for row in filter(
-                None, map(refiner.refine, converted_rows(name, names, opened, layout, converting, summary))
-            ):
+            converted = _convert_source(name, names, opened, layout, converting, summary)
+            for row in filter(None, map(refiner.refine, converted)):
                 gold, traces = row["reward_model"]["ground_truth"], [each["content"] for each in row["target"] or ()]
                 chars = sum(map(len, [*map(message_text, row["prompt"]), gold, *traces]))
                 spool.add(row, chars + stored_bytes(row.get("images")))
@@ -99,7 +102,7 @@ def prepare(
                 experts.append(bool(traces))
 
         for name in names:
-            add(name, puzzles[name].training() if name in puzzles else None)
+            add_source(name, puzzles[name].training() if name in puzzles else None)
         if not problems:
             raise UsageError("no row is left: " + "; ".join(f"{count:,} x {why}" for count, why in summary.dropped))
         # Puzzles for validation are generated on top, so that training keeps all of the library's items.
@@ -107,10 +110,10 @@ def prepare(
         if first_held_out:
             size = outputs.validation_size
             count = int(size) if size >= 1 else max(1, round(size * first_held_out))
-            add(names[0], puzzles[names[0]].validation(count))
-        _refuse_idle_flags(summary, outputs, {"ignore": ignored, "keep": converting.kept_columns}, bool(puzzles))
+            add_source(names[0], puzzles[names[0]].validation(count))
+        _refuse_unused_flags(summary, outputs, {"ignore": ignored, "keep": converting.kept_columns}, bool(puzzles))
         has_expert = np.frombuffer(experts, dtype=bool)
-        masks = _select(problems, has_expert, outputs, summary.dropped, first_held_out)
+        masks = _output_masks(problems, has_expert, outputs, summary.dropped, first_held_out)
         sizes = spool.write(masks, as_conversations if refinements.for_sft else None)
     summary.files = [
         Written(path, sizes[path], sizes[path] if refinements.for_sft else int(has_expert[mask].sum()))
@@ -119,16 +122,18 @@ def prepare(
     return summary
 
 
-def _refuse_idle_gym_flags(puzzles: Mapping[str, Puzzles], gym: GymOptions) -> None:
+def _refuse_unused_gym_flags(puzzles: Mapping[str, Puzzles], gym: GymOptions) -> None:
+    """Refuses Reasoning Gym's flags where no source generates puzzles, or the task that they name."""
     if not puzzles and (gym.size is not None or gym.keep_lax):
         raise UsageError(f"--size and --keep-lax-tasks apply only to {PREFIX}TASK. Leave them out")
-    if idle := gym.configs.keys() - {task for each in puzzles.values() for task in each.tasks}:
-        raise UsageError(f"--task-config names {', '.join(idle)}, which no source generates")
+    if unused := gym.configs.keys() - {task for each in puzzles.values() for task in each.tasks}:
+        raise UsageError(f"--task-config names {', '.join(unused)}, which no source generates")
 
 
-def _refuse_idle_flags(
+def _refuse_unused_flags(
     summary: Summary, outputs: Outputs, named: Mapping[str, Sequence[str]], has_puzzles: bool
 ) -> None:
+    """Refuses --ignore-column or --keep-column for a column that no source has, and a --seed that nothing uses."""
     for flag, name in ((flag, name) for flag, names in named.items() for name in names):
         if not any(column_key(name) in source.layout.seen for source in summary.sources):
             raise UsageError(f"--{flag}-column: there is no column {name!r}")
@@ -136,11 +141,12 @@ def _refuse_idle_flags(
         raise UsageError("--seed has nothing to draw here. Leave it out, or split off a validation set with --val-size")
 
 
-def _select(
+def _output_masks(
     rows: Fingerprints, has_expert: np.ndarray, outputs: Outputs, dropped: Tally, first_held_out: int | None
 ) -> dict[Path, np.ndarray]:
+    """Returns a mask of rows for each output file, after dropping duplicates and splitting off validation if asked."""
     problems, questions, golds = rows.columns()
-    kept = first_of_each(problems ^ golds, has_expert) if outputs.drop_duplicates else np.ones_like(has_expert)
+    kept = deduplication_mask(problems ^ golds, has_expert) if outputs.drop_duplicates else np.ones_like(has_expert)
     dropped.add("duplicate prompt", count=int((~kept).sum()))
     if outputs.validation is None:
         return {outputs.train: kept}
@@ -152,6 +158,7 @@ def _select(
 
 
 def _check_paths(names: list[str], paths: list[Path]) -> None:
+    """Refuses sources and outputs that are the same file, and an output that is no writable .parquet path."""
     files = [*(Path(name).expanduser() for name in names), *paths]
     if len({file.resolve() for file in files}) < len(files):
         raise UsageError("each source and each output must be different files. Choose another name")
@@ -159,12 +166,12 @@ def _check_paths(names: list[str], paths: list[Path]) -> None:
         check_output(path, (".parquet",), any_case=False)  # verl tells the format by it
 
 
-def _scratch_beside(path: Path) -> IO[bytes]:
-    """Not in /tmp, which is often small, or is memory."""
+def _open_scratch_file(path: Path) -> IO[bytes]:
+    """Opens a temporary file near `path`, and not in the system's folder, which is often small or is memory."""
     return tempfile.TemporaryFile(dir=next(folder for folder in path.resolve().parents if folder.exists()))
 
 
-def converted_rows(
+def _convert_source(
     name: str,
     names: list[str],
     opened: AbstractContextManager[Records],
@@ -172,14 +179,18 @@ def converted_rows(
     options: ConvertOptions,
     summary: Summary,
 ) -> Iterator[Record]:
-    """One source's rows. Where there are several, each message and place starts with the source's name."""
-    prefix, read_before, kept = f"{name}: " * (len(names) > 1), summary.rows_read, 0
-    with _starting_with(prefix), opened as records:
+    """Yields one source's rows in verl's format, refuses an unusable layout, and adds the source to `summary`.
+
+    Where there are several sources, each message and place starts with the source's name.
+    """
+    prefix = f"{name}: " if len(names) > 1 else ""
+    read_before, kept = summary.rows_read, 0
+    with _prefix_errors(prefix), opened as records:
         path = Path(name).expanduser()
         folder = path if path.is_dir() else path.parent
         converter = Converter(layout, options, summary, _data_source_name(name, names), records.separator, folder)
         for count, (place, row) in enumerate(with_progress(records, "Converting"), 1):
-            with _starting_with(f"{place}: "):
+            with _prefix_errors(f"{place}: "):
                 converted = converter.convert(prefix + place, row)
             if converted is not None:
                 kept += 1
@@ -204,7 +215,8 @@ def converted_rows(
 
 
 @contextmanager
-def _starting_with(prefix: str) -> Iterator[None]:
+def _prefix_errors(prefix: str) -> Iterator[None]:
+    """Puts `prefix` before the message of any `UsageError` that the block raises."""
     try:
         yield
     except UsageError as error:
@@ -212,14 +224,15 @@ def _starting_with(prefix: str) -> Iterator[None]:
 
 
 def _data_source_name(name: str, names: list[str]) -> str:
-    """With its folder if another source has the same name, as aime24/test.jsonl and amc23/test.jsonl do."""
+    """Returns a source's default `data_source`: its stem, after its folder's name if another source has that stem."""
     stem = _stem(name)
-    return (
-        stem if list(map(_stem, names)).count(stem) == 1 else f"{Path(name).expanduser().resolve().parent.name}/{stem}"
-    )
+    if list(map(_stem, names)).count(stem) == 1:
+        return stem
+    return f"{Path(name).expanduser().resolve().parent.name}/{stem}"  # as for aime24/test.jsonl and amc23/test.jsonl
 
 
 def _stem(name: str) -> str:
+    """Returns a file's name without its suffixes, a folder's name, or a hub data set's name as it is."""
     path = Path(name).expanduser()
     if path.is_dir():
         return path.resolve().name

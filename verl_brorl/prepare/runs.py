@@ -21,8 +21,8 @@ _LATEST, _CHECKPOINT = "latest_checkpointed_iteration.txt", "global_step_"
 _INSTEAD = "Run `verl-brorl evaluate` on its model, and give that folder"
 
 
-def is_of_training(folder: Path) -> bool:
-    """Whether it is a run's or a checkpoint's folder, and not an evaluation's."""
+def is_training_folder(folder: Path) -> bool:
+    """Returns True for a run's or a checkpoint's folder and False for an evaluation's, and refuses any other."""
     if (folder / SETTINGS_FILE).exists():
         return False
     if _is_checkpoint(folder) or (folder / FILE_NAME).exists() or (folder / _LATEST).exists():
@@ -38,9 +38,11 @@ def _is_checkpoint(folder: Path) -> bool:
 
 
 class TrainedRates:
-    """From the log, so the run may still be going, and needs no checkpoint."""
+    """Pass rates from a run's log, so the run may still be going, and needs no checkpoint."""
 
-    UNMET = "training has not met the prompt, which it has yet to reach, found too long, or had in another form"
+    NOT_FOUND_MESSAGE = (
+        "training has not met the prompt, which it has yet to reach, found too long, or had in another form"
+    )
 
     def __init__(self, folder: Path, tallies: Tallies) -> None:
         if _is_checkpoint(folder):
@@ -56,18 +58,21 @@ class TrainedRates:
         )
 
     def key(self, row: Record, prompts: Iterable[list[Message]]) -> str | None:
-        """Of the first of the row's `prompts` that has a visit."""
+        """Returns the problem id of the first of the row's `prompts` that training has sampled, or None."""
         keys = (key for prompt in prompts for key in possible_ids(prompt, row))
         return next((key for key in keys if self._record.history(key).visits), None)
 
     def pass_rate(self, key: str) -> float:
+        """Returns the problem's pass rate over its recent visits in training."""
         return self._record.history(key).pass_rate or 0.0
 
 
 class DumpedRates(TrainedRates):
-    """From stock verl's dumps of rollouts, or else of validations. They hold a prompt only as it was rendered."""
+    """Pass rates from stock verl's dumps of rollouts, or else of validations. They hold only rendered prompts."""
 
-    UNMET = "no dumped prompt is this row's alone, as the run has yet to reach it, or had it in another form"
+    NOT_FOUND_MESSAGE = (
+        "no dumped prompt is this row's alone, as the run has yet to reach it, or had it in another form"
+    )
 
     def __init__(self, folders: Sequence[Path], right_at: float | None, tallies: Tallies) -> None:
         dumps = Dumps(folders, right_at)
@@ -80,16 +85,17 @@ class DumpedRates(TrainedRates):
             tallies.warnings.add(reason, count=count)
 
     def key(self, row: Record, prompts: Iterable[list[Message]]) -> str | None:
+        """Returns the id of the dumped problem that matches one of the row's `prompts` and its gold, or None."""
         gold = gold_id(cell(row, "reward_model.ground_truth"))
         keys = (self._prompts.find(list(map(message_text, prompt)), gold) for prompt in prompts)
         return next((key for key in keys if key and self._record.history(key).visits), None)
 
 
 class KeptSuccesses:
-    """Those of a checkpoint, or of a run's latest."""
+    """The right responses that a checkpoint has kept, or a run's latest checkpoint."""
 
     def __init__(self, folder: Path, tallies: Tallies) -> None:
-        self._checkpoint, self.has_log_probs = _checkpoint_of(folder), False
+        self._checkpoint, self.has_log_probs = _find_checkpoint(folder), False
         self._keys: set[str] = set()
         for key, success in self._read():
             if success.text:
@@ -99,10 +105,11 @@ class KeptSuccesses:
                 tallies.warnings.add("kept successes cannot be traces, as they call tools or were cut off")
 
     def key(self, row: Record, prompts: Iterable[list[Message]]) -> str | None:
+        """Returns the problem id of the first of the row's `prompts` that has a kept response, or None."""
         return next((key for prompt in prompts for key in possible_ids(prompt, row) if key in self._keys), None)
 
     def right_responses(self, most: int) -> Iterator[tuple[str, Record]]:
-        """A run has only one for each key."""
+        """Yields each kept response that has a text, with its problem's id. A run keeps only one a problem."""
         for key, success in self._read():
             if success.text:
                 arrays = {"token_ids": success.token_ids, "log_probs": success.log_probs}
@@ -110,6 +117,7 @@ class KeptSuccesses:
                 yield key, {"response": success.text} | lists
 
     def _read(self) -> Iterator[tuple[str, Success]]:
+        """Yields the checkpoint's kept responses with their problems' ids, and refuses a damaged file."""
         try:
             yield from read_successes(self._checkpoint)
         except (KeyError, TypeError, ValueError) as error:
@@ -117,7 +125,8 @@ class KeptSuccesses:
             raise UsageError(f"{damaged}. Name another checkpoint") from error
 
 
-def _checkpoint_of(folder: Path) -> Path:
+def _find_checkpoint(folder: Path) -> Path:
+    """Returns the folder if it is a checkpoint, or else its run's latest. Refuses one without kept responses."""
     if not _is_checkpoint(folder):
         if not (folder / _LATEST).exists():
             raise UsageError(f"{folder} has no checkpoint yet, and only a checkpoint has the kept successes")

@@ -23,12 +23,16 @@ _PARTIAL_KEPT = "traces with no final answer kept, which only brorl.expert.use=p
 
 @dataclass(frozen=True)
 class Generation:
+    """A candidate for a row's expert trace."""
+
     trace: Trace
     flaw: str | None = None  # why it cannot be an expert, as far as is known without the reward
     as_partial: str | None = None  # its text with nothing added, unless it calls tools or is finished and flagged wrong
 
 
 class Solutions:
+    """Reads the golds and the traces of one source's rows, and checks them with the reward."""
+
     def __init__(self, options: ConvertOptions, tallies: Tallies, separator: str) -> None:
         self._options, self._tallies, self.commas = options, tallies, answers.Commas(separator)
         self._missing_tools: dict[str, str] = {}
@@ -36,9 +40,12 @@ class Solutions:
     def read(
         self, cell: Record, prompt: list[Message], spec: RewardSpec, is_verl_gold: bool, has_gold_column: bool
     ) -> tuple[list[str], list[Generation]]:
-        """Either may come from the other's column: GSM8K's `answer` is a solution, and MATH has only solutions."""
+        """Returns a row's gold answers and its candidate traces.
+
+        Either may come from the other's column: GSM8K's `answer` is a solution, and MATH has only solutions.
+        """
         gold = cell.get("gold")
-        texts = read_cell(cell.get("trace"), prompt)
+        texts = _read_trace_cell(cell.get("trace"), prompt)
         is_check = not spec.claims(gold) and self.is_for_own_scorer(gold, prompt)
         if is_check and self._options.verify:
             raise UsageError(
@@ -67,14 +74,16 @@ class Solutions:
         return golds, read_generations(texts, cell.get("thinking"), cell.get("correct"), cell.get("complete"))
 
     def is_for_own_scorer(self, gold: Any, prompt: list[Message]) -> bool:
+        """Returns whether the gold describes a check, which only a user's own scorer can run, and is no answer."""
         return "{" in str(gold) and answers.describes_check(gold, problem_text(prompt))
 
-    def gold(self, place: str, golds: list[str], is_verl_gold: bool, spec: RewardSpec) -> answers.Gold | None:
+    def choose_gold(self, place: str, golds: list[str], is_verl_gold: bool, spec: RewardSpec) -> answers.Gold | None:
+        """Returns the row's gold, as one answer or a list of alternatives, or None if the row has no usable one."""
         if not golds:
             self._tallies.dropped.add("no gold answer", place)
             return None
         alternatives = self._options.gold_list == "alternatives" or (is_verl_gold and not self._options.gold_list)
-        faults = {answer: why for answer in golds if self._options.verify and (why := _fault(answer, spec))}
+        faults = {answer: why for answer in golds if self._options.verify and (why := _gold_fault(answer, spec))}
         real = [self._read_comma(place, answer) for answer in golds if answer not in faults]
         if faults and not (real and alternatives):
             answer, why = faults.popitem()
@@ -91,12 +100,13 @@ class Solutions:
         return answers.join_parts(real)
 
     def is_passed_by_constant(self, place: str, spec: RewardSpec, gold: answers.Gold, prompt: list[Message]) -> bool:
-        """Whether the row is dropped for that, and counted."""
+        """Returns whether a programming task is dropped because one constant passes all its tests, and counts it."""
         if not (self._options.verify and spec.name == "code" and spec.claims(gold)):
             return False
 
         def passes(response: str) -> bool:
-            if missing := self._lacking(spec, gold):
+            """Returns whether the response passes the tests, or False with a warning if they cannot run here."""
+            if missing := self._why_unscorable(spec, gold):
                 self._tallies.warnings.add(f"constants were not tried on assertions: {missing}")
             return not missing and spec.accepts(response, gold, sandbox_url=self._options.sandbox_url)
 
@@ -108,8 +118,8 @@ class Solutions:
             self._tallies.warnings.add("rows have a single test, which one constant passes", place)
         return constant.is_given_away
 
-    def _lacking(self, spec: RewardSpec, gold: answers.Gold) -> str:
-        """Why this machine cannot score the gold, or nothing."""
+    def _why_unscorable(self, spec: RewardSpec, gold: answers.Gold) -> str:
+        """Returns why this machine cannot score the gold, such as a missing sandbox, or an empty string if it can."""
         if spec.name not in self._missing_tools:
             try:
                 spec.require_tools(gold, RewardOptions(sandbox_url=self._options.sandbox_url))
@@ -118,8 +128,11 @@ class Solutions:
         return self._missing_tools.get(spec.name, "")
 
     def _can_score(self, spec: RewardSpec, gold: answers.Gold) -> bool:
-        """Converting needs no sandbox. RL judges every trace again."""
-        if not (missing := self._lacking(spec, gold)):
+        """Returns whether this machine can score the gold. If not, it warns, or raises for supervised training.
+
+        Converting for RL needs no sandbox, since training judges every trace again.
+        """
+        if not (missing := self._why_unscorable(spec, gold)):
             return True
         if self._options.judges_last:
             raise UsageError(
@@ -130,38 +143,44 @@ class Solutions:
         return False
 
     def _read_comma(self, place: str, gold: str) -> str:
+        """Returns the gold with a decimal comma made a point if --gold-comma says so, and warns without the flag."""
         if self._options.gold_comma == "decimal":
             return answers.with_decimal_point(gold)
         if self._options.gold_comma is None and self.commas.observe(gold):
             self._tallies.warnings.add("golds such as 2,5 are read as two numbers; see --gold-comma", place)
         return gold
 
-    def traces(
+    def select_traces(
         self, place: str, generations: list[Generation], spec: RewardSpec, gold: answers.Gold, extra_info: Record
     ) -> list[Trace]:
+        """Returns up to --experts traces that the reward accepts, then unfinished ones under --keep-partial."""
         count = 1 if self._options.experts is None else self._options.experts
         whole, unfinished = generations, []
         if self._options.keep_partial:
             whole = [each for each in generations if not _is_partial(each.as_partial, spec)]
             unfinished = [text for each in generations if (text := each.as_partial) and _is_partial(text, spec)]
-        traces, flaw = pick(whole, count, partial(self._is_rewarded, spec, gold, extra_info))
+        traces, flaw = _pick_traces(whole, count, partial(self._is_rewarded, spec, gold, extra_info))
         unfinished = list(dict.fromkeys(unfinished))[: count - len(traces)]  # whole traces come first
         self._tallies.changed.add(_PARTIAL_KEPT, place, len(unfinished))
         if flaw and not unfinished:
             could_keep = not self._options.judges_last and any(_is_partial(each.as_partial, spec) for each in whole)
-            self._tallies.without_expert.add(flaw + "; see --keep-partial" * could_keep, place)
+            self._tallies.without_expert.add(f"{flaw}; see --keep-partial" if could_keep else flaw, place)
         return [*traces, *unfinished]
 
     def _is_rewarded(self, spec: RewardSpec, gold: answers.Gold, extra_info: Record, trace: str) -> bool:
+        """Returns whether the reward accepts the trace. One that is not checked counts as accepted."""
         if self._options.verify and self._can_score(spec, gold):
             return spec.accepts(trace, gold, extra_info, sandbox_url=self._options.sandbox_url)
         return True
 
-    def kept_traces(
+    def check_existing_traces(
         self, place: str, cell: Record, prompt: list[Message], spec: RewardSpec, gold: answers.Gold, extra_info: Record
     ) -> list[Trace]:
-        """Chosen already. A teacher's log-probabilities may be aligned with them, so each keeps its place."""
-        traces = read_cell(cell["trace"], prompt, strip=False)
+        """Returns the traces that a row in verl's format already has, with each unusable one made empty.
+
+        A teacher's log-probabilities may be aligned with them, so each keeps its place.
+        """
+        traces = _read_trace_cell(cell["trace"], prompt, strip=False)
         judges = self._options.judges_last or self._options.keep_partial
         for number, trace in enumerate(traces):
             if isinstance(trace, Turns) and trace.flaw:
@@ -175,7 +194,8 @@ class Solutions:
         return traces if any(traces) else []
 
 
-def _fault(gold: str, spec: RewardSpec) -> str | None:
+def _gold_fault(gold: str, spec: RewardSpec) -> str | None:
+    """Returns why the reward cannot use the gold, such as that it is a placeholder, or None if it can."""
     is_prose = spec.name == "math" and answers.is_unmarked_solution(gold, spec)
     return "a worked solution that marks no final answer" if is_prose else answers.fault(gold, spec)
 
@@ -183,7 +203,8 @@ def _fault(gold: str, spec: RewardSpec) -> str | None:
 # A row's candidate traces, and the choice of complete and correct ones among them.
 
 
-def read_cell(cell: Any, prompt: list[Message] | None = None, strip: bool = True) -> list[Trace]:
+def _read_trace_cell(cell: Any, prompt: list[Message] | None = None, strip: bool = True) -> list[Trace]:
+    """Returns the traces in a cell, which may hold a text, a list of texts or chat messages."""
     if isinstance(cell, str) and '"tool_calls"' in cell and isinstance(decoded(cell), list):
         cell = json_or_text(cell)  # `decoded` keeps 0.5 as text, which would change a call's arguments
     cell = as_chat(decoded(cell))
@@ -193,23 +214,28 @@ def read_cell(cell: Any, prompt: list[Message] | None = None, strip: bool = True
 
 
 def read_generations(answers: list[Trace], thinking: Any, correct: Any, complete: Any) -> list[Generation]:
-    """`thinking` and the two flags are cells with one entry for each answer, or blank."""
-    thoughts = list(map(answer_of, read_cell(thinking))) if not is_blank(thinking) else []
+    """Returns a candidate for each answer, joined to its thinking and marked with any flaw that its flags show.
+
+    `thinking` and the two flags are cells with one entry for each answer, or blank.
+    """
+    thoughts = list(map(answer_of, _read_trace_cell(thinking))) if not is_blank(thinking) else []
     answers = answers or [""] * len(thoughts)
     if not any(answers) and not any(thoughts):
         return []
     columns = zip(
         answers,
-        _one_each(thoughts, len(answers), "thinking"),
-        _one_each(as_list(correct), len(answers), "correct"),
-        _one_each(as_list(complete), len(answers), "complete"),
+        _one_per_generation(thoughts, len(answers), "thinking"),
+        _one_per_generation(as_list(correct), len(answers), "correct"),
+        _one_per_generation(as_list(complete), len(answers), "complete"),
         strict=True,
     )
-    return [_generation(*entries) for entries in columns]
+    return [_make_generation(*entries) for entries in columns]
 
 
-def pick(generations: list[Generation], count: int, rewarded: Callable[[str], bool]) -> tuple[list[Trace], str | None]:
-    """The first `count` distinct sound traces; and, if there is none, what was wrong with the best candidate."""
+def _pick_traces(
+    generations: list[Generation], count: int, rewarded: Callable[[str], bool]
+) -> tuple[list[Trace], str | None]:
+    """Returns the first `count` distinct rewarded traces and, if there is none, why the best candidate failed."""
     picked: list[Trace] = []
     flaw = None
     for generation in generations:
@@ -225,7 +251,8 @@ def pick(generations: list[Generation], count: int, rewarded: Callable[[str], bo
     return picked, None if picked else flaw
 
 
-def _generation(trace: Trace, thought: str | None, correct: Any, complete: Any) -> Generation:
+def _make_generation(trace: Trace, thought: str | None, correct: Any, complete: Any) -> Generation:
+    """Returns one candidate: the trace after its thinking, with a flaw if it is cut off or flagged as bad."""
     is_blank_answer, text = not answer_of(trace), None
     if isinstance(trace, str):
         text = trace = _join_thinking(thought, trace)
@@ -245,17 +272,20 @@ def _generation(trace: Trace, thought: str | None, correct: Any, complete: Any) 
 
 
 def _is_partial(text: str | None, spec: RewardSpec) -> bool:
+    """Returns whether the text is a trace with no final answer."""
     return bool(text and not answers.has_answer(text, spec))
 
 
 def _join_thinking(thought: str | None, answer: str) -> str:
+    """Returns the answer with the thought before it in `<think>` tags, unless it has its own thinking."""
     if not thought or "</think>" in answer:
         return answer
     thought = thought.removeprefix("<think>").removesuffix("</think>").strip()
     return f"<think>\n{thought}\n</think>\n\n{answer}"
 
 
-def _one_each(entries: list[Any], count: int, part: str) -> list[Any]:
+def _one_per_generation(entries: list[Any], count: int, part: str) -> list[Any]:
+    """Returns a column's entries, one for each of `count` generations, or Nones if blank. Refuses another number."""
     if all(map(is_blank, entries)):
         return [None] * count
     if len(entries) != count:
@@ -267,4 +297,5 @@ def _one_each(entries: list[Any], count: int, part: str) -> list[Any]:
 
 
 def _is_false(flag: Any) -> bool:
+    """Returns whether a flag's cell says no, as `false`, `0` or `wrong` do. A blank one does not."""
     return flag is not None and str(flag).strip().casefold() in _FALSE
