@@ -19,7 +19,7 @@ from verl_brorl.rewards.code import ASK_FOR_CODE
 from verl_brorl.rewards.gym.reward import ASK_FOR_TAGS, gold_of
 from verl_brorl.rewards.math.reward import ASK_FOR_BOX, ASK_FOR_HASHES
 from verl_brorl.run_log import ProblemCount, RunLog, read_history
-from verl_brorl.text.identity import ProblemIds, possible_ids, problem_id
+from verl_brorl.text.identity import ProblemIds, gold_id, possible_ids, problem_id
 from verl_brorl.text.prompts import ASK_FOR_LETTER
 
 RELEASED = Path(__file__).parent / "evaluation" / "released"
@@ -86,6 +86,18 @@ def test_spacing_and_our_instructions_do_not_count(text, instruction):
 
 def puzzle(answer, index):
     return gold_of("ab", {}, {"answer": answer, "metadata": {"source_index": index}})
+
+
+def test_ids_are_those_that_earlier_runs_have_stored():
+    # Written out, since a domain that rewords its instruction must go on ignoring the old one.
+    instructions = [
+        "Please reason step by step, and put your final answer within \\boxed{}.",
+        'Please reason step by step, and put your final answer on the last line, after "####".',
+        "Give your final program in one ```python code block at the end.",
+        "Please reason step by step, and put only your final answer between <answer> and </answer>.",
+    ]
+    assert {problem_id(f"What is 1 + 1?\n\n{each}") for each in ["", *instructions]} == {"e265702b26f3ffa7"}
+    assert (gold_id(puzzle("A#", 1)), gold_id("1/2")) == ("b08b296fae11cea2", "62fdcd9d30dd7b9a")
 
 
 @pytest.mark.parametrize(

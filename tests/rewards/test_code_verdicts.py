@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from verl_brorl.rewards import compute_score
-from verl_brorl.rewards.code import program_of
+from verl_brorl.rewards.code import extract_program
 
 pytestmark = [pytest.mark.usefixtures("sandbox"), pytest.mark.costly]
 
@@ -130,7 +130,7 @@ def test_a_block_may_be_on_one_line_or_in_a_quotation():
 def test_a_megabyte_of_repeats_is_read(unit):
     """A pattern that took quadratic time would not end."""
     text = unit * (10**6 // len(unit))
-    assert program_of(f"```python\nx\n{text}x\n```\n```python\n{F}\n```", ["f"], "")[-1] == F
+    assert extract_program(f"```python\nx\n{text}x\n```\n```python\n{F}\n```", ["f"], "")[-1] == F
 
 
 @pytest.mark.parametrize(

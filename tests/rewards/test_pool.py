@@ -70,7 +70,7 @@ def test_equal_hanging_answers_cost_one_wait_and_are_all_counted(requests):
 
 
 def test_the_cache_is_bounded(requests, monkeypatch):
-    monkeypatch.setattr(reward, "_ask", reward.remembering(reward._ask.__wrapped__, size=2))
+    monkeypatch.setattr(reward, "_ask", reward.with_cache(reward._ask.__wrapped__, size=2))
     for number in (2, 3, 2, 5, 6, 2):
         compute_score("", rf"\boxed{{\sqrt{{{number}}}}}", "1")
     assert [answer[-2] for _, answer in requests] == list("23562")

@@ -45,7 +45,7 @@ def test_routed_sources_must_end_their_thinking_too():
     ],
 )
 def test_tests_that_reach_the_math_reward_are_an_error(gold, routes):
-    with pytest.raises(UsageError, match="reached the math reward"):
+    with pytest.raises(UsageError, match=r"math reward.*verl-brorl prepare.*reward_kwargs\.scorers.*test_list"):
         compute_score("x", SQUARE, gold, scorers=routes)
 
 

@@ -31,21 +31,22 @@ _NO_GPU = (
 
 
 class Preflight(Callback):
-    """Hydra calls this before `main_ppo` does anything."""
+    """The callback that Hydra runs before `main_ppo` does anything, and again when it ends."""
 
     _command: Command | None = None
 
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
-        """Only here does a change to the config reach `main_ppo`."""
-        with _ending_the_launch():
+        """Applies the method to the config and records the launch. Only here does a change reach `main_ppo`."""
+        with _exit_on_error():
             self._command = Command(config)
             self._command.apply()
             record_launch(config, self._command.name)
 
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
-        with _ending_the_launch():
+        """Exits if the launch's settings or paths cannot work, and otherwise prints what the plugin will do."""
+        with _exit_on_error():
             if self._command is None and "hydra" in config:
-                self._command = _for_a_sweep(config)
+                self._command = _multirun_command(config)
             if not (rehearses := load_settings(config).rehearse):
                 _check_platform(config)
             check_launch(config)
@@ -58,15 +59,18 @@ class Preflight(Callback):
             print(_NO_GPU, flush=True)
 
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
-        """A refusal that came after Ray had started needs no traceback either."""
+        """Exits with the message and no traceback if the job failed with a `UsageError` after Ray had started."""
         if job_return.status != JobStatus.FAILED or os.getenv("HYDRA_FULL_ERROR"):
             return
         if isinstance(error := error_of(job_return), UsageError):
             sys.exit(f"verl-brorl: {error}")
 
 
-def _for_a_sweep(config: DictConfig) -> Command:
-    """Under --multirun, Hydra calls no callback until it has copied the job's config."""
+def _multirun_command(config: DictConfig) -> Command:
+    """Returns the command of a --multirun job, and refuses it if its method would have to change the config.
+
+    Under --multirun, Hydra calls no callback until it has copied the job's config.
+    """
     command = Command(applied := copy.deepcopy(config))
     command.apply()
     before = raw_values(config)
@@ -76,8 +80,8 @@ def _for_a_sweep(config: DictConfig) -> Command:
 
 
 @contextmanager
-def _ending_the_launch() -> Iterator[None]:
-    """Hydra turns a callback's exception into a warning and starts the run, but lets a callback exit."""
+def _exit_on_error() -> Iterator[None]:
+    """Turns an exception into an exit, since Hydra would only warn of a callback's exception and start the run."""
     try:
         yield
     except UsageError as error:
@@ -87,7 +91,7 @@ def _ending_the_launch() -> Iterator[None]:
 
 
 def error_of(failed: JobReturn) -> BaseException:
-    """As it was first raised. Ray wraps an error once for each process that it passes."""
+    """Returns a failed job's error as it was first raised. Ray wraps an error once for each process that it passes."""
     try:
         with redirect_stderr(io.StringIO()):
             return failed.return_value  # which prints all flags, and raises
@@ -99,7 +103,7 @@ def error_of(failed: JobReturn) -> BaseException:
 
 
 def _check_platform(config: DictConfig) -> None:
-    """Without the overlay, verl would wait for ever for the CPUs of a cluster."""
+    """Refuses VERL_PLATFORM=cpu without the cpu recipe, since verl would wait for ever for the CPUs of a cluster."""
     if os.getenv("VERL_PLATFORM", "").strip().lower() == "cpu" and config.trainer.device != "cpu":
         raise UsageError(
             "VERL_PLATFORM=cpu needs the overlay: +recipe=cpu, or +recipe=[NAME,cpu]. With GPUs, unset it."

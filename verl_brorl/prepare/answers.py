@@ -9,9 +9,8 @@ from verl_brorl.errors import UsageError
 from verl_brorl.files.reading import Record
 from verl_brorl.prepare.layout import WRONG_OPTION, column_key
 from verl_brorl.rewards import extract_answer
-from verl_brorl.rewards.routing import spec_of
+from verl_brorl.rewards.domains import DEFAULT_DOMAIN
 from verl_brorl.rewards.spec import RewardSpec, read_golds
-from verl_brorl.rewards.thinking import after_thinking
 from verl_brorl.text.cells import as_list, decoded, is_blank
 
 # One answer, or a list of alternatives.
@@ -41,6 +40,7 @@ _LETTERS = re.compile(r"\(?[A-Ja-j]\)?\.?|\(?[A-J]\)?(?:(?:[,;&/\u3001\uff0c ]|a
 
 
 def typed_answers(cell: Any) -> list[str]:
+    """Returns the cell's answers as text, without a spreadsheet's quoting. Raises `UsageError` for nested values."""
     items = [item for item in as_list(cell) if not is_blank(item)]
     if len(texts := read_golds(items)) < len(items):
         raise UsageError(
@@ -52,7 +52,7 @@ def typed_answers(cell: Any) -> list[str]:
 
 
 def fault(gold: Any, spec: RewardSpec) -> str | None:
-    """Why no response can earn this gold, as far as is seen without parsing it; or None."""
+    """Returns why no response can earn this gold, as far as is seen without parsing it, or None."""
     if isinstance(gold, str) and _SPREADSHEET_ERROR.fullmatch(gold):
         return "a spreadsheet's error code"
     # Excel turns the fraction 1/2 into 2-Jan or 1-Feb, by country, so it cannot be recovered.
@@ -62,7 +62,7 @@ def fault(gold: Any, spec: RewardSpec) -> str | None:
 
 
 def marked_answer(text: str) -> str | None:
-    """The final answer of a worked solution, or None if `text` marks none, as a bare gold does not."""
+    """Returns the final answer of a worked solution, or None if `text` marks none, as a bare gold does not."""
     if _ANSWER_MARK.search(text):
         return extract_answer(text)
     if (last := _LAST_LINE.search(text)) and not re.search(r"(?m)^\W*B\W*[:=]", text):  # or else A is one of several
@@ -72,13 +72,13 @@ def marked_answer(text: str) -> str | None:
 
 
 def is_unmarked_solution(gold: str, spec: RewardSpec) -> bool:
-    """Whether it is prose with steps, which only a copy of it would match."""
+    """Returns whether the gold is prose with steps and no marked answer, which only a copy of it would match."""
     has_steps = "=" in gold and (">>" in gold or re.search(r"\n|\w\. |\.\Z", gold)) and _SEVERAL_WORDS.search(gold)
     return bool(has_steps and spec.gold_problem(gold, True))
 
 
 def describes_check(cell: Any, prompt: str) -> bool:
-    """Whether a gold holds objects whose keys the prompt never mentions, as constraints and rubrics do."""
+    """Returns whether a gold holds objects whose keys the prompt never mentions, as constraints and rubrics do."""
     value = decoded(cell, any_json=True, refuse=False)
     items = [decoded(each, any_json=True, refuse=False) for each in value] if isinstance(value, list) else [value]
     keys = [key for item in items if isinstance(item, dict) for key in item]
@@ -86,22 +86,23 @@ def describes_check(cell: Any, prompt: str) -> bool:
 
 
 def has_answer(trace: str, spec: RewardSpec) -> bool:
-    """Whether it gives one, right or wrong, outside its thinking. A program's is a whole block of code."""
-    return after_thinking(trace).count("```") > 1 if spec.name == "code" else extract_answer(trace) is not None
+    """Returns whether the trace gives a final answer, right or wrong, outside its thinking."""
+    return spec.has_answer(trace)
 
 
 def states(cell: Any, gold: str) -> bool:
-    """Whether a cell, as an answer or a worked solution, is this gold."""
+    """Returns whether a cell, as an answer or a worked solution, states this gold."""
     text = join_parts(read_golds(cell))
-    return spec_of("").accepts(f"\\boxed{{{marked_answer(text) or _without_dollars(text)}}}", gold)
+    return DEFAULT_DOMAIN.accepts(f"\\boxed{{{marked_answer(text) or _without_dollars(text)}}}", gold)
 
 
 def shows_work(solution: str, final: str) -> bool:
-    """Whether the text holds more than its marked answer."""
+    """Returns whether the solution holds more than its marked final answer."""
     return sum(map(str.isalnum, _ANSWER_MARK.sub("", solution))) > sum(map(str.isalnum, final))
 
 
 def has_comma_number(gold: str) -> bool:
+    """Returns whether the gold is a number whose comma could be a decimal mark, such as 2,5."""
     return _COMMA_NUMBER.fullmatch(gold) is not None
 
 
@@ -114,12 +115,12 @@ class Commas:
         self._has_other_sign = False
 
     def observe(self, gold: str) -> bool:
-        """Whether the gold may have a decimal comma."""
+        """Records one of the source's golds, and returns whether it may have a decimal comma."""
         if not has_comma_number(gold):
             self._has_other_sign |= bool(re.search(r"\d\.\d|,", gold))  # of decimal points, or of lists
             return False
         if self._separator == ";":  # spreadsheets use it where the comma is the decimal mark
-            raise self._stop(gold, "a file with semicolons")
+            raise self._ambiguity_error(gold, "a file with semicolons")
         if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", gold):  # thousands
             return False
         if self._separator or re.search(r"^\W?0,\d\d|,0\d|[.%\s]", gold):
@@ -127,10 +128,12 @@ class Commas:
         return True
 
     def require_one_reading(self) -> None:
+        """Raises `UsageError` if a gold may have a decimal comma, and no other gold has a decimal point or a list."""
         if self._doubtful and not self._has_other_sign:
-            raise self._stop(self._doubtful, "a source with no decimal points")
+            raise self._ambiguity_error(self._doubtful, "a source with no decimal points")
 
-    def _stop(self, gold: str, where: str) -> UsageError:
+    def _ambiguity_error(self, gold: str, where: str) -> UsageError:
+        """Returns the error that asks the user to say how the gold's comma is read."""
         return UsageError(
             f"in {where}, the gold {gold} may have a decimal comma. Pass --gold-comma decimal "
             f"to read it as {with_decimal_point(gold)}, or --gold-comma keep to leave golds as typed"
@@ -138,22 +141,30 @@ class Commas:
 
 
 def with_decimal_point(gold: str) -> str:
+    """Returns a number with a decimal comma rewritten with a point, and any other gold as it is."""
     return re.sub(r"[.\s]", "", gold).replace(",", ".") if has_comma_number(gold) else gold
 
 
 def join_parts(parts: list[str]) -> str:
-    """One gold that needs every part. The reward reads a list as alternatives, and would pay for any one part."""
+    """Joins the parts into one gold that needs them all.
+
+    The reward reads a list as alternatives, and would pay for any one part.
+    """
     return ", ".join(_without_dollars(part) for part in parts)
 
 
 def are_spellings(golds: list[str], spec: RewardSpec) -> bool:
-    """Whether these write one answer in different ways, such as 0.5 and 1/2. A repeat, as in 2, 2, is two parts."""
+    """Returns whether the golds write one answer in different ways, such as 0.5 and 1/2.
+
+    A repeat, as in 2, 2, is two parts.
+    """
     return len(set(golds)) == len(golds) and all(
         spec.accepts(f"\\boxed{{{_without_dollars(other)}}}", golds[0]) for other in golds[1:]
     )
 
 
 def _without_dollars(part: str) -> str:
+    """Returns the text without the dollar signs that enclose it as LaTeX."""
     inner = part.strip("$")
     return inner.strip() if part.startswith("$") and part.endswith("$") and "$" not in inner else part
 
@@ -162,7 +173,7 @@ def _without_dollars(part: str) -> str:
 
 
 def lacks_options(prompt: str, gold: Any) -> bool:
-    """Whether the gold is a letter that the prompt offers nowhere."""
+    """Returns whether the gold is an option's letter that the prompt offers nowhere."""
     if not (letter := _LETTER.fullmatch(str(gold)[:30])):
         return False
     offered = {(upper or lower).upper() for upper, lower in re.findall(r"\b([A-J])\b|\b([a-j]) ?[).]", prompt)}
@@ -179,19 +190,20 @@ class Choices:
         self.shuffled = False
 
     def read(self, cells: Record, golds: list[str], question: str) -> tuple[str, list[str]]:
-        """The lines of options to add to the question, and the right letters: none if the row is unsound."""
+        """Returns the lines of options to add to the question, and the right letters, or none if the row is unsound."""
         if all(map(WRONG_OPTION.fullmatch, cells)):
             options = [*golds[:1], *(str(cell).strip() for cell in cells.values() if not is_blank(cell))]
             order = random.Random(f"{self._seed} {question}").sample(range(len(options)), len(options))
             self.shuffled = True
-            return _lines([options[i] for i in order]), [LETTERS[order.index(0)]] if golds else []
-        labels, options = _options(next(iter(cells.values())) if len(cells) == 1 else list(cells.values()))
-        lines = _lines(options)
-        letters = [self._letters(gold, labels, options) for gold in golds]
+            return _format_options([options[i] for i in order]), [LETTERS[order.index(0)]] if golds else []
+        labels, options = _parse_options(next(iter(cells.values())) if len(cells) == 1 else list(cells.values()))
+        lines = _format_options(options)
+        letters = [self._gold_as_letters(gold, labels, options) for gold in golds]
         shown = not lacks_options(question, "B") and all(option in question for option in options)
         return "" if shown else lines, sorted("".join(letters)) if all(letters + options) else []
 
-    def _letters(self, gold: str, labels: list[str], options: list[str]) -> str:
+    def _gold_as_letters(self, gold: str, labels: list[str], options: list[str]) -> str:
+        """Returns the letters of the options that a gold names by label, letter, number or text, or "" for none."""
         if gold in labels and not self._chosen:
             return LETTERS[labels.index(gold)]
         if _LETTERS.fullmatch(gold) and not (gold in options and (self._chosen == "text" or len(gold) > 1)):
@@ -208,6 +220,7 @@ class Choices:
         return LETTERS[places[fits[0]]]
 
     def require_one_reading(self) -> None:
+        """Raises `UsageError` if the golds could as well count from 0, count from 1 or be an option's text."""
         from_0 = self.readings.get("from-0", 0)
         rivals = {"text", "from-1"} if from_0 >= _ROWS_THAT_WOULD_SHOW_A_0 else {"text"}
         if not self._chosen and (len(self.readings) > 1 or (from_0 and self._fits_every_row & rivals)):
@@ -217,7 +230,8 @@ class Choices:
             )
 
 
-def _lines(options: list[str]) -> str:
+def _format_options(options: list[str]) -> str:
+    """Returns the options as lettered lines. Raises `UsageError` if they are too few or too many."""
     if not 2 <= len(options) <= MAX_OPTIONS:
         raise UsageError(
             f"a question needs 2 to {MAX_OPTIONS} options, but {len(options)} were found. Write them as a JSON list, "
@@ -226,8 +240,8 @@ def _lines(options: list[str]) -> str:
     return "\n".join(f"{letter}. {option}" for letter, option in zip(LETTERS, options, strict=False))
 
 
-def _options(cell: Any) -> tuple[list[str], list[str]]:
-    """The source's own labels, if it has any, and the texts without them."""
+def _parse_options(cell: Any) -> tuple[list[str], list[str]]:
+    """Returns the source's own labels of a cell's options, if it has any, and the options' texts without them."""
     cell = decoded(cell, any_json=True)
     if isinstance(cell, list) and all(isinstance(item, dict) for item in cell):
         # Parquet gives each object the keys of all others, as nulls.
@@ -241,26 +255,27 @@ def _options(cell: Any) -> tuple[list[str], list[str]]:
         is_arc = isinstance(fields.get("text"), list)
         labels, cell = (fields.get("label") or [], fields["text"]) if is_arc else (list(fields), list(fields.values()))
     if not isinstance(cell, list):
-        return [], _cut_at_letters(str(cell))
+        return [], _split_inline_options(str(cell))
     if any(isinstance(item, list | dict) for item in cell):
         raise UsageError("an option must be text or a number. Name their column with --choices-column")
     options = ["" if is_blank(item) else str(item).strip() for item in cell]
     while options and not options[-1]:  # this question has fewer than others
         options.pop()
-    marks = [re.match(_mark(letter), option) for letter, option in zip(LETTERS, options, strict=False)]
+    marks = [re.match(_label_pattern(letter), option) for letter, option in zip(LETTERS, options, strict=False)]
     if all(marks):
         options = [option[mark.end() :] for option, mark in zip(options, marks, strict=False) if mark]
     return [str(label).upper() for label in labels], options
 
 
-def _mark(letter: str) -> str:
+def _label_pattern(letter: str) -> str:
+    """Returns a regular expression for an option's label with this letter, such as `(A)` or `A.`."""
     return rf"(?i:\(?{letter} ?\)|{letter}[.:](?=\s))\s*"
 
 
-def _cut_at_letters(text: str) -> list[str]:
-    """`A) 3 B) 4` in one cell. The first label shows how the others are written."""
+def _split_inline_options(text: str) -> list[str]:
+    """Splits text such as `A) 3 B) 4` into its options. The first label shows how the others are written."""
     options = []
-    if first := re.match(_mark("A"), text := text.strip()):
+    if first := re.match(_label_pattern("A"), text := text.strip()):
         options = [text[first.end() :]]
         for letter in LETTERS[1:]:
             mark = first[0].strip().replace("A", letter).replace("a", letter.lower())

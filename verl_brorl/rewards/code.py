@@ -25,6 +25,12 @@ _OTHERS = {"np": "import numpy as np", "numpy": "import numpy"}
 _OTHERS |= {name: f"from sortedcontainers import {name}" for name in ("SortedList", "SortedDict", "SortedSet")}
 
 _KEY = re.compile(r'\s*\{.{0,200}?"(?:inputs|outputs|fn_name|assertions)"\s*:', re.S)
+# Tests in forms that this reward does not read: assertions as text, or JSON with other keys.
+_FOREIGN_TESTS = re.compile(
+    r"\s*(?:[\[{]\s*){1,2}.\w*(?:input|output|test|assert|functional)\w*.\s*:"
+    r"|(?:.*?(?:\n|\\n))?(?:\s|\\[nrt]|[\[\"'])*+(?:assert[ (]|self\.assert)|.*def (?:check|test\w*)\(",
+    re.S,
+)
 
 _MOST_BLOCKS = 64  # the last ones
 _FENCE = re.compile(r"`{3,}|~{3,}")
@@ -55,14 +61,18 @@ _TOOLKIT = Toolkit(("numpy", "sortedcontainers"), "import bisect, copy, datetime
 
 
 def customary_imports(source: str, asked_for: tuple[str, ...] = ()) -> str:
-    """Only those that it may use, since importing takes longer than most tests. None answers the task for it."""
-    lines = _import_lines()
+    """Returns import statements for the customary names, such as `deque`, that the source may use.
+
+    Others are left out, since importing takes longer than most tests. So are the functions in `asked_for`, which the
+    program must write itself.
+    """
+    lines = _import_statements_by_name()
     words = sorted(set(re.findall(r"(?<![\w.])[A-Za-z]\w*", source)) & lines.keys() - set(asked_for))
     return "\n".join(f"try: {lines[word]}\nexcept ImportError: pass" for word in words)  # its Python may be older
 
 
 @cache
-def _import_lines() -> dict[str, str]:
+def _import_statements_by_name() -> dict[str, str]:
     lines: dict[str, str] = {}
     for module in map(import_module, _OPENED):
         names = set(getattr(module, "__all__", dir(module))) - set(dir(builtins))
@@ -88,6 +98,7 @@ class BadTests(Exception):
 
 
 def are_tests(gold: Any) -> bool:
+    """Returns whether the gold has the form of a program's tests."""
     gold = only_gold(gold)
     if isinstance(gold, dict):
         return "inputs" in gold or "assertions" in gold
@@ -95,12 +106,14 @@ def are_tests(gold: Any) -> bool:
 
 
 def read_tests(gold: Any) -> Tests:
+    """Parses a code row's gold, as JSON or a dict, into `Tests`. Raises `BadTests` if it is malformed."""
     gold = only_gold(gold)
-    return _read(gold if isinstance(gold, str) else json.dumps(gold, default=lambda array: array.tolist()))
+    return _parse_tests(gold if isinstance(gold, str) else json.dumps(gold, default=lambda array: array.tolist()))
 
 
 @lru_cache(maxsize=8)  # a prompt's rollouts come together, and its tests may be megabytes
-def _read(text: str) -> Tests:
+def _parse_tests(text: str) -> Tests:
+    """Parses and validates the JSON of a gold's tests."""
     try:
         tests = json.loads(text, parse_int=str)  # Python refuses the longest integers
     except (ValueError, RecursionError) as error:
@@ -119,29 +132,33 @@ def _read(text: str) -> Tests:
 # with patterns, because a final program that does not parse is still the final program.
 
 
-def program_of(response: str, functions: Sequence[str], starter: str) -> list[str]:
-    """The sources to run in turn, or none. `functions` are those that the tests call; a script has none."""
-    found = list(_blocks(after_thinking(response)))[-_MOST_BLOCKS:]
-    labelled = [code for language, code in found if _PYTHON.match(language)]
-    bare = [code for language, code in found if not language.strip()]
-    if (labelled or bare or [None])[-1] is None:
+def extract_program(response: str, functions: Sequence[str], starter: str) -> list[str]:
+    """Returns the response's final program as sources to run in turn, or [] if it has none.
+
+    `functions` are those that the tests call. A script has none.
+    """
+    fenced = list(_fenced_blocks(after_thinking(response)))[-_MOST_BLOCKS:]
+    labelled = [code for language, code in fenced if _PYTHON.match(language)]
+    bare = [code for language, code in fenced if not language.strip()]
+    candidates = labelled or bare
+    if not candidates or candidates[-1] is None:  # a last block that is left open is no program
         return []
     choices = [[code for code in each if code] for each in (labelled, bare)]
     for blocks in choices:
         for place in reversed(range(len(blocks))):
-            sources = _with_borrowed(blocks, place, functions)
-            if _is_solution(sources, functions) and not _is_quoted(blocks[place], blocks[:place], not functions):
-                return [starter, *map(_if_it_runs, sources[:-1]), sources[-1]]
+            sources = _with_dependencies(blocks, place, functions)
+            if _is_solution(sources, functions) and not _is_excerpt(blocks[place], blocks[:place], not functions):
+                return [starter, *map(_ignoring_errors, sources[:-1]), sources[-1]]
     blocks = choices[0] or choices[1]
-    bodies = [code for code in blocks if re.search(r"\b(?:return|yield)\b", _code_only(code))]
-    if bodies and _defines(starter, functions):  # it goes on where the starter code ends
+    bodies = [code for code in blocks if re.search(r"\b(?:return|yield)\b", _strip_comments_and_strings(code))]
+    if bodies and _defines_any(starter, functions):  # it goes on where the starter code ends
         body = bodies[-1] if re.match(r"(?:#.*\n|\n)*+[ \t]", bodies[-1]) else textwrap.indent(bodies[-1], "    ")
         return [f"{starter.rstrip()}\n{body}"]
     return [starter, textwrap.dedent(blocks[-1])] if blocks else []
 
 
-def _blocks(text: str) -> Iterator[tuple[str, str | None]]:
-    """Each block that is not empty, after its language. The code is None if the block is left open."""
+def _fenced_blocks(text: str) -> Iterator[tuple[str, str | None]]:
+    """Yields the language and the code of each fenced block that is not empty. The code is None if it is left open."""
     fence = language = margin = ""
     lines: list[str] = []
     quotes = 0
@@ -167,7 +184,8 @@ def _blocks(text: str) -> Iterator[tuple[str, str | None]]:
                 yield language, code
             fence = ""
             if not ((starts_line or end_of_code) and _PYTHON.match(after)):  # or else the next block has begun
-                unread += [after] * (len(after) < _LONGEST_PROSE and "```" in after)  # it may open one
+                if len(after) < _LONGEST_PROSE and "```" in after:  # it may open one
+                    unread.append(after)
                 continue
         if not mark or (mark[0][0] == "~" and not (starts_line and _PYTHON.match(after))):
             continue
@@ -185,7 +203,10 @@ def _blocks(text: str) -> Iterator[tuple[str, str | None]]:
 
 
 def _fence_after_code(line: str, quotes: int, unread: list[str]) -> re.Match[str] | None:
-    """The first one outside a string, where Python allows no backtick. `quotes` counts the triple ones so far."""
+    """Returns the line's first fence outside a Python string, where code can have no backtick, or None.
+
+    `quotes` counts the block's triple quotes so far.
+    """
     start = 0
     if quotes % 2:
         if not (closing := re.search("\"\"\"|'''", line)):
@@ -202,17 +223,19 @@ def _fence_after_code(line: str, quotes: int, unread: list[str]) -> re.Match[str
     return _BACKTICKS.search(line, start)
 
 
-def _code_only(source: str) -> str:
-    """Without its comments, and with its strings empty, except those that may read the input."""
+def _strip_comments_and_strings(source: str) -> str:
+    """Returns the source without comments and with its strings emptied, except those that may read the input."""
 
     def shortened(found: re.Match[str]) -> str:
-        return "" if found[1] else found[0] if re.search(r"^./dev/stdin.$|\{[^{}]*input\(", found[0]) else '""'
+        if found[1]:  # a comment
+            return ""
+        return found[0] if re.search(r"^./dev/stdin.$|\{[^{}]*input\(", found[0]) else '""'
 
     return _STRING_OR_COMMENT.sub(shortened, source)
 
 
-def _defines(source: str, functions: Sequence[str]) -> bool:
-    """`top = Solution().top(...)` is only an example."""
+def _defines_any(source: str, functions: Sequence[str]) -> bool:
+    """Returns whether the source defines one of the functions. `top = Solution().top(...)` only uses one."""
     patterns = (
         rf"^[ \t]*+(?:async def|def|class) +{name}\b|^ *+{name} *=(?!=|.*\b{name}\()|^from .* as {name}\b"
         for name in map(re.escape, functions)
@@ -221,67 +244,77 @@ def _defines(source: str, functions: Sequence[str]) -> bool:
 
 
 def _is_solution(sources: list[str], functions: Sequence[str]) -> bool:
-    """Rather than an example, a test, an output or a signature. The block itself is the last source."""
-    block = _code_only(sources[-1])
+    """Returns whether the last source is a solution, and not an example, a test, an output or a signature."""
+    block = _strip_comments_and_strings(sources[-1])
     if functions:
-        return _defines(block, functions) and not all(_STUB_LINE.fullmatch(line.strip()) for line in block.split("\n"))
-    whole = _code_only("\n".join(sources))
+        return _defines_any(block, functions) and not all(
+            _STUB_LINE.fullmatch(line.strip()) for line in block.split("\n")
+        )
+    whole = _strip_comments_and_strings("\n".join(sources))
     # A block such as `main()` may start what another one defines.
     reads = _READS.search(block) or (_READS.search(whole) and _DEFINITION.sub("", block).strip())
     is_script = reads and _WRITES.search(whole) and not _FAKES_INPUT.search(block)
     return bool((is_script and not block.startswith((">>>", "$"))) or _PRINTS_CONSTANT.fullmatch(block))
 
 
-def _is_quoted(block: str, earlier: list[str], is_script: bool) -> bool:
-    """An explanation repeats parts of the program. But a script without its last lines is a correction."""
+def _is_excerpt(block: str, earlier: list[str], is_script: bool) -> bool:
+    """Returns whether the block only repeats part of an earlier one, as an explanation does.
+
+    A script without its last lines is a correction, and no excerpt.
+    """
     part, *wholes = ("\n".join(filter(None, map(str.strip, each.split("\n")))) for each in (block, *earlier))
     return any(part != whole and f"\n{part}\n" in ("" if is_script else "\n") + f"{whole}\n" for whole in wholes)
 
 
-def _with_borrowed(blocks: list[str], place: int, functions: Sequence[str]) -> list[str]:
-    """The block, after the definitions that it needs from the others. Of several, it gets the last before it."""
+def _with_dependencies(blocks: list[str], place: int, functions: Sequence[str]) -> list[str]:
+    """Returns the imports and definitions that `blocks[place]` needs from other blocks, and then the block itself.
+
+    Of several definitions of a name, it gets the last before it.
+    """
     block = textwrap.dedent(blocks[place])
-    found = [each for other in blocks[place + 1 :] + blocks[:place] for each in _DEFINITION.finditer(other)]
-    own = {each[1] or each[2] for each in _DEFINITION.finditer(block)}
-    offers = {name: each[0] for each in found if (name := each[1] or each[2]) and name not in own}
-    needed, new = set(), {*functions, *_words(block)}
+    elsewhere = [each for other in blocks[place + 1 :] + blocks[:place] for each in _DEFINITION.finditer(other)]
+    defined = {each[1] or each[2] for each in _DEFINITION.finditer(block)}
+    offers = {name: each[0] for each in elsewhere if (name := each[1] or each[2]) and name not in defined}
+    needed, new = set(), {*functions, *_identifiers(block)}
     while new:
         needed |= new
-        new = {word for name in new & offers.keys() for word in _words(offers[name])} - needed
-    imports = [each[0] for each in found if not (each[1] or each[2]) and needed & _words(each[0])]
+        new = {word for name in new & offers.keys() for word in _identifiers(offers[name])} - needed
+    imports = [each[0] for each in elsewhere if not (each[1] or each[2]) and needed & _identifiers(each[0])]
     return [*imports, *(code for name, code in offers.items() if name in needed), block]
 
 
-def _words(source: str) -> set[str]:
-    return set(re.findall(r"\w+", _code_only(source))) - {"import", "from", "as"}
+def _identifiers(source: str) -> set[str]:
+    """Returns the words in the source's code, outside its strings and comments."""
+    return set(re.findall(r"\w+", _strip_comments_and_strings(source))) - {"import", "from", "as"}
 
 
-def _if_it_runs(source: str) -> str:
+def _ignoring_errors(source: str) -> str:
+    """Returns code that executes the source and ignores any exception."""
     return f"try: exec({source!r})\nexcept Exception: pass"
 
 
 def _score(response: str, ground_truth: Any, extra_info: Any, options: RewardOptions) -> dict[str, float]:
+    """Runs the response's program against the gold's tests in a sandbox, and returns the reward's result."""
     try:
         tests = read_tests(ground_truth)
     except BadTests:
         return result(0.0, 0.0, failed=True)
-    if not (sources := program_of(response, tests.functions, tests.starter)):
+    if not (sources := extract_program(response, tests.functions, tests.starter)):
         return result(0.0, 0.0)
     program = "\n".join(sources)
     job: dict[str, Any] = {"sources": [customary_imports(program, tests.functions), *sources], "tests": tests.text}
     job |= {"tests_imports": customary_imports(f"{tests.starter}\n{tests.code}"), "all_tests": options.partial_credit}
-    job["preload"] = ["numpy"] * bool(re.search(r"\b(?:numpy|np)\b", program))
+    job["preload"] = ["numpy"] if re.search(r"\b(?:numpy|np)\b", program) else []
     report = run_job(_TOOLKIT, job, options, tests.size)
     if report["idle"] == tests.size:  # they would pass any program
         return result(0.0, 0.0, failed=True)
-    right, share = (
-        float(report["passed"] == tests.size),
-        (report["passed"] - report["idle"]) / (tests.size - report["idle"]),
-    )
+    right = float(report["passed"] == tests.size)
+    share = (report["passed"] - report["idle"]) / (tests.size - report["idle"])
     return result(share if options.partial_credit else right, right, report["timed_out"])
 
 
 def _gold_problem(ground_truth: Any, thorough: bool) -> str | None:
+    """Returns why the gold's tests cannot be read, or None if they can."""
     try:
         read_tests(ground_truth)
     except BadTests as error:
@@ -295,7 +328,13 @@ CODE = RewardSpec(
     _score,
     _gold_problem,
     instruction=lambda prompt, _: "" if "```python\nYour code" in prompt else ASK_FOR_CODE,
+    instructions=(ASK_FOR_CODE,),
     claims=are_tests,
+    resembles=lambda gold: bool(_FOREIGN_TESTS.match(str(gold)[:2000])),
+    conversion_hint="`prepare` reads assertions from a column named test_list",
+    has_answer=lambda response: after_thinking(response).count("```") > 1,  # a whole block of code
+    gold_answers=lambda gold: [],
+    gold_is_tests=True,
     require_tools=lambda gold, options: require_sandbox(_TOOLKIT, options),
     tools=lambda gold: "a sandbox for programs",
 )

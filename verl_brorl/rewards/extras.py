@@ -17,16 +17,20 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _MAX_DEPTH = 16
 
 
-def plain(value: Any) -> Any:
-    """`value` in the types of JSON, which every process, store and dump takes. What has no such form becomes text."""
+def to_json_types(value: Any) -> Any:
+    """Returns `value` in JSON's types, which every process, store and dump takes.
+
+    What has no such form becomes text.
+    """
     with suppress(Exception):  # an object's own methods may raise anything
-        return _plain(value, _MAX_DEPTH)
+        return _convert(value, _MAX_DEPTH)
     with suppress(Exception):
-        return _plain(reprlib.repr(value), _MAX_DEPTH)
+        return _convert(reprlib.repr(value), _MAX_DEPTH)
     return f"<{type(value).__name__}>"
 
 
-def _plain(value: Any, depth_left: int) -> Any:
+def _convert(value: Any, depth_left: int) -> Any:
+    """Converts `value` to JSON's types recursively. Raises if it cannot, or if it is nested too deeply."""
     if depth_left < 0:
         raise ValueError("nested too deeply, or contains itself")
     if value is None or isinstance(value, bool):
@@ -37,35 +41,40 @@ def _plain(value: Any, depth_left: int) -> Any:
         whole = int(value)
         if whole.bit_length() < 64:
             return whole
-        return float(whole) if whole.bit_length() < 1024 else math.inf if whole > 0 else -math.inf
+        if whole.bit_length() < 1024:
+            return float(whole)
+        return math.inf if whole > 0 else -math.inf
     if isinstance(value, Mapping):
-        return {str(plain(key)): _plain(item, depth_left - 1) for key, item in value.items()}
+        return {str(to_json_types(key)): _convert(item, depth_left - 1) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
-        return [_plain(item, depth_left - 1) for item in value]
+        return [_convert(item, depth_left - 1) for item in value]
     if hasattr(value, "tolist") and not isinstance(value, Real):  # numpy and torch
-        return _plain(value.item() if math.prod(value.shape) == 1 else value.tolist(), depth_left - 1)
+        return _convert(value.item() if math.prod(value.shape) == 1 else value.tolist(), depth_left - 1)
     return float(value.__float__())  # float(value) would also read bytes as a number
 
 
 def without_reward(extras: dict[str, Any]) -> dict[str, Any]:
-    """For validation, where `reward` names the score."""
+    """Returns the extras without the key `reward`, which in validation names the score."""
     return {name: value for name, value in extras.items() if name != "reward"}
 
 
 def is_finite(value: Any) -> bool:
-    """Whether a plain value is a number that float32 holds. Sums and squares of those cannot overflow in float64."""
+    """Returns whether the value is a finite number that fits float32.
+
+    Sums and squares of such numbers cannot overflow in float64.
+    """
     return isinstance(value, int | float) and abs(value) <= _FLOAT32_MAX
 
 
 def finite_or_none(name: str, values: Iterable[Any]) -> list[float | None]:
-    """One extra's plain values as metrics may use them."""
+    """Returns an extra's values with None for each that is no finite number. Warns once if only some are."""
     values = list(values)
     numeric = any(isinstance(value, int | float) for value in values)
     if numeric and not all(value is None or is_finite(value) for value in values):
-        _warn_once(name)
+        _warn_not_finite_once(name)
     return [value if is_finite(value) else None for value in values]
 
 
 @cache
-def _warn_once(name: str) -> None:
+def _warn_not_finite_once(name: str) -> None:
     logger.warning("The reward function's %s is not always a finite number. Its metrics leave out those values.", name)

@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import math
-import re
 import threading
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
@@ -12,73 +11,79 @@ from typing import Any
 from cachetools import cached
 
 from verl_brorl.errors import UsageError
-from verl_brorl.rewards.code import CODE
-from verl_brorl.rewards.gym.reward import GYM
-from verl_brorl.rewards.math.reward import MATH
+from verl_brorl.rewards.domains import DEFAULT_DOMAIN, DOMAINS
 from verl_brorl.rewards.spec import RewardSpec, is_right
-
-# A later entry wins, so math takes every row that no other domain claims.
-DOMAINS: list[RewardSpec] = [MATH, CODE, GYM]
-# Tests in forms that the code reward does not read: assertions as text, or JSON with other keys.
-_FOREIGN_TESTS = re.compile(
-    r"\s*(?:[\[{]\s*){1,2}.\w*(?:input|output|test|assert|functional)\w*.\s*:"
-    r"|(?:.*?(?:\n|\\n))?(?:\s|\\[nrt]|[\[\"'])*+(?:assert[ (]|self\.assert)|.*def (?:check|test\w*)\(",
-    re.S,
-)
 
 VERLS_MEMORY_MB = 1024  # its default for reward.sandbox_fusion.memory_limit_mb
 _VERLS_CODE_SOURCES = ("apps", "codecontests", "codeforces", "taco")
 _VERLS_RIGHT_AT = {"hiyouga/geometry3k": 0.9}  # the last tenth of its score is for the format
-_FORMS = "'math', 'code', 'verl', 'path/to/file.py:function' or 'pkg://module:function'"
+
+
+def _allowed_scorers() -> str:
+    """Returns the values that `reward_kwargs.scorers` takes, as a phrase for error messages."""
+    domains = ", ".join(repr(spec.name) for spec in DOMAINS)
+    return f"{domains}, 'verl', 'path/to/file.py:function' or 'pkg://module:function'"
 
 
 def spec_of(data_source: Any, gold: Any = None) -> RewardSpec:
-    """The form of the gold comes first, so that a mistyped source cannot send a program to the math reward."""
+    """Returns the domain that scores a row: the one that recognises its gold, or else its data source.
+
+    The gold comes first, so that a mistyped source cannot send a program to the math reward.
+    """
     by_gold = (spec for spec in reversed(DOMAINS) if spec.claims(gold))
     by_name = (spec for spec in reversed(DOMAINS) for name in spec.data_sources if fnmatchcase(str(data_source), name))
     return next(by_gold, None) or next(by_name)
 
 
 def require_fit(spec: RewardSpec, data_source: Any, gold: Any) -> None:
-    """Every response to such a row would score 0, which looks like a hard problem."""
-    if spec is MATH and (CODE.claims(gold) or GYM.claims(gold) or _FOREIGN_TESTS.match(str(gold)[:2000])):
-        raise UsageError(
-            f"a row of {data_source!r} reached the math reward, but its gold is tests or a puzzle. Convert the source "
-            "with `verl-brorl prepare`, which reads assertions from a column named test_list, or route it to a scorer "
-            "that reads it with reward_kwargs.scorers"
-        )
+    """Refuses a row that has reached the default domain with a gold that is meant for another.
+
+    Every response to it would score 0, which looks like a hard problem.
+    """
+    if spec is not DEFAULT_DOMAIN:
+        return
+    for other in DOMAINS:
+        if other.claims(gold) or other.resembles(gold):
+            raise UsageError(
+                f"a row of {data_source!r} reached the {spec.name} reward, but its gold looks like one for the "
+                f"{other.name} reward. Convert the source with `verl-brorl prepare`, or route it to a scorer that "
+                f"reads it with reward_kwargs.scorers. {other.conversion_hint}".rstrip(". ")
+            )
 
 
 def find_scorer(data_source: Any, scorers: Mapping[str, Any] | None) -> Any:
-    """The scorer, or the `RewardSpec`, that the first matching pattern names. None if no pattern matches."""
+    """Returns the scorer or `RewardSpec` of the first pattern in `scorers` that matches the source, or None."""
     if scorers is None:
         return None
     if not isinstance(scorers, Mapping):
-        raise UsageError(f"reward_kwargs.scorers must map data sources to {_FORMS}, but is {scorers!r}")
+        raise UsageError(f"reward_kwargs.scorers must map data sources to {_allowed_scorers()}, but is {scorers!r}")
     # All are loaded, so that a mistake shows at the first response and not hours later in validation.
-    loaded = {str(pattern): _load(name) if not callable(name) else name for pattern, name in scorers.items()}
+    loaded = {str(pattern): name if callable(name) else _load_scorer(name) for pattern, name in scorers.items()}
     return next((scorer for pattern, scorer in loaded.items() if fnmatchcase(str(data_source), pattern)), None)
 
 
 @cached({}, key=repr, condition=threading.Condition())
-def _load(name: Any) -> Any:
+def _load_scorer(name: Any) -> Any:
+    """Returns the domain of this name, or imports the scorer function that it names."""
     if spec := next((spec for spec in DOMAINS if spec.name == name), None):
         return spec
     target = "pkg://verl.utils.reward_score:default_compute_score" if name == "verl" else str(name)
     path, _, function = target.rpartition(":")
     if not (path and function.isidentifier()):
-        raise UsageError(f"reward_kwargs.scorers names {name!r}, but a scorer is {_FORMS}")
+        raise UsageError(f"reward_kwargs.scorers names {name!r}, but a scorer is {_allowed_scorers()}")
 
     from verl.utils.import_utils import load_extern_object
 
     try:
         return load_extern_object(path, function)
     except (ImportError, OSError, AttributeError, RuntimeError) as error:
-        raise UsageError(f"cannot load {name!r} of reward_kwargs.scorers: {error}. A scorer is {_FORMS}") from error
+        raise UsageError(
+            f"cannot load {name!r} of reward_kwargs.scorers: {error}. A scorer is {_allowed_scorers()}"
+        ) from error
 
 
 def require_confined(data_source: Any, has_service: bool) -> None:
-    """Refuses a source whose responses verl's own scorer would run on this machine."""
+    """Refuses a source whose responses verl's own scorer would execute on this machine, outside a sandbox."""
     if data_source in _VERLS_CODE_SOURCES and not has_service:
         cause = "runs the model's programs"
         cure = "Set reward.sandbox_fusion.url (in reward_kwargs without the plugin, --sandbox-url in the tools), or use"
@@ -94,19 +99,22 @@ def require_confined(data_source: Any, has_service: bool) -> None:
 
 
 def verls_right_at(data_source: Any, right_at: float) -> float:
-    """The score from which verl's own scorer calls an answer right, unless the user has set another than 1."""
+    """Returns the score from which verl's scorer of this source counts as correct. A `right_at` other than 1 wins."""
     return _VERLS_RIGHT_AT.get(str(data_source), right_at) if right_at == 1 else right_at
 
 
-def _is_verls(scorer: Callable[..., Any]) -> bool:
+def _is_verls_scorer(scorer: Callable[..., Any]) -> bool:
     return getattr(scorer, "__module__", None) == "verl.utils.reward_score"
 
 
 def sandbox_arguments(
     scorer: Callable[..., Any], data_source: Any, service: Mapping[str, Any], unconfined_code: bool
 ) -> dict[str, Any]:
-    """What verl's own scorer needs to use the service."""
-    if not _is_verls(scorer):
+    """Returns the keyword arguments that point verl's own scorer to SandboxFusion, or none for other scorers.
+
+    Refuses a source that verl's scorer would run unconfined.
+    """
+    if not _is_verls_scorer(scorer):
         return {}
     url = service.get("url")
     if not unconfined_code:
@@ -131,7 +139,10 @@ def call_scorer(
     extra_info: Any,
     **kwargs: Any,
 ) -> tuple[float, float]:
-    """The score, and 1 if it is right. Other keys are dropped: verl needs the same ones from every row of a batch."""
+    """Calls a scorer, and returns its score and 1.0 or 0.0 for correct or not.
+
+    Its other keys are dropped, since verl needs the same ones from every row of a batch.
+    """
     result = scorer(
         data_source=data_source, solution_str=solution_str, ground_truth=ground_truth, extra_info=extra_info, **kwargs
     )
@@ -148,4 +159,6 @@ def call_scorer(
             f"the scorer of {data_source!r} returned {result!r}; it must return a finite number, "
             "or a dict with one under 'score'"
         )
-    return score, float(is_right(score, acc, verls_right_at(data_source, right_at) if _is_verls(scorer) else right_at))
+    if _is_verls_scorer(scorer):
+        right_at = verls_right_at(data_source, right_at)
+    return score, float(is_right(score, acc, right_at))

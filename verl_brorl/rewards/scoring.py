@@ -58,7 +58,7 @@ def compute_score(
     if unknown := sorted(kwargs.keys() - _PASSED_BY_VERL):
         raise UsageError(f"unknown option in reward_kwargs: {', '.join(unknown)}. The reward takes {_OPTIONS}")
     service = sandbox_fusion or {}
-    options = _checked(RewardOptions(require_think_end, timeout_s, memory_mb, partial_credit), service)
+    options = _validated_options(RewardOptions(require_think_end, timeout_s, memory_mb, partial_credit), service)
     scorer = find_scorer(data_source, scorers) or spec_of(data_source, ground_truth)
     if require_think_end and not ends_thinking(solution_str):
         return result(0.0, 0.0)
@@ -77,19 +77,23 @@ def require_scorable(data_source: Any, ground_truth: Any, **reward_kwargs: Any) 
     if isinstance(scorer, RewardSpec):
         require_fit(scorer, data_source, ground_truth)
         limits = {name: reward_kwargs[name] for name in ("timeout_s", "memory_mb") if name in reward_kwargs}
-        scorer.require_tools(ground_truth, _checked(RewardOptions(**limits), service))
+        scorer.require_tools(ground_truth, _validated_options(RewardOptions(**limits), service))
     else:
         sandbox_arguments(scorer, data_source, service, reward_kwargs.get("unconfined_code") is True)
 
 
 def tools_of(data_source: Any, ground_truth: Any, scorers: Mapping[str, Any] | None) -> str | None:
-    """What a node needs for this row besides the package, or None. `require_scorable` of one such row tries it."""
+    """Returns the name of what a node needs to score this row besides the package, such as a sandbox, or None.
+
+    `require_scorable` of one row with that name tries it.
+    """
     scorer = find_scorer(data_source, scorers) or spec_of(data_source, ground_truth)
-    own = scorer.tools(ground_truth) if isinstance(scorer, RewardSpec) else None
-    return own or ("the scorers' files" if scorers else None)  # every row loads them all
+    tools = scorer.tools(ground_truth) if isinstance(scorer, RewardSpec) else None
+    return tools or ("the scorers' files" if scorers else None)  # every row loads them all
 
 
-def _checked(options: RewardOptions, service: Mapping[str, Any]) -> RewardOptions:
+def _validated_options(options: RewardOptions, service: Mapping[str, Any]) -> RewardOptions:
+    """Validates the options, and returns them with the SandboxFusion service's URL and limits filled in."""
     for name in "require_think_end", "partial_credit":
         if not isinstance(value := getattr(options, name), bool):
             raise UsageError(f"reward_kwargs.{name} must be true or false, not {value!r}")

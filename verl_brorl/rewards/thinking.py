@@ -18,27 +18,28 @@ _HARMONY = ("<|channel|>", "<|message|>", "<|end|>", "<|start|>")  # other famil
 
 
 def opens_thinking(prompt: str) -> bool:
-    """Whether the chat template has already written the response's opening tag."""
+    """Returns whether the prompt ends in an opening tag such as `<think>`, as some chat templates write."""
     return bool(_ENDS_OPEN.search(prompt.rstrip()[-64:]))
 
 
 def ends_thinking(response: str) -> bool:
+    """Returns whether the response contains a tag that closes its thinking, such as `</think>`."""
     return bool(_CLOSES.search(response)) or _BARE_FINAL in response
 
 
 def end_of_thinking(response: str) -> int:
-    """The index of the first closing tag, or -1."""
+    """Returns the index of the first tag that closes the thinking, or -1."""
     return closing.start() if (closing := _CLOSES.search(response)) else -1
 
 
 def after_thinking(response: str) -> str:
-    """The text after the last closing tag. Empty if the response is still thinking there."""
+    """Returns the text after the last closing tag, or "" if the response is still thinking there."""
     visible = _CLOSES.split(response)[-1].rpartition(_BARE_FINAL)[2]
     return "" if _OPENS.search(visible) or _BARE_ANALYSIS.match(visible) else visible
 
 
 def is_still_thinking(tokenizer: Any, prompt_ids: Any, response_ids: Any) -> bool:
-    """Whether the prompt has opened the thinking, and the response never closes it. Special tokens count as tags."""
+    """Returns whether the prompt opens the thinking and the response never closes it. Special tokens count as tags."""
     is_open = opens_thinking(tokenizer.decode(prompt_ids[-_PROMPT_END:]))
     return is_open and not ends_thinking(tokenizer.decode(response_ids))
 
@@ -57,6 +58,7 @@ class KeepsThinkingTags:
         return getattr(self._tokenizer, name)
 
     def decode(self, ids: Any, skip_special_tokens: bool = False, **options: Any) -> str:
+        """Decodes the ids. With `skip_special_tokens`, those that mark the thinking are still kept."""
         if skip_special_tokens and self._skipped is not None:
             ids, skip_special_tokens = [number for number in map(int, ids) if number not in self._skipped], False
         return self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens, **options)

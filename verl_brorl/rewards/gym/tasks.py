@@ -62,55 +62,60 @@ _CONNECTIVES: dict[str, Any] = {
 _MAX_FORMULA_CHARS = 1000
 
 
-def _exactly(node: ast.expr) -> Fraction:
+def _evaluate_exactly(node: ast.expr) -> Fraction:
+    """Evaluates +, -, * and / on whole numbers as a fraction. Raises `ValueError` for any other expression."""
     match node:
         case ast.Constant(int(number)):
             return Fraction(number)
         case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, operand):
-            return _exactly(operand) * (-1 if isinstance(sign, ast.USub) else 1)
+            return _evaluate_exactly(operand) * (-1 if isinstance(sign, ast.USub) else 1)
         case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
-            return _OPERATORS[type(sign)](_exactly(left), _exactly(right))
+            return _OPERATORS[type(sign)](_evaluate_exactly(left), _evaluate_exactly(right))
     raise ValueError("not the four operations on whole numbers")
 
 
 def _hits_target(answer: str, entry: dict[str, Any]) -> bool:
+    """Returns whether the arithmetic expression equals the puzzle's target exactly."""
     try:
-        return _exactly(ast.parse(answer, mode="eval").body) == entry["metadata"]["target"]
+        return _evaluate_exactly(ast.parse(answer, mode="eval").body) == entry["metadata"]["target"]
     except (SyntaxError, ValueError, ZeroDivisionError, RecursionError):
         return False
 
 
-def _is_gold(answer: str, entry: dict[str, Any]) -> bool:
+def _equals_gold(answer: str, entry: dict[str, Any]) -> bool:
     return answer == entry["answer"]
 
 
-def _has_form(pattern: str) -> Callable[[str, dict[str, Any]], bool]:
+def _pattern_check(pattern: str) -> Callable[[str, dict[str, Any]], bool]:
+    """Returns a check that the whole answer matches the pattern."""
     return lambda answer, entry: bool(re.fullmatch(pattern, answer, re.IGNORECASE))
 
 
-def _has_as_many(item: str) -> Callable[[str, dict[str, Any]], bool]:
+def _count_check(item: str) -> Callable[[str, dict[str, Any]], bool]:
+    """Returns a check that the pattern `item` occurs as often in the answer as in the gold."""
     return lambda answer, entry: len(re.findall(item, answer)) == len(re.findall(item, entry["answer"]))
 
 
 # What full marks also require. Most of these scorers skip whatever they do not expect, such as a second answer.
 ALSO_REQUIRED = {
-    "advanced_geometry": _has_as_many(r"[\d.]+"),
-    "codeio": _is_gold,  # it takes {} for [], and "1" for 1
+    "advanced_geometry": _count_check(r"[\d.]+"),
+    "codeio": _equals_gold,  # it takes {} for [], and "1" for 1
     "complex_arithmetic": lambda answer, entry: "nan" not in answer.lower(),  # it takes NaN for a distance of 0
     "countdown": _hits_target,  # it pays a near miss, and `//`, which gets rid of any two numbers
     "figlet_font": lambda answer, entry: answer.replace(" ", "").lower() == entry["answer"].lower(),
-    "fraction_simplification": _has_as_many(r"\d+"),
-    "game_of_life": _is_gold,
-    "letter_jumble": _has_as_many(r"\S+"),
-    "polynomial_equations": _has_as_many(r"[^,]+"),
-    "quantum_lock": _has_form(r"[ABC\W]+"),  # it finds buttons in any prose
-    "sokoban": _has_form(r"[LRUD\W]+"),
-    "time_intervals": _has_form(r"\d+(?: days?)?|(?:\d+ days, *)?\d+:\d+(?::\d+(?:\.\d{3})?)?"),
-    "word_sorting": _has_as_many(r"[^,]+"),
+    "fraction_simplification": _count_check(r"\d+"),
+    "game_of_life": _equals_gold,
+    "letter_jumble": _count_check(r"\S+"),
+    "polynomial_equations": _count_check(r"[^,]+"),
+    "quantum_lock": _pattern_check(r"[ABC\W]+"),  # it finds buttons in any prose
+    "sokoban": _pattern_check(r"[LRUD\W]+"),
+    "time_intervals": _pattern_check(r"\d+(?: days?)?|(?:\d+ days, *)?\d+:\d+(?::\d+(?:\.\d{3})?)?"),
+    "word_sorting": _count_check(r"[^,]+"),
 }
 
 
 def library() -> ModuleType:
+    """Imports and returns `reasoning_gym`. Raises `UsageError` if it is not installed."""
     try:
         import reasoning_gym
     except ImportError as error:
@@ -119,19 +124,24 @@ def library() -> ModuleType:
 
 
 def task_names() -> list[str]:
+    """Returns the sorted names of Reasoning Gym's tasks."""
     return sorted(library().factory.DATASETS.keys() - {"composite"})
 
 
 @cached({}, key=lambda task, config: (task, json.dumps(config)), condition=threading.Condition())
-def scorer_of(task: str, config: dict[str, Any]) -> Any:
+def load_task_scorer(task: str, config: dict[str, Any]) -> Any:
+    """Returns Reasoning Gym's function that scores an answer to this task."""
     return library().create_dataset(task, size=1, seed=0, **config).score_answer
 
 
 # Our own verdicts on `syllogism` and `propositional_logic`, from the metadata that every gold holds.
 
 
-def follows(metadata: dict[str, Any]) -> bool:
-    """Whether a syllogism is valid if no group is empty, as the library assumes. It forgets the middle term's rule."""
+def is_valid_syllogism(metadata: dict[str, Any]) -> bool:
+    """Returns whether the conclusion follows from the premises if no group is empty, as the library assumes.
+
+    The library's own verdict forgets the middle term's rule.
+    """
     statements = [_STATEMENT.findall(metadata[name])[0] for name in ("premise1", "premise2", "conclusion")]
     terms = sorted({term for _, subject, _, predicate in statements for term in (subject, predicate)})
     regions = {region for size in range(1, 4) for region in itertools.combinations(terms, size)}
@@ -148,7 +158,7 @@ def follows(metadata: dict[str, Any]) -> bool:
 
 
 def premises_problem(metadata: dict[str, Any]) -> str | None:
-    """Why `is_conclusion` holds for no answer, or None."""
+    """Returns why a logic puzzle's premises allow no acceptable conclusion, or None if they allow one."""
     models, inferences = _consequences(metadata)
     if not models.any():
         return "a puzzle whose premises contradict each other"
@@ -156,7 +166,7 @@ def premises_problem(metadata: dict[str, Any]) -> str | None:
 
 
 def is_conclusion(answer: str, metadata: dict[str, Any]) -> bool:
-    """Whether the answer follows, and has a clause that follows from no premise alone.
+    """Returns whether the answer follows from the premises, and has a clause that follows from no premise alone.
 
     Its clauses are those of its conjunctive normal form, found by distribution alone. So no way of rewriting,
     joining or weakening the premises has such a clause, even if it is equivalent to a formula that has.
@@ -164,7 +174,7 @@ def is_conclusion(answer: str, metadata: dict[str, Any]) -> bool:
     if len(answer) > _MAX_FORMULA_CHARS:
         return False
     try:
-        false = _values(answer, metadata) < 0
+        false = _truth_table(answer, metadata) < 0
     except (ValueError, KeyError, RecursionError):  # no formula in the puzzle's variables
         return False
     models, inferences = _consequences(metadata)
@@ -172,21 +182,22 @@ def is_conclusion(answer: str, metadata: dict[str, Any]) -> bool:
 
 
 def _consequences(metadata: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-    """The partial assignments that satisfy the premises, and those that only several premises together rule out."""
-    each = [_values(premise, metadata) > 0 for premise in metadata["premises"]]
+    """Returns two masks over partial assignments: satisfying the premises, and ruled out only by several together."""
+    each = [_truth_table(premise, metadata) > 0 for premise in metadata["premises"]]
     models = reduce(np.logical_and, each)
     return models, reduce(np.logical_and, map(_completable, each)) & ~_completable(models)
 
 
 def _completable(satisfied: np.ndarray) -> np.ndarray:
+    """Returns a mask of the partial assignments that can be completed to one in `satisfied`."""
     for axis in range(satisfied.ndim):
         false, _, true = np.moveaxis(satisfied, axis, 0)
         satisfied = np.stack([false, false | true, true], axis)
     return satisfied
 
 
-def _values(formula: str, metadata: dict[str, Any]) -> np.ndarray:
-    """Its value under every partial assignment. Each variable has an axis: false, unknown, true."""
+def _truth_table(formula: str, metadata: dict[str, Any]) -> np.ndarray:
+    """Returns the formula's value under every partial assignment. Each variable has an axis: false, unknown, true."""
     names = metadata["variables"]
     variables = dict(zip(names, np.indices([3] * len(names), np.int8) - 1, strict=True))
 

@@ -24,7 +24,7 @@ _DIMENSIONS = [
 
 
 def ignores_request(gold: str, answer: str, question: str, is_equal: Callable[[str, str], bool]) -> bool:
-    """Says whether a normalised answer that matches the gold does so only in a way that the question rules out."""
+    """Returns whether a normalised answer that matches the gold does so only in a way that the question rules out."""
     question = question[-_LONGEST_QUESTION:]
     if enclosed(gold)[0] == "()":
         wants_point, wants_interval = _ASKS_FOR_POINT.search(question), _ASKS_FOR_INTERVAL.search(question)
@@ -42,6 +42,7 @@ def ignores_request(gold: str, answer: str, question: str, is_equal: Callable[[s
 
 
 def _is_another_unit(unit: str, question: str) -> bool:
+    """Returns whether the question asks for a different unit of the same dimension, such as minutes for hours."""
     alike = next((names for names in _DIMENSIONS if unit in names), set())
     asked = {split_unit(f"1 {''.join(words)}").unit for words in _ASKED_UNIT.findall(question)} if alike else set()
     return bool(asked & alike) and unit not in asked

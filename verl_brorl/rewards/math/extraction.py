@@ -91,15 +91,18 @@ class Statement(NamedTuple):
     text: str  # empty where the response broke off
 
 
-def statements(text: str) -> list[Statement]:
-    """The last stated answers, in order."""
-    boxes = _as_meant(text, _boxes(text))
-    labelled = [label for label in _labelled(text, boxes) if not _adds_nothing(label, boxes)]
+def find_statements(text: str) -> list[Statement]:
+    """Returns the last answers that the text states in a box or after a label, in order."""
+    boxes = _read_boxes_in_context(text, _find_boxes(text))
+    labelled = [label for label in _find_labelled_answers(text, boxes) if not _is_redundant_label(label, boxes)]
     return sorted(boxes + labelled)[-MAX_STATEMENTS:]
 
 
-def _as_meant(text: str, boxes: list[Statement]) -> list[Statement]:
-    """A box takes the sign before it. One that is denied states nothing, and one within a formula has no value."""
+def _read_boxes_in_context(text: str, boxes: list[Statement]) -> list[Statement]:
+    """Returns the boxes as the text around them qualifies them.
+
+    A box takes the sign before it. One that is denied states nothing, and one within a formula has no value.
+    """
     meant: list[Statement] = []
     for box in boxes:
         before = text[max(0, box.start - 40) : box.start]
@@ -114,8 +117,8 @@ def _as_meant(text: str, boxes: list[Statement]) -> list[Statement]:
     return meant
 
 
-def _adds_nothing(label: Statement, boxes: list[Statement]) -> bool:
-    """Whether a label holds a box, leads up to one, or refers back to one: "see above", "There are 24 ways to ..."."""
+def _is_redundant_label(label: Statement, boxes: list[Statement]) -> bool:
+    """Returns whether a labelled answer only holds a box, leads up to one, or refers back to one."""
     if any(box.start < label.end and label.start < box.end for box in boxes):
         return True
     if boxes and label.start < boxes[-1].start:
@@ -129,7 +132,8 @@ def _adds_nothing(label: Statement, boxes: list[Statement]) -> bool:
     return bool(repeats or _REFERS_BACK.match(label.text))
 
 
-def _boxes(text: str) -> list[Statement]:
+def _find_boxes(text: str) -> list[Statement]:
+    """Returns the last boxed answers in the text. A box that is never closed has empty text."""
     first = _BOX.search(text)
     if not first:
         return []
@@ -152,8 +156,11 @@ def _boxes(text: str) -> list[Statement]:
     return boxes
 
 
-def _labels(text: str) -> Iterator[re.Match[str]]:
-    """Trying the whole pattern only near a keyword is many times faster than trying it everywhere."""
+def _find_labels(text: str) -> Iterator[re.Match[str]]:
+    """Yields the match of each label such as `Answer:` or `####`.
+
+    Trying the whole pattern only near a keyword is many times faster than trying it everywhere.
+    """
     position = 0
     for keyword in _KEYWORD.finditer(text):
         label = _LABEL.search(text, max(position, keyword.start() - 20), keyword.end() + 12)
@@ -162,8 +169,9 @@ def _labels(text: str) -> Iterator[re.Match[str]]:
             yield label
 
 
-def _labelled(text: str, boxes: list[Statement]) -> Iterator[Statement]:
-    labels = list(deque(_labels(text), maxlen=MAX_STATEMENTS))
+def _find_labelled_answers(text: str, boxes: list[Statement]) -> Iterator[Statement]:
+    """Yields the answer that follows each label such as `Answer:`, `####` or `<answer>`."""
+    labels = list(deque(_find_labels(text), maxlen=MAX_STATEMENTS))
     for label, following in zip(labels, [*labels[1:], None], strict=False):
         value = _VALUE.match(text, label.end(), following.start() if following else len(text))
         assert value
@@ -181,7 +189,7 @@ def _labelled(text: str, boxes: list[Statement]) -> Iterator[Statement]:
             # A Markdown heading, unless one word on the last line is all that the response states.
             if boxes or len(labels) > 1 or " " in value[1].strip() or text[end:].strip():
                 continue
-        elif label["phrase"] and not _asserts(text, label.start(), end, stated, boxes):
+        elif label["phrase"] and not _is_final_assertion(text, label.start(), end, stated, boxes):
             continue
         if text.endswith((r"\text{", r"\textbf{"), 0, label.start()) and stated.count("}") > stated.count("{"):
             stated = _CLOSING_MATH.sub("", stated.rstrip(), count=1)
@@ -190,18 +198,19 @@ def _labelled(text: str, boxes: list[Statement]) -> Iterator[Statement]:
 
 
 def _first_sentence(line: str) -> str:
-    """The answer without the remarks that follow it, unless they put it in doubt."""
+    """Returns the line's first sentence, or the whole line if the rest puts that sentence in doubt."""
     stop = _SENTENCE_END.search(line)
     return line[: stop.start()] if stop and not _UNSETTLED.search(line, stop.end()) else line
 
 
 def _without_aside(stated: str) -> str:
+    """Returns the answer without a closing remark in parentheses, unless that remark qualifies it."""
     aside = _ASIDE.search(stated)
     return stated[: aside.start()] if aside and not _QUALIFIER.search(aside[0]) else stated
 
 
-def _asserts(text: str, start: int, end: int, stated: str, boxes: list[Statement]) -> bool:
-    """Whether "the answer is ..." replaces a box, or ends the response but for a remark."""
+def _is_final_assertion(text: str, start: int, end: int, stated: str, boxes: list[Statement]) -> bool:
+    """Returns whether "the answer is ..." replaces an earlier box, or ends the response but for a remark."""
     if not _SURE_LEAD.search(text[max(0, start - 40) : start]):
         return False
     if boxes:
@@ -210,24 +219,24 @@ def _asserts(text: str, start: int, end: int, stated: str, boxes: list[Statement
 
 
 def extract_answer(text: str) -> str | None:
-    """The final answer as typed, or None if the response states none outside its thinking.
+    """Returns the final answer as typed, or None if the response states none outside its thinking.
 
     Answers that are offered side by side come back as one list, "1, 2, 3". That matches a gold with those parts,
     and never a gold that is only one of them.
     """
     visible = _END_TOKEN.sub("", after_thinking(text))
-    found = statements(visible)
+    found = find_statements(visible)
     if not found or not found[-1].text:
         return None
     offered = [found[-1]]
     for later, earlier in pairwise(reversed(found)):
-        if not (earlier.text and _side_by_side(visible, earlier, later)):
+        if not (earlier.text and _are_offered_together(visible, earlier, later)):
             break
         offered.insert(0, earlier)
     if len({statement.text for statement in offered}) == 1:
         parts = [found[-1].text]
     else:
-        parts = [_with_name(visible, statement) for statement in offered]
+        parts = [_with_variable_name(visible, statement) for statement in offered]
     guesses = [guess for guess in _unmarked_guesses(visible, offered[0].start, offered[-1].end) if guess not in parts]
     word = re.search(r"\b(?:or|and)\b", visible[offered[0].end : offered[-1].start])
     # Between conditions the word matters.
@@ -236,7 +245,7 @@ def extract_answer(text: str) -> str | None:
 
 
 def _unmarked_guesses(text: str, start: int, end: int) -> list[str]:
-    """Values that are offered right beside the answer, though not in a box or under a label of their own."""
+    """Returns the values that are offered right beside the answer, with no box or label of their own."""
     guesses = (
         _FIRST_GUESS.search(text, max(0, start - _MAX_GAP), start),
         _SECOND_GUESS.match(text, end, end + _MAX_GAP),
@@ -245,8 +254,8 @@ def _unmarked_guesses(text: str, start: int, end: int) -> list[str]:
     return [guess[1] for guess in guesses if guess]
 
 
-def _side_by_side(text: str, earlier: Statement, later: Statement) -> bool:
-    """Whether the text between two answers leaves the first standing, and neither withdraws it nor builds on it."""
+def _are_offered_together(text: str, earlier: Statement, later: Statement) -> bool:
+    """Returns whether the text between two answers leaves the first standing, neither withdrawn nor built on."""
     gap = text[earlier.end : later.start]
     gap = " ".join(gap.split()) if gap.isspace() else gap
     if len(gap) > _MAX_GAP:
@@ -263,7 +272,7 @@ def _side_by_side(text: str, earlier: Statement, later: Statement) -> bool:
     return words < 3 or bool(_BESIDE.search(gap) or _CONDITION.match(gap))
 
 
-def _with_name(text: str, statement: Statement) -> str:
-    """Keeps the `x =` of `x = \\boxed{1}`: among several values, it says which is which."""
+def _with_variable_name(text: str, statement: Statement) -> str:
+    """Returns the statement's text with the `x =` before its box, which tells several values apart."""
     name = _NAME_BEFORE.search(text, max(0, statement.start - 8), statement.start)
     return f"{name[1]} = {statement.text}" if name and "=" not in statement.text else statement.text

@@ -53,29 +53,32 @@ Algebra = Callable[[str, str], bool | None]
 
 
 def is_words(text: str) -> bool:
-    """`no` is a word and differs from `on`; `xy` is a product."""
+    """Returns whether the text is words, and not a product of variables: `no` is a word, and `xy` a product."""
     return bool(_WORDS.fullmatch(text)) and not _NO_VOWEL.fullmatch(text)
 
 
 def is_literal(text: str) -> bool:
-    """Whether a gold needs no parser."""
+    """Returns whether a gold can be compared without the parser, as a number, word, option letter or time can."""
     patterns = (_CHOICE, _CLOCK, _IN_BASE, _CHAIN, re.compile(r"[\d :]+|\\emptyset"))
     return is_words(text) or any(p.fullmatch(text) for p in patterns) or exact_value(text) is not None
 
 
 def is_opaque(text: str) -> bool:
-    """Whether only the same text can equal it."""
+    """Returns whether the parser would misread the text, so that only the same text can equal it."""
     prose = re.fullmatch(r"[\w ]+", text) and any(len(word) > 2 and is_words(word) for word in text.split())
     return bool(prose or _MISREAD.search(text) or _CHAIN.fullmatch(text) or not _READABLE.fullmatch(text))
 
 
 def is_quoted(gold: str) -> bool:
-    """Whether it is a string, or a list or a dict with strings, as a program would print it."""
+    """Returns whether the gold is a quoted string, or a list or dict with strings, as a program would print it."""
     return gold[:1] in "'\"[({" and bool(_QUOTED.fullmatch(gold))
 
 
 def same_strings(gold: str, answer: str) -> bool:
-    """Every character inside the quotation marks counts. Their kind does not, and one string may go without."""
+    """Returns whether the answer has the same quoted strings as the gold, character for character.
+
+    The kind of quotation mark does not count, and a single string may go without.
+    """
 
     def pieces(text: str) -> list[str]:
         tokens = re.finditer(rf"{_STRING}|\S", text)
@@ -86,11 +89,15 @@ def same_strings(gold: str, answer: str) -> bool:
 
 
 def same_text(gold: str, answer: str) -> bool:
+    """Returns whether the two are equal apart from spaces. A space between digits counts."""
     return re.sub(r"(?<!\d) | (?!\d)", "", gold) == re.sub(r"(?<!\d) | (?!\d)", "", answer)
 
 
 def without_labels(gold: str, answer: str) -> tuple[str, str]:
-    """What is left to compare of `(C) 12`, `No, it cannot` or `3x for all x`. One side may omit label or text."""
+    """Returns what is left to compare of a gold and an answer such as `(C) 12`, `No, it cannot` or `3x for all x`.
+
+    One side may omit the label or the text.
+    """
     ends = [_FOR_ALL.search(text) for text in (gold, answer)]
     if not (ends[0] and ends[1]) or same_text(ends[0][0], ends[1][0]):
         gold, answer = _FOR_ALL.sub("", gold) or gold, _FOR_ALL.sub("", answer) or answer
@@ -103,6 +110,7 @@ def without_labels(gold: str, answer: str) -> tuple[str, str]:
 
 
 def _split_label(text: str) -> tuple[str, str]:
+    """Splits the text into its option letter or yes/no, which may be "", and the rest."""
     if match := _CHOICE.fullmatch(text):
         return (match[1] or match[2] or match[3]).upper(), ""
     if (match := _LABELLED.fullmatch(text)) and not _SECOND_THOUGHT.search(match[3]):
@@ -113,7 +121,10 @@ def _split_label(text: str) -> tuple[str, str]:
 
 
 def compare_values(gold_text: str, answer_text: str, algebra: Algebra) -> bool | None:
-    """Whether two single values, with their units, are equal. `algebra` decides what text and arithmetic cannot."""
+    """Returns whether two single values, with their units, are equal.
+
+    `algebra` decides what text and arithmetic cannot, and may return None for unknown.
+    """
     gold = split_unit(gold_text)
     answer = split_unit(answer_text, letters_are_units=exact_value(gold.value) is not None)
     for angle, other in ((gold, answer), (answer, gold)):
@@ -121,22 +132,25 @@ def compare_values(gold_text: str, answer_text: str, algebra: Algebra) -> bool |
             return algebra(rf"\frac{{{angle.value}}}{{180}} \cdot \pi", other.value)
     if not units_agree(gold.unit, answer.unit):
         return False
-    equal = _compare(gold.value, answer.value, algebra)
+    equal = _compare_without_units(gold.value, answer.value, algebra)
     if not equal and {gold.unit, answer.unit} == {"%", ""}:
         # "What percent?" has the gold 25, and "what chance?" the gold 0.25. Both are answered by 25%.
-        return _compare(_as_share(gold), _as_share(answer), algebra) or equal
+        return _compare_without_units(_percent_as_fraction(gold), _percent_as_fraction(answer), algebra) or equal
     return equal
 
 
-def _compare(gold: str, answer: str, algebra: Algebra) -> bool | None:
+def _compare_without_units(gold: str, answer: str, algebra: Algebra) -> bool | None:
+    """Returns whether two values are equal as text, numbers, words, times or digits in a base, or else by `algebra`."""
     if same_text(gold, answer):
         return True
     if (gold_value := exact_value(gold)) is not None and (value := exact_value(answer)) is not None:
         return gold_value == value or abs(gold_value - value) < tolerance(gold, answer)
     if is_words(gold) and is_words(answer):
-        return _fold(gold) == _fold(answer) and not (_CASE_COUNTS.search(gold) or _CASE_COUNTS.search(answer))
+        return _casefolded_words(gold) == _casefolded_words(answer) and not (
+            _CASE_COUNTS.search(gold) or _CASE_COUNTS.search(answer)
+        )
     if _CHAIN.fullmatch(gold):
-        return _without_zeros(gold) == _without_zeros(answer)
+        return _normalise_chain(gold) == _normalise_chain(answer)
     if (gold_time := _CLOCK.fullmatch(gold)) and (":" in answer or gold_time[2][0] == "0"):
         return same_text(gold.lstrip("0"), answer.lstrip("0"))
     gold_digits, digits = _IN_BASE.fullmatch(gold), _IN_BASE.fullmatch(answer)
@@ -149,14 +163,17 @@ def _compare(gold: str, answer: str, algebra: Algebra) -> bool | None:
     return algebra(gold, answer)
 
 
-def _without_zeros(chain: str) -> str:
+def _normalise_chain(chain: str) -> str:
+    """Returns a date, span or score without leading zeros, spaces and doubled dashes."""
     return re.sub(r"(?<![\d.])0+(?=\d)| |(?<=-)-", "", chain)
 
 
-def _as_share(quantity: Quantity) -> str:
+def _percent_as_fraction(quantity: Quantity) -> str:
+    """Returns a percentage as a LaTeX fraction over 100, and a value without a unit as it is."""
     return rf"\frac{{{quantity.value}}}{{100}}" if quantity.unit else quantity.value
 
 
-def _fold(words: str) -> list[str]:
+def _casefolded_words(words: str) -> list[str]:
+    """Returns the words in lower case, without a leading article."""
     folded = re.split(r"[ -]+", words.casefold())
     return folded[1:] if len(folded) > 1 and folded[0] in ("a", "an", "the") else folded

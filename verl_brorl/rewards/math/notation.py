@@ -46,32 +46,36 @@ _NESTING = r"(?P<open>[(\[{]|\\begin)|(?P<close>[)\]}]|\\end)"
 _ENCLOSED = re.compile(r"([(\[]|\\?\{)(.*?)([)\]]|\\?\})")
 
 
-def rules(*pairs: tuple[str, str | Callable[[re.Match[str]], str]]) -> list[Rule]:
+def compile_rules(*pairs: tuple[str, str | Callable[[re.Match[str]], str]]) -> list[Rule]:
+    """Compiles pairs of a regular expression and its replacement."""
     return [(re.compile(pattern), replacement) for pattern, replacement in pairs]
 
 
 def rewrite(text: str, steps: list[Rule]) -> str:
+    """Applies each rule's substitution to the text in turn."""
     for pattern, replacement in steps:
         text = pattern.sub(replacement, text)
     return text.strip()
 
 
-def _plain(match: re.Match[str]) -> str:
+def _nfkc(match: re.Match[str]) -> str:
+    """Returns the matched text in Unicode's NFKC form, so that ² becomes 2."""
     return unicodedata.normalize("NFKC", match[0])
 
 
 def _braced_fraction(match: re.Match[str]) -> str:
+    """Returns a matched fraction with braces around both of its arguments."""
     above, below = (match.re.sub(_braced_fraction, match[i] or match[i + 1] or "") for i in (1, 3))
     return rf"\frac{{{above}}}{{{below}}}"
 
 
 # These come before NFKC, which alone would turn 2² into 22 and 1½ into 11/2.
-_SMALL_DIGITS = rules(
-    ("[⁰¹²³⁴-⁹⁺⁻ⁿ]+", lambda m: f"^{{{_plain(m)}}}"),
-    ("[₀-₉]+", lambda m: f"_{{{_plain(m)}}}"),
-    ("[¼-¾⅐-⅞]", lambda m: r"\frac{" + _plain(m).replace("\u2044", "}{") + "}"),
+_SMALL_DIGITS = compile_rules(
+    ("[⁰¹²³⁴-⁹⁺⁻ⁿ]+", lambda m: f"^{{{_nfkc(m)}}}"),
+    ("[₀-₉]+", lambda m: f"_{{{_nfkc(m)}}}"),
+    ("[¼-¾⅐-⅞]", lambda m: r"\frac{" + _nfkc(m).replace("\u2044", "}{") + "}"),
 )
-_DECORATION = rules(
+_DECORATION = compile_rules(
     (r"[\s`]+", " "),
     (r"^_([^_]+)_\.?$", r"\1"),
     (r"\\(?:text)?color\{\w+\} ?(?:\{([^{}]*)\})?", r"\1"),
@@ -100,7 +104,7 @@ _DECORATION = rules(
     (r"^ ?(?i:(?:final )?answer) ?: ?", ""),
     (r"(?<!\.)[ .,;]*(?<!\.\.\.)$", ""),
 )
-_SPELLING = rules(
+_SPELLING = compile_rules(
     (r"\\[dtc](frac|binom)", r"\\\1"),
     (rf"\\operatorname\{{({_FUNCTIONS})\}}", r"\\\1 "),
     (r"\\times(?![a-zA-Z])|(?<!\*)\*(?!\*)|(?<=\d) x (?=10\^)", r"\\cdot "),
@@ -141,7 +145,7 @@ _SPELLING = rules(
 
 @lru_cache(maxsize=4096)  # a group has one gold, and few different answers
 def normalise(text: str) -> str:
-    """The answer without fonts, delimiters and Unicode, in one spelling of each LaTeX command."""
+    """Returns the answer without fonts, delimiters and Unicode, in one spelling of each LaTeX command."""
     if not text.isascii():
         text = unicodedata.normalize("NFKC", rewrite(text, _SMALL_DIGITS).translate(_SYMBOLS))
     return rewrite(rewrite(text, _DECORATION), _SPELLING)
@@ -151,25 +155,27 @@ def normalise(text: str) -> str:
 
 
 def without_thousands(text: str) -> str:
+    """Returns the text without the commas that separate thousands."""
     return re.sub(THOUSANDS, lambda m: m[0].replace(",", ""), text) if "," in text else text
 
 
 @lru_cache(maxsize=4096)
 def exact_value(text: str) -> Fraction | None:
+    """Returns the value of an integer, a decimal, a simple product or a fraction, or None for any other text."""
     text = without_thousands(text)
     if match := _PRODUCT.fullmatch(text):
-        return _fraction(match[1]) * Fraction(10) ** int(match[2] or 0) * int(match[3] or 1)
-    if (match := _QUOTIENT.fullmatch(text)) and (divisor := _fraction(match[3] or match[5])):
-        return (-1 if match[1] == "-" else 1) * _fraction(match[2] or match[4]) / divisor
+        return _parse_number(match[1]) * Fraction(10) ** int(match[2] or 0) * int(match[3] or 1)
+    if (match := _QUOTIENT.fullmatch(text)) and (divisor := _parse_number(match[3] or match[5])):
+        return (-1 if match[1] == "-" else 1) * _parse_number(match[2] or match[4]) / divisor
     return None
 
 
-def _fraction(text: str) -> Fraction:
+def _parse_number(text: str) -> Fraction:
     return Fraction(text.replace(" ", ""))
 
 
 def tolerance(gold: str, answer: str) -> Fraction:
-    """How far apart two values may lie, exclusive, because one is a rounded decimal. Mostly 0."""
+    """Returns how far apart two values may lie, exclusive, because one is a rounded decimal. It is mostly 0."""
     both_decimals = re.fullmatch(r"[-\d.]+", gold + answer)
     if both_decimals and len(gold) == len(answer):
         return Fraction(0)
@@ -179,7 +185,7 @@ def tolerance(gold: str, answer: str) -> Fraction:
 
 
 def _last_place(text: str) -> Fraction:
-    """One unit of the last place of a decimal with six places and six significant digits; 0 for anything else.
+    """Returns one unit in the last place of a decimal with at least six places and significant digits, or else 0.
 
     math-verify asks for the places alone, which makes all tiny numbers equal.
     """
@@ -199,9 +205,10 @@ class Parts(NamedTuple):
 
 
 def split(text: str, separator: str, thousands: bool = False) -> Parts:
-    """Cuts at each separator that no bracket encloses. With `thousands`, 1,234 stays whole."""
+    """Splits the text at each separator that no bracket encloses. With `thousands`, 1,234 stays whole."""
     parts, joins, depth, start = [], [], 0, 0
-    for token in re.finditer(f"{_NESTING}|(?P<join>{separator})" + f"|{THOUSANDS}" * thousands, text):
+    pattern = f"{_NESTING}|(?P<join>{separator})"
+    for token in re.finditer(f"{pattern}|{THOUSANDS}" if thousands else pattern, text):
         depth += bool(token["open"]) - bool(token["close"])
         if token["join"] and depth == 0:
             parts.append(text[start : token.start()].strip())
@@ -211,7 +218,10 @@ def split(text: str, separator: str, thousands: bool = False) -> Parts:
 
 
 def enclosed(text: str) -> tuple[str, str]:
-    """The brackets around the whole text and what they hold: `(]` and `1, 2` for (1, 2]. Empty if there are none."""
+    """Returns the brackets around the whole text and what they hold: `(]` and `1, 2` for (1, 2].
+
+    Both are empty if there are none.
+    """
     if not (match := _ENCLOSED.fullmatch(text)):
         return "", ""
     depth = 0
@@ -222,4 +232,5 @@ def enclosed(text: str) -> tuple[str, str]:
 
 
 def is_single_value(text: str) -> bool:
+    """Returns whether the text is one value, and not a list, a set or a relation."""
     return not re.search(rf"{RELATION}|{CONNECTIVE}|\\(?:pm|mp|mathbb)|^\\?\{{", re.sub(THOUSANDS, "", text))

@@ -36,7 +36,7 @@ class Verdict(StrEnum):
     ERROR = "error"
 
     @classmethod
-    def of(cls, right: bool) -> "Verdict":
+    def from_bool(cls, right: bool) -> "Verdict":
         return cls.RIGHT if right else cls.WRONG
 
 
@@ -45,8 +45,8 @@ class Limits(NamedTuple):
     memory_mb: int = RewardOptions().memory_mb
 
 
-def best(verdicts: list[Verdict]) -> Verdict:
-    """One match is enough. Without one, a check that failed matters more than a check that said no."""
+def best_verdict(verdicts: list[Verdict]) -> Verdict:
+    """Returns RIGHT if any verdict is. Otherwise a check that failed matters more than one that said WRONG."""
     return next((v for v in (Verdict.RIGHT, Verdict.OVER_LIMIT, Verdict.ERROR) if v in verdicts), Verdict.WRONG)
 
 
@@ -60,7 +60,8 @@ class Verifier:
         self._process = psutil.Process(int(connection.recv_bytes()))
 
     def ask(self, task: str, texts: tuple[str, ...], limits: Limits, on_slow: Callable[[], None]) -> Verdict:
-        cpu_before = self._cpu_s()
+        """Sends the process a request, and returns its verdict or OVER_LIMIT. After a second it calls `on_slow`."""
+        cpu_before = self._cpu_seconds()
         request = [task, texts, limits.memory_mb, 2 * limits.timeout_s + 1]
         self._connection.send_bytes(json.dumps(request).encode())
         wait_s = limits.timeout_s
@@ -72,11 +73,11 @@ class Verifier:
             if self._connection.poll(wait_s):
                 return Verdict(self._connection.recv_bytes().decode())
             # The verdict is cached, so a machine that stalled must not pass for an answer that hangs.
-            if self._cpu_s() - cpu_before >= limits.timeout_s / 20:
+            if self._cpu_seconds() - cpu_before >= limits.timeout_s / 20:
                 break
         return Verdict.OVER_LIMIT
 
-    def _cpu_s(self) -> float:
+    def _cpu_seconds(self) -> float:
         return sum(self._process.cpu_times()[:2])
 
     def kill(self) -> None:
@@ -97,16 +98,22 @@ class VerifierPool:
         self._control: socket.socket | None = None
 
     def ask(self, task: str, texts: tuple[str, ...], limits: Limits) -> Verdict:
+        """Returns a verifier's verdict on the texts, for the task "compare" or "parse". Retries once if it dies."""
         with self._slots, contextlib.ExitStack() as lane:
             lane.enter_context(self._lanes)
-            verdict = self._try(self._take(), task, texts, limits, lane.close)
+            verdict = self._ask_verifier(self._idle_or_new_verifier(), task, texts, limits, lane.close)
             # A verifier can die for reasons of its own. Only a second death is put down to the answer.
-            return verdict or self._try(self._start(), task, texts, limits, lane.close) or Verdict.ERROR
+            return (
+                verdict or self._ask_verifier(self._start_verifier(), task, texts, limits, lane.close) or Verdict.ERROR
+            )
 
-    def _try(
+    def _ask_verifier(
         self, verifier: Verifier, task: str, texts: tuple[str, ...], limits: Limits, leave_lane: Callable[[], None]
     ) -> Verdict | None:
-        """A slow request leaves its lane, so that the quick ones behind it go on in another verifier."""
+        """Returns this verifier's verdict, or None if it died, and then keeps it for reuse or kills it.
+
+        A slow request leaves its lane, so that the quick ones behind it go on in another verifier.
+        """
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(verifier.kill)
             try:
@@ -119,20 +126,21 @@ class VerifierPool:
                     cleanup.pop_all()
             return verdict
 
-    def _take(self) -> Verifier:
+    def _idle_or_new_verifier(self) -> Verifier:
         try:
             return self._idle.get_nowait()
         except queue.Empty:
-            return self._start()
+            return self._start_verifier()
 
-    def _start(self) -> Verifier:
+    def _start_verifier(self) -> Verifier:
+        """Starts a verifier, and restarts the fork server if that has died."""
         with self._starting:
             try:
                 try:
-                    return self._fork()
+                    return self._fork_verifier()
                 except (EOFError, ConnectionError):  # the server may have been killed since its last use
                     self.close()
-                    return self._fork()
+                    return self._fork_verifier()
             except (EOFError, OSError, psutil.NoSuchProcess) as error:
                 self.close()
                 raise RuntimeError(
@@ -140,7 +148,8 @@ class VerifierPool:
                     f"Check that `{sys.executable} -c 'import math_verify'` works on this machine"
                 ) from error
 
-    def _fork(self) -> Verifier:
+    def _fork_verifier(self) -> Verifier:
+        """Has the fork server fork a verifier, and returns a handle on it."""
         control = self._control or self._start_server()
         ours, theirs = socket.socketpair()
         with ours, theirs:
@@ -150,6 +159,7 @@ class VerifierPool:
         return Verifier(connection)
 
     def _start_server(self) -> socket.socket:
+        """Starts the process that forks verifiers, and returns the socket that controls it."""
         control, theirs = socket.socketpair()
         with theirs:
             self._server = subprocess.Popen(

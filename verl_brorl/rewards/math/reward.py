@@ -24,7 +24,7 @@ from verl_brorl.rewards.math.literals import (
     without_labels,
 )
 from verl_brorl.rewards.math.notation import MAX_ANSWER_CHARS, exact_value, is_single_value, normalise, split
-from verl_brorl.rewards.math.pool import Limits, Verdict, VerifierPool, best
+from verl_brorl.rewards.math.pool import Limits, Verdict, VerifierPool, best_verdict
 from verl_brorl.rewards.math.unworked import has_open_operation, repeats_question
 from verl_brorl.rewards.spec import RewardOptions, RewardSpec, read_golds, result
 
@@ -49,31 +49,33 @@ _ALREADY_ASKS = re.compile(
 )
 
 
-def remembering(ask: Callable[..., Verdict], size: int = CACHE_SIZE) -> Callable[..., Verdict]:
-    """Because of the condition, callers of a pair that is being verified wait for that result."""
+def with_cache(ask: Callable[..., Verdict], size: int = CACHE_SIZE) -> Callable[..., Verdict]:
+    """Wraps `ask` in an LRU cache. Callers of a pair that is being verified wait for that result."""
     return cached(LRUCache(size), condition=threading.Condition())(ask)
 
 
-def _new_pool() -> None:
+def _reset_pool() -> None:
+    """Replaces this process's verifier pool and its cache with new ones."""
     global _ask
-    _ask = remembering(VerifierPool().ask)
+    _ask = with_cache(VerifierPool().ask)
 
 
-_ask = remembering(VerifierPool().ask)
-os.register_at_fork(after_in_child=_new_pool)  # a forked data loader must not talk to its parent's verifiers
+_ask = with_cache(VerifierPool().ask)
+os.register_at_fork(after_in_child=_reset_pool)  # a forked data loader must not talk to its parent's verifiers
 
 
 def judge(gold: str, answer: str, limits: Limits) -> Verdict:
+    """Returns the verdict on whether the answer equals the gold, by their text if possible and else by sympy."""
     if gold == answer:
         return Verdict.RIGHT
     if len(answer) > MAX_ANSWER_CHARS:
         return Verdict.OVER_LIMIT
     if is_quoted(gold):
-        return Verdict.of(same_strings(gold, answer))
+        return Verdict.from_bool(same_strings(gold, answer))
     if exact_value(gold) is None or exact_value(answer) is None:
         gold, answer = normalise(gold), normalise(answer)
     if same_text(gold, answer):
-        return Verdict.of(bool(answer))
+        return Verdict.from_bool(bool(answer))
     sentence = _SENTENCE.fullmatch(answer)  # of "The area is 5", the value
     if sentence and not DOUBT.search(answer) and len(re.findall(" (?:is|are|equals):? ", answer)) == 1:
         answer = sentence[1]
@@ -81,12 +83,12 @@ def judge(gold: str, answer: str, limits: Limits) -> Verdict:
     if is_single_value(gold) and is_single_value(value := re.sub("^[a-z] ?= ?", "", answer)):
         equal = compare_values(gold, value, algebra=lambda *_: None)
         if equal is not None:
-            return Verdict.of(equal)
+            return Verdict.from_bool(equal)
     return _ask("compare", (gold, answer), limits)
 
 
 def misses_the_task(gold: str, answer: str, question: str, limits: Limits) -> bool:
-    """Says whether an answer that equals the gold leaves work undone, or is not what the question asks for."""
+    """Returns whether an answer that equals the gold leaves work undone, or is not what the question asks for."""
     if gold == answer or _INTEGER.fullmatch(answer) or is_quoted(gold):
         return False
     gold, answer = without_labels(normalise(gold), normalise(answer))
@@ -100,18 +102,19 @@ def misses_the_task(gold: str, answer: str, question: str, limits: Limits) -> bo
         return True
     equals_gold = partial(is_equal, gold)
 
-    def value(text: str) -> str:
-        """Of `2 + 3 = 5`, the last side that equals the gold counts."""
+    def stated_value(text: str) -> str:
+        """Returns the last side of an equation such as `2 + 3 = 5` that equals the gold, or else the text."""
         sides = split(text, r"=|\\approx").parts
         return next(filter(equals_gold, reversed(sides)), text) if len(sides) > 1 else text
 
-    form, stated = value(gold), value(answer)
+    form, stated = stated_value(gold), stated_value(answer)
     return has_open_operation(form, stated) or (
         bool(question) and repeats_question(form, stated, question, equals_gold)
     )
 
 
 def can_parse(gold: str) -> bool:
+    """Returns whether a verifier process can parse the normalised gold."""
     # Numbers hardly affect the grammar, so a data set's golds come down to a few shapes, which the cache holds.
     numbers = itertools.count(2)
     shape = re.sub(r"\d+", lambda _: str(next(numbers)), gold)
@@ -123,7 +126,7 @@ class UnusableGold(Exception):
 
 
 def usable_golds(ground_truth: Any) -> list[str]:
-    """At least one, each as a bare answer."""
+    """Returns the gold's usable alternatives as bare answers. Raises `UnusableGold` if there is none."""
     golds, problem = [], UnusableGold("missing" if ground_truth is None else "empty")
     if isinstance(ground_truth, dict | bytes):
         raise UnusableGold(f"a {type(ground_truth).__name__}, not text or a number")
@@ -138,7 +141,10 @@ def usable_golds(ground_truth: Any) -> list[str]:
 
 
 def _alternatives(ground_truth: Any) -> list[str]:
-    """The text of a list is an answer itself. Only one of numbers or LaTeX also stands for its items."""
+    """Returns the answers that the gold allows.
+
+    The text of a list is an answer itself. Only one of numbers or LaTeX also stands for its items.
+    """
     items = read_golds(ground_truth)
     if not isinstance(ground_truth, str) or items == [ground_truth.strip()]:
         return items
@@ -147,15 +153,19 @@ def _alternatives(ground_truth: Any) -> list[str]:
 
 
 def gold_problem(ground_truth: Any, parse: bool = True) -> str | None:
-    """None if the gold can earn a reward, and otherwise a short reason. Without `parse` it is quick, and sees less."""
+    """Returns None if the gold can earn a reward, and otherwise a short reason.
+
+    Without `parse` it is quick, and sees less.
+    """
     try:
         golds = usable_golds(ground_truth)
     except UnusableGold as error:
         return str(error)
-    return None if not parse or any(_INTEGER.fullmatch(g) or _is_understood(g) for g in golds) else "cannot be parsed"
+    return None if not parse or any(_INTEGER.fullmatch(g) or _is_comparable(g) for g in golds) else "cannot be parsed"
 
 
 def _bare_answer(text: str) -> str:
+    """Returns a gold without its box or `####`. Raises `UnusableGold` if it is empty, too long or a placeholder."""
     if _INTEGER.fullmatch(text):
         return text
     if "\\boxed" in text or "####" in text:
@@ -170,19 +180,24 @@ def _bare_answer(text: str) -> str:
 
 
 @lru_cache(maxsize=16_384)
-def _is_understood(gold: str) -> bool:
+def _is_comparable(gold: str) -> bool:
+    """Returns whether the gold is a number, a literal or an expression that the verifier can parse."""
     return exact_value(gold) is not None or is_quoted(gold) or is_literal(text := normalise(gold)) or can_parse(text)
 
 
 def _score(response: str, ground_truth: Any, extra_info: Any, options: RewardOptions) -> dict[str, float]:
+    """Compares the response's final answer with the gold, and returns the reward's result."""
     question = extra_info.get("question") if isinstance(extra_info, Mapping) else None
     limits = Limits(options.timeout_s, options.memory_mb)
-    verdict = _verdict(extract_answer(response), ground_truth, question if isinstance(question, str) else "", limits)
+    verdict = _judge_against_golds(
+        extract_answer(response), ground_truth, question if isinstance(question, str) else "", limits
+    )
     right = float(verdict is Verdict.RIGHT)
     return result(right, right, timed_out=verdict is Verdict.OVER_LIMIT, failed=verdict is Verdict.ERROR)
 
 
-def _verdict(answer: str | None, ground_truth: Any, question: str, limits: Limits) -> Verdict:
+def _judge_against_golds(answer: str | None, ground_truth: Any, question: str, limits: Limits) -> Verdict:
+    """Returns the best verdict on the answer over the gold's alternatives, or ERROR if the gold is unusable."""
     try:
         golds = usable_golds(ground_truth)
     except UnusableGold:
@@ -192,16 +207,28 @@ def _verdict(answer: str | None, ground_truth: Any, question: str, limits: Limit
         if answer is not None and Verdict.RIGHT not in verdicts:
             verdict = judge(gold, answer, limits)
             misses = verdict is Verdict.RIGHT and misses_the_task(gold, answer, question, limits)
-            verdicts.append(Verdict.of(False) if misses else verdict)
-    return best(verdicts)
+            verdicts.append(Verdict.WRONG if misses else verdict)
+    return best_verdict(verdicts)
 
 
 def _instruction(prompt: str, worked_solution: str) -> str:
-    """Asks for the form that the expert uses, so that its trace obeys the prompt. Empty if the prompt asks already."""
+    """Returns the sentence that asks for a final answer, or "" if the prompt already asks for a form.
+
+    It asks for the form that the worked solution uses, so that an expert's trace obeys the prompt.
+    """
     if _ALREADY_ASKS.search(prompt):
         return ""
     last_line = worked_solution.rstrip().rpartition("\n")[2]
     return ASK_FOR_HASHES if "####" in last_line and "\\boxed" not in last_line else ASK_FOR_BOX
 
 
-MATH = RewardSpec("math", ("*",), _score, gold_problem, _instruction)
+MATH = RewardSpec(
+    "math",
+    ("*",),
+    _score,
+    gold_problem,
+    _instruction,
+    instructions=(ASK_FOR_BOX, ASK_FOR_HASHES),
+    reads_question=True,
+    gold_is_final_answer=True,
+)

@@ -24,14 +24,15 @@ _REALS = sympy.Interval(-sympy.oo, sympy.oo)
 
 
 def equivalent(gold: str, answer: str) -> bool:
+    """Returns whether two normalised answers are mathematically the same, as values, lists, relations or sets."""
     gold, answer = without_labels(gold, answer)
     if same_text(gold, answer):
         return True
     if re.search(rf"{_INEQUALITY}|\\cup|\\mathbb", gold + " " + answer) and same_range(gold, answer):
         return True
-    golds, answers = _as_list(gold), _as_list(answer)
+    golds, answers = _split_list(gold), _split_list(answer)
     if len(golds.parts) > len(answers.parts):  # then 100,200 is a list too
-        answers = _as_list(answer, thousands=False)
+        answers = _split_list(answer, thousands=False)
     if len(golds.parts) == len(answers.parts) == 1:
         unwrapped = golds.parts[0], answers.parts[0]
         return _same_relation(gold, answer) if unwrapped == (gold, answer) else equivalent(*unwrapped)
@@ -43,7 +44,7 @@ def equivalent(gold: str, answer: str) -> bool:
 
 
 def is_understood(text: str) -> bool:
-    """Whether other spellings of this gold can be told to be equal."""
+    """Returns whether the gold can be parsed, so that other spellings of it can be recognised."""
     text = without_labels(text, "0")[0]
     if len(parts := split(text, f"{CONNECTIVE}|{RELATION}", thousands=True).parts) > 1:
         return all(_is_name(part) or is_understood(part) for part in parts)
@@ -53,11 +54,12 @@ def is_understood(text: str) -> bool:
     return bool(inside := enclosed(text)[1]) and is_understood(inside)
 
 
-def _as_list(text: str, thousands: bool = True) -> Parts:
+def _split_list(text: str, thousands: bool = True) -> Parts:
+    """Splits an answer into its items and the connectives between them. An item with a ± becomes two."""
     *name, value = split(text, "=").parts
     brackets, inside = enclosed(value)
     if brackets == "{}" and len(name) < 2 and all(map(_is_name, name)):
-        parts, joins = _as_list(inside, thousands=False)
+        parts, joins = _split_list(inside, thousands=False)
         return Parts(["=".join([*name, part]) for part in parts], joins)
     for join in (";", ",? or "):  # solutions that each have several parts stay together
         groups = split(text, join)
@@ -71,18 +73,22 @@ def _as_list(text: str, thousands: bool = True) -> Parts:
 
 
 def _connectives(items: Parts) -> set[str]:
-    """Between plain values a comma may mean either word. Between conditions it means "and"."""
-    names = {name.partition("_")[0] for part in items.parts for name in _names(part) if "," not in name}
+    """Returns the connectives, such as "and" and "or", that join the items.
+
+    Between plain values a comma may mean either word. Between conditions it means "and".
+    """
+    names = {name.partition("_")[0] for part in items.parts for name in _leading_names(part) if "," not in name}
     conditions = len(names) > 1 or any(split(part, _INEQUALITY).joins for part in items.parts)
     return set(items.joins) - {",", ";"} or ({"and"} if conditions and ";" not in items.joins else set())
 
 
 def _same_list(golds: Parts, answers: Parts) -> bool:
+    """Returns whether two lists have equivalent items and connectives, in any order unless the order matters."""
     first, second = _connectives(golds), _connectives(answers)
     both_stated = (first and second) or r"\cup" in first | second
     if len(golds.parts) != len(answers.parts) or (both_stated and first != second):
         return False
-    if _is_sequence(golds, answers):
+    if _order_matters(golds, answers):
         return (len(first) < 2 or golds.joins == answers.joins) and all(map(equivalent, golds.parts, answers.parts))
     unmatched = list(answers.parts)
     for part in golds.parts:
@@ -92,9 +98,14 @@ def _same_list(golds: Parts, answers: Parts) -> bool:
     return True
 
 
-def _is_sequence(golds: Parts, answers: Parts) -> bool:
-    """`Yes, No` is not answered by `No, Yes`, nor `x = 1, y = 2` or `1 cat, 2 dogs` by `2, 1`."""
-    tags, other_tags = ([" ".join(_names(p)) or split_unit(p).unit for p in side.parts] for side in (golds, answers))
+def _order_matters(golds: Parts, answers: Parts) -> bool:
+    """Returns whether the items must be compared in order.
+
+    `Yes, No` is not answered by `No, Yes`, nor `x = 1, y = 2` or `1 cat, 2 dogs` by `2, 1`.
+    """
+    tags, other_tags = (
+        [" ".join(_leading_names(p)) or split_unit(p).unit for p in side.parts] for side in (golds, answers)
+    )
     if len(kinds := set(tags) - {""}) > 1 and (len(kinds) < len(tags) or "" in other_tags):
         return True
     only_commas = not _connectives(golds)
@@ -103,23 +114,28 @@ def _is_sequence(golds: Parts, answers: Parts) -> bool:
 
 
 def _are_coordinates(text: str, point: str) -> bool:
-    """`x = 1, y = 2` is the point (1, 2). `y = 1, x = 2` and `1 or 2` are not."""
+    """Returns whether the text lists the point's coordinates.
+
+    `x = 1, y = 2` is the point (1, 2). `y = 1, x = 2` and `1 or 2` are not.
+    """
     *name, (brackets, inside) = map(enclosed, split(point, "=").parts)
     values, items = split(inside, ",").parts, split(text, CONNECTIVE)
     if brackets != "()" or len(values) != len(items.parts) or "or" in items.joins or len(name) > 1:
         return False
-    given = [each for part in items.parts for each in _names(part)]
+    given = [each for part in items.parts for each in _leading_names(part)]
     if name and given and len(names := split(name[0][1], ",").parts) == len(values):
         return _same_list(Parts(list(map("{}={}".format, names, values)), []), items)
     return len(values) > 1 and given == sorted(given) and all(map(equivalent, values, items.parts))
 
 
 def _are_spellings(items: Parts, value: str) -> bool:
+    """Returns whether the items are different ways of writing this one value, as in `1/2 or 0.5`."""
     distinct = len(set(items.parts)) == len(items.parts)
     return distinct and _connectives(items) <= {"or"} and all(equivalent(value, part) for part in items.parts)
 
 
 def _same_relation(gold: str, answer: str) -> bool:
+    """Returns whether two equations, inequalities or single items say the same, even if mirrored or scaled."""
     golds, answers = split(gold, RELATION), split(answer, RELATION)
     if not golds.joins and not answers.joins:
         return _same_item(gold, answer)
@@ -140,8 +156,11 @@ def _same_relation(gold: str, answer: str) -> bool:
 
 
 def _same_named_value(gold: str, answer: str) -> bool:
-    """`x = 5`, `a + b = 5`, `2 + 3 = 5` and `x \\approx 5` state 5. `2x = 5` and `4 = 5` do not."""
-    gold_names, names = set(_names(gold)), set(_names(answer))
+    """Returns whether both state the same value, whether or not they name it.
+
+    `x = 5`, `a + b = 5`, `2 + 3 = 5` and `x \\approx 5` state 5. `2x = 5` and `4 = 5` do not.
+    """
+    gold_names, names = set(_leading_names(gold)), set(_leading_names(answer))
     is_curve = re.search("[+-]", "".join(gold_names))  # `x + y = 1` is not answered by 1
     if gold_names and gold_names != names and (names or is_curve):
         return False
@@ -151,24 +170,26 @@ def _same_named_value(gold: str, answer: str) -> bool:
 
 
 def _stated_values(text: str) -> list[str]:
-    """The sides after the names, or none if they contradict each other."""
-    (first, *others), signs = (each[len(_names(text)) :] for each in split(text, RELATION))
+    """Returns the sides of an equation that follow its names, or [] if they contradict each other."""
+    (first, *others), signs = (each[len(_leading_names(text)) :] for each in split(text, RELATION))
     checks = (rounds_to if sign == APPROX else equivalent for sign in signs)
     return [first, *others] if all(check(first, value) for check, value in zip(checks, others, strict=True)) else []
 
 
-def _names(text: str) -> list[str]:
-    """The sides before the first value of `x = y = 5`."""
+def _leading_names(text: str) -> list[str]:
+    """Returns the sides of an equation before its first value: x and y for `x = y = 5`."""
     sides = split(text, rf"=|\{APPROX}").parts
     count = next(i for i, side in enumerate(sides) if i == len(sides) - 1 or not _is_name(side))
     return [side.replace(" ", "") for side in sides[:count]]
 
 
 def _is_name(side: str) -> bool:
+    """Returns whether a side of an equation names a quantity, as `x` or `f(2)` does, and is no value."""
     return bool(_NAME.fullmatch(_INDEX_OR_ARGUMENT.sub("", side))) and not DOUBT.search(side)
 
 
 def _same_item(gold: str, answer: str) -> bool:
+    """Returns whether two single values, tuples or intervals are equal."""
     (gold_brackets, gold_inside), (brackets, inside) = enclosed(gold), enclosed(answer)
     golds, answers = split(gold_inside, "[,;]").parts, split(inside, "[,;]").parts
     if len(golds) == len(answers) == 1:
@@ -181,13 +202,14 @@ def _same_item(gold: str, answer: str) -> bool:
 
 
 class NoRange(Exception):
-    pass
+    """The text describes no set of real numbers."""
 
 
 def same_range(gold: str, answer: str) -> bool:
+    """Returns whether both describe the same set of real numbers. It is False if either describes none."""
     variables: set[str] = set()
     try:
-        golds, answers = (_pieces(_read(text, variables)) for text in (gold, answer))
+        golds, answers = (_sorted_pieces(_parse_range(text, variables)) for text in (gold, answer))
     except NoRange:
         return False
     alike = len(golds) == len(answers) and len(variables) < 2
@@ -195,23 +217,27 @@ def same_range(gold: str, answer: str) -> bool:
 
 
 def _same_piece(first: Any, second: Any) -> bool:
-    return (
-        equal(first.inf, second.inf) and equal(first.sup, second.sup) and first.args[2:] == second.args[2:]
-    )  # open ends
+    """Returns whether two intervals or points have the same ends, open or closed alike."""
+    has_same_ends = equal(first.inf, second.inf) and equal(first.sup, second.sup)
+    return has_same_ends and first.args[2:] == second.args[2:]  # which say whether the ends are open
 
 
-def _pieces(numbers: Any) -> list[Any]:
+def _sorted_pieces(numbers: Any) -> list[Any]:
+    """Returns the intervals and single points of a set of real numbers, in ascending order."""
     pieces: list[Any] = []
     for part in sympy.Union.make_args(numbers):
         pieces += map(sympy.FiniteSet, part) if part.is_FiniteSet else [part]
     return sorted(pieces, key=lambda piece: piece.inf)
 
 
-def _read(text: str, variables: set[str]) -> Any:
-    """Adds the variables that it meets to `variables`."""
+def _parse_range(text: str, variables: set[str]) -> Any:
+    """Returns the set of real numbers that the text describes, or raises `NoRange`.
+
+    It adds the variables that it meets to `variables`.
+    """
     for join in (",? or ", r"\\cup", ",? and |,"):
         if (pieces := split(text, join)).joins:
-            sets = [_read(part, variables) for part in pieces.parts]
+            sets = [_parse_range(part, variables) for part in pieces.parts]
             # A comma means "or" between sets that share no number, and otherwise "and".
             apart = set(pieces.joins) == {","} and all(a.is_disjoint(b) for a, b in combinations(sets, 2))
             whole = sympy.Union(*sets) if apart or "and" not in join else sympy.Intersection(*sets)
@@ -219,17 +245,19 @@ def _read(text: str, variables: set[str]) -> Any:
                 raise NoRange
             return whole
     if len((chain := split(text, RELATION)).parts) > 1:
-        return _solutions(*chain, variables)
+        return _solve_chain(*chain, variables)
     if text.startswith(r"\mathbb{R}"):
         excluded = re.sub(r"^\\mathbb\{R\} ?(?:\\setminus|\\backslash|-) ?", "", text)
-        return _REALS if text == r"\mathbb{R}" else _REALS - _read(excluded if excluded != text else "", variables)
+        return (
+            _REALS if text == r"\mathbb{R}" else _REALS - _parse_range(excluded if excluded != text else "", variables)
+        )
     brackets, inside = enclosed(text)
     if brackets == "{}" and (builder := _BUILDER.fullmatch(inside)):
-        own = {inside[0]}
-        numbers = _read(builder[1].strip(), own)
-        if len(own) == 1:
+        bound_variables = {inside[0]}
+        numbers = _parse_range(builder[1].strip(), bound_variables)
+        if len(bound_variables) == 1:
             return numbers
-    ends = [_number(part) for part in split(inside, ",").parts]
+    ends = [_parse_real(part) for part in split(inside, ",").parts]
     if brackets == "{}":
         return sympy.FiniteSet(*ends)
     if len(ends) != 2 or not ends[0] < ends[1] or set(brackets) & set("{}"):
@@ -237,23 +265,25 @@ def _read(text: str, variables: set[str]) -> Any:
     return sympy.Interval(*ends, brackets[0] == "(", brackets[1] == ")")
 
 
-def _solutions(sides: list[str], signs: list[str], variables: set[str]) -> Any:
+def _solve_chain(sides: list[str], signs: list[str], variables: set[str]) -> Any:
+    """Returns the set of real numbers that satisfy a chain of relations in one variable, such as `1 < x < 3`."""
     at = next((i for i, side in enumerate(sides) if _VARIABLE.fullmatch(side)), None)
     if at is None or APPROX in signs or at > 1 or len(sides) > at + 2:
         raise NoRange
     variables.add(sides[at])
     if signs == ["="] and re.search(r",|\\\{|\\mathbb", sides[1]):
-        return _read(sides[1], variables)
+        return _parse_range(sides[1], variables)
     x, numbers = sympy.Symbol("x", real=True), _REALS
     for i, sign in enumerate(signs):
         bound, sign = (sides[i], MIRRORED.get(sign, sign)) if i < at else (sides[i + 1], sign)
-        numbers &= sympy.Rel(x, _number(bound), _OPERATORS[sign]).as_set()
+        numbers &= sympy.Rel(x, _parse_real(bound), _OPERATORS[sign]).as_set()
     if numbers is sympy.EmptySet:
         raise NoRange
     return numbers
 
 
-def _number(text: str) -> Any:
+def _parse_real(text: str) -> Any:
+    """Returns the text as a real or infinite sympy number, or raises `NoRange`."""
     value = parse(text) if text else None
     if value is None or value.is_Matrix or value.free_symbols or not (value := value.doit()).is_extended_real:
         raise NoRange

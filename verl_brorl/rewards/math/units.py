@@ -49,7 +49,10 @@ class Quantity(NamedTuple):
 
 
 def split_unit(text: str, *, letters_are_units: bool = False) -> Quantity:
-    """`letters_are_units` reads the end of `5 m` as metres, where it could as well be a variable."""
+    """Splits the text into its value and its unit, which may be "".
+
+    `letters_are_units` reads the end of `5 m` as metres, where it could as well be a variable.
+    """
     if price := _PRICE.fullmatch(text):
         value, unit = split_unit(price[1] + price[3] + _PRICE_SCALES[price[4]])
         return Quantity(value, f"{_CURRENCIES[price[2]]} {unit}".strip())
@@ -59,25 +62,29 @@ def split_unit(text: str, *, letters_are_units: bool = False) -> Quantity:
     )
     match = _VALUE_AND_TAIL.fullmatch(text) if not text[-1:].isdigit() else None
     if match and _is_unit(match[1], match[2], letters_are_units):
-        unit = " ".join(_short_name(word) or word.lower().removesuffix("s") for word in _words(match[2]))
+        unit = " ".join(_short_name(word) or word.lower().removesuffix("s") for word in _unit_words(match[2]))
         unit = re.sub(r"sq (\w+)|(\w+) squared", r"\1\2 ^{2}", unit)
         return Quantity(match[1], re.sub(r"cu (\w+)|(\w+) cubed", r"\1\2 ^{3}", unit))
     return Quantity(text)
 
 
 def units_agree(first: str, second: str) -> bool:
-    """One may say more than the other, as "cups of flour" and "$5 per hour" do, but not as "cm^2" or "km/h" do."""
+    """Returns whether two units are compatible.
+
+    One may say more than the other, as "cups of flour" and "$5 per hour" do, but not as "cm^2" or "km/h" do.
+    """
     short, long = sorted((first.split(), second.split()), key=len)
     free = not short or short[-1] in _CURRENCIES.values()
     return long[: len(short)] == short and (free or all(word.isalpha() for word in long[len(short) :]))
 
 
-def _words(tail: str) -> list[str]:
+def _unit_words(tail: str) -> list[str]:
+    """Returns the words, exponents and signs in the text that follows a value."""
     return [marked or word for marked, word in _TAIL_WORD.findall(tail) if marked or word]
 
 
 def _short_name(word: str) -> str | None:
-    """Case counts in a single letter, and between milli and mega."""
+    """Returns a known unit's abbreviation, or None. Case counts in a single letter, and between milli and mega."""
     if len(word) > 1 and _PREFIXED.fullmatch(word) and word.lower() not in _SHORT_NAME.keys() - {"mm", "mg", "ml"}:
         return word[0] + word[1:].lower() if word[0] in "mM" else word.lower()
     forms = (word,) if len(word) == 1 else (word.lower(), word.lower().removesuffix("s"))
@@ -85,7 +92,8 @@ def _short_name(word: str) -> str | None:
 
 
 def _is_unit(value: str, tail: str, letters_are_units: bool) -> bool:
-    words = [word for word in _words(tail) if word[0] != "^"]
+    """Returns whether the text after a value is its unit, and not a variable or a word that changes the value."""
+    words = [word for word in _unit_words(tail) if word[0] != "^"]
     first, is_number, is_spaced = words[0], exact_value(value) is not None, tail[0] == " "
     if tail.count("(") != tail.count(")") or any(map(_NEVER_A_UNIT.fullmatch, words)) or first in ("squared", "cubed"):
         return False

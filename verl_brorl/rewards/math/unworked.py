@@ -45,56 +45,58 @@ _CONVERTS = re.compile(
 
 
 def has_open_operation(gold: str, answer: str) -> bool:
-    """Says whether the answer holds an integral, a limit, a sum or the like, and the gold none of that kind."""
+    """Returns whether the answer holds an integral, a limit, a sum or the like, and the gold none of that kind."""
     return any(operation.search(answer) and not operation.search(gold) for operation in _OPERATIONS)
 
 
 def repeats_question(gold: str, answer: str, question: str, equals_gold: Callable[[str], bool]) -> bool:
-    """Says whether an answer that equals the gold is the question's own expression, or one made from it.
+    """Returns whether an answer that equals the gold is the question's own expression, or one made from it.
 
     Both are normalised. If the question holds a formula that equals the gold, then rewriting that formula is the task,
     and only the gold's form will do. If it has only words, arithmetic on its numbers is not an answer yet.
     """
     gold, answer = (without_thousands(_WORD.sub("", text)).strip(" $%") for text in (gold, answer))
-    if _is_number(answer) or _tokens(answer) == _tokens(gold):
+    if _is_number(answer) or _count_tokens(answer) == _count_tokens(gold):
         # Converting a number changes nothing but its form.
         is_task = not _is_number(answer) or _CONVERTS.search(question)
-        return bool(is_task and _compact(gold) != _compact(answer) in map(_compact, _formulas(question)))
-    if any(map(equals_gold, _formulas(question))):
+        return bool(is_task and _compact(gold) != _compact(answer) in map(_compact, _find_formulas(question)))
+    if any(map(equals_gold, _find_formulas(question))):
         return True
     if not _is_number(gold):
         return False
     is_fraction = not gold.lstrip("-").isdecimal() and _NUMBER.fullmatch(answer)
     if _COUNTS.search(question) and (is_fraction or _CLOSED_FORM.search(answer)):
         return False
-    return not (_numbers(answer) - _numbers(gold) - {"0", "1", "2"}).isdisjoint(_numbers(question))
+    return not (_find_numbers(answer) - _find_numbers(gold) - {"0", "1", "2"}).isdisjoint(_find_numbers(question))
 
 
 def _is_number(text: str) -> bool:
-    """An integer, a decimal, or a fraction in lowest terms."""
+    """Returns whether the text is an integer, a decimal, or a fraction in lowest terms."""
     if not (match := _NUMBER.fullmatch(text.rstrip("° "))):
         return False
     above, below = match["above"] or match["left"], match["below"] or match["right"]
     return not above or (int(below) > 1 and gcd(int(above), int(below)) == 1)
 
 
-def _tokens(text: str) -> Counter[str]:
-    """What stays when terms and factors change places."""
+def _count_tokens(text: str) -> Counter[str]:
+    """Counts the expression's numbers and symbols, which stay the same when terms and factors change places."""
     found = _TOKEN.findall(text)
     return Counter(token for token in found if token != "1" or _is_number(text) or set(found) == {"1"})
 
 
-def _numbers(text: str) -> set[str]:
+def _find_numbers(text: str) -> set[str]:
+    """Returns the numbers in the text, without thousands separators."""
     return set(re.findall(r"\d+(?:\.\d+)?", re.sub(r"(?<=\d)(?:,|\{,\}|,\\!)(?=\d{3})", "", text)))
 
 
 def _compact(text: str) -> str:
+    """Returns the text without spaces, percent signs and thousands separators."""
     return re.sub(r"[ %]", "", without_thousands(text))
 
 
 @lru_cache(maxsize=1024)
-def _formulas(question: str) -> list[str]:
-    """Returns the longest ones, inside and outside of LaTeX's delimiters, and each side of an equation."""
+def _find_formulas(question: str) -> list[str]:
+    """Returns the question's longest formulas, inside and outside LaTeX's delimiters, and each side of an equation."""
     question = question[-_LONGEST_QUESTION:]
     pieces = ["".join(groups) for groups in _MATH.findall(question)] + _PROSE.split(_MATH.sub("\n", question))
     formulas = [normalise(piece.replace("&=", "=")) for piece in pieces if len(piece) < 500 and piece.strip()]

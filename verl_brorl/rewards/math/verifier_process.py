@@ -24,6 +24,7 @@ _WARM_UP = [(r"\frac{\sqrt{3}}{2}+2\pi", "x^{2}-3x+1"), (r"(1,2]\cup(3,\infty)",
 
 
 def main() -> None:
+    """Warms up sympy, and then forks a verifier for each request until the parent process ends."""
     parent = os.getppid()
     logging.disable(logging.WARNING)  # math-verify warns that its own timeout is off
     warnings.simplefilter("ignore")
@@ -46,6 +47,7 @@ def main() -> None:
 
 
 def _fork_verifier(control: socket.socket) -> bool:
+    """Forks a verifier for the next connection that arrives. Returns False once the control socket has closed."""
     _, descriptors, _, _ = socket.recv_fds(control, 1, 1)
     if not descriptors:
         return False
@@ -61,6 +63,7 @@ def _fork_verifier(control: socket.socket) -> bool:
 
 
 def _serve(connection: Connection) -> None:
+    """Answers requests on the connection for ever, each under its limits on CPU time and memory."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     process = psutil.Process()
     connection.send_bytes(str(process.pid).encode())
@@ -71,12 +74,15 @@ def _serve(connection: Connection) -> None:
         with contextlib.suppress(ValueError, OSError):  # a stricter limit is in force, or the system has none
             ceiling = process.memory_info().vms + int(memory_mb * _MB)
             resource.setrlimit(resource.RLIMIT_AS, (ceiling, resource.getrlimit(resource.RLIMIT_AS)[1]))
-        connection.send_bytes(_run(task, texts).encode())
+        connection.send_bytes(_run_task(task, texts).encode())
 
 
-def _run(task: str, texts: list[str]) -> Verdict:
+def _run_task(task: str, texts: list[str]) -> Verdict:
+    """Returns the verdict on whether two texts are equivalent ("compare"), or on whether one can be parsed."""
     try:
-        return Verdict.of(structures.equivalent(*texts) if task == "compare" else structures.is_understood(*texts))
+        return Verdict.from_bool(
+            structures.equivalent(*texts) if task == "compare" else structures.is_understood(*texts)
+        )
     except MemoryError:
         return Verdict.OVER_LIMIT
     except Exception:

@@ -14,16 +14,18 @@ _RETRY = Retry(total=2, read=0, backoff_factor=0.5, status_forcelist=(429, 502, 
 
 
 def run_code_url(url: str) -> str:
+    """Returns the service's endpoint: the URL itself if it has a path, and otherwise with /run_code added."""
     return url if urlsplit(url).path.strip("/") else f"{url.rstrip('/')}/run_code"
 
 
 @cache
 def slots(url: str, count: int) -> threading.Semaphore:
-    """Bounds the requests that this process has open to one service."""
+    """Returns the semaphore that bounds the requests that this process has open to one service."""
     return threading.Semaphore(count)
 
 
 def run(url: str, max_concurrent: int, toolkit: Toolkit, job: str, patience_s: float) -> dict[str, Any]:
+    """Runs the job on the SandboxFusion service, and returns the judge's report. Raises `SandboxError` without one."""
     request = {"code": script(toolkit, once=True), "language": "python", "stdin": job, "run_timeout": patience_s}
     try:
         with slots(url, max_concurrent), requests.Session() as session:
@@ -36,4 +38,5 @@ def run(url: str, max_concurrent: int, toolkit: Toolkit, job: str, patience_s: f
         raise SandboxError(f"SandboxFusion gave no valid answer: {error}") from error
     # The judge reports a program's own failures, so any other status is the service's.
     complaint = f"{reply.get('status')} {reply.get('message') or outcome.get('status')} {outcome.get('stderr') or ''}"
-    return read_report(outcome.get("stdout") or "" if reply.get("status") == "Success" else "", complaint)
+    printed = outcome.get("stdout") if reply.get("status") == "Success" else ""
+    return read_report(printed or "", complaint)

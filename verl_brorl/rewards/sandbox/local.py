@@ -42,31 +42,37 @@ sys.meta_path.append(types.SimpleNamespace(find_spec=find))
 """
 
 
-def _command(toolkit: Toolkit) -> list[str]:
-    """No environment, and of the files only Python, its libraries and the toolkit's packages."""
+def _sandbox_command(toolkit: Toolkit) -> list[str]:
+    """Returns the command line that starts a sandbox, under bubblewrap or else Landlock.
+
+    Of the files it shows only Python, its libraries and the toolkit's packages.
+    """
     python = [_PYTHON, "-S", "-B", "-P", "-c"]
     origins = {spec.name: spec.origin for spec in map(find_spec, toolkit.packages) if spec and spec.origin}
     packages = [path.parent if path.stem == "__init__" else path for path in map(Path, origins.values())]
     packages += [path.with_name(f"{path.name}.libs") for path in packages]  # a wheel's shared libraries
     if bubblewrap_fault():
-        first = _LANDLOCK.format(shown=[*_SHOWN, *_DEVICES, *map(str, packages)], hidden=_hidden(), origins=origins)
+        first = _LANDLOCK.format(
+            shown=[*_SHOWN, *_DEVICES, *map(str, packages)], hidden=_hidden_folders(), origins=origins
+        )
         return [*python, script(toolkit, once=False, first=first)]
-    return [*_bubblewrap(packages), *python, script(toolkit, once=False)]
+    return [*_bubblewrap_command(packages), *python, script(toolkit, once=False)]
 
 
-def _hidden() -> list[str]:
-    """The folders of installed packages that lie within what is shown."""
+def _hidden_folders() -> list[str]:
+    """Returns the folders of installed packages that lie within what a sandbox shows, and must be hidden."""
     folders = {*site.getsitepackages([sys.base_prefix, "/usr", "/usr/local"]), sysconfig.get_path("purelib")}
     within = tuple(f"{folder}/" for folder in _SHOWN)
     return sorted({path for path in map(os.path.realpath, folders) if os.path.isdir(path) and path.startswith(within)})
 
 
-def _bubblewrap(packages: list[Path]) -> list[str]:
+def _bubblewrap_command(packages: list[Path]) -> list[str]:
+    """Returns the `bwrap` command that shows only Python, the system's libraries and these packages, read-only."""
     # No --die-with-parent, which means the thread that started it. The end of its input ends a sandbox.
     command = [shutil.which("bwrap") or "bwrap", "--unshare-all", "--as-pid-1", "--cap-drop", "ALL", "--dev", "/dev"]
     for path in _SHOWN:
         command += ["--ro-bind-try", path, path]
-    for path in _hidden():
+    for path in _hidden_folders():
         command += ["--tmpfs", path, "--remount-ro", path]
     for package in packages:
         command += ["--ro-bind-try", str(package), f"/packages/{package.name}"]
@@ -75,17 +81,19 @@ def _bubblewrap(packages: list[Path]) -> list[str]:
 
 @cache
 def bubblewrap_fault() -> str:
-    """Why bubblewrap cannot start here, or nothing if it can. Landlock then takes its place."""
+    """Returns why bubblewrap cannot start here, in which case Landlock takes its place, or "" if it can."""
     if not shutil.which("bwrap"):
         return "bwrap is not on the PATH"
-    command = [*_bubblewrap([]), _PYTHON, "-S", "-c", ""]
+    command = [*_bubblewrap_command([]), _PYTHON, "-S", "-c", ""]
     trial = subprocess.run(command, env=_ENVIRONMENT, capture_output=True, text=True, errors="replace")
-    return trial.stderr.strip() or f"bwrap ended with {trial.returncode}" if trial.returncode else ""
+    if not trial.returncode:
+        return ""
+    return trial.stderr.strip() or f"bwrap ended with {trial.returncode}"
 
 
 class Sandbox:
     def __init__(self, toolkit: Toolkit) -> None:
-        command = _command(toolkit)
+        command = _sandbox_command(toolkit)
         self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
             command,
@@ -101,6 +109,7 @@ class Sandbox:
         return self._process.poll() is None
 
     def run(self, job: str, patience_s: float) -> dict[str, Any]:
+        """Sends the sandbox a job and returns its report. Raises `SandboxError` if none comes within `patience_s`."""
         assert self._process.stdin
         assert self._process.stdout
         with suppress(BrokenPipeError):
@@ -114,6 +123,7 @@ class Sandbox:
         return read_report(printed, os.pread(self._complaints.fileno(), 10_000, 0).decode(errors="replace"))
 
     def close(self) -> None:
+        """Kills the sandbox's processes and closes its pipes."""
         if self.is_alive():
             os.killpg(self._process.pid, signal.SIGKILL)
         with suppress(BrokenPipeError), self._process, self._complaints:
@@ -127,8 +137,9 @@ class SandboxPool:
         self._idle: queue.LifoQueue[Sandbox] = queue.LifoQueue()
 
     def run(self, job: str, patience_s: float) -> dict[str, Any]:
+        """Runs the job in an idle or new sandbox, and returns its report. A sandbox that fails is closed."""
         with self._places:
-            sandbox = self._take()
+            sandbox = self._idle_or_new_sandbox()
             try:
                 report = sandbox.run(job, patience_s)
             except BaseException as error:
@@ -139,7 +150,7 @@ class SandboxPool:
             self._idle.put(sandbox)
             return report
 
-    def _take(self) -> Sandbox:
+    def _idle_or_new_sandbox(self) -> Sandbox:
         try:
             while not (sandbox := self._idle.get_nowait()).is_alive():
                 sandbox.close()

@@ -26,7 +26,10 @@ class Toolkit(NamedTuple):
 
 @cache
 def script(toolkit: Toolkit, once: bool, first: str = "") -> str:
-    """`first` is code that runs before the toolkit's."""
+    """Returns the Python script that loads `inside/` and serves jobs, or only one with `once`.
+
+    `first` is code that runs before the toolkit's warm-up.
+    """
     sources = {
         f"{_PACKAGE}.{name}": resources.files(_PACKAGE).joinpath(f"{name}.py").read_text("utf-8") for name in _MODULES
     }
@@ -42,6 +45,7 @@ def script(toolkit: Toolkit, once: bool, first: str = "") -> str:
 
 
 def read_report(printed: str, complaint: str) -> dict[str, Any]:
+    """Parses the report on the last printed line. Raises `SandboxError` with the complaint if there is none."""
     if not (line := printed.rstrip().rpartition("\n")[2]).startswith(REPORT):
         raise SandboxError(f"the sandbox gave no report: {complaint.strip()[-500:]}")
     return json.loads(line.removeprefix(REPORT))

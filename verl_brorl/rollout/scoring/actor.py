@@ -61,12 +61,13 @@ class Compressed:
 
 
 def _decompress(data: bytes) -> Any:
+    """Returns the value that `Compressed` has pickled and compressed."""
     return pickle.loads(zlib.decompress(data))
 
 
 class RewardActor(RewardLoopWorker):
     def __init__(self, config: DictConfig, reward_router_address: str | None, most_calls: int | None = None) -> None:
-        """`most_calls` is this process's share of brorl.rollout.reward_concurrency."""
+        """Loads the reward function. `most_calls` is this process's share of brorl.rollout.reward_concurrency."""
         super().__init__(config, reward_router_address)
         settings = load_settings(config)
         self._timeout, self._retries = settings.rollout.reward_timeout_s, settings.rollout.reward_retries
@@ -87,65 +88,80 @@ class RewardActor(RewardLoopWorker):
         self._last_sign_of_life = -math.inf
 
     async def ready(self) -> None:
+        """Starts the watchdog and installs the thread-per-call executor, on the first call only."""
         if self._watchdog is None:
             asyncio.get_running_loop().set_default_executor(ThreadPerCall())
             self._watchdog = asyncio.create_task(self._exit_when_frozen())
             await asyncio.sleep(0)
 
     async def retire(self) -> None:
-        """Ends the process, with any that its stuck calls are waiting for."""
+        """Ends this process and its child processes, for which its stuck calls may be waiting."""
         for child in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
                 child.kill()
         os._exit(0)
 
     async def _exit_when_frozen(self) -> None:
+        """Resets the freeze timer every second, so that the process exits if its event loop stops."""
         while True:
-            self._show_life()
+            self._reset_freeze_timer()
             await asyncio.sleep(1)
 
-    def _show_life(self) -> None:
+    def _reset_freeze_timer(self) -> None:
+        """Restarts the timer that ends a frozen process, at most once a second."""
         if (now := time.monotonic()) - self._last_sign_of_life >= 1:
             self._last_sign_of_life = now
             # This timer runs in C, so it fires even if a call never lets go of the interpreter.
             faulthandler.dump_traceback_later(self._timeout + _FREEZE_MARGIN_S, exit=True, file=sys.__stderr__ or 2)
 
     async def score(self, prompt: dict[str, Any], rollouts: dict[int, list[Turn]]) -> dict[int, Reward | Fault]:
-        """Leaves out the rollouts that it did not start, which means that the process should be replaced."""
+        """Returns each rollout's reward or fault.
+
+        Rollouts that it did not start are left out, which means that the process should be replaced.
+        """
         await self.ready()
         if self._is_ours and "raw_prompt" in prompt:
             prompt = prompt | {"extra_info": with_question(prompt.get("extra_info"), prompt["raw_prompt"])}
-        rewards = await asyncio.gather(*(self._score_one(prompt, *rollout) for rollout in rollouts.items()))
+        rewards = await asyncio.gather(*(self._score_with_retries(prompt, *rollout) for rollout in rollouts.items()))
         return {number: reward for number, reward in zip(rollouts, rewards, strict=True) if reward}
 
-    async def _score_one(self, prompt: dict[str, Any], number: int, turns: list[Turn]) -> Reward | Fault | None:
-        reward = await self._attempt(prompt, number, turns)
+    async def _score_with_retries(
+        self, prompt: dict[str, Any], number: int, turns: list[Turn]
+    ) -> Reward | Fault | None:
+        """Scores one rollout, and retries with a growing wait if the reward function raises."""
+        reward = await self._score_within_limit(prompt, number, turns)
         for retry in range(self._retries):
             if not (isinstance(reward, Fault) and reward.has_raised):
                 break
             # At random, so that the calls that a judge has turned away together do not return together.
             await asyncio.sleep(min(_FIRST_WAIT_S * 4**retry, _LONGEST_WAIT_S) * random.uniform(0.5, 1.5))
-            reward = await self._attempt(prompt, number, turns)
+            reward = await self._score_within_limit(prompt, number, turns)
         return reward
 
-    async def _attempt(self, prompt: dict[str, Any], number: int, turns: list[Turn]) -> Reward | Fault | None:
+    async def _score_within_limit(
+        self, prompt: dict[str, Any], number: int, turns: list[Turn]
+    ) -> Reward | Fault | None:
+        """Scores one rollout once, under the time limit. Returns None if stuck calls have clogged the process."""
         async with self._slots:
             if self._calls.is_clogged():
                 return None
-            return await self._calls.run(self._call(prompt | {"session_id": number}, turns)) or Fault(
+            reward = await self._calls.run(self._call_reward(prompt | {"session_id": number}, turns))
+            return reward or Fault(
                 "reward_timeout", f"a reward call outlasted brorl.rollout.reward_timeout_s={self._timeout:g}"
             )
 
-    def _run_manager(self, prompt: dict[str, Any], turns: list[Turn]) -> Awaitable[dict[str, Any]]:
+    def _run_reward_manager(self, prompt: dict[str, Any], turns: list[Turn]) -> Awaitable[dict[str, Any]]:
+        """Returns the awaitable result of verl's reward manager for one rollout."""
         if type(self.reward_manager) is NaiveRewardManager and self.reward_router_address is None:
             return self.reward_manager.run_single(LastOutput(prompt, turns))
         return self.compute_score(all_outputs(prompt, turns))
 
-    async def _call(self, prompt: dict[str, Any], turns: list[Turn]) -> Reward | Fault:
+    async def _call_reward(self, prompt: dict[str, Any], turns: list[Turn]) -> Reward | Fault:
+        """Calls the reward function on one rollout, and returns the checked reward, or a fault if it raises."""
         try:
             if self._verls_has_service is not None:  # the launch cannot see the sources of a user's dataset class
                 require_confined(prompt.get("data_source"), self._verls_has_service)
-            result = await self._run_manager(prompt, turns)
+            result = await self._run_reward_manager(prompt, turns)
             right_at = self._right_at
             if self._uses_verls_scorer:
                 right_at = verls_right_at(prompt.get("data_source"), right_at)
@@ -153,12 +169,15 @@ class RewardActor(RewardLoopWorker):
         except BaseException:  # from a coroutine, SystemExit would stop the event loop
             return Fault("reward_error", f"the reward function failed:\n{traceback.format_exc()}", has_raised=True)
         finally:
-            self._show_life()  # many healthy coroutines in a row can keep the watchdog from its turn
+            self._reset_freeze_timer()  # many healthy coroutines in a row can keep the watchdog from its turn
 
 
 # Runs reward calls side by side in one process, each under a time limit of its own. Calls that compute in Python take
 # turns at the interpreter, so 32 of them each take 32 times as long as one alone. A call is therefore charged only its
 # share of the time in which it competes with others, and all of any other time.
+#
+# The commands limit a scorer with a pool of processes. Here that would take a process for each call that waits for a
+# judge, and each would have its own copy of the reward's state, such as a cache or a rate limiter.
 
 
 class _Call:
@@ -170,7 +189,7 @@ class _Call:
         self._readings: dict[int, float] = {}
 
     def new_cpu_s(self) -> float:
-        """The CPU time of its threads since this was last asked."""
+        """Returns the CPU seconds that the call's threads have used since this was last asked."""
         before, self._readings = self._readings, {}
         for clock in list(self.threads.values()):
             with suppress(OSError):  # the thread has just ended
@@ -178,7 +197,7 @@ class _Call:
         return sum(reading - before.get(clock, 0.0) for clock, reading in self._readings.items())
 
     def interrupt(self) -> None:
-        """Ends a busy loop. A thread that is blocked outside Python does not notice."""
+        """Cancels the call's task and raises SystemExit in its threads. One blocked outside Python does not notice."""
         self.task.cancel()
         for thread in list(self.threads):
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(SystemExit))
@@ -191,6 +210,7 @@ class ThreadPerCall(ThreadPoolExecutor):
     """The default executor of a loop that runs `TimedCalls`. asyncio accepts only this class as one."""
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Runs the function in a new thread, which the current call records so that it can interrupt it."""
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()
         threads = _current_call.get(_Call()).threads
@@ -221,14 +241,14 @@ class TimedCalls:
         self._timekeeper: asyncio.Task[None] | None = None
 
     async def run(self, coroutine: Coroutine[Any, Any, T]) -> T | None:
-        """The coroutine's result, or None if it is late."""
+        """Returns the coroutine's result, or interrupts it and returns None if it outlasts the limit."""
         call = _Call()
         _current_call.set(call)
         call.task = asyncio.create_task(coroutine)
         call.task.add_done_callback(lambda _: call.ended.set())
         self._running.add(call)
         if self._timekeeper is None or self._timekeeper.done():
-            self._timekeeper = asyncio.create_task(self._keep_time())
+            self._timekeeper = asyncio.create_task(self._enforce_limits())
         try:
             await call.ended.wait()
         finally:
@@ -241,12 +261,13 @@ class TimedCalls:
         return None
 
     def is_clogged(self) -> bool:
-        """Whether stuck calls are many, or go on computing. Only the end of the process gets rid of them."""
+        """Returns whether stuck calls are many, or go on computing. Only the end of the process gets rid of them."""
         self._stuck = {call for call in self._stuck if call.threads or not call.task.done()}
         self._stuck_cpu_s = self._stuck_cpu_s + sum(call.new_cpu_s() for call in self._stuck) if self._stuck else 0.0
         return len(self._stuck) >= MAX_STUCK_CALLS or self._stuck_cpu_s > self._limit_s
 
-    async def _keep_time(self) -> None:
+    async def _enforce_limits(self) -> None:
+        """Charges each running call its share of the time at every tick, and signals those that are over the limit."""
         now, cpu = time.monotonic(), time.process_time()
         while self._running:
             await asyncio.sleep(_TICK_S)

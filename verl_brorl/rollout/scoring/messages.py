@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from torch.nn.utils.rnn import pad_sequence
 from verl.protocol import DataProto
 
-from verl_brorl.rewards.extras import is_finite, plain
+from verl_brorl.rewards.extras import is_finite, to_json_types
 from verl_brorl.rewards.spec import is_right
 
 
@@ -30,14 +30,14 @@ class LastOutput:
     def __init__(self, prompt: dict[str, Any], turns: list[Turn]) -> None:
         response = turns[-1].response_ids
         self.batch = {"responses": response, "attention_mask": np.ones_like(response)}
-        self.non_tensor_batch = {name: values[-1] for name, values in _columns(prompt, turns).items()}
+        self.non_tensor_batch = {name: values[-1] for name, values in _non_tensor_columns(prompt, turns).items()}
 
     def __getitem__(self, last_row: int | slice) -> Self:
         return self
 
 
 def all_outputs(prompt: dict[str, Any], turns: list[Turn]) -> DataProto:
-    """The fields that verl's own worker sends to a reward manager."""
+    """Returns a rollout's turns as the `DataProto` that verl's own worker would send to a reward manager."""
     prompts = [torch.tensor(turn.prompt_ids) for turn in turns]
     responses = [torch.tensor(turn.response_ids) for turn in turns]
     sequences = [torch.cat(pair) for pair in zip(prompts, responses, strict=True)]
@@ -45,12 +45,15 @@ def all_outputs(prompt: dict[str, Any], turns: list[Turn]) -> DataProto:
     tensors["position_ids"] = [torch.arange(len(sequence)) for sequence in sequences]
     padded = {name: pad_sequence(values, batch_first=True) for name, values in tensors.items()}
     # Reward managers read a response's length from the mask's last columns.
-    padded["attention_mask"] = torch.cat([_mask(prompts), _mask(responses)], dim=1)
-    columns = {name: np.fromiter(values, object, len(turns)) for name, values in _columns(prompt, turns).items()}
+    padded["attention_mask"] = torch.cat([_padding_mask(prompts), _padding_mask(responses)], dim=1)
+    columns = {
+        name: np.fromiter(values, object, len(turns)) for name, values in _non_tensor_columns(prompt, turns).items()
+    }
     return DataProto(batch=TensorDict(padded, batch_size=len(turns)), non_tensor_batch=columns)
 
 
-def _columns(prompt: dict[str, Any], turns: list[Turn]) -> dict[str, list[Any]]:
+def _non_tensor_columns(prompt: dict[str, Any], turns: list[Turn]) -> dict[str, list[Any]]:
+    """Returns the `non_tensor_batch` of a rollout, with one entry for each turn."""
     # Reward managers write into extra_info, so each call needs its own.
     columns = {name: [dict(value) if type(value) is dict else value] * len(turns) for name, value in prompt.items()}
     return columns | {
@@ -61,7 +64,8 @@ def _columns(prompt: dict[str, Any], turns: list[Turn]) -> dict[str, list[Any]]:
     }
 
 
-def _mask(sequences: list[torch.Tensor]) -> torch.Tensor:
+def _padding_mask(sequences: list[torch.Tensor]) -> torch.Tensor:
+    """Returns the right-padded attention mask of the sequences."""
     return pad_sequence([torch.ones_like(sequence) for sequence in sequences], batch_first=True)
 
 
@@ -72,7 +76,7 @@ class Reward:
     is_right: bool
 
     def unfinished(self, blank: "Reward | None", names: Iterable[str]) -> "Reward":
-        """Wrong, and with no more than a `blank` or wrong response earns, on the score and on these extras.
+        """Returns this reward as a wrong one, with its score and the named extras capped at those of `blank`.
 
         0 would not do: it beats a wrong answer's -1, and falls below a floor of 0.1. It is the last resort.
         """
@@ -93,10 +97,13 @@ class Fault:
 
 
 def checked_reward(score: Any, info: Any, right_at: float = 1.0) -> Reward | Fault:
-    """Only the score and `acc` decide what is learnt, so no other extra can cost the row."""
+    """Returns a reward function's result as a `Reward`, or a `Fault` if its score or `acc` is no finite number.
+
+    Only those two decide what is learnt, so no other extra can cost the row.
+    """
     if not isinstance(info, Mapping):
         return Fault("reward_error", f"reward_extra_info must be a dict, not a {type(info).__name__}")
-    score, info = plain(score), {str(plain(name)): plain(value) for name, value in info.items()}
+    score, info = to_json_types(score), {str(to_json_types(name)): to_json_types(value) for name, value in info.items()}
     if "acc" in info and info["acc"] is None:  # verl reads None as absent
         del info["acc"]
     fault = number_fault("score", score) or number_fault("acc", info.get("acc", 0))
@@ -104,7 +111,7 @@ def checked_reward(score: Any, info: Any, right_at: float = 1.0) -> Reward | Fau
 
 
 def number_fault(name: str, value: Any) -> Fault | None:
-    """Rewards are stored in float32, so they must be finite there."""
+    """Returns a `Fault` unless the value is a number that is finite in float32, in which rewards are stored."""
     if is_finite(value):
         return None
     if isinstance(value, int | float):

@@ -44,12 +44,16 @@ class Failed(BaseException):
     """The program failed this test. A test's own `except Exception` does not catch it."""
 
 
-def _forwarded(action: str) -> Callable[..., Any]:
+def _forwarding_method(action: str) -> Callable[..., Any]:
+    """Returns a method of `Remote` that has the other process do this action on the real object."""
     return lambda self, *args: self._link.ask(action, self, *args)
 
 
 class Remote:
-    """It has no comparison, arithmetic or `in` of its own, since the other side could answer yes to all."""
+    """A proxy for an object in the other process.
+
+    It has no comparison, arithmetic or `in` of its own, since the other side could answer yes to all.
+    """
 
     def __init__(self, link: "Link", number: int) -> None:
         self._link, self._number = link, number
@@ -62,8 +66,8 @@ class Remote:
             raise AttributeError(name)
         return self._link.ask("getattr", self, name)
 
-    __iter__, __next__, __bool__, __len__ = map(_forwarded, ("iter", "next", "bool", "len"))
-    __getitem__, __str__, __repr__ = map(_forwarded, ("getitem", "str", "repr"))
+    __iter__, __next__, __bool__, __len__ = map(_forwarding_method, ("iter", "next", "bool", "len"))
+    __getitem__, __str__, __repr__ = map(_forwarding_method, ("getitem", "str", "repr"))
 
 
 class Link:
@@ -82,11 +86,12 @@ class Link:
         }
 
     def ask(self, action: str, *args: Any) -> Any:
+        """Has the other process do an action, and returns the value or raises its error. Serves requests meanwhile."""
         try:
-            reply = self._exchange({"action": action, **self._write(args)})
+            reply = self._exchange({"action": action, **self._encode_message(args)})
             while "action" in reply:
                 reply = self._exchange(self.answer(reply))
-            value = self._read(reply)
+            value = self._decode_message(reply)
             if not (raised := reply["raised"]):
                 return value
             kind = getattr(builtins, raised)
@@ -98,35 +103,42 @@ class Link:
         raise error
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
-        args, raised = self._read(request), None
+        """Does the action that the other process requests, and returns the reply with its value or error."""
+        args, raised = self._decode_message(request), None
         try:
             value = self._actions[request["action"]](*args)
         except Exception as error:
             value, raised = str(error), next(kind for kind in type(error).__mro__ if _is_built_in(kind)).__name__
         del args  # so that those which the call has not kept are released
-        return {"raised": raised, **self._write(value)}
+        return {"raised": raised, **self._encode_message(value)}
 
-    def _write(self, value: Any) -> dict[str, Any]:
-        packed, changes = pack(value, self._special), self._shared.changes(self._pack_all)
+    def _encode_message(self, value: Any) -> dict[str, Any]:
+        """Returns a message with the packed value, and with the shared objects that have changed or been released."""
+        packed, changes = pack(value, self._pack_special), self._shared.changes(self._pack_all)
         return {"value": packed, "changes": changes, "released": self._shared.release_unused()}
 
     def _pack_all(self, items: list[Any]) -> list[Any]:
-        return [item if type(item) in _SCALARS else pack(item, self._special) for item in items]
+        return [item if type(item) in _SCALARS else pack(item, self._pack_special) for item in items]
 
-    def _special(self, value: Any) -> Any:
+    def _pack_special(self, value: Any) -> Any:
+        """Packs a value that is remote, shared, rebuilt from parts or lent by reference.
+
+        Returns None for plain data.
+        """
         if type(value) is Remote:
             return {"yours": [value._number]}
         if number := self._shared.number(value):
             return {"shared": [number]}
-        if parts := _parts(value):
-            return {"built": [pack(part, self._special) for part in parts]}
+        if parts := _parts_to_rebuild(value):
+            return {"built": [pack(part, self._pack_special) for part in parts]}
         if isinstance(value, _PLAIN) or type(value).__module__.startswith(("numpy", "sortedcontainers")):
             return None
         number = self._numbers.setdefault(id(value), len(self._numbers))
         self._lent[number] = value
         return {"mine": [number]}
 
-    def _read(self, message: dict[str, Any]) -> Any:
+    def _decode_message(self, message: dict[str, Any]) -> Any:
+        """Returns a message's value, and applies its changes to the shared objects."""
         self._shared.apply(message["changes"], self._unpack_all)
         value = unpack(message["value"], self._readers)
         for number in message["released"]:
@@ -141,8 +153,11 @@ def _is_built_in(kind: type) -> bool:
     return vars(builtins).get(kind.__name__) is kind
 
 
-def _parts(value: Any) -> Any:
-    """The arguments for `_build`, or None. They hold no list of ours, since a shared one is filled only later."""
+def _parts_to_rebuild(value: Any) -> Any:
+    """Returns the arguments from which `_build` makes a copy of the value, or None.
+
+    They hold no list of ours, since a shared one is filled only later.
+    """
     name = (kind := type(value)).__name__
     if name in _REDUCED and kind.__module__ == _REDUCED[name]:
         return name, *value.__reduce__()[1]
@@ -160,6 +175,7 @@ def _parts(value: Any) -> Any:
 
 
 def _build(name: str, *parts: Any) -> Any:
+    """Rebuilds a standard type's value, such as a date or a Fraction, from the type's name and its parts."""
     return (_BUILDERS.get(name) or getattr(import_module(_REDUCED[name]), name))(*parts)
 
 
@@ -167,7 +183,10 @@ def _build(name: str, *parts: Any) -> Any:
 
 
 def pack(value: Any, special: Callable[[Any], Any] = lambda value: None) -> Any:
-    """`special` may pack a value in its own way, as `{kind: packed parts}`."""
+    """Returns the value as JSON data that keeps its built-in types.
+
+    `special` may pack a value in its own way, as `{kind: packed parts}`.
+    """
     if value is None or type(value) in (bool, int, float) or isinstance(value, str):
         return value
     if packed := special(value):
@@ -187,7 +206,7 @@ def pack(value: Any, special: Callable[[Any], Any] = lambda value: None) -> Any:
 
 
 def unpack(packed: Any, readers: Any = None) -> Any:
-    """`readers` has a function of the parts for each special kind."""
+    """Returns the value that `pack` has packed. `readers` has a function of the parts for each special kind."""
     if isinstance(packed, dict):
         ((name, items),) = packed.items()
         parts = [unpack(item, readers) for item in items]

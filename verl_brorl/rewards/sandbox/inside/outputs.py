@@ -22,7 +22,10 @@ _SOME_LINES = re.compile(r".{1,4096}[^\n\r\v\f\x1c-\x1e\x85\u2028\u2029]*", re.S
 
 
 def same_value(value: Any, expected: Any, text_keys: bool = False) -> bool:
-    """`expected` comes from JSON, which turns keys into text. With `text_keys` they were text before."""
+    """Returns whether a function's value equals the expected one, with a tolerance for floats.
+
+    `expected` comes from JSON, which turns keys into text. With `text_keys` they were text before.
+    """
     if isinstance(expected, list):
         is_as_long = isinstance(value, (list, tuple)) and len(value) == len(expected)
         return is_as_long and all(map(same_value, value, expected, [text_keys] * len(expected)))
@@ -36,6 +39,7 @@ def same_value(value: Any, expected: Any, text_keys: bool = False) -> bool:
 
 
 def _is_close(value: Decimal, expected: str) -> bool:
+    """Returns whether the value is within the tolerance of the expected decimal, which depends on how it is written."""
     if not (value.is_finite() and (number := _DECIMAL.fullmatch(expected))):
         return False
     decimals, size = number[1] or "", abs(Decimal(expected))
@@ -53,14 +57,19 @@ class Printouts:
         self.inputs, self._outputs = list(map(_as_text, inputs)), list(map(_as_text, outputs))
 
     def match(self, printed: str, number: int) -> bool:
-        """It goes row by row, since a list of short rows takes a hundred times the memory of their text."""
+        """Returns whether the printed text matches the expected output of test `number`.
+
+        It goes row by row, since a list of short rows takes a hundred times the memory of their text.
+        """
         wanted = self._outputs[number]
         if printed.rstrip("\r\n") == wanted.rstrip("\r\n"):
             return True
         if self._only_spacing_changes:
             return printed.replace("\r\n", "\n").rstrip("\n") == wanted.replace("\r\n", "\n").rstrip("\n")
         has_same_gaps = True
-        for place, (row, wanted_row) in enumerate(zip_longest(_rows(printed), _rows(wanted), fillvalue="")):
+        for place, (row, wanted_row) in enumerate(
+            zip_longest(_nonblank_lines(printed), _nonblank_lines(wanted), fillvalue="")
+        ):
             if row == wanted_row:
                 continue
             wanted_words = wanted_row.split()
@@ -76,11 +85,14 @@ class Printouts:
         return has_same_gaps or not (self._has_wide_gaps or _is_drawing(wanted))
 
     def _same_word(self, word: str, expected: str) -> bool:
-        """Only a number that is expected with a point may be rounded, and only where some output has one."""
+        """Returns whether a printed word equals the expected one, or is the same number within the tolerance.
+
+        Only a number that is expected with a point may be rounded, and only where some output has one.
+        """
         if word == expected or not ((given := _DECIMAL.fullmatch(word)) and (wanted := _DECIMAL.fullmatch(expected))):
             return word == expected
         if not wanted[1]:
-            return bool(given[1]) and any(self._places) and Decimal(word) == Decimal(expected)
+            return bool(given[1]) and any(self._decimal_places) and Decimal(word) == Decimal(expected)
         if self._asks_for_digits:
             return False
         # Where all decimals are short, they are a format, and 1.1 is not 1.10. But 0.3 may be a float's short form.
@@ -92,7 +104,7 @@ class Printouts:
 
     @cached_property
     def _only_spacing_changes(self) -> bool:
-        """Whether each output has the words of its input, perhaps without a first line such as a count."""
+        """Returns whether each output has the words of its input, perhaps without a first line such as a count."""
         return any(self._outputs) and all(
             given.strip() and wanted.split() in (given.split(), given.partition("\n")[2].split())
             for given, wanted in zip(self.inputs, self._outputs)  # noqa: B905
@@ -100,46 +112,50 @@ class Printouts:
 
     @cached_property
     def _has_wide_gaps(self) -> bool:
-        """In at least half of the inputs or outputs. Stray ones are rarer."""
+        """Returns whether at least half of the inputs or outputs have tabs or double spaces. Stray ones are rarer."""
         return any(
             2 * sum(map(bool, map(_WIDE_GAP.search, each))) >= len(each) for each in (self._outputs, self.inputs)
         )
 
     @cached_property
-    def _places(self) -> list[int]:
-        """The most decimal places in each output."""
+    def _decimal_places(self) -> list[int]:
+        """Returns the largest number of decimal places in each expected output."""
         return [max(map(len, _PLACES.findall(text)), default=0) for text in self._outputs]
 
     @cached_property
     def _has_many_places(self) -> bool:
-        return max(self._places) >= _MANY_PLACES
+        """Returns whether some expected output has a number with five or more decimal places."""
+        return max(self._decimal_places) >= _MANY_PLACES
 
     @cached_property
     def _asks_for_digits(self) -> bool:
-        """Whether each input names its number of places, or each output has more than a float holds."""
-        are_named = (str(places) in given.split() for places, given in zip(self._places, self.inputs))  # noqa: B905
-        return min(self._places) >= _PLACES_OF_NO_FLOAT or (len(set(self._places)) > 1 and all(are_named))
+        """Returns whether digits must be exact: each input names their number, or outputs outdo a float's."""
+        are_named = (str(places) in given.split() for places, given in zip(self._decimal_places, self.inputs))  # noqa: B905
+        return min(self._decimal_places) >= _PLACES_OF_NO_FLOAT or (
+            len(set(self._decimal_places)) > 1 and all(are_named)
+        )
 
 
-def _rows(text: str) -> Iterator[str]:
-    """The lines that are not blank, without the space at their ends."""
+def _nonblank_lines(text: str) -> Iterator[str]:
+    """Yields the lines that are not blank, without the space at their ends."""
     for lines in _SOME_LINES.finditer(text):
         yield from filter(None, map(str.rstrip, lines[0].splitlines()))
 
 
 def _gaps(row: str) -> tuple[str, ...]:
-    """The indentation, and the space between words."""
+    """Returns the row's indentation, and the space between its words."""
     return tuple(re.split(r"\S+", row)[:-1])
 
 
 def _is_drawing(text: str) -> bool:
-    """Whether the spaces carry meaning. Many sets have stray ones in outputs where they do not."""
+    """Returns whether the text's spaces carry meaning, as in ASCII art. Many sets have stray ones that do not."""
     if not re.search(r"[^\W_]", text):
         return True
-    gaps = set(map(_gaps, _rows(text)))
+    gaps = set(map(_gaps, _nonblank_lines(text)))
     is_hollow = any(len(gap) > 1 for each in gaps for gap in each[1:]) and len(gaps) > 1
     return is_hollow or len({each[0] for each in gaps}) > 1
 
 
 def _as_text(lines: Any) -> str:
+    """Returns a test's input or output as one string, joining a list of lines."""
     return "".join(f"{line}\n" for line in lines) if isinstance(lines, list) else str(lines)

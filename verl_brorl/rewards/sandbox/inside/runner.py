@@ -24,30 +24,35 @@ _STREAMS = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
 _STREAMS |= {f"{folder}/fd/{number}": number for folder in ("/dev", "/proc/self") for number in range(3)}
 
 
-def read_mail(mailbox: int, most: int) -> Any:
+def read_message(mailbox: int, most: int) -> Any:
+    """Returns the JSON message in the mailbox file, of which it reads at most `most` bytes."""
     return json.loads(os.pread(mailbox, min(most, os.fstat(mailbox).st_size), 0))
 
 
-def write_mail(mailbox: int, message: Any) -> None:
+def write_message(mailbox: int, message: Any) -> None:
+    """Replaces the content of the mailbox file with the message as JSON."""
     os.ftruncate(mailbox, 0)
     os.pwrite(mailbox, json.dumps(message).encode(), 0)
 
 
 def run(seccomp_filter: bytes) -> int:
-    """The exit status. The first ring tells the judge that every later failure is the program's."""
+    """Confines this process, runs the program that the judge sends, and returns the exit status.
+
+    The first byte on the bell tells the judge that every later failure is the program's.
+    """
     os.read(BELL, 1)
-    order = read_mail(MAILBOX, sys.maxsize)
+    order = read_message(MAILBOX, sys.maxsize)
     confine(seccomp_filter, order["memory_bytes"], order["output_bytes"])
     os.write(BELL, b".")
     gc.freeze()
-    _grant_usual_requests(order["memory_bytes"])
+    _patch_for_contest_programs(order["memory_bytes"])
     name = "__main__" if order["is_script"] else "solution"
     sys.modules[name] = types.ModuleType(name)
     names, sys.argv = vars(sys.modules[name]), ["solution.py"]
     names.update(__file__=os.path.abspath(sys.argv[0]), __builtins__=builtins)
     try:
         for source in order["sources"]:
-            exec(_compiled(source), names)
+            exec(_compile_program(source), names)
         if not order["is_script"]:
             _answer_calls(names, order["classes"])
     except SystemExit as stop:
@@ -65,8 +70,11 @@ def run(seccomp_filter: bytes) -> int:
     return 0
 
 
-def _grant_usual_requests(memory_bytes: int) -> None:
-    """What contest programs ask of a machine. Each request is cut to our limits, which the kernel enforces."""
+def _patch_for_contest_programs(memory_bytes: int) -> None:
+    """Patches the standard library so that what contest programs do works here, such as opening /dev/stdin.
+
+    Their requests for limits and stack sizes are cut to our limits, which the kernel enforces.
+    """
     set_limit, set_stack, open_file = resource.setrlimit, threading.stack_size, open
 
     def setrlimit(kind: int, limits: Any) -> None:
@@ -92,13 +100,15 @@ def _grant_usual_requests(memory_bytes: int) -> None:
 
 
 def _flush_files() -> None:
+    """Flushes standard output and every file that the program has left open."""
     files = [each for each in gc.get_objects() if issubclass(type(each), io.IOBase.__mro__[1])]  # faster than the ABC
     for file in sys.stdout, sys.__stdout__, *files:
         with suppress(ValueError, AttributeError):  # closed, detached or None
             file.flush()  # type: ignore[union-attr]
 
 
-def _compiled(source: str) -> types.CodeType:
+def _compile_program(source: str) -> types.CodeType:
+    """Compiles the source, wrapped in a function if it does not compile at the top level."""
     tree = ast.parse(source)
     try:
         return compile(tree, "<program>", "exec", dont_inherit=True)
@@ -110,6 +120,8 @@ def _compiled(source: str) -> types.CodeType:
 
 
 def _answer_calls(names: dict[str, Any], classes: list[str]) -> None:
+    """Serves the judge's calls to the program's functions until the process is ended."""
+
     def call_by_name(name: str, keywords: dict[str, Any], *args: Any) -> Any:
         if hasattr(names.get("Solution"), name):
             return getattr(names["Solution"](), name)(*args, **keywords)
@@ -125,8 +137,9 @@ def _answer_calls(names: dict[str, Any], classes: list[str]) -> None:
 
 
 def _exchange(message: Any) -> Any:
-    write_mail(MAILBOX, message)
+    """Sends the judge a message, and returns its next one."""
+    write_message(MAILBOX, message)
     os.write(BELL, b".")
     if not os.read(BELL, 1):
         raise Failed
-    return read_mail(MAILBOX, sys.maxsize)
+    return read_message(MAILBOX, sys.maxsize)

@@ -22,13 +22,16 @@ class _Shared:
         self.items: Optional[list[Any]] = None  # as the other end knows them  # noqa: UP045
 
     def content(self) -> Any:
+        """Returns the container itself, or the dict of an object's attributes."""
         return self.value if self.kind in _CONTAINERS else vars(self.value)
 
     def items_now(self) -> list[Any]:
+        """Returns the object's present items as a flat list, in which a dict's keys and values alternate."""
         content = self.content()
         return list(chain.from_iterable(content.items()) if isinstance(content, dict) else content)
 
     def fill(self, items: list[Any]) -> None:
+        """Replaces the object's content, in place, with the items of a flat list."""
         content = self.content()
         content.clear()
         if isinstance(content, dict):
@@ -39,10 +42,12 @@ class _Shared:
         self.items = self.items_now()
 
     def has_changed(self) -> bool:
+        """Returns whether the items differ from those last recorded, and records the present ones."""
         known, self.items = self.items, self.items_now()
         return known is None or len(known) != len(self.items) or not all(map(self.same, known, self.items))
 
     def references(self) -> int:
+        """Returns the object's reference count."""
         return sys.getrefcount(self.value)
 
 
@@ -53,9 +58,11 @@ class _SharedArray(_Shared):
     same = staticmethod(eq)  # its items are made anew each time
 
     def items_now(self) -> list[Any]:
+        """Returns the array's present numbers as a flat list."""
         return self.value.ravel().tolist()
 
     def fill(self, items: list[Any]) -> None:
+        """Overwrites the array's numbers in place, unless it is read-only."""
         if self.value.flags.writeable:
             self.value.flat = items
         self.items = self.items_now()
@@ -65,7 +72,10 @@ _ONLY_OURS = _Shared([], "list").references()
 
 
 class SharedObjects:
-    """They travel in a flat list, so that they may form long chains and cycles. `classes` are the tests' own."""
+    """One end's registry of shared objects. `classes` are the tests' own.
+
+    The objects travel in a flat list, so that they may form long chains and cycles.
+    """
 
     def __init__(self, classes: dict[str, Any]) -> None:
         self._classes = classes
@@ -78,31 +88,35 @@ class SharedObjects:
         return self._shared[number].value
 
     def number(self, value: Any) -> int:
-        """The object's number, or 0 if it is of no kind that is shared."""
-        if id(value) not in self._numbers and (kind := self._kind(value)):
-            self._add(self._last_number + 1, value, kind)
+        """Returns the object's number, registering it if it is new, or 0 if it is of no kind that is shared."""
+        if id(value) not in self._numbers and (kind := self._describe_kind(value)):
+            self._register(self._last_number + 1, value, kind)
             self._unsent.append(self._last_number)
         return self._numbers.get(id(value), 0)
 
     def changes(self, pack: Callable[[list[Any]], Any]) -> list[Any]:
-        """The objects that are new or changed since the last message."""
-        found = []
+        """Returns the number, kind and packed items of each object that is new or changed since the last message."""
+        changed = []
         self._unsent = list(self._shared)
         for number in self._unsent:  # packing adds to it
             if (each := self._shared[number]).has_changed():
-                found.append([number, each.kind, pack(each.items or [])])
-        return found
+                changed.append([number, each.kind, pack(each.items or [])])
+        return changed
 
     def apply(self, changes: list[Any], unpack: Callable[[Any], list[Any]]) -> None:
+        """Creates and updates the local copies from the other process's changes."""
         for number, kind, _ in changes:
             if number not in self._shared:
-                self._add(number, self._empty(kind), kind)
+                self._register(number, self._new_empty(kind), kind)
         # An object's hash may need its attributes, so sets and dicts come last.
         for number, _, items in sorted(changes, key=lambda change: change[1] in _CONTAINERS and change[1] != "list"):
             self._shared[number].fill(unpack(items))
 
     def release_unused(self) -> list[int]:
-        """What only one end still holds needs no sharing. Otherwise each call would look through all earlier ones."""
+        """Stops sharing the objects that this process no longer uses, and returns their numbers.
+
+        Otherwise each call would look through all earlier ones.
+        """
         released, suspects = [], list(reversed(self._shared))
         while suspects:
             number = suspects.pop()
@@ -115,14 +129,16 @@ class SharedObjects:
         return released
 
     def release(self, number: int) -> None:
+        """Stops sharing the object with this number."""
         del self._numbers[id(self._shared.pop(number).value)]
 
-    def _add(self, number: int, value: Any, kind: str) -> None:
+    def _register(self, number: int, value: Any, kind: str) -> None:
         self._shared[number] = (_SharedArray if kind.startswith(_ARRAY) else _Shared)(value, kind)
         self._numbers[id(value)] = number
         self._last_number = max(self._last_number, number)
 
-    def _kind(self, value: Any) -> str:
+    def _describe_kind(self, value: Any) -> str:
+        """Returns the text from which the other process makes an object of this type, or "" if it is not shared."""
         for name, kind in _CONTAINERS.items():
             if isinstance(value, kind):
                 return name
@@ -133,13 +149,14 @@ class SharedObjects:
         return _OF_CLASS + name if name in self._classes and hasattr(value, "__dict__") and not is_plain else ""
 
     def _place_in_base(self, array: Any) -> str:
-        """Empty, unless it is a view of a shared array that both ends lay out alike."""
+        """Describes a view's base, offset and strides, or returns "" unless both ends share its base in one layout."""
         base = self._shared.get(number := self._numbers.get(id(array.base), 0))
         if not (isinstance(base, _SharedArray) and base.value.flags.c_contiguous and array.size):
             return ""
         return _VIEW + " ".join(map(str, [number, array.ctypes.data - base.value.ctypes.data, *array.strides]))
 
-    def _empty(self, kind: str) -> Any:
+    def _new_empty(self, kind: str) -> Any:
+        """Returns an empty container, array or object of the described kind."""
         if kind in _CONTAINERS:
             return _CONTAINERS[kind]()
         if kind.startswith(_ARRAY):

@@ -21,7 +21,7 @@ _FIRST_KERNEL = (5, 5)  # that can let a call continue
 
 
 class ThreadLimit:
-    """It holds for all later forks of this process, where the kernel and libseccomp can ask."""
+    """A limit on the threads of all later forks of this process, where the kernel and libseccomp can ask."""
 
     def __init__(self) -> None:
         self._listener: Optional[int] = None  # noqa: UP045
@@ -34,11 +34,12 @@ class ThreadLimit:
         self._ending: dict[int, set[int]] = {}
 
     def leave(self) -> None:
-        """A fork must not answer for itself."""
+        """Closes the listener in a forked process, which must not approve its own threads."""
         if self._listener is not None:
             os.close(self._listener)
 
     def answer_until_closed(self, pipe: int) -> None:
+        """Allows or refuses each start of a thread, by the limit, until the other end of the pipe is closed."""
         if self._listener is None:
             return
         news = select.poll()
@@ -48,18 +49,18 @@ class ThreadLimit:
             with suppress(FileNotFoundError, InterruptedError):  # the thread that asked was interrupted or killed
                 fcntl.ioctl(self._listener, _RECEIVE, request := bytearray(_REQUEST_BYTES))
                 ticket, thread, _, call = struct.unpack_from("QIIi", request)
-                process = self._process_of(thread)
-                is_allowed = call == self._exit or self._running(process) < MOST_THREADS
+                process = self._find_process(thread)
+                is_allowed = call == self._exit or self._count_running_threads(process) < MOST_THREADS
                 error, flags = (0, _CONTINUE) if is_allowed else (-errno.EAGAIN, 0)
                 fcntl.ioctl(self._listener, _SEND, struct.pack("QqiI", ticket, 0, error, flags))
                 if call == self._exit:
                     self._ending[process].add(thread)
-                else:
-                    self._started[process] += is_allowed
+                elif is_allowed:
+                    self._started[process] += 1
         self._started, self._ending = {}, {}
 
-    def _process_of(self, thread: int) -> int:
-        """A process that asks for the first time has only one thread, whose id is its own."""
+    def _find_process(self, thread: int) -> int:
+        """Returns the id of the thread's process. One that asks for the first time has one thread, with its own id."""
         for process in list(self._started):
             if has_thread(process, thread):
                 return process
@@ -68,7 +69,7 @@ class ThreadLimit:
         self._started[thread], self._ending[thread] = 0, set()
         return thread
 
-    def _running(self, process: int) -> int:
+    def _count_running_threads(self, process: int) -> int:
         ended = {thread for thread in self._ending[process] if not has_thread(process, thread)}
         self._ending[process] -= ended
         self._started[process] -= len(ended)
