@@ -124,7 +124,7 @@ def test_the_newest_checkpoint_needs_no_marker_but_an_edited_one_counts(launch, 
 def test_an_only_checkpoint_that_is_damaged_is_not_trained_over(launch, run):
     save(launch(), 2)
     cut_short(run / "global_step_2/brorl.json")
-    with pytest.raises(UsageError, match=r"No checkpoint of this run is whole.*brorl\.json"):
+    with pytest.raises(UsageError, match=r"global_step_2.*brorl\.json(.|\n)*Restore"):
         launch()
     for file in run.glob("global_step_2/brorl*"):
         file.unlink()
@@ -147,7 +147,7 @@ def test_files_that_the_launch_does_not_load_may_be_deleted(launch, run):
     save(launch(), 2, 4)
     (run / "global_step_4/actor/optim_world_size_1_rank_0.pt").unlink()
     assert (launch().start.step, launch(f"{ACTOR}.checkpoint.load_contents=[model]").start.step) == (2, 4)
-    with pytest.raises(UsageError, match="load_contents lacks model"):
+    with pytest.raises(UsageError, match=r"load_contents.*save_contents"):
         launch(f"{ACTOR}.checkpoint.save_contents=[hf_model]")
 
 
@@ -164,10 +164,10 @@ def test_only_the_latest_checkpoint_of_the_clock_stays_and_it_displaces_no_other
     save(launch(keep), 2, 4)
     save(launch(keep), 5, is_temporary=True)
     save(launch(keep), 6)
-    assert folders.steps_in(run) == kept
+    assert folders.list_steps(run) == kept
     save(launch(keep), 7, is_temporary=True)
     save(launch(keep), 8, 9, is_temporary=True)
-    assert folders.steps_in(run) == [*kept, 9]
+    assert folders.list_steps(run) == [*kept, 9]
 
 
 def test_a_critic_and_the_users_own_files_stay(launch, run):
@@ -188,7 +188,7 @@ def test_checkpoints_that_a_launch_leaves_behind_are_set_aside_once_it_trains(la
     launch(*flags).supersede_others()
     assert launch().start.step == (2 if rewinds else 0)
     save(launch(*flags), 4)
-    assert folders.steps_in(run / "superseded_1") == ([4, 6] if rewinds else [2, 4, 6])
+    assert folders.list_steps(run / "superseded_1") == ([4, 6] if rewinds else [2, 4, 6])
     assert (run / "superseded_1/global_step_4" / WEIGHTS).read_bytes() == weights
     assert launch(*from_path(run / "superseded_1/global_step_6")).parent is None
 
@@ -233,7 +233,7 @@ def test_what_the_manual_allows_resumes_but_does_not_pass_for_finished(launch):
     save(launch(), 2)
     pacing = ("trainer.total_epochs=99", "brorl.rollout.max_in_flight=9", f"{ACTOR}.ppo_max_token_len_per_gpu=9999")
     launch(*pacing).require_steps_left(2, 1, None)
-    with pytest.raises(UsageError, match=r"No step is left(.|\n)*it had 4 prompts"):
+    with pytest.raises(UsageError, match=r"trainer\.total_epochs(.|\n)*it had 4 prompts"):
         launch().require_steps_left(2, 1, "it had 4 prompts")
     for flag in (
         "actor_rollout_ref.rollout.n=64",
@@ -242,7 +242,7 @@ def test_what_the_manual_allows_resumes_but_does_not_pass_for_finished(launch):
         "brorl.expert.own=true",
     ):
         (launched := launch(flag)).require_steps_left(3, 1, None)
-        with pytest.raises(UsageError, match=f"No step is left(.|\n)*{flag.partition('=')[0]} was"):
+        with pytest.raises(UsageError, match=f"trainer.total_epochs(.|\n)*{flag.partition('=')[0]} was"):
             launched.require_steps_left(2, 1, None)
 
 
@@ -332,5 +332,5 @@ def test_the_clock_saves_before_a_step_would_pass_the_interval(monkeypatch, minu
 def test_torchs_errors_on_a_full_disk_are_recognised(size):
     with pytest.raises(RuntimeError) as error:
         torch.save(torch.zeros(size), "/dev/full")
-    assert checkpoints.tells_of_a_full_disk(error.value)
-    assert not checkpoints.tells_of_a_full_disk(PermissionError(13, "Permission denied"))
+    assert checkpoints.is_disk_full_error(error.value)
+    assert not checkpoints.is_disk_full_error(PermissionError(13, "Permission denied"))

@@ -9,7 +9,7 @@ from verl.utils import tensordict_utils as tu
 from support.driver import make_trainer, memory_queue, train_step
 from verl_brorl.training import store
 from verl_brorl.training.ranks import passes
-from verl_brorl.training.ranks.inputs import for_update
+from verl_brorl.training.ranks.inputs import build_update_batch
 
 CORRECTION = "algorithm.rollout_correction"
 
@@ -37,7 +37,7 @@ class Workers:
     run_reference_pass = run_actor_pass
 
     def update_actor(self, work):
-        inputs = [fields for share in work.split(3) for fields in by_row(for_update(share))]
+        inputs = [fields for share in work.split(3) for fields in by_row(build_update_batch(share))]
         self.inputs = {row.key: fields for row, fields in zip(work.rows, inputs, strict=True)}
         return {"metrics": {"mfu": 0.0}}
 

@@ -4,7 +4,7 @@ import pytest
 from verl_brorl.methods import minibatches
 from verl_brorl.rows import TrainRow
 from verl_brorl.training import store
-from verl_brorl.training.driver.update import rank_partitions
+from verl_brorl.training.driver.update import partition_mini_batches
 
 
 def rows_of(count, seed=0):
@@ -35,7 +35,7 @@ def test_cut(count, earlier_outputs, prompts, sizes):
 
 def test_every_rank_has_an_equal_and_balanced_piece_of_every_mini_batch():
     rows = rows_of(1024)
-    partitions = rank_partitions([rows[:512], rows[512:]], ranks=4)
+    partitions = partition_mini_batches([rows[:512], rows[512:]], ranks=4)
     for half in (slice(0, 128), slice(128, 256)):
         pieces = [partition[half] for partition in partitions]
         assert sorted(index for piece in pieces for index in piece) == list(range(4 * half.start, 4 * half.stop))
@@ -44,6 +44,6 @@ def test_every_rank_has_an_equal_and_balanced_piece_of_every_mini_batch():
 
 
 def test_chunks_cover_the_rows_within_their_bounds():
-    chunks = list(store.chunks(rows := rows_of(5000)))
+    chunks = list(store.chunk_by_length(rows := rows_of(5000)))
     assert sorted(row.key for chunk in chunks for row in chunk) == sorted(row.key for row in rows)
     assert max(len(chunk) * max(row.seq_len for row in chunk) for chunk in chunks) <= store.CHUNK_TOKENS

@@ -34,7 +34,7 @@ def test_every_count_from_the_fewest_up_holds_each_row_once_within_the_limit(sha
         lengths = draw(shape, seed)
         fewest = packing.fewest_parts(lengths, LIMIT)
         for count in range(len(fewest), len(lengths) + 1):
-            parts = packing.spread(lengths, LIMIT, fewest, count)
+            parts = packing.pack_exactly(lengths, LIMIT, fewest, count)
             assert len(parts) == count
             assert sorted(row for part in parts for row in part) == list(range(len(lengths)))
             assert all(0 < sum(lengths[row] for row in part) <= LIMIT for part in parts)
@@ -50,7 +50,7 @@ def test_there_are_no_more_micro_batches_than_verl_makes(shape):
 
 def test_parts_are_split_where_even_loads_do_not_fit(monkeypatch):
     monkeypatch.setattr(packing, "_even_loads", lambda *_: None)
-    assert sorted(packing.spread([3, 3, 3, 3, 12], 12, [[0, 1, 2, 3], [4]], 4)) == [[0], [1, 3], [2], [4]]
+    assert sorted(packing.pack_exactly([3, 3, 3, 3, 12], 12, [[0, 1, 2, 3], [4]], 4)) == [[0], [1, 3], [2], [4]]
 
 
 @pytest.mark.parametrize("may_share", [False, True])

@@ -1,5 +1,7 @@
 """What a resume takes from the checkpoint and what from the settings, on torch's and verl's own classes."""
 
+import re
+
 import datasets
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from verl.utils.torch_functional import get_cosine_schedule_with_warmup
 from verl_brorl.config.paths import anchor_paths
 from verl_brorl.config.seeds import apply_seed
 from verl_brorl.files.migrations import checkpoint_state
-from verl_brorl.training.ranks.workers import apply_settings, group_settings
+from verl_brorl.training.ranks.workers import apply_optimizer_settings, get_optimizer_settings
 from verl_brorl.training.state.resuming import Resumption
 
 
@@ -33,10 +35,10 @@ def step(optimizer, scheduler):
 def test_the_schedule_goes_on_as_if_the_new_settings_had_always_held(saved_at):
     old_optimizer, old_scheduler, _ = scheduled(1e-6, 0.1, saved_at)
     optimizer, scheduler, _ = scheduled(5.7e-6, 0.0)
-    configured = group_settings(optimizer)
+    configured = get_optimizer_settings(optimizer)
     optimizer.load_state_dict(old_optimizer.state_dict())
     scheduler.load_state_dict(old_scheduler.state_dict())
-    apply_settings(optimizer, scheduler, configured, saved_at)
+    apply_optimizer_settings(optimizer, scheduler, configured, saved_at)
     assert [step(optimizer, scheduler) for _ in range(5)] == scheduled(5.7e-6, 0.0, saved_at + 5)[2][saved_at:]
 
 
@@ -75,16 +77,16 @@ def test_the_same_data_goes_on_where_it_was(caplog, batch, recorded):
 @pytest.mark.parametrize(
     ("prompts", "data", "recorded", "words"),
     [
-        (range(10), {}, True, "it had 40 prompts, and now has 10"),
-        (range(10), {}, False, "more than the 10 prompts"),
-        (range(60), {}, True, "now has 60"),
-        (range(1, 41), {}, True, "its 40 prompts are others"),
-        (range(40), {"shuffle": False}, True, "data.shuffle was True"),
+        (range(10), {}, True, "40 prompts.* 10"),
+        (range(10), {}, False, "10 prompts"),
+        (range(60), {}, True, "40 prompts.* 60"),
+        (range(1, 41), {}, True, "40 prompts.*order"),
+        (range(40), {"shuffle": False}, True, "data.shuffle.*True"),
     ],
 )
 def test_changed_data_gets_a_whole_new_pass(caplog, prompts, data, recorded, words):
     assert sorted(resume(run_on(prompts, **data), recorded)[1]) == list(prompts)
-    assert words in caplog.text
+    assert re.search(words, caplog.text)
 
 
 @pytest.mark.parametrize(("key", "recorded"), [("our_seed", True), ("our_seed", False), ("seed", True)])

@@ -37,7 +37,7 @@ def test_pipeline_chunks_are_copied_by_name_whatever_wraps_them():
 
 @pytest.mark.parametrize("source", [chunk(width=1), nn.Sequential(chunk())])
 def test_another_sharding_is_an_error_rather_than_a_broadcast(source):
-    with pytest.raises(RuntimeError, match="sharded alike"):
+    with pytest.raises(RuntimeError, match="reference_reset_every=null"):
         copy_shards(local_shards(source), local_shards(chunk()))
 
 

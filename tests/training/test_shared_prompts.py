@@ -143,8 +143,8 @@ def test_micro_batches_hold_each_row_once_within_the_limit_after_sharing(seed):
     rng = random.Random(seed)
     lengths, prompts = draw_rows(rng, rng.randint(1, 8), rng.choice([2, 30]), rng.choice([5, 80]), 40)
     packer = Packer(lengths, limit := rng.choice([120, 400]), prompts)
-    assert packer.least_count <= Packer(lengths, limit).least_count
-    for count in {packer.least_count, rng.randint(packer.least_count, len(lengths)), len(lengths)}:
+    assert packer.min_count <= Packer(lengths, limit).min_count
+    for count in {packer.min_count, rng.randint(packer.min_count, len(lengths)), len(lengths)}:
         parts = packer.pack(count)
         assert (len(parts), sorted(row for part in parts for row in part)) == (count, list(range(len(lengths))))
         assert max(computed(lengths, prompts, part) for part in parts) <= limit
@@ -153,8 +153,8 @@ def test_micro_batches_hold_each_row_once_within_the_limit_after_sharing(seed):
 def test_a_group_of_512_spans_the_fewest_micro_batches_as_the_advice_expects(recipe_with):
     lengths, prompts = [1000] * 512, [(0, 899)] * 512
     packer = Packer(lengths, 8192, prompts)
-    tokens = sum(computed(lengths, prompts, part) for part in packer.pack(packer.least_count))
-    assert (packer.least_count, tokens) == (8, 8 * 899 + 512 * 101)
+    tokens = sum(computed(lengths, prompts, part) for part in packer.pack(packer.min_count))
+    assert (packer.min_count, tokens) == (8, 8 * 899 + 512 * 101)
     config = recipe_with("brorl", f"{ACTOR}.ppo_max_token_len_per_gpu=8192")
     assert saved_tokens(config, 900, [100] * 512) == sum(lengths) - tokens
 

@@ -11,7 +11,7 @@ from support.driver import make_trainer, memory_queue, train_step
 from verl_brorl.config.refusals import check_settings
 from verl_brorl.errors import UsageError
 from verl_brorl.training.ranks import passes
-from verl_brorl.training.ranks.inputs import for_update
+from verl_brorl.training.ranks.inputs import build_update_batch
 
 A = "actor_rollout_ref"
 STOCK_PATH = "algorithm.adv_estimator=reinforce_plus_plus"
@@ -54,7 +54,7 @@ class Workers:
 
     def update_actor(self, work):
         self.seen["update"].update(row.key for row in work.rows)
-        data = for_update(work.split(self.ranks)[0])
+        data = build_update_batch(work.split(self.ranks)[0])
         size, remainder = divmod(data["mini_batch_size"], self.ranks)
         assert not remainder
         self.optimiser_steps = len(data) / size

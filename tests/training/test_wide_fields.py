@@ -22,7 +22,7 @@ from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 from support.driver import MemoryQueue, make_trainer, train_step
 from verl_brorl.rollout import trajectories
 from verl_brorl.rows import TRAIN, Row
-from verl_brorl.training.ranks.inputs import for_update
+from verl_brorl.training.ranks.inputs import build_update_batch
 from verl_brorl.training.ranks.slicing import Slicer
 from verl_brorl.training.ranks.workers import ModelWorker
 
@@ -117,7 +117,7 @@ class Ranks:
 
     def update_actor(self, work):
         for share in work.split(self.world_size):
-            assert_the_engine_reads(data := for_update(share))
+            assert_the_engine_reads(data := build_update_batch(share))
             assert wide_fields(torch.arange(1)).keys() <= set(data.keys())
         self.trained = work.rows
         return {"metrics": {"mfu": 0.0}}

@@ -23,7 +23,10 @@ logger = logging.getLogger(__name__)
 
 
 def claim_expert_warning() -> bool:
-    """True for the first caller among all processes of the run. A trainer with experts calls it first."""
+    """Returns True only to the first caller among all processes of the run, which may then warn of missing experts.
+
+    A trainer with experts calls it first, so that no process warns.
+    """
     if not ray.is_initialized():
         return True
     key = f"verl_brorl/expert_warning/{ray.get_runtime_context().get_job_id()}"
@@ -32,6 +35,7 @@ def claim_expert_warning() -> bool:
 
 @functools.cache
 def warn_without_experts() -> None:
+    """Warns once per run that a method made for expert traces trains on-policy without them."""
     if claim_expert_warning():
         logger.warning(
             "No experts are in use, so exploration, mis and luffy train on-policy. "
@@ -39,18 +43,21 @@ def warn_without_experts() -> None:
         )
 
 
-def _on_padded_batch(
+def _compute_padded_advantages(
     estimator: Estimator, token_level_rewards: Tensor, response_mask: Tensor, index: Any, config: Any = None, **_: Any
 ) -> tuple[Tensor, Tensor]:
-    """Stock verl passes no row keys, so here each output of a rollout counts."""
+    """Runs one of our estimators on verl's padded batch, and returns per-token advantages and returns.
+
+    Stock verl passes no row keys, so here each output of a multi-output rollout counts.
+    """
     assert estimator.function
     if estimator.explores:
         warn_without_experts()
     rewards, tokens = token_level_rewards.sum(-1, dtype=torch.float64), response_mask.sum(-1).double()
     groups = group_numbers(index).to(rewards.device)
     # A run without a recipe has no earlier place to refuse this. Padding rows share a group, and have no tokens.
-    of_real_groups = groups[torch.isin(groups, groups[tokens > 0])]
-    if estimator.needs_two_rollouts and 1 < len(of_real_groups) == len(of_real_groups.unique()):
+    unpadded_groups = groups[torch.isin(groups, groups[tokens > 0])]
+    if estimator.needs_two_rollouts and 1 < len(unpadded_groups) == len(unpadded_groups.unique()):
         raise UsageError("Every prompt has one rollout, so every advantage is 0. Raise actor_rollout_ref.rollout.n.")
     advantages = estimator.function(
         Scores(rewards, groups, torch.ones_like(rewards), tokens, config or {}, tokens == 0)
@@ -60,10 +67,10 @@ def _on_padded_batch(
 
 
 def register_estimators() -> None:
-    """Gives verl each estimator in the table that it lacks. `brorl.modules` may have added some since the last call."""
+    """Registers with verl each estimator that it lacks. `brorl.modules` may have added some since the last call."""
     for name, estimator in ESTIMATORS.items():
         if name not in ADV_ESTIMATOR_REGISTRY:
-            register_adv_est(name)(functools.partial(_on_padded_batch, estimator))
+            register_adv_est(name)(functools.partial(_compute_padded_advantages, estimator))
 
 
 register_estimators()
@@ -80,7 +87,7 @@ def unclipped_policy_loss(
     config: Any = None,
     rollout_is_weights: Tensor | None = None,
 ) -> tuple[Tensor, dict[str, float]]:
-    """-A p / p_old. The two names differ only on expert tokens."""
+    """Returns the unclipped policy loss -A p / p_old, and its metrics. mis and luffy differ only on expert tokens."""
     warn_without_experts()
     losses = core.own_token_loss(log_prob, old_log_prob, advantages)
     if rollout_is_weights is not None:

@@ -13,13 +13,17 @@ logger = logging.getLogger(__name__)
 
 
 def report_dropped_prompts(data: DictConfig, datasets: dict[str, Any]) -> None:
-    """`datasets` are by their key in `data`. Only verl's class and its subclasses have that filter."""
+    """Warns how many prompts verl's length filter has dropped from each dataset, and raises if it dropped all.
+
+    `datasets` are by their key in `data`. Only verl's class and its subclasses have that filter.
+    """
     for key, dataset in datasets.items():
         table = getattr(dataset, "dataframe", None)
         if not (data.filter_overlong_prompts and isinstance(dataset, RLHFDataset) and isinstance(table, Dataset)):
             continue
-        rows, most = table.data.num_rows, getattr(dataset, "max_samples", -1)  # a filter adds an index to the table
-        rows = min(rows, most) if most > 0 else rows
+        rows = table.data.num_rows  # before the filter, which only adds an index to the table
+        if (max_samples := getattr(dataset, "max_samples", -1)) > 0:
+            rows = min(rows, max_samples)
         if len(table) == rows:
             continue
         message = (

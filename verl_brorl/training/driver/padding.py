@@ -14,9 +14,10 @@ from verl_brorl.training import store
 
 
 def store_padding_rows(rows: Sequence[TrainRow], count: int, eos_token_id: int) -> list[TrainRow]:
-    """verl's own are short and have no image, and it fails on a micro-batch without one under Qwen2.5-VL and GLM-4V.
+    """Stores `count` padding rows without a loss in TransferQueue, and returns them.
 
-    So where the first prompt has images, they are copies of its shortest row.
+    verl's own are short and have no image, and it fails on a micro-batch without one under Qwen2.5-VL and GLM-4V. So
+    where the first prompt has images, they are copies of its shortest row.
     """
     if not count:
         return []

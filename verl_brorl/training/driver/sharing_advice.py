@@ -1,4 +1,4 @@
-"""Tells a run, once, that `brorl.share_prompts` would spare it much of its training."""
+"""Warns once if `brorl.share_prompts` would save a run much of its training compute."""
 
 import logging
 import math
@@ -17,9 +17,11 @@ _STEPS_WATCHED = 3
 
 class SharingAdvice:
     def __init__(self, config: DictConfig) -> None:
-        self._config, self._steps_left = config, 0 if config.brorl.share_prompts else _STEPS_WATCHED
+        self._config = config
+        self._steps_left = 0 if config.brorl.share_prompts else _STEPS_WATCHED
 
     def consider(self, mini_batches: Sequence[Sequence[Row]]) -> None:
+        """Warns once, in the first steps, if `brorl.share_prompts` would save a large share of the update's tokens."""
         if not (self._steps_left and mini_batches):
             return
         self._steps_left -= 1
@@ -33,6 +35,7 @@ class SharingAdvice:
             )
 
     def _saved_tokens(self, rows: Sequence[Row]) -> int:
+        """Estimates how many of this mini-batch's tokens would be saved by computing each group's prompt once."""
         groups, ranks = defaultdict(list), self._config.trainer.nnodes * self._config.trainer.n_gpus_per_node
         for row in rows:
             groups[row.uid, row.prompt_len].append(row.response_len)

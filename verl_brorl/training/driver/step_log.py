@@ -30,34 +30,43 @@ _REWARD_PART = re.compile("brorl/reward/(.+)")
 
 
 class Tally:
-    """What the models' passes add up to in one step, over all of its updates."""
+    """Counts the tokens of each model pass, and sums entropy, over all updates of one step."""
 
     def __init__(self) -> None:
         self.clear()
 
     def clear(self) -> None:
+        """Resets the counts for a new step."""
         self.tokens = Counter[str]()  # by pass
-        self.entropy = np.zeros(2)  # its weighted sum, and that of the tokens
+        self.entropy = np.zeros(2)  # the weighted sum of entropy, and the weighted count of tokens
 
     def add(self, name: str, rows: Iterable[Row], epochs: int = 1) -> None:
-        """Each row's prompt is computed with it. Padding is left out, as it follows from the layout of the GPUs."""
+        """Adds the rows' prompt and response tokens, once per epoch, to the count of the pass `name`.
+
+        Padding is left out, as it follows from the layout of the GPUs.
+        """
         self.tokens[name] += epochs * sum(row.seq_len for row in rows if not row.is_padding)
 
     def add_batch(self, name: str, batch: KVBatchMeta, epochs: int = 1) -> None:
+        """Adds the tokens of one of verl's batches to the count of the pass `name`."""
         self.add(name, train_rows(batch), epochs)
 
     @property
     def token_entropy(self) -> float | None:
+        """Returns the step's mean entropy per token, or None if no token was counted."""
         total, tokens = self.entropy.tolist()
         return total / tokens if tokens else None
 
     def metrics(self) -> dict[str, float]:
+        """Returns each pass's token count, and the mean entropy per token, as metrics."""
         metrics: dict[str, float] = {f"brorl/trained/tokens/{name}": count for name, count in self.tokens.items()}
-        return metrics if self.token_entropy is None else metrics | {"brorl/token_entropy": self.token_entropy}
+        if self.token_entropy is not None:
+            metrics["brorl/token_entropy"] = self.token_entropy
+        return metrics
 
 
 class StepLog:
-    """Each step's line in the run log. It follows the step's checkpoint, so the checkpoint holds a copy."""
+    """Writes each step's line in the run log. The line follows the step's checkpoint, so that holds a copy."""
 
     report: StepReport  # of the latest step's groups
 
@@ -67,17 +76,23 @@ class StepLog:
         resumed_step: int,
         last_step: int,
         tally: Tally,
-        earlier: np.ndarray | None = None,
+        earlier_visits: np.ndarray | None = None,
         **lineage: Any,
     ) -> None:
-        """`earlier` are the visits from which the record starts. `lineage` tells `RunLog` whose checkpoint it is."""
+        """Opens the run log. The record starts from `earlier_visits`, and `lineage` says whose checkpoint it is."""
         trainer = config.trainer
-        origin: dict[str, Any] = lineage | {"method": _method(config), "visits": _columns(earlier)}
+        origin: dict[str, Any] = lineage | {
+            "method": _describe_method(config),
+            "visits": _visit_columns_or_none(earlier_visits),
+        }
         self.run_log = RunLog(trainer.default_local_dir, resumed_step, val_only=trainer.val_only, **origin)
         self._validate_every, self._last_step, self._tally = trainer.test_freq, last_step, tally
 
     def catch_up(self, step: int, saved: Mapping[str, Any]) -> bool:
-        """Writes the line that a kill just after this checkpoint has cost. Says whether it cost a validation too."""
+        """Writes the resumed step's line if a kill just after its checkpoint kept it out of the run log.
+
+        Returns True if that step's validation was due and is missing too.
+        """
         if not saved["step_figures"]:
             return False
         try:
@@ -90,22 +105,29 @@ class StepLog:
         return saved["validation_due"] and step not in history.validations
 
     def begin_step(self) -> None:
+        """Starts the step's timer and resets its token counts."""
         self._started = time.monotonic()
         self._tally.clear()
 
     def state(self, step: int) -> dict[str, Any]:
+        """Returns what a checkpoint keeps of this step: its run log fields, and whether a validation is due."""
         every = self._validate_every
         return {
-            "step_figures": self._figures(time.monotonic() - self._started),
+            "step_figures": self._run_log_fields(time.monotonic() - self._started),
             "validation_due": every > 0 and (step % every == 0 or step >= self._last_step),
         }
 
     def end_step(self, step: int, metrics: dict[str, Any], seconds: float) -> None:
+        """Adds the plugin's metrics to `metrics`, and writes the step's line in the run log."""
         metrics |= self.report.metrics | self._tally.metrics()
-        verls: dict[str, Any] = {"entropy": metrics.get("actor/entropy"), "reward": metrics.get("critic/score/mean")}
-        self.run_log.record_step(step, **verls, **self._figures(seconds))
+        from_verl: dict[str, Any] = {
+            "entropy": metrics.get("actor/entropy"),
+            "reward": metrics.get("critic/score/mean"),
+        }
+        self.run_log.record_step(step, **from_verl, **self._run_log_fields(seconds))
 
-    def _figures(self, seconds: float) -> dict[str, Any]:
+    def _run_log_fields(self, seconds: float) -> dict[str, Any]:
+        """Returns the fields of the step's line in the run log, such as its tokens, accuracy and duration."""
         names = ("generated_tokens", "rollouts", "accuracy")
         metrics, kinds = self.report.metrics, ("all_wrong", "mixed", "all_right")
         shares = {kind: metrics[key] for kind in kinds if (key := f"brorl/groups/{kind}") in metrics}
@@ -118,16 +140,17 @@ class StepLog:
             "trained_tokens": dict(self._tally.tokens),
             "token_entropy": self._tally.token_entropy,
             "skipped": metrics.get("brorl/sampling/skipped"),
-            "visits": _columns(self.report.visits),
+            "visits": _visit_columns_or_none(self.report.visits),
         }
 
 
-def _columns(visits: np.ndarray | None) -> dict[str, list[Any]] | None:
+def _visit_columns_or_none(visits: np.ndarray | None) -> dict[str, list[Any]] | None:
+    """Returns the per-problem sampling results as lists for the run log, or None if there are none."""
     return visit_columns(visits) if visits is not None and len(visits) else None
 
 
-def _method(config: DictConfig) -> dict[str, Any]:
-    """What `report` must know to give advice."""
+def _describe_method(config: DictConfig) -> dict[str, Any]:
+    """Returns the recipe, N, estimator and other settings that `verl-brorl report` needs to give advice."""
     settings = asdict(load_settings(config))
     return {
         "recipe": OmegaConf.select(config, RECIPE_KEY) or "",
@@ -137,15 +160,17 @@ def _method(config: DictConfig) -> dict[str, Any]:
     } | {name: settings[name] for name in ("seed", "plan", "choice", "grow", "expert", "revisit")}
 
 
-def _summary(prefix: str, values: np.ndarray) -> dict[str, float]:
+def _mean_max_min(prefix: str, values: np.ndarray) -> dict[str, float]:
     return {f"{prefix}/mean": values.mean(), f"{prefix}/max": values.max(), f"{prefix}/min": values.min()}
 
 
-def _as_batch(rows: Sequence[TrainRow]) -> DataProto:
+def _to_data_proto(rows: Sequence[TrainRow]) -> DataProto:
+    """Builds a stand-in batch with one value per row, which is enough for verl's metric functions."""
+
     def column(name: str) -> torch.Tensor:
         return torch.tensor([float(getattr(row, name)) for row in rows])
 
-    def of_width(lengths: torch.Tensor) -> torch.Tensor:
+    def placeholder(lengths: torch.Tensor) -> torch.Tensor:
         # verl reads only the width of these, so they need no storage.
         return torch.zeros(()).expand(len(rows), int(lengths.max()))
 
@@ -158,41 +183,42 @@ def _as_batch(rows: Sequence[TrainRow]) -> DataProto:
         "response_mask": column("policy_tokens")[:, None],
         "prompt_length": prompt_length,
         "response_length": response_length,
-        "prompts": of_width(prompt_length),
-        "responses": of_width(response_length),
+        "prompts": placeholder(prompt_length),
+        "responses": placeholder(response_length),
     }
     turns = {"__num_turns__": np.array([row.num_turns for row in rows])}
     return DataProto.from_dict(tensors, turns, meta_info={"global_token_num": [row.seq_len for row in rows]})
 
 
 def data_metrics(rows: Sequence[TrainRow], timing: dict[str, float], gpus: int, step: int) -> dict[str, Any]:
-    """verl's metrics of a step's data, from one number a row. They describe the policy's rollouts, trained on or not.
+    """Returns verl's data, timing, throughput and staleness metrics of a step, computed from one value per row.
 
-    Those of rewards, advantages and lengths describe first rounds, since only hard prompts get later ones.
+    They describe the policy's rollouts, trained on or not. Those of rewards, advantages and lengths describe first
+    rounds, since only hard prompts get later ones.
     """
     rollouts = [row for row in rows if row.is_rollout]
-    first = [row for row in rollouts if not row.is_later] or rollouts
-    batch = _as_batch(first)
+    first_round = [row for row in rollouts if not row.is_later] or rollouts
+    batch = _to_data_proto(first_round)
     metrics = compute_data_metrics(batch, use_critic=False)
-    if tokens := sum(row.policy_tokens for row in first):
-        over_tokens = sum(row.advantage * row.policy_tokens for row in first) / tokens
-        metrics["critic/advantages/mean"] = metrics["critic/returns/mean"] = over_tokens
-    all_rows = batch if len(first) == len(rows) else _as_batch(rows)
+    if tokens := sum(row.policy_tokens for row in first_round):
+        token_mean = sum(row.advantage * row.policy_tokens for row in first_round) / tokens
+        metrics["critic/advantages/mean"] = metrics["critic/returns/mean"] = token_mean
+    all_rows = batch if len(first_round) == len(rows) else _to_data_proto(rows)
     metrics |= compute_timing_metrics(all_rows, timing) | compute_throughout_metrics(all_rows, timing, gpus)
     if all(row.speculation for row in rollouts):
         drafted, accepted, steps = np.array([row.speculation for row in rollouts]).T.tolist()
         metrics |= compute_spec_decode_metrics(drafted, accepted, steps, np.ones(len(rollouts), dtype=bool))
     trained = [row for row in rows if row.weight]
-    trained_tokens, all_tokens = (sum(row.loss_tokens for row in each) for each in (trained, rows))
+    trained_tokens, all_tokens = sum(row.loss_tokens for row in trained), sum(row.loss_tokens for row in rows)
     metrics["brorl/trained/row_share"] = len(trained) / len(rows)
     metrics["brorl/trained/token_share"] = trained_tokens / max(1, all_tokens)
     oldest, newest = np.array([(row.min_global_steps, row.max_global_steps) for row in rollouts]).T
     return (
         metrics
-        | _summary("training/num_turns", np.array([row.num_turns for row in rollouts]))
-        | _summary("training/off_policy/trajectory_spans", newest - oldest + 1)
-        | _summary("training/off_policy/trajectory_staleness", step - 1 - newest)
-        | _summary("training/off_policy/trajectory_staleness_worst", step - 1 - oldest)
+        | _mean_max_min("training/num_turns", np.array([row.num_turns for row in rollouts]))
+        | _mean_max_min("training/off_policy/trajectory_spans", newest - oldest + 1)
+        | _mean_max_min("training/off_policy/trajectory_staleness", step - 1 - newest)
+        | _mean_max_min("training/off_policy/trajectory_staleness_worst", step - 1 - oldest)
     )
 
 
@@ -205,20 +231,23 @@ class IdleSteps:
         self.has_learnt = False  # since the launch
 
     def runs_out(self, had_signal: bool, report: StepReport) -> bool:
-        """Counts a step, and says whether the limit is reached."""
+        """Counts a step, and returns True once too many steps in a row have had nothing to learn from."""
         self._idle = [] if had_signal else [*self._idle, report.metrics]
         self.has_learnt |= had_signal
         return len(self._idle) >= self._limit
 
     def error(self, is_saved: bool) -> UsageError:
+        """Returns the error that stops the run after too many idle steps, with their likely cause."""
         return UsageError(
             f"The last {len(self._idle)} steps had nothing to learn from, so the run stops"
-            f"{', with this step saved' if is_saved else ''}. {likely_cause(self._idle)} "
+            f"{', with this step saved' if is_saved else ''}. {explain_idle_steps(self._idle)} "
             f"To wait longer, raise brorl.max_idle_steps."
         )
 
 
-def likely_cause(steps: Sequence[Mapping[str, float]]) -> str:
+def explain_idle_steps(steps: Sequence[Mapping[str, float]]) -> str:
+    """Returns the likely reason why these steps had nothing to learn from, with advice, judged from their metrics."""
+
     def mean(name: str) -> float:
         return fmean(step.get(f"brorl/{name}", 0) for step in steps)
 

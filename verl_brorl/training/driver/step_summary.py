@@ -6,7 +6,7 @@ from datetime import timedelta
 from statistics import fmean
 from typing import Any
 
-# By verl's names for them.
+# The label of each stage, and verl's timers that it adds up.
 _STAGES = {
     "rollouts": ("gen", "switch_wait"),
     "reward model": ("reward",),
@@ -35,17 +35,20 @@ class StepSummary:
         self._lines: list[str] = []
 
     def note(self, step: int, metrics: Mapping[str, Any], timings: Mapping[str, float]) -> None:
+        """Queues the step's summary line: its accuracy, its time by stage, and the estimated time left."""
         self._seconds.append(seconds := timings["step"] + timings.get("testing", 0.0))
         shares = {name: sum(timings.get(key, 0.0) for key in keys) / seconds for name, keys in _STAGES.items()}
         spent = ", ".join(f"{name} {share:.0%}" for name, share in shares.items() if share >= _LEAST_SHOWN)
-        parts = [f"{accuracy:.1%} right"] if (accuracy := metrics.get("brorl/rollout/accuracy")) is not None else []
+        accuracy = metrics.get("brorl/rollout/accuracy")
+        parts = [] if accuracy is None else [f"{accuracy:.1%} right"]
         parts.append(f"{timedelta(seconds=round(seconds))} ({spent})")
         if step < self._last_step:
             parts.append(f"about {timedelta(seconds=round(fmean(self._seconds) * (self._last_step - step)))} left")
-        self._advise(metrics, timings["step"])
+        self._advise_on_long_waits(metrics, timings["step"])
         self._lines.append(f"step {step} of {self._last_step}: {'; '.join(parts)}")
 
-    def _advise(self, metrics: Mapping[str, Any], seconds: float) -> None:
+    def _advise_on_long_waits(self, metrics: Mapping[str, Any], seconds: float) -> None:
+        """Queues advice, once, after several steps in a row in which the GPUs waited long for stragglers or rewards."""
         for name, steps in list(self._long_waits.items()):
             wait = metrics.get(name, 0.0)
             self._long_waits[name] = steps + 1 if wait >= max(_LONG_WAIT * seconds, _LONG_WAIT_S) else 0
@@ -54,7 +57,7 @@ class StepSummary:
                 self._lines.append(f"For {wait / seconds:.0%} of this step, the GPUs waited for {_ADVICE[name]}.")
 
     def show(self) -> None:
-        """Prints what was noted. The trainer calls this after verl has printed the step's metrics."""
+        """Prints the queued lines. The trainer calls this after verl has printed the step's metrics."""
         for line in self._lines:
             print(line, flush=True)
         self._lines.clear()

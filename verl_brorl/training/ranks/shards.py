@@ -25,7 +25,7 @@ _WRAPPERS = {"module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
 
 def local_shards(model: Any) -> dict[str, Tensor]:
-    """Views of the live weights. `model` is an engine's `module`: one module, or Megatron's list of chunks."""
+    """Returns views of this rank's weight shards, by name. `model` is one module, or Megatron's list of chunks."""
     shards = {}
     for number, chunk in enumerate(model if isinstance(model, list) else [model]):
         for prefix, module in chunk.named_modules():
@@ -40,7 +40,7 @@ def local_shards(model: Any) -> dict[str, Tensor]:
 
 
 def _drop_gathered_copy(module: torch.nn.Module) -> None:
-    """After a forward pass, FSDP's root keeps its weights gathered, and would go on using them after a reset."""
+    """Frees the full weights that FSDP keeps gathered after a forward pass, and would go on using after a reset."""
     if isinstance(module, FSDPModule):
         module.reshard()
     elif isinstance(module, FullyShardedDataParallel) and module._is_root is not None:  # None before any pass
@@ -50,6 +50,7 @@ def _drop_gathered_copy(module: torch.nn.Module) -> None:
 
 
 def check_match(source: Mapping[str, Tensor], target: Mapping[str, Tensor]) -> None:
+    """Raises unless the target has shards, and the source has one of the same name and shape for each."""
     if not target:
         raise RuntimeError("The reference has no weights to copy into.")
     for name, tensor in target.items():
@@ -62,33 +63,37 @@ def check_match(source: Mapping[str, Tensor], target: Mapping[str, Tensor]) -> N
 
 
 def copy_shards(source: Mapping[str, Tensor], target: Mapping[str, Tensor]) -> None:
-    """Fills every tensor of the target, or changes none."""
+    """Copies the source's shards into every tensor of the target, or raises and changes none."""
     check_match(source, target)
     for name, tensor in target.items():
         tensor.copy_(source[name])
 
 
 def verify_copy(source: Mapping[str, Tensor], target: Mapping[str, Tensor]) -> None:
+    """Raises if any shard of the target differs from the source's."""
     for name, tensor in target.items():
         if not torch.equal(tensor, source[name].to(tensor)):
             raise RuntimeError(f"After a copy, the reference's shard {name} still differs from its source.")
 
 
 def save_shards(shards: Mapping[str, Tensor], folder: Path, share: bool) -> None:
-    """All ranks call this together. With `share`, they must see the same folder, and save equal shards once."""
+    """Writes this rank's shards to its file in the folder. All ranks call this together.
+
+    With `share`, they must see the same folder, and save equal shards once.
+    """
     rank = dist.get_rank()
-    writers = _writers(shards) if share else dict.fromkeys(shards, rank)
+    writers = _choose_writers(shards) if share else dict.fromkeys(shards, rank)
     folder.mkdir(parents=True, exist_ok=True)
     entries = {name: shards[name].cpu() if writer == rank else writer for name, writer in writers.items()}
-    torch.save(entries, _file(folder, rank))
+    torch.save(entries, _shard_file(folder, rank))
 
 
 def load_shards(folder: Path) -> dict[str, Tensor]:
-    """This rank's shards. They are mapped into memory, so it reads only its own part of another rank's file."""
+    """Returns this rank's saved shards, memory-mapped so that it reads only its own part of another rank's file."""
 
     @functools.cache
     def entries(rank: int) -> dict:
-        file = _file(folder, rank)
+        file = _shard_file(folder, rank)
         if not file.exists():
             raise UsageError(
                 f"{file} is missing. Resume on as many GPUs as saved it, or delete brorl.json from the checkpoint to "
@@ -96,31 +101,36 @@ def load_shards(folder: Path) -> dict[str, Tensor]:
             )
         return torch.load(file, weights_only=True, mmap=True)
 
-    own = entries(dist.get_rank())
-    return {name: entries(entry)[name] if isinstance(entry, int) else entry for name, entry in own.items()}
+    this_rank = entries(dist.get_rank())
+    return {name: entries(entry)[name] if isinstance(entry, int) else entry for name, entry in this_rank.items()}
 
 
-def _file(folder: Path, rank: int) -> Path:
+def _shard_file(folder: Path, rank: int) -> Path:
+    """Returns the path of a rank's file of shards, at the current world size."""
     return folder / f"world_size_{dist.get_world_size()}_rank_{rank}.pt"
 
 
-def _writers(shards: Mapping[str, Tensor]) -> dict[str, int]:
-    """By content, not by place in the layout: ranks that share their attention may hold different MoE experts."""
+def _choose_writers(shards: Mapping[str, Tensor]) -> dict[str, int]:
+    """Returns the rank that saves each of this rank's shards, so that equal shards are saved once.
+
+    It goes by content, not by place in the layout: ranks that share their attention may hold different MoE experts.
+    """
     sizes = {_digest(name, shard): shard.nbytes for name, shard in shards.items()}
     all_sizes: list[dict[bytes, int]] = [{}] * dist.get_world_size()
     dist.all_gather_object(all_sizes, sizes)
-    writers = _spread(all_sizes)
+    writers = _balance_writes(all_sizes)
     return {name: writers[digest] for name, digest in zip(shards, sizes, strict=True)}
 
 
 def _digest(name: str, shard: Tensor) -> bytes:
+    """Returns the SHA-256 of a shard's name, type, shape and bytes."""
     digest = hashlib.sha256(f"{name} {shard.dtype} {tuple(shard.shape)}".encode())
     digest.update(shard.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.digest()
 
 
-def _spread(all_sizes: Sequence[Mapping[bytes, int]]) -> dict[bytes, int]:
-    """Gives each shard to the one of its holders that has least to write so far. Every rank gets the same answer."""
+def _balance_writes(all_sizes: Sequence[Mapping[bytes, int]]) -> dict[bytes, int]:
+    """Returns the rank that writes each shard: the holder with the least to write so far. All ranks agree on it."""
     holders = defaultdict(list)
     for rank, sizes in enumerate(all_sizes):
         for digest in sizes:

@@ -27,16 +27,17 @@ SHARE_PROMPTS = "brorl_share_prompts"  # an option of a batch
 _PROMPTS, _SEGMENTS = "brorl_prompts", "brorl_segments"
 
 
-def prompts_of(data: TensorDict) -> list[tuple[int, int]]:
-    """Returns each row's prompt number and shared tokens, or nothing if the batch does not share prompts."""
+def get_shared_prompts(data: TensorDict) -> list[tuple[int, int]]:
+    """Returns each row's prompt number and count of shared tokens, or nothing if the batch does not share prompts."""
     return list(map(tuple, data[_PROMPTS].tolist())) if _PROMPTS in data else []
 
 
 def _number_prompts(data: TensorDict) -> Tensor:
-    """Compares tokens, since an agent's rows may differ in their prompts within a group.
+    """Returns for each row a number that rows with equal prompts have in common, and the tokens that it can share.
 
-    Each row keeps its prompt's last token, whose output is about that row's first response token. Padding rows
-    share nothing, since no count of tokens includes them.
+    It compares tokens, since an agent's rows may differ in their prompts within a group. Each row keeps its prompt's
+    last token, whose output is about that row's first response token. Padding rows share nothing, since no count of
+    tokens includes them.
     """
     numbers: dict[bytes, int] = {}
     rows = zip(unpack(data["prompts"]), unpack(data["loss_mask"]), strict=True)
@@ -68,9 +69,10 @@ class Segments:
 
     @property
     def saved_tokens(self) -> int:
+        """Returns how many tokens need not be computed because prompts are shared."""
         return len(self.places) - len(self.sources)
 
-    def as_batch(self, micro_batch: TensorDict) -> TensorDict:
+    def to_segment_batch(self, micro_batch: TensorDict) -> TensorDict:
         """Returns what verl's engine needs to run the model, with a row for each segment."""
         device = micro_batch["input_ids"].device
         sources = torch.tensor(self.sources, device=device)
@@ -81,7 +83,8 @@ class Segments:
         }
         return tu.get_tensordict(columns, options_of(micro_batch) | {"use_remove_padding": True})
 
-    def as_rows(self, outputs: dict[str, Any], micro_batch: TensorDict) -> dict[str, Tensor]:
+    def to_row_outputs(self, outputs: dict[str, Any], micro_batch: TensorDict) -> dict[str, Tensor]:
+        """Lays the model's per-segment outputs out as the original rows', with a shared prompt's copied to each."""
         offsets = micro_batch["input_ids"].offsets()
         places = torch.tensor(self.places, device=offsets.device)
         return {
@@ -90,16 +93,17 @@ class Segments:
         }
 
 
-def _segments_of(rows: list[int], lengths: list[int], prompts: list[tuple[int, int]]) -> Segments:
+def _build_segments(rows: list[int], lengths: list[int], prompts: list[tuple[int, int]]) -> Segments:
+    """Returns the layout of shared prompts and continuations for a micro-batch of these rows."""
     return Segments([lengths[row] for row in rows], [prompts[row] for row in rows])
 
 
-def _lengths(data: TensorDict) -> list[int]:
+def _row_lengths(data: TensorDict) -> list[int]:
     return data["input_ids"].offsets().diff().tolist()
 
 
 class PromptSharing:
-    """Goes before `FsdpPacking` and one of verl's FSDP engines."""
+    """A mixin that computes shared prompts once. It goes before `FsdpPacking` and one of verl's FSDP engines."""
 
     module: Any
     saved_tokens = 0  # since the driver last asked
@@ -107,15 +111,17 @@ class PromptSharing:
     _checked: frozenset[bool] = frozenset()  # the values of `forward_only` that have passed the check
 
     def forward_backward_batch(self, data: TensorDict, loss_function: Any, forward_only: bool = False) -> Any:
+        """Runs verl's method with shared prompts if the batch asks for that, after checking sharing the first time."""
         run = super().forward_backward_batch  # type: ignore[misc]
         if not tu.get(data, SHARE_PROMPTS):
             return run(data, loss_function, forward_only)
         data[_PROMPTS] = _number_prompts(data)
         if forward_only not in self._checked:
             self._check_first_micro_batch(data, forward_only)
-        return self._with_sharing(run, data, loss_function, forward_only)
+        return self._call_with_sharing(run, data, loss_function, forward_only)
 
-    def _with_sharing(self, function: Any, *arguments: Any) -> Any:
+    def _call_with_sharing(self, function: Any, *arguments: Any) -> Any:
+        """Calls the function while the model uses the attention for shared prompts, and returns its result."""
         self._attention = SharedAttention()
         try:
             with self._attention.used_by(self.module.config):
@@ -124,11 +130,12 @@ class PromptSharing:
             self._attention = None
 
     def prepare_model_inputs(self, micro_batch: TensorDict) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Returns verl's model inputs, built from segments that hold each prompt once while sharing is on."""
         prepare = super().prepare_model_inputs  # type: ignore[misc]
         if self._attention is None:
             return prepare(micro_batch)
-        segments = Segments(_lengths(micro_batch), prompts_of(micro_batch))
-        inputs, for_outputs = prepare(batch := segments.as_batch(micro_batch))
+        segments = Segments(_row_lengths(micro_batch), get_shared_prompts(micro_batch))
+        inputs, for_outputs = prepare(batch := segments.to_segment_batch(micro_batch))
         padding = [for_outputs["pad_size"]] if for_outputs["pad_size"] else []
         self._attention.layout = Layout(segments.lengths + padding, segments.continuations, inputs["input_ids"].device)
         self.saved_tokens += segments.saved_tokens
@@ -137,34 +144,39 @@ class PromptSharing:
     def prepare_model_outputs(
         self, output: Any, output_args: dict[str, Any], micro_batch: TensorDict, **options: Any
     ) -> dict[str, Tensor]:
+        """Returns verl's model outputs, laid out as the original rows' if the inputs were segments."""
         prepare = super().prepare_model_outputs  # type: ignore[misc]
         if _SEGMENTS not in output_args:
             return prepare(output, output_args, micro_batch, **options)
         segments, batch = output_args[_SEGMENTS]
-        return segments.as_rows(prepare(output, output_args, batch, **options), micro_batch)
+        return segments.to_row_outputs(prepare(output, output_args, batch, **options), micro_batch)
 
     def _check_first_micro_batch(self, data: TensorDict, forward_only: bool) -> None:
-        """Computes each rank's first micro-batch that shares anything in both ways. Without one, it waits."""
-        lengths, prompts, is_dynamic = _lengths(data), prompts_of(data), tu.get(data, "use_dynamic_bsz")
+        """Computes a micro-batch with and without shared prompts, and raises if the results differ.
+
+        Each rank takes its first that shares anything. If no rank has one, the check waits for a later batch.
+        """
+        lengths, prompts, is_dynamic = _row_lengths(data), get_shared_prompts(data), tu.get(data, "use_dynamic_bsz")
         parts: Parts | None = self._pack(data, forward_only)  # type: ignore[attr-defined]
         if not parts:
             size = 1 if is_dynamic else data["micro_batch_size_per_gpu"]
             parts = [list(range(first, first + size)) for first in range(0, len(data), size)]
-        sharing = (part for part in parts if _segments_of(part, lengths, prompts).saved_tokens)
+        sharing = (part for part in parts if _build_segments(part, lengths, prompts).saved_tokens)
         first = next(sharing, None)
         rows = first or parts[0]
-        plain = [rows]
+        unshared_parts = [rows]
         if is_dynamic and first:  # without sharing, its rows may be many times the limit
             cut = fewest_parts([lengths[row] for row in rows], data["max_token_len_per_gpu"])
-            plain = [[rows[index] for index in part] for part in cut]
-        most = torch.tensor([first is not None, len(plain)], device=get_device_name())
-        dist.all_reduce(most, dist.ReduceOp.MAX)
-        if not most[0]:
+            unshared_parts = [[rows[index] for index in part] for part in cut]
+        max_of_ranks = torch.tensor([first is not None, len(unshared_parts)], device=get_device_name())
+        dist.all_reduce(max_of_ranks, dist.ReduceOp.MAX)
+        any_rank_shares, calls = max_of_ranks.tolist()
+        if not any_rank_shares:
             return
         slicer, options, saved_tokens = Slicer(data), options_of(data), self.saved_tokens
-        batches = [slicer.take(part, options) for part in plain]
-        expected = sharing_check.probe(self, batches, int(most[1]), forward_only)
-        together = slicer.take([row for part in plain for row in part], options)
-        actual = self._with_sharing(sharing_check.probe, self, [together], 1, forward_only)
+        batches = [slicer.take(part, options) for part in unshared_parts]
+        expected = sharing_check.run_probe(self, batches, calls, forward_only)
+        together = slicer.take([row for part in unshared_parts for row in part], options)
+        actual = self._call_with_sharing(sharing_check.run_probe, self, [together], 1, forward_only)
         sharing_check.require_equal(actual, expected)
         self._checked, self.saved_tokens = self._checked | {forward_only}, saved_tokens

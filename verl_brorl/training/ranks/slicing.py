@@ -11,7 +11,7 @@ from verl.utils import tensordict_utils as tu
 
 
 def options_of(data: TensorDict) -> dict[str, Any]:
-    """The entries that verl keeps in a batch and that hold for all of its rows."""
+    """Returns the non-tensor entries of one of verl's batches, which hold for all of its rows."""
     return {name: entry.data for name, entry in data.items() if isinstance(entry, NonTensorData)}
 
 
@@ -22,6 +22,7 @@ class _Tokens:
         self._values, self._starts = column.values(), column.offsets().tolist()  # type: ignore[attr-defined]
 
     def take(self, indices: list[int], share: bool) -> Tensor:
+        """Returns these rows as a jagged tensor: a view of consecutive rows with `share`, and otherwise a copy."""
         starts = self._starts
         lengths = [starts[index + 1] - starts[index] for index in indices]
         if share:
@@ -40,16 +41,20 @@ class Slicer:
         self._ragged: dict[str, tuple[Sequence[Tensor], int]] = {}  # the rows, and the dimension in which they differ
         self._regular: dict[str, Any] = {}
         for name, column in data.items():
+            if isinstance(column, NonTensorData):
+                continue
             if not (isinstance(column, Tensor) and column.is_nested):
-                if not isinstance(column, NonTensorData):
-                    self._regular[name] = column
+                self._regular[name] = column
             elif column.dim() == 2:
                 self._tokens[name] = _Tokens(column)
             else:
                 self._ragged[name] = column.unbind(), column._ragged_idx  # type: ignore[attr-defined]
 
     def take(self, indices: list[int], options: dict[str, Any], may_share: bool = False) -> TensorDict:
-        """With `may_share`, consecutive rows are not copied, so the caller must not write to them."""
+        """Returns a batch of the rows at these indices, with these options.
+
+        With `may_share`, consecutive rows are not copied, so the caller must not write to them.
+        """
         share = may_share and indices == list(range(indices[0], indices[-1] + 1))
         columns = {name: column[indices] for name, column in self._regular.items()}
         columns |= {name: tokens.take(indices, share) for name, tokens in self._tokens.items()}

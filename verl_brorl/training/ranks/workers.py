@@ -21,7 +21,7 @@ from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
 from verl_brorl.config.derived import loss_sums_over_rows
 from verl_brorl.files.writing import sync
-from verl_brorl.training.ranks.inputs import UpdateWork, by_rank, for_update
+from verl_brorl.training.ranks.inputs import UpdateWork, build_update_batch, by_rank
 from verl_brorl.training.ranks.micro_batches import LOSS_IS_ROW_ADDITIVE, PackingWorker
 from verl_brorl.training.ranks.passes import Pass, PassStats
 from verl_brorl.training.ranks.shards import (
@@ -34,7 +34,7 @@ from verl_brorl.training.ranks.shards import (
 )
 from verl_brorl.training.store import repack_positions
 
-_as_verl_does = register(dispatch_mode=make_nd_compute_dataproto_dispatch_fn(mesh_name="train"), blocking=False)
+_train_mesh_dispatch = register(dispatch_mode=make_nd_compute_dataproto_dispatch_fn(mesh_name="train"), blocking=False)
 
 # The rest of an optimiser's parameter group is state, such as fused Adam's count of steps.
 _SETTINGS = ("lr", "initial_lr", "max_lr", "min_lr", "weight_decay", "betas", "eps", "momentum")
@@ -45,8 +45,11 @@ GroupSettings = list[dict[str, Any]]
 
 
 @contextmanager
-def _loaded(engine: Any) -> Iterator[None]:
-    """An offloaded model's tensors may have no storage. verl's `eval_mode` fails on FSDP1 before its first pass."""
+def _weights_on_device(engine: Any) -> Iterator[None]:
+    """Loads an offloaded model's weights onto the GPU for the block, and offloads them again after it.
+
+    An offloaded model's tensors may have no storage. verl's `eval_mode` fails on FSDP1 before its first pass.
+    """
     if engine.is_param_offload_enabled:
         engine.to(get_device_name(), model=True, optimizer=False, grad=False)
     yield
@@ -59,15 +62,18 @@ class ModelWorker(ActorRolloutRefWorker):
 
     @register(dispatch_mode=by_rank("actor", collect_all_to_all))
     def run_actor_pass(self, work: Pass) -> PassStats:
+        """Computes and stores the actor's log-probabilities of this rank's rows, and returns the pass's statistics."""
         return work.run(self.compute_log_prob)
 
     @register(dispatch_mode=by_rank("ref", collect_all_to_all))
     def run_reference_pass(self, work: Pass) -> PassStats:
+        """Computes and stores the reference's log-probabilities of this rank's rows, and returns the statistics."""
         return work.run(self.compute_ref_log_prob)
 
     @register(dispatch_mode=by_rank("actor"))
     def update_actor(self, work: UpdateWork | TensorDict) -> Any:
-        data = for_update(work) if isinstance(work, UpdateWork) else repack_positions(work)
+        """Runs verl's actor update, on a batch that this rank builds from `UpdateWork` or on verl's own batch."""
+        data = build_update_batch(work) if isinstance(work, UpdateWork) else repack_positions(work)
         is_additive = loss_sums_over_rows(self.config) and not self.distillation_enabled
         tu.assign_non_tensor_data(data, LOSS_IS_ROW_ADDITIVE, is_additive)
         return super().update_actor(data)
@@ -77,60 +83,71 @@ class ModelWorker(ActorRolloutRefWorker):
         """Returns the tokens that `brorl.share_prompts` has spared this rank since the last call."""
         saved = 0
         for worker in filter(None, (self.actor, self.ref)):
-            saved, worker.engine.saved_tokens = saved + worker.engine.saved_tokens, 0
+            saved += worker.engine.saved_tokens
+            worker.engine.saved_tokens = 0
         return saved
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def advance_schedule(self) -> None:
-        """In place of an update with no rows. The learning rate's schedule spans the run's steps, as on a resume."""
+        """Steps the learning-rate schedule in place of an update with no rows, so that it spans the run's steps.
+
+        A resume puts the schedule at the same place.
+        """
         self.actor.engine.lr_scheduler_step()
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def load_checkpoint(
         self, local_path: str, hdfs_path: str | None = None, del_local_after_load: bool = False
     ) -> None:
-        self._configured_optimizer = group_settings(self.actor.engine.optimizer)
+        """Loads verl's checkpoint, after remembering the configured optimiser settings that it overwrites."""
+        self._configured_optimizer = get_optimizer_settings(self.actor.engine.optimizer)
         super().load_checkpoint(local_path, hdfs_path, del_local_after_load)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def save_checkpoint(self, local_path: str, *arguments: Any, **options: Any) -> None:
+        """Saves verl's checkpoint, and flushes this rank's files to disk."""
         super().save_checkpoint(local_path, *arguments, **options)
-        _sync_shards(local_path, self.rank)
+        _fsync_shards(local_path, self.rank)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def restore_configured_optimizer(self, updates: int) -> tuple[float | None, float | None]:
-        """After `load_checkpoint`."""
-        return restore_settings(self.actor.engine, self._configured_optimizer, updates)
+        """Puts the configured optimiser settings back after a load. Returns the loaded and the new learning rate."""
+        return restore_optimizer_settings(self.actor.engine, self._configured_optimizer, updates)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def check_reference_matches(self) -> None:
-        with _loaded(self.actor.engine):
+        """Raises unless each of the reference's weight shards has a match of that shape in the actor."""
+        with _weights_on_device(self.actor.engine):
             check_match(local_shards(self.actor.engine.module), local_shards(self.ref.engine.module))
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def reset_reference(self) -> None:
-        with _loaded(self.actor.engine):
+        """Copies the actor's current weights into the reference model."""
+        with _weights_on_device(self.actor.engine):
             self._set_reference(local_shards(self.actor.engine.module))
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def save_reference(self, folder: str) -> None:
+        """Saves this rank's shards of the reference model's weights in the folder."""
         # Megatron's replicas hold equal shards, and its checkpoints need a shared folder anyway. FSDP's do not.
         share = self.config.ref.strategy == "megatron"
         save_shards(local_shards(self.ref.engine.module), Path(folder), share)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def load_reference(self, folder: str) -> None:
+        """Loads this rank's shards of the reference model's weights from the folder."""
         self._set_reference(load_shards(Path(folder)))
 
     def _set_reference(self, weights: Mapping[str, Tensor]) -> None:
+        """Copies these weight shards into the reference model, and verifies the copy."""
         copy_shards(weights, local_shards(self.ref.engine.module))
         # Read anew, and as a forward pass would load it: a copy into a stale view raises no error.
-        with _loaded(self.ref.engine):
+        with _weights_on_device(self.ref.engine):
             verify_copy(weights, local_shards(self.ref.engine.module))
 
 
 class DetachedModelWorker(ModelWorker, DetachActorWorker):
-    """For separate_async, which swaps the step's first weights in for the old log-probabilities, and out again.
+    """The worker of separate_async, which swaps the step's first weights in for the old log-probabilities.
 
     Under FSDP verl's own swap misses the weights that the last pass left gathered, so the update would use old ones.
     """
@@ -141,7 +158,8 @@ class DetachedModelWorker(ModelWorker, DetachActorWorker):
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def save_model_to_cpu(self, n: int) -> None:
-        with _loaded(self.actor.engine):
+        """Keeps a copy of the actor's weights in CPU memory, under the number `n`."""
+        with _weights_on_device(self.actor.engine):
             if self.config.actor.strategy == "megatron":
                 super().save_model_to_cpu(n)
             else:
@@ -150,7 +168,8 @@ class DetachedModelWorker(ModelWorker, DetachActorWorker):
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def restore_model_from_cpu(self, n: int) -> None:
-        with _loaded(self.actor.engine):
+        """Copies the weights that were kept under the number `n` back into the actor."""
+        with _weights_on_device(self.actor.engine):
             if self.config.actor.strategy == "megatron":
                 super().restore_model_from_cpu(n)
             else:
@@ -158,58 +177,71 @@ class DetachedModelWorker(ModelWorker, DetachActorWorker):
 
 
 class CriticWorker(TrainingWorker):
-    """It gets its rows straight from TransferQueue."""
+    """verl's worker for the critic, which gets its rows straight from TransferQueue."""
 
-    @_as_verl_does
+    @_train_mesh_dispatch
     def infer_batch(self, data: TensorDict) -> Any:
+        """Runs verl's forward pass of the critic, after repacking multi-modal position ids."""
         return super().infer_batch(repack_positions(data))
 
-    @_as_verl_does
+    @_train_mesh_dispatch
     def train_mini_batch(self, data: TensorDict) -> Any:
+        """Runs verl's update of the critic, after repacking multi-modal position ids."""
         return super().train_mini_batch(repack_positions(data))
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def load_checkpoint(
         self, local_path: str, hdfs_path: str | None = None, del_local_after_load: bool = False
     ) -> None:
-        self._configured_optimizer = group_settings(self.engine.optimizer)
+        """Loads verl's checkpoint, after remembering the configured optimiser settings that it overwrites."""
+        self._configured_optimizer = get_optimizer_settings(self.engine.optimizer)
         super().load_checkpoint(local_path, hdfs_path, del_local_after_load)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def save_checkpoint(self, local_path: str, *arguments: Any, **options: Any) -> None:
+        """Saves verl's checkpoint, and flushes this rank's files to disk."""
         super().save_checkpoint(local_path, *arguments, **options)
-        _sync_shards(local_path, self.rank)
+        _fsync_shards(local_path, self.rank)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def restore_configured_optimizer(self, updates: int) -> tuple[float | None, float | None]:
-        return restore_settings(self.engine, self._configured_optimizer, updates)
+        """Puts the configured optimiser settings back after a load. Returns the loaded and the new learning rate."""
+        return restore_optimizer_settings(self.engine, self._configured_optimizer, updates)
 
 
-def _sync_shards(folder: str, rank: int) -> None:
-    """Only the node that wrote a file can flush it. Megatron's writer does so by itself."""
+def _fsync_shards(folder: str, rank: int) -> None:
+    """Flushes this rank's checkpoint files to disk, which only their node can. Megatron's writer does so by itself."""
     for file in Path(folder).rglob(f"*_rank_{rank}.pt"):
         sync(file)
 
 
-def group_settings(optimizer: Any) -> GroupSettings:
-    """What is configured. A checkpoint's optimiser state would bring the old learning rate back."""
+def get_optimizer_settings(optimizer: Any) -> GroupSettings:
+    """Returns each parameter group's hyperparameters, which loading a checkpoint would replace with the old ones."""
     groups = getattr(optimizer, "param_groups", ())
     return [{name: group[name] for name in _SETTINGS if name in group} for group in groups]
 
 
-def peak_rate(optimizer: Any) -> float | None:
-    return next((group[name] for group in group_settings(optimizer) for name in _PEAK_RATES if name in group), None)
+def peak_learning_rate(optimizer: Any) -> float | None:
+    """Returns the optimiser's learning rate before the schedule scales it, or None if it has none."""
+    return next(
+        (group[name] for group in get_optimizer_settings(optimizer) for name in _PEAK_RATES if name in group), None
+    )
 
 
-def restore_settings(engine: Any, configured: GroupSettings, updates: int) -> tuple[float | None, float | None]:
-    """Returns the peak learning rate that was loaded, and the one that now applies."""
-    loaded = peak_rate(engine.optimizer)
-    apply_settings(engine.optimizer, engine.lr_scheduler, configured, updates)
-    return loaded, peak_rate(engine.optimizer)
+def restore_optimizer_settings(
+    engine: Any, configured: GroupSettings, updates: int
+) -> tuple[float | None, float | None]:
+    """Applies the configured optimiser settings, and returns the peak learning rate before and after."""
+    loaded = peak_learning_rate(engine.optimizer)
+    apply_optimizer_settings(engine.optimizer, engine.lr_scheduler, configured, updates)
+    return loaded, peak_learning_rate(engine.optimizer)
 
 
-def apply_settings(optimizer: Any, scheduler: Any, configured: GroupSettings, updates: int) -> None:
-    """Puts the schedule where it is after `updates` steps. An unknown scheduler keeps the loaded settings."""
+def apply_optimizer_settings(optimizer: Any, scheduler: Any, configured: GroupSettings, updates: int) -> None:
+    """Sets the configured hyperparameters, and the learning rate that the schedule gives after `updates` steps.
+
+    Under an unknown scheduler, the loaded settings stay.
+    """
     is_megatrons = getattr(scheduler, "override_opt_param_scheduler", False)
     if not (is_megatrons or isinstance(scheduler, LambdaLR)):
         return

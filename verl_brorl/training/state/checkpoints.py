@@ -21,7 +21,7 @@ from verl_brorl.files.records import NAMES_FILE
 from verl_brorl.files.writing import sync
 from verl_brorl.run_log import FILE_NAME
 from verl_brorl.training.state import folders
-from verl_brorl.training.state.identity import changes, describe_run
+from verl_brorl.training.state.identity import describe_changes, describe_run
 from verl_brorl.training.state.start import OWN_FOLDER, Start, choose_start
 
 logger = logging.getLogger(__name__)
@@ -38,15 +38,16 @@ class SaveClock:
 
     def __init__(self, minutes: float | None) -> None:
         self._minutes = minutes
-        self._saved_at = self._asked_at = time.monotonic()
+        self._saved_at = self._checked_at = time.monotonic()
 
     def restart(self) -> None:
-        self._saved_at = self._asked_at = time.monotonic()
+        """Restarts the time since the last save."""
+        self._saved_at = self._checked_at = time.monotonic()
 
     def is_due(self) -> bool:
-        """Call this after each step. A save is due if another step like it would end too late."""
-        now, before = time.monotonic(), self._asked_at
-        self._asked_at = now
+        """Returns True if another step as long as the last would pass the save interval. Call it after each step."""
+        now, before = time.monotonic(), self._checked_at
+        self._checked_at = now
         return self._minutes is not None and (now - self._saved_at) + (now - before) >= 60 * self._minutes
 
 
@@ -54,15 +55,16 @@ class SaveClock:
 class SealingCallback:
     """Seals a checkpoint before the user's `trainer.checkpoint_callback_class` sees it, which may upload it."""
 
-    users: Any
+    user_callback: Any
 
     def on_save(self, checkpoint_dir: str, global_step: int, **others: Any) -> None:
+        """Flushes the run log, writes the checkpoint's manifest and verl's marker, and calls the user's callback."""
         run_folder = Path(checkpoint_dir).parent
         for file in filter(Path.exists, (run_folder / FILE_NAME, run_folder / NAMES_FILE)):
             sync(file)
         folders.seal(Path(checkpoint_dir))
-        folders.mark(run_folder, global_step)
-        self.users.on_save(checkpoint_dir=checkpoint_dir, global_step=global_step, **others)
+        folders.write_latest_marker(run_folder, global_step)
+        self.user_callback.on_save(checkpoint_dir=checkpoint_dir, global_step=global_step, **others)
 
 
 class Checkpoints:
@@ -76,11 +78,12 @@ class Checkpoints:
 
     @property
     def _folder(self) -> Path:
+        """Returns the run's folder."""
         return Path(self._config.trainer.default_local_dir)
 
     @property
     def parent(self) -> Path | None:
-        """The folder of another run, if this launch starts from one of its checkpoints."""
+        """Returns the folder of another run if this launch starts from one of its checkpoints, or else None."""
         if self.start.checkpoint is None or self.start.is_in_place:
             return None
         source = self.start.checkpoint.resolve().parent
@@ -98,19 +101,22 @@ class Checkpoints:
         self._run = describe_run(self._config)
         self.start = choose_start(self._config, self._run, is_shared=not unshared_nodes)
 
-    def require_steps_left(self, last_step: int, steps_an_epoch: int, change_of_data: str | None) -> None:
-        """Only the very command that has finished may end without training, as it does when a script is repeated."""
+    def require_steps_left(self, last_step: int, steps_per_epoch: int, data_change: str | None) -> None:
+        """Raises if the checkpoint is at or past the last step, so that nothing would be trained.
+
+        The very command that has finished gets only a warning, since a script may be repeated.
+        """
         trainer, start = self._config.trainer, self.start
         if trainer.val_only or not start.checkpoint or start.step < last_step:
             return
         message = (
             f"No step is left after {start.checkpoint}. To train on, raise trainer.total_training_steps "
             f"({trainer.total_training_steps or 'null'}) or trainer.total_epochs ({trainer.total_epochs}, of "
-            f"{steps_an_epoch} steps each), whichever ends the run."
+            f"{steps_per_epoch} steps each), whichever ends the run."
         )
-        changed = changes(start.saved, self._run, "models", "identity", "tuning")
-        if change_of_data:
-            changed.append(f"the training data has changed: {change_of_data}")
+        changed = describe_changes(start.saved, self._run, "models", "identity", "tuning")
+        if data_change:
+            changed.append(f"the training data has changed: {data_change}")
         if changed:
             raise UsageError(f"{message}\nIt had other settings: {'; '.join(changed)}. For a new run, {OWN_FOLDER}.")
         if not start.is_in_place:
@@ -118,20 +124,25 @@ class Checkpoints:
         logger.warning("%s", message)
 
     def loading(self) -> AbstractContextManager[None]:
-        """Within the block, verl's settings name the checkpoint that was chosen."""
+        """Returns a context in which verl's resume settings name the checkpoint that was chosen."""
         mode = "resume_path" if self.start.checkpoint else "disable"
         return _overridden(self._config.trainer, resume_mode=mode, resume_from_path=str(self.start.checkpoint))
 
     def note_loaded(self) -> None:
+        """Records the loaded checkpoint as the run's latest, if it lies in the run's own folder and the run trains."""
         if self.start.is_in_place and not self._config.trainer.val_only:
             self.latest = self.start.step
 
     def supersede_others(self) -> None:
-        """Once a step is trained, the checkpoints that did not lead to it are moved out of the way, as in the log."""
+        """Moves aside the checkpoints that did not lead to these weights, and deletes unfinished ones.
+
+        It acts once, after the launch's first step. The run log leaves out the same steps.
+        """
         if self._has_trained:
             return
-        self._has_trained, steps = True, []
-        for step in folders.steps_in(self._folder):
+        self._has_trained = True
+        steps = []
+        for step in folders.list_steps(self._folder):
             if folders.is_unfinished(checkpoint := folders.step_folder(self._folder, step)):
                 self._remove([checkpoint])
             elif self.latest is None or step > self.latest:
@@ -139,13 +150,14 @@ class Checkpoints:
         if steps:
             logger.warning(
                 "The checkpoints of the steps %s did not lead to these weights. They are now in %s, for you to delete.",
-                *(", ".join(map(str, steps)), folders.set_aside(self._folder, steps)),
+                ", ".join(map(str, steps)),
+                folders.set_aside(self._folder, steps),
             )
-        folders.mark(self._folder, self.latest)
+        folders.write_latest_marker(self._folder, self.latest)
 
     @contextmanager
     def saving(self, step: int, state: dict[str, Any], is_temporary: bool) -> Iterator[Path]:
-        """Writes the plugin's state into the step's folder, and the block writes the rest.
+        """Writes the plugin's state into the step's folder, yields it for the rest, and deletes expired checkpoints.
 
         The next checkpoint replaces one that `is_temporary`.
         """
@@ -165,10 +177,10 @@ class Checkpoints:
             if (folder / folders.MANIFEST_FILE).exists():  # only the user's callback has failed
                 self.latest = step
                 raise
-            if not tells_of_a_full_disk(error):
+            if not is_disk_full_error(error):
                 raise
             self._remove([folder])
-            folders.mark(self._folder, self.latest)  # verl may have got as far as its marker
+            folders.write_latest_marker(self._folder, self.latest)  # verl may have got as far as its marker
             raise RuntimeError(
                 f"{folder} could not be written, because the disk or the quota is full. Without it, "
                 f"{shutil.disk_usage(self._folder).free / 1e9:.1f} GB are free. Make room, or lower "
@@ -178,19 +190,21 @@ class Checkpoints:
         self._remove_expired(room=0)
 
     def _remove_expired(self, room: int) -> None:
+        """Deletes old temporary checkpoints and those over max_*_ckpt_to_keep, with `room` left for coming ones."""
         trainer = self._config.trainer
         given = {role: 1 if trainer.get(_OLD_LIMIT) else trainer[f"max_{role}_ckpt_to_keep"] for role in folders.ROLES}
         limits = {role: max(1, limit - room) for role, limit in given.items() if limit and limit > 0}
         if self.latest is not None:
-            self._remove(folders.expired(self._folder, self.latest, limits))
+            self._remove(folders.find_expired(self._folder, self.latest, limits))
 
     def _remove(self, paths: list[Path]) -> None:
+        """Deletes these checkpoints or roles' folders, also on the nodes that do not share the run's folder."""
         folders.remove(paths)
         if paths and self._unshared_nodes:
             on_each(self._unshared_nodes, folders.remove, paths)
 
     def how_to_resume(self) -> str:
-        """Returns a sentence, or nothing if the run has no checkpoint of its own that is known to load."""
+        """Returns a sentence on how to resume, or "" if the run has no checkpoint of its own that is known to load."""
         if self.latest is None:
             return ""
         flag = " with trainer.resume_mode=auto" if self._config.trainer.resume_mode == "disable" else ""
@@ -199,6 +213,7 @@ class Checkpoints:
 
 @contextmanager
 def _overridden(node: DictConfig, **values: Any) -> Iterator[None]:
+    """Sets these keys of the config node within the block, and restores them after it."""
     before = {key: node[key] for key in values}
     node.update(values)
     try:
@@ -207,6 +222,6 @@ def _overridden(node: DictConfig, **values: Any) -> Iterator[None]:
         node.update(before)
 
 
-def tells_of_a_full_disk(error: Exception) -> bool:
-    """By its text, since Ray wraps a worker's error."""
+def is_disk_full_error(error: Exception) -> bool:
+    """Returns True if the error means a full disk or quota. It goes by the text, since Ray wraps a worker's error."""
     return any(sign in str(error) for sign in _SIGNS_OF_A_FULL_DISK)

@@ -1,6 +1,6 @@
-"""The checkpoints in a run's folder: which are whole, and how they are sealed, set aside and removed.
+"""The checkpoints in a run's folder: which are intact, and how they are sealed, set aside and removed.
 
-verl writes a checkpoint in place. Ours count as whole only once a manifest of their files has been added.
+verl writes a checkpoint in place. Ours count as complete only once they are sealed with a manifest of their files.
 """
 
 import itertools
@@ -27,13 +27,13 @@ SET_ASIDE = "superseded_"
 UNFINISHED = "its save did not finish"
 
 _PREFIX = "global_step_"
-_OUR_FILES = (STATE_FILE, records.TABLE_FILE, records.SUCCESSES_FILE)
+_PLUGIN_FILES = (STATE_FILE, records.TABLE_FILE, records.SUCCESSES_FILE)
 _VERLS_FOLDERS = (*ROLES, "transfer_queue", "transfer_queue.tmp")
-_BLOCKS_OF_A_SHARD = 8
+_BLOCKS_PER_SHARD = 8
 
 
 def require_ordinary_files(run_folder: Path) -> None:
-    """Tries what a run does with its files, which the mount of a bucket may not allow."""
+    """Raises unless files can be created, appended to and renamed in the folder, which a mounted bucket may refuse."""
     try:
         run_folder.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=run_folder, prefix=".") as name:
@@ -49,45 +49,50 @@ def require_ordinary_files(run_folder: Path) -> None:
 
 
 def step_folder(run_folder: Path, step: int) -> Path:
+    """Returns the absolute path of a step's checkpoint."""
     return (run_folder / f"{_PREFIX}{step}").absolute()
 
 
-def step_of(checkpoint: Path) -> int | None:
-    """Returns the step in a checkpoint's name, as verl reads it."""
+def parse_step(checkpoint: Path) -> int | None:
+    """Returns the step in a checkpoint's name, as verl reads it, or None if it has none."""
     number = checkpoint.name.rpartition(_PREFIX)[2]
     return int(number) if _PREFIX in checkpoint.name and number.isdecimal() else None
 
 
-def steps_in(run_folder: Path) -> list[int]:
+def list_steps(run_folder: Path) -> list[int]:
     """Returns the steps whose folders hold any file, in order."""
-    folders = {step: path for path in run_folder.glob(f"{_PREFIX}*") if (step := step_of(path)) is not None}
+    folders = {step: path for path in run_folder.glob(f"{_PREFIX}*") if (step := parse_step(path)) is not None}
     return sorted(step for step, path in folders.items() if any(map(Path.is_file, path.rglob("*"))))
 
 
-def marked_step(run_folder: Path) -> int | None:
-    """Returns the step that verl's marker calls the latest, if the marker can be read."""
+def read_latest_marker(run_folder: Path) -> int | None:
+    """Returns the step in verl's latest_checkpointed_iteration.txt, or None if that cannot be read."""
     with suppress(FileNotFoundError, ValueError):
-        return int(_marker(run_folder).read_text())
+        return int(_marker_path(run_folder).read_text())
     return None
 
 
-def mark(run_folder: Path, step: int | None) -> None:
+def write_latest_marker(run_folder: Path, step: int | None) -> None:
+    """Writes the step into verl's latest_checkpointed_iteration.txt, or deletes that file for None."""
     if step is None:
-        _marker(run_folder).unlink(missing_ok=True)
+        _marker_path(run_folder).unlink(missing_ok=True)
     else:
-        write_whole(_marker(run_folder), str(step).encode())
+        write_whole(_marker_path(run_folder), str(step).encode())
     sync(run_folder)
 
 
-def _marker(run_folder: Path) -> Path:
+def _marker_path(run_folder: Path) -> Path:
+    """Returns the path of verl's file that names the latest checkpoint."""
     return Path(get_checkpoint_tracker_filename(str(run_folder)))
 
 
 def write_state(checkpoint: Path, state: dict[str, Any]) -> None:
+    """Writes the plugin's state into the checkpoint's brorl.json."""
     write_whole(checkpoint / STATE_FILE, json.dumps({"version": STATE_VERSION} | state).encode())
 
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
+    """Returns the plugin's state from the checkpoint, in today's format. It refuses that of a newer release."""
     file = checkpoint / STATE_FILE
     stored = json.loads(file.read_text()) if file.exists() else {}
     if stored.get("version", 1) > STATE_VERSION:
@@ -96,8 +101,8 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
 
 
 def seal(checkpoint: Path) -> None:
-    """Syncs the checkpoint, and then writes its manifest."""
-    paths = [checkpoint / name for name in (*_OUR_FILES, LOADER_FILE)]
+    """Flushes the checkpoint to disk, and then writes the manifest of file digests that marks it as complete."""
+    paths = [checkpoint / name for name in (*_PLUGIN_FILES, LOADER_FILE)]
     paths += [path for name in _VERLS_FOLDERS for path in (checkpoint / name).rglob("*")]
     files = [path for path in paths if path.is_file()]
     for path in {*files, *(file.parent for file in files)}:
@@ -108,13 +113,15 @@ def seal(checkpoint: Path) -> None:
 
 
 def _digest(file: Path) -> str:
-    return sampled_digest([file]) if file.name in _OUR_FILES else sampled_digest([file], _BLOCKS_OF_A_SHARD)
+    """Returns a digest of sampled blocks of a checkpoint's file, with fewer blocks for verl's large files."""
+    return sampled_digest([file]) if file.name in _PLUGIN_FILES else sampled_digest([file], _BLOCKS_PER_SHARD)
 
 
-def find_damage(checkpoint: Path, optional: tuple[str, ...] = (), is_vouched_for: bool = False) -> str | None:
-    """Returns why the checkpoint cannot be loaded, or None if it is whole.
+def find_damage(checkpoint: Path, optional: tuple[str, ...] = (), assume_finished: bool = False) -> str | None:
+    """Returns why the checkpoint cannot be loaded, or None if it is intact.
 
-    Files whose paths start with one of `optional` may be missing. The marker, or a user, vouches that a save finished.
+    Files whose paths start with one of `optional` may be missing. With `assume_finished`, verl's marker or the user
+    vouches that the save finished.
     """
     if not (checkpoint / "actor").is_dir() and "actor" not in optional:
         return "it holds no actor"
@@ -123,7 +130,7 @@ def find_damage(checkpoint: Path, optional: tuple[str, ...] = (), is_vouched_for
         state, part = read_state(checkpoint), MANIFEST_FILE
         if (checkpoint / MANIFEST_FILE).exists():
             return next(_differences_from_manifest(checkpoint, optional), None)
-        if state["launch"] or not (is_vouched_for or (checkpoint / LOADER_FILE).is_file()):
+        if state["launch"] or not (assume_finished or (checkpoint / LOADER_FILE).is_file()):
             return UNFINISHED
         # Stock verl and earlier releases wrote no manifest, so only the files' own formats can tell.
         for file in filter(Path.is_file, [checkpoint / LOADER_FILE, *checkpoint.glob("*/*.pt")]):
@@ -141,6 +148,7 @@ def find_damage(checkpoint: Path, optional: tuple[str, ...] = (), is_vouched_for
 
 
 def _differences_from_manifest(checkpoint: Path, optional: tuple[str, ...]) -> Iterator[str]:
+    """Yields a phrase for each file of the manifest that has changed, or is missing and not optional."""
     for name, digest in json.loads((checkpoint / MANIFEST_FILE).read_text()).items():
         if not (checkpoint / name).exists():
             if not name.startswith(optional):
@@ -150,18 +158,19 @@ def _differences_from_manifest(checkpoint: Path, optional: tuple[str, ...]) -> I
 
 
 def is_unfinished(checkpoint: Path) -> bool:
-    """Says whether the plugin began this checkpoint and never sealed it."""
+    """Returns True if the plugin began to save this checkpoint and never wrote its manifest."""
     return not (checkpoint / MANIFEST_FILE).exists() and bool(_state_if_readable(checkpoint).get("launch"))
 
 
 def _state_if_readable(checkpoint: Path) -> dict[str, Any]:
+    """Returns the plugin's state from the checkpoint, or an empty dict if it cannot be read."""
     with suppress(OSError, ValueError):
         return read_state(checkpoint)
     return {}
 
 
 def set_aside(run_folder: Path, steps: Iterable[int]) -> Path:
-    """Moves these checkpoints into a new folder, and returns it."""
+    """Moves these steps' checkpoints into a new folder superseded_N, and returns it."""
     target = next(path for number in itertools.count(1) if not (path := run_folder / f"{SET_ASIDE}{number}").exists())
     target.mkdir()
     for step in sorted(steps):  # the newest last, so that a kill halfway leaves the old run as it was
@@ -169,23 +178,28 @@ def set_aside(run_folder: Path, steps: Iterable[int]) -> Path:
     return target
 
 
-def expired(run_folder: Path, latest: int, limits: dict[str, int]) -> list[Path]:
-    """Returns the checkpoints, and the roles' folders in others, that need not be kept beside the `latest`.
+def find_expired(run_folder: Path, latest: int, limits: dict[str, int]) -> list[Path]:
+    """Returns the checkpoints, and the actor or critic folders in others, that may be deleted.
 
-    Those are the temporary ones, and all but each role's last so many of the rest.
+    Those are the temporary ones before the `latest`, and of the rest all but each role's last `limits[role]`.
     """
-    checkpoints = [step_folder(run_folder, step) for step in steps_in(run_folder) if step <= latest]
-    lasting = [each for each in checkpoints if not _state_if_readable(each).get("is_temporary")]
-    parts = set()
+    checkpoints = [step_folder(run_folder, step) for step in list_steps(run_folder) if step <= latest]
+    permanent = [checkpoint for checkpoint in checkpoints if not _state_if_readable(checkpoint).get("is_temporary")]
+    role_folders = set()
     for role, limit in limits.items():
-        saved = [each for each in lasting if (each / role).exists() and (each / LOADER_FILE).exists()]
-        parts |= {each / role for each in saved[:-limit]}
+        saved = [
+            checkpoint
+            for checkpoint in permanent
+            if (checkpoint / role).exists() and (checkpoint / LOADER_FILE).exists()
+        ]
+        role_folders |= {checkpoint / role for checkpoint in saved[:-limit]}
     emptied = [
-        each
-        for each in {part.parent for part in parts}
-        if all(each / role in parts or not (each / role).exists() for role in ROLES)
+        checkpoint
+        for checkpoint in {part.parent for part in role_folders}
+        if all(checkpoint / role in role_folders or not (checkpoint / role).exists() for role in ROLES)
     ]
-    return sorted({*checkpoints[:-1]} - {*lasting} | {*emptied} | parts)
+    temporary = set(checkpoints[:-1]) - set(permanent)
+    return sorted(temporary | set(emptied) | role_folders)
 
 
 def remove(paths: Iterable[Path]) -> None:
@@ -196,7 +210,7 @@ def remove(paths: Iterable[Path]) -> None:
             continue
         for name in _VERLS_FOLDERS:
             shutil.rmtree(path / name, ignore_errors=True)
-        for name in (LOADER_FILE, MANIFEST_FILE, *reversed(_OUR_FILES)):
+        for name in (LOADER_FILE, MANIFEST_FILE, *reversed(_PLUGIN_FILES)):
             (path / name).unlink(missing_ok=True)
         with suppress(OSError):
             path.rmdir()

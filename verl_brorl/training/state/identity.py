@@ -45,36 +45,42 @@ _IDENTITY = (
 _DERIVED = ("*._target_", "*.total_training_steps", "algorithm.right_at", "algorithm.filter_groups.max_*")
 _REWARD_OPTIONS = ("reward.custom_reward_function.reward_kwargs", "reward.reward_kwargs")
 # A judge's address and secret may be new in each job, and how it is called changes no score.
-_PLUMBING = re.compile(
+_CONNECTION_OPTION = re.compile(
     r"(^|[._])(urls?|address|hosts?|ports?|endpoints?|api_base|api_keys?|token|secret|password|timeout|retries|workers"
     r"|concurren\w+|sandbox_fusion|unconfined_code)($|[._])"
 )
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
-_BLOCKS_OF_A_MODEL = 1024
+_BLOCKS_PER_MODEL = 1024
 
 
 def describe_run(config: DictConfig) -> dict[str, Any]:
-    """Returns the run's `models`, the settings of its `identity`, and those of its `tuning`."""
+    """Returns the run's `models`, the `identity` settings that define it, and the `tuning` that a resume may change."""
     nodes = {name: OmegaConf.select(config, name) for name in ("data", "actor_rollout_ref", "algorithm", "reward")}
-    nodes |= {name: config[name] for name in ("brorl", "distillation", *(["critic"] if uses_critic(config) else []))}
+    nodes |= {name: config[name] for name in ("brorl", "distillation")}
+    if uses_critic(config):
+        nodes["critic"] = config["critic"]
     values = flattened({name: OmegaConf.to_container(node, resolve=True) for name, node in nodes.items()})
     settings = {key: value for key, value in values.items() if not _matches(key, _DERIVED)}
     tuning = {key: value for key, value in settings.items() if _matches(key, _TUNING)}
     identity = {"the recipe": OmegaConf.select(config, RECIPE_KEY) or None}
-    identity |= {key: _by_content(settings[key]) for key in settings if _matches(key, _IDENTITY) and key not in tuning}
+    identity |= {
+        key: _digest_if_code(settings[key]) for key in settings if _matches(key, _IDENTITY) and key not in tuning
+    }
     identity |= {key: _reward_options(values, f"{key}.") for key in _REWARD_OPTIONS}
     keys = ["actor_rollout_ref.model.path", "actor_rollout_ref.model.lora_adapter_path", "critic.model.path"]
-    keys += ["reward.reward_model.model_path"] if config.reward.reward_model.enable else []
+    if config.reward.reward_model.enable:
+        keys.append("reward.reward_model.model_path")
     models = {key: _describe_model(str(values[key])) for key in keys if values.get(key)}
     return json.loads(json.dumps({"models": models, "identity": identity, "tuning": tuning}, default=str))
 
 
 def _matches(key: str, patterns: tuple[str, ...]) -> bool:
+    """Returns True if the key matches any of the glob patterns."""
     return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
-def _by_content(value: Any) -> Any:
+def _digest_if_code(value: Any) -> Any:
     """Replaces the path of a Python file with a digest of its code, in which comments and layout do not count."""
     path, suffix, function = str(value).removeprefix("file://").partition(".py")
     if isinstance(value, str) and suffix and (file := Path(path + suffix).expanduser()).is_file():
@@ -84,22 +90,26 @@ def _by_content(value: Any) -> Any:
 
 
 def _reward_options(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    """Keeps only a digest of any text, which may be a secret."""
+    """Returns the reward's keyword arguments under `prefix`, without those that only say how to reach a judge.
+
+    It keeps only a digest of any text, which may be a secret.
+    """
     options = {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}
     return {
-        name: value if isinstance(value, int | float | None) else fingerprint(str(_by_content(value)))
+        name: value if isinstance(value, int | float | None) else fingerprint(str(_digest_if_code(value)))
         for name, value in options.items()
-        if not (_PLUMBING.search(name.lower()) or str(value).startswith(("http://", "https://")))
+        if not (_CONNECTION_OPTION.search(name.lower()) or str(value).startswith(("http://", "https://")))
     }
 
 
 def _describe_model(name: str) -> dict[str, str | None]:
+    """Returns a model's resolved path or Hub name, and a digest of its weights if this machine has them."""
     folder = os.path.expanduser(name)
-    return {"path": os.path.realpath(folder) if os.path.exists(folder) else name, "digest": _digest_of_weights(folder)}
+    return {"path": os.path.realpath(folder) if os.path.exists(folder) else name, "digest": _digest_weights(folder)}
 
 
-def _digest_of_weights(model: str) -> str | None:
-    """Returns None unless this machine has all of the weights, in a folder or in the Hub's cache."""
+def _digest_weights(model: str) -> str | None:
+    """Returns a sampled digest of a model's weight files, or None unless a folder or the Hub's cache has them all."""
 
     def find(name: str) -> Path | None:
         if os.path.isdir(model):
@@ -113,33 +123,38 @@ def _digest_of_weights(model: str) -> str | None:
         index = find(f"{name}.index.json")
         names = sorted(set(json.loads(index.read_text())["weight_map"].values())) if index else [name]
         if len(files := [file for each in names if (file := find(each))]) == len(names):
-            return sampled_digest(files, _BLOCKS_OF_A_MODEL)
+            return sampled_digest(files, _BLOCKS_PER_MODEL)
     return None
 
 
-def changes(saved: Mapping[str, Any], now: Mapping[str, Any], *parts: str) -> list[str]:
-    """Says what differs in these parts of two descriptions. What only one of them records does not count."""
-    found = []
+def describe_changes(saved: Mapping[str, Any], now: Mapping[str, Any], *parts: str) -> list[str]:
+    """Returns a phrase for each setting or model that differs in these parts of two `describe_run` results.
+
+    What only one of them records does not count.
+    """
+    changes = []
     for part in parts:
         for key in (key for key in saved[part] if key in now[part]):
             old, new = saved[part][key], now[part][key]
             if part != "models" and old != new:
-                found.append(f"{key} was {_shown(old)} and is now {_shown(new)}")
+                changes.append(f"{key} was {_format_value(old)} and is now {_format_value(new)}")
             elif part == "models" and not _is_same_model(old, new):
-                found.append(
+                changes.append(
                     f"{key} was {old['path']} and is now {new['path']}, which is not known to hold those weights"
                 )
-    return found
+    return changes
 
 
-def _shown(value: Any) -> str:
+def _format_value(value: Any) -> str:
+    """Formats a setting's value for a message, with floats in full."""
     return str(value) if isinstance(value, float) else shown(value)
 
 
 def _is_same_model(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """Returns True if two described models have the same weights, going by path or name where a digest is missing."""
     if old["path"] == new["path"] and not (old["digest"] and new["digest"]):
         return True
-    if digest := old["digest"] or _digest_of_weights(old["path"]):
+    if digest := old["digest"] or _digest_weights(old["path"]):
         return digest == new["digest"]
     # The checkpoint has no digest, and its model is gone: only the name is left to go by.
     if Path(old["path"]).name != Path(new["path"]).name:

@@ -1,4 +1,4 @@
-"""Where a run's record comes from, and where it goes: checkpoints, an evaluation's folder, and the file of names."""
+"""Loads and saves the run's record, which is each problem's history and its kept correct response."""
 
 import logging
 import shutil
@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 
 class RecordFiles:
+    """Moves the record between the run and checkpoints, an evaluation's folder, and the file of problems' names."""
+
     def __init__(self, config: DictConfig, settings: Settings) -> None:
         self._config, self._settings, self._ids = config, settings, ProblemIds()
         self.memory = self._new_memory()
@@ -34,14 +36,19 @@ class RecordFiles:
         self._validated: set[tuple[str, str]] = set()  # named in this launch
 
     def _new_memory(self) -> Memory:
+        """Returns an empty tracker of per-problem history, with this run's settings and seed."""
         return Memory(self._settings, data_seed(self._config) or 0, self._ids)
 
     @property
     def _folder(self) -> Path:
+        """Returns the run's folder."""
         return Path(self._config.trainer.default_local_dir)
 
     def start(self, dataset: Any, tokenizer: Any) -> None:
-        """From `brorl.record.start_from`. No model has loaded yet, so a wrong folder costs little."""
+        """Sets up the dataset's problem ids, and loads the history that `brorl.record.start_from` names, if any.
+
+        No model has loaded yet, so a wrong folder costs little.
+        """
         self.memory.ids = self._ids = ProblemIds.of_dataset(dataset)
         if not (name := self._config.brorl.record.start_from):
             return
@@ -57,6 +64,7 @@ class RecordFiles:
             )
 
     def _start_from_evaluation(self, evaluated: Evaluated) -> None:
+        """Fills the record with an evaluation's counts per problem, and keeps its rare correct responses."""
         counts = evaluated.counts()
         self.earlier_visits = visits_of((problem, *each, 0, 0) for problem, each in counts.items())
         self.memory.record.add(0, self.earlier_visits, in_data=False)
@@ -65,8 +73,11 @@ class RecordFiles:
                 self.memory.successes.keep(problem, Success(row["response"]))
 
     def _start_from_checkpoint(self, checkpoint: Path, tokenizer: Any) -> None:
-        """Another run's, whose weights this one may have merged. All that it knew counts as step 0."""
-        self._read(checkpoint)
+        """Fills the record from another run's checkpoint, whose weights this run may have merged.
+
+        All that it knew counts as step 0. Under another tokenizer, only the text of its correct responses is kept.
+        """
+        self._read_record(checkpoint)
         if visits := Visits.before(checkpoint):  # `report` rebuilds a record from the log
             self.memory.record = migrations.record_by_steps(self.memory.record, visits.record())
             evaluated = visits_of([]) if visits.evaluated is None else visits.evaluated
@@ -82,7 +93,8 @@ class RecordFiles:
             for problem, text in texts.items():
                 self.memory.successes.keep(problem, Success(text))
 
-    def _read(self, checkpoint: Path) -> None:
+    def _read_record(self, checkpoint: Path) -> None:
+        """Replaces the per-problem history and the kept correct responses with the checkpoint's."""
         self.memory = memory = self._new_memory()
         try:
             memory.record = records.load_record(checkpoint)
@@ -95,13 +107,14 @@ class RecordFiles:
             ) from error
 
     def load(self, checkpoint: Path, saved: Mapping[str, Any], has_new_data: bool, has_new_seed: bool = False) -> None:
+        """Restores the per-problem history, kept responses and prompt sampling state from a checkpoint."""
         if not saved["record"]:
             logger.info("%s has no record of prompts, so a new one starts.", checkpoint)
             return
         if self._started_from not in (None, saved["record"]["started_from"]):
             logger.warning("brorl.record.start_from has no effect, since the checkpoint has a record of its own.")
         self._started_from, self.earlier_visits = saved["record"]["started_from"], None
-        self._read(checkpoint)
+        self._read_record(checkpoint)
         if not saved["record"].get("pools_copies") and (visits := Visits.before(checkpoint)):
             self.memory.record = migrations.record_by_steps(self.memory.record, visits.record())
         self.memory.load_state_dict(saved["record"], keeps_draws=not has_new_seed)
@@ -113,12 +126,15 @@ class RecordFiles:
                 shutil.copyfile(names, draft)
 
     def state(self) -> dict[str, Any]:
+        """Returns the part of the record that goes into a checkpoint's brorl.json."""
         return {"record": self.memory.state_dict() | {"started_from": self._started_from, "pools_copies": True}}
 
     def save(self, checkpoint: Path) -> None:
+        """Writes the per-problem history and the kept correct responses into the checkpoint."""
         records.save_record(checkpoint, self.memory.record, self.memory.successes.by_problem)
 
     def name(self, groups: Iterable[Group]) -> None:
+        """Appends each group's problem id, data source, index and question to the run's file of problem names."""
         names = (
             records.ProblemName(group.partition, group.problem, group.source, group.index, question_text(group.prompt))
             for group in groups
@@ -126,10 +142,8 @@ class RecordFiles:
         records.append_names(self._folder, names)
 
     def name_validated(self, groups: Iterable[Group]) -> None:
-        new = {
-            key: group
-            for group in reversed(list(groups))
-            if (key := (group.source, group.problem)) not in self._validated
-        }
+        """Appends to the file of problem names those validation problems that this launch has not yet written."""
+        by_problem = {(group.source, group.problem): group for group in reversed(list(groups))}  # the first one wins
+        new = {key: group for key, group in by_problem.items() if key not in self._validated}
         self._validated.update(new)
         self.name(new.values())

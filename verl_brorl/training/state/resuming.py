@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class DataOrder:
-    """A checkpoint's position in the training data is a count into one order of prompts."""
+    """What fixes the order of the training prompts. A checkpoint's position in the data is a count into that order."""
 
     prompts: int
     digest: str  # of the prompts, in the files' order
@@ -27,7 +27,8 @@ class DataOrder:
     loader_workers: int
 
     @classmethod
-    def of(cls, dataset: Any, data: DictConfig) -> "DataOrder":
+    def from_dataset(cls, dataset: Any, data: DictConfig) -> "DataOrder":
+        """Returns the dataset's size, a digest of its prompts, and the loader's settings that affect their order."""
         digest = hashlib.sha256()
         # A user's own dataset class may hold no such table. Then only its length is compared.
         table = getattr(dataset, "dataframe", None)
@@ -36,7 +37,8 @@ class DataOrder:
                 digest.update(json.dumps(batch[data.prompt_key], sort_keys=True, default=str).encode())
         return cls(len(dataset), digest.hexdigest()[:16], bool(data.shuffle), data.dataloader_num_workers)
 
-    def change_since(self, saved: "DataOrder") -> str | None:
+    def describe_change_since(self, saved: "DataOrder") -> str | None:
+        """Returns a phrase that says how the data's order differs from the saved one, or None if it does not."""
         if self.prompts != saved.prompts:
             return f"it had {saved.prompts} prompts, and now has {self.prompts}"
         if self.digest != saved.digest:
@@ -49,7 +51,7 @@ class DataOrder:
 
 
 class Resumption:
-    """`saved` is the plugin's state in the checkpoint."""
+    """Reconciles a checkpoint with this run's settings. `saved` is always the plugin's state in the checkpoint."""
 
     def __init__(self, config: DictConfig, dataset: Any, kl_controller: Any = None) -> None:
         self._config, self._dataset = config, dataset
@@ -57,48 +59,55 @@ class Resumption:
 
     @functools.cached_property
     def _data_order(self) -> DataOrder:
-        return DataOrder.of(self._dataset, self._config.data)
+        """Returns the description of this run's training data and its order."""
+        return DataOrder.from_dataset(self._dataset, self._config.data)
 
     def state(self) -> dict[str, Any]:
+        """Returns what a checkpoint keeps: N, the data's order and seed, and an adaptive KL coefficient."""
         state = {"n": self._config.actor_rollout_ref.rollout.n, "data_order": asdict(self._data_order)}
         state["seeds"] = {"data": data_seed(self._config)}
         if self._adaptive_kl:
             state["kl"] = {"start": self._config.algorithm.kl_ctrl.kl_coef, "now": float(self._adaptive_kl.value)}
         return state
 
-    def apply_rates(self, saved: Mapping[str, Any], step: int, updates_a_step: int, actor: Any, critic: Any) -> None:
-        """The configured learning rates, in place of the checkpoint's."""
-        old_rate, rate = actor.restore_configured_optimizer(step * updates_a_step)[0]
+    def apply_rates(self, saved: Mapping[str, Any], step: int, updates_per_step: int, actor: Any, critic: Any) -> None:
+        """Gives the actor and critic their configured learning rates in place of the checkpoint's, and logs both."""
+        old_rate, rate = actor.restore_configured_optimizer(step * updates_per_step)[0]
         old_n, n = saved["n"], self._config.actor_rollout_ref.rollout.n
         logger.log(
             logging.INFO if old_n in (n, None) and old_rate == rate else logging.WARNING,
             "Resuming after step %d. N was %s and is now %d. The learning rate was %s and is now %s.",
-            *(step, old_n or "not recorded", n, _shown(old_rate), _shown(rate)),
+            *(step, old_n or "not recorded", n, _format_rate(old_rate), _format_rate(rate)),
         )
         if critic is not None:
-            rates = critic.restore_configured_optimizer(step * updates_a_step)[0]
-            logger.info("The critic's learning rate was %s and is now %s.", *map(_shown, rates))
+            rates = critic.restore_configured_optimizer(step * updates_per_step)[0]
+            logger.info("The critic's learning rate was %s and is now %s.", *map(_format_rate, rates))
 
     def restore_kl_coefficient(self, saved: Mapping[str, Any]) -> None:
-        """A changed `kl_coef` applies, as a changed learning rate does."""
+        """Restores the adaptive KL coefficient, unless `kl_coef` has changed, which applies as a new rate does."""
         if saved["kl"] and self._adaptive_kl and saved["kl"]["start"] == self._config.algorithm.kl_ctrl.kl_coef:
             self._adaptive_kl.value = saved["kl"]["now"]
 
     def change_of_data(self, saved: Mapping[str, Any]) -> str | None:
-        return self._data_order.change_since(DataOrder(**saved["data_order"])) if saved["data_order"] else None
+        """Returns a phrase that says how the training data has changed since the checkpoint, or None."""
+        return self._data_order.describe_change_since(DataOrder(**saved["data_order"])) if saved["data_order"] else None
 
     def seed_order(self, loader: Any) -> None:
+        """Seeds the loader's shuffling, if `brorl.seed` is set."""
         if self._config.data.shuffle and self._config.brorl.seed is not None:
             loader.sampler.generator.manual_seed(data_seed(self._config))
 
     def has_new_seed(self, saved: Mapping[str, Any]) -> bool:
-        """A checkpoint that records no seed is older than `brorl.seed`."""
+        """Returns True if the data's seed differs from the checkpoint's. One without seeds predates `brorl.seed`."""
         if saved["seeds"] is None:
             return self._config.brorl.seed is not None
         return saved["seeds"]["data"] != data_seed(self._config)
 
     def rest_of_the_pass(self, saved: Mapping[str, Any], loader: Any) -> Iterator[Any] | None:
-        """None if the data or its seed has changed. The loader then starts a new pass."""
+        """Returns an iterator over the rest of the checkpoint's epoch, or None if the data or its seed has changed.
+
+        The loader then starts a new epoch.
+        """
         change = self.change_of_data(saved)
         if not change and self._config.data.shuffle and self.has_new_seed(saved):
             change = "another seed gave its order"
@@ -113,7 +122,10 @@ class Resumption:
 
 
 def tidy_restored_rows(partition: str) -> None:
-    """Of an async checkpoint. Groups that stock verl left in one lack our tags, so they are generated again."""
+    """Cleans the TransferQueue that an async checkpoint restored, and deletes the rows whose groups are gone.
+
+    Groups that stock verl left in one lack our tags, so they are marked to be generated again.
+    """
     tags = tq.kv_list(partition).get(partition, {})
     uid_of = {key: parse_key(key)[0] for key, tag in tags.items() if not tag.get("is_prompt")}
     if uids := list({uid for key, uid in uid_of.items() if "loss_tokens" not in tags[key]} & tags.keys()):
@@ -123,5 +135,5 @@ def tidy_restored_rows(partition: str) -> None:
         tq.kv_clear(orphans, partition)
 
 
-def _shown(rate: float | None) -> str:
+def _format_rate(rate: float | None) -> str:
     return "unknown" if rate is None else f"{rate:.4g}"

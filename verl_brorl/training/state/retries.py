@@ -12,12 +12,16 @@ FILE_NAME = "brorl_retries.pkl"
 
 
 def save_retries(checkpoint: Path, retries: Mapping[str, Retry]) -> None:
+    """Writes the prompts that are due for another round of rollouts into the checkpoint, if there are any."""
     if retries:
         write_whole(checkpoint / FILE_NAME, cloudpickle.dumps({uid: vars(retry) for uid, retry in retries.items()}))
 
 
 def load_retries(checkpoint: Path, restores_queue: bool, keeps_waiting: bool) -> dict[str, Retry]:
-    """Returns those that verl's restored queue holds, which go on in any case, and perhaps the others too."""
+    """Returns the checkpoint's prompts that are due for another round of rollouts, by uid.
+
+    Those that verl's restored queue holds go on in any case, and the others only with `keeps_waiting`.
+    """
     if not (file := checkpoint / FILE_NAME).exists():
         return {}
     retries = {

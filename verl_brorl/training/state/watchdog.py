@@ -29,11 +29,11 @@ _INTERRUPT = signal.SIGUSR2  # Ray's processes block SIGINT
 _STOP_AT_THE_START = "The launch had trained nothing, so there is nothing to save."
 
 # A pass of the model gives no sign of life. It gets extra time, at a rate far below that of any GPU.
-_SLOWEST_TOKENS_A_SECOND = 100
+_SLOWEST_TOKENS_PER_S = 100
 
 
 def _engine_has_died(actor: Any) -> bool:
-    """vLLM's engine is a process of its own, and its server outlives it."""
+    """Returns True if this server's vLLM engine has failed. The engine is a process that its server outlives."""
     return bool(getattr(getattr(actor, "engine", None), "errored", False))
 
 
@@ -46,18 +46,24 @@ class _Watched:
 
 
 class Watchdog:
+    """Pings Ray actors from a thread, and interrupts the main thread when one has died or the run has stalled."""
+
     def __init__(self, how_to_resume: Callable[[], str]) -> None:
-        """`how_to_resume` gives a sentence, or nothing if the run has no checkpoint."""
+        """Takes a function that returns a sentence on how to resume, or nothing if the run has no checkpoint."""
         self._how_to_resume = how_to_resume
         self._watched: dict[str, _Watched] = {}
         self._polling = threading.Lock()
 
     def watch(self, name: str, actor: Any, may_be_busy: bool = False) -> None:
-        """An actor that `may_be_busy` answers only between its calls, so its silence says nothing."""
+        """Adds a Ray actor to those that are pinged. One that `may_be_busy` is never reported for its silence.
+
+        Such an actor answers only between its calls.
+        """
         with self._polling:
             self._watched[name] = _Watched(actor, may_be_busy)
 
-    def unanswering(self) -> list[str]:
+    def unresponsive_actors(self) -> list[str]:
+        """Returns the names of the watched actors that have left a ping unanswered for several seconds."""
         return [
             name
             for name, watched in self._watched.items()
@@ -66,28 +72,28 @@ class Watchdog:
 
     @contextmanager
     def guarding(self, find_stall: Callable[[], str | None] = lambda: None) -> Iterator[None]:
-        """Raises in the main thread once a watched actor is dead, or `find_stall` returns a cause."""
-        left, causes = threading.Event(), []
+        """Interrupts the block with an error once a watched actor is dead, or `find_stall` returns a cause."""
+        exited, causes = threading.Event(), []
 
         def patrol() -> None:
-            while not (cause := self._find_death() or find_stall()):
-                if left.wait(_INTERVAL_S):
+            while not (cause := self._find_dead_actor() or find_stall()):
+                if exited.wait(_INTERVAL_S):
                     return
-            if left.is_set():
+            if exited.is_set():
                 return
             causes.append(cause)
             logger.error("%s", cause)
             deadline = time.monotonic() + _GRACE_S
             while time.monotonic() < deadline:
-                if not left.is_set():
+                if not exited.is_set():
                     signal.pthread_kill(main_thread, _INTERRUPT)
                 time.sleep(_INTERVAL_S)
-            if not left.is_set():
+            if not exited.is_set():
                 logger.error("The driver does not stop, so it is ended. %s", self._how_to_resume())
             os._exit(1)
 
         def interrupt(number: int, frame: object) -> None:
-            if not left.is_set():
+            if not exited.is_set():
                 raise KeyboardInterrupt  # which no library's `except Exception` swallows
 
         main_thread = threading.get_ident()
@@ -96,13 +102,14 @@ class Watchdog:
         try:
             yield
         except BaseException as error:
-            left.set()
+            exited.set()
             if isinstance(error, Preempted):
                 raise
             if causes == [_STOP_AT_THE_START]:
                 raise Preempted(causes[0]) from None
-            # A death often shows first as some other error, which does not name it.
-            if not causes and (death := self._find_death() or self._find_death()):
+            # A death often shows first as some other error, which does not name it. The first look may find only the
+            # answer to an earlier ping.
+            if not causes and (death := self._find_dead_actor() or self._find_dead_actor()):
                 causes.append(death)
             advice = self._how_to_resume()
             # The same command would meet a UsageError again. Ray prints an error's notes twice, and its message once.
@@ -114,9 +121,10 @@ class Watchdog:
                 raise RuntimeError(f"{causes[0]} {advice}".rstrip()) from error
             raise
         finally:
-            left.set()
+            exited.set()
 
-    def _find_death(self) -> str | None:
+    def _find_dead_actor(self) -> str | None:
+        """Pings the watched actors, and returns a message if one of them or its engine has died."""
         with self._polling:
             for watched in self._watched.values():
                 if watched.ping is None:
@@ -136,7 +144,7 @@ class Watchdog:
 
 
 class Liveness:
-    """What the watchdog watches in a run: its processes, and that it moves."""
+    """Stops a run in which a process has died, or which makes no progress."""
 
     def __init__(self, silence_limit_s: float, how_to_resume: Callable[[], str]) -> None:
         self._limit_s, self._watchdog = silence_limit_s, Watchdog(how_to_resume)
@@ -144,6 +152,7 @@ class Liveness:
         self._last_movement: tuple[Any, float] = None, 0.0
 
     def while_starting(self) -> AbstractContextManager[None]:
+        """Returns a context that ends the launch if a TransferQueue actor dies or the run is asked to stop."""
         for actor in ray.util.list_named_actors(all_namespaces=True):
             in_this_run = actor["namespace"] in ("transfer_queue", ray.get_runtime_context().namespace)
             if in_this_run and actor["name"].startswith(("TransferQueueController", "TransferQueueStorageUnit")):
@@ -153,8 +162,9 @@ class Liveness:
     def while_training(
         self, managers: list[Any], actor: Any, position: Callable[[], tuple[int, Any]], interrupt: Callable[[], None]
     ) -> AbstractContextManager[None]:
-        """`managers` are verl's, of the rollout servers. `position` gives the step, and what else shows progress.
+        """Returns a context that ends the run if a server, load balancer or model worker dies, or progress stalls.
 
+        `managers` are verl's, of the rollout servers. `position` gives the step, and what else shows progress.
         `interrupt` is called from another thread, again and again, once the run has been asked to stop.
         """
         for number, manager in enumerate(managers):
@@ -176,14 +186,18 @@ class Liveness:
         return self._watchdog.guarding(patrol)
 
     def allow_passes(self, tokens_a_gpu: float) -> None:
-        self._model_pass_s = tokens_a_gpu / _SLOWEST_TOKENS_A_SECOND
+        """Sets the extra time before a stall is reported, for model passes over this many tokens. 0 takes it back."""
+        self._model_pass_s = tokens_a_gpu / _SLOWEST_TOKENS_PER_S
 
     def _find_stall(self, position: tuple[int, Any], managers: list[Any]) -> str | None:
+        """Returns a message with the likely causes if `position` has not changed within the timeout, or else None."""
         if position != self._last_movement[0]:
             self._last_movement = position, time.monotonic()
         if (seconds := time.monotonic() - self._last_movement[1]) <= self._limit_s + self._model_pass_s:
             return None
-        signs = [f"{name} does not answer" for name in self._watchdog.unanswering()] + _open_requests(managers)
+        signs = [f"{name} does not answer" for name in self._watchdog.unresponsive_actors()] + _describe_open_requests(
+            managers
+        )
         if self._model_pass_s:
             signs.append("a pass of the model has not ended")
         return (
@@ -193,7 +207,8 @@ class Liveness:
         )
 
 
-def _open_requests(managers: list[Any]) -> list[str]:
+def _describe_open_requests(managers: list[Any]) -> list[str]:
+    """Returns a phrase for each rollout server that has open requests, with their number."""
     loads: dict[str, int] = {}
     for manager in managers:
         with suppress(RayError):
