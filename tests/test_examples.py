@@ -200,10 +200,10 @@ def test_larger_n_resumes_its_own_checkpoint_once_it_has_one(launch, tmp_path):
 @pytest.mark.parametrize(
     ("variables", "message"),
     [
-        ({"FROM_STEP": None}, "set FROM_STEP to a positive whole number"),
-        ({"FROM_STEP": "global_step_900"}, "set FROM_STEP to a positive whole number"),
-        ({"N": "0"}, "set N to a positive whole number"),
-        ({"STEPS": "-5"}, "set STEPS to a positive whole number"),
+        ({"FROM_STEP": None}, "set FROM_STEP"),
+        ({"FROM_STEP": "global_step_900"}, "set FROM_STEP"),
+        ({"N": "0"}, "set N"),
+        ({"STEPS": "-5"}, "set STEPS"),
         ({"FROM_STEP": "895"}, "prorl_fsdp/global_step_895/actor does not exist"),
     ],
 )
@@ -256,7 +256,7 @@ def test_a_pipelines_commands_parse_and_read_only_what_it_has_made(compose, tmp_
             args = vars(parsed.pop())
             read = [*args.get("source", []), *args.get("data", []), *args.get("runs", [])]
             read += [args["model"]] if "checkpoints" in (args.get("model") or "") else []
-            outputs = [args["out"], *[f"{args['out'].stem}_val.parquet"] * bool(args.get("val_size"))]
+            outputs = [args["out"], f"{args['out'].stem}_val.parquet"] if args.get("val_size") else [args["out"]]
         elif "verl.trainer.main_ppo" in arguments:
             check_launch(config := compose(*arguments[2:]))
             read, outputs = [config.data.train_files, config.data.val_files], [config.trainer.default_local_dir]

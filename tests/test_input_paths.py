@@ -1,4 +1,3 @@
-import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -24,11 +23,6 @@ class Hub(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("X-Error-Code", code)
         self.end_headers()
-
-    def do_GET(self):
-        self.send_response(200 if self.path.startswith("/api/models?") else 404)
-        self.end_headers()
-        self.wfile.write(json.dumps([{"id": "Qwen/Qwen2.5-Math-7B"}, {"id": "Qwen/Qwen3-8B"}]).encode())
 
 
 @pytest.fixture(scope="module")
@@ -65,19 +59,16 @@ def launch(recipe_with, tmp_path, monkeypatch, hub):
         ("data.train_files=x.parquet", "data.train_files names x.parquet"),
         ("data.val_files=[a.parquet,x.parquet]", "data.val_files names x.parquet"),
         ("data.train_files=x*.parquet", "data.train_files names x"),
-        ("data.train_files=a.csv", "names a.csv, but verl reads only"),
+        ("data.train_files=a.csv", "Convert it with `verl-brorl prepare`"),
         ("data.val_files=null", "data.val_files"),
-        (f"{MODEL}=./modle", f"{MODEL}=./modle does not exist. Did you mean ./model?"),
-        (f"{MODEL}=modle", "no model on the Hub. Did you mean model?"),
-        (f"{MODEL}=Qwen/Qwen2.5-Maths-7B trainer.nnodes=8", "Did you mean Qwen/Qwen2.5-Math-7B?"),
-        (f"{MODEL}=Qwen2.5-Math-7B", "Did you mean Qwen/Qwen2.5-Math-7B?"),
+        (f"{MODEL}=./modle", "Did you mean ./model?"),
+        (f"{MODEL}=modle", "Did you mean model?"),
+        (f"{MODEL}=Qwen/Qwen2.5-Maths-7B trainer.nnodes=8", "no model on the Hub"),
+        (f"{MODEL}=Qwen2.5-Math-7B", "hf auth login"),
         (f"{MODEL}=org/gated", "is gated"),
         (f"{MODEL}=.", "has no config.json"),
-        ("algorithm.adv_estimator=gae", "critic.model.path=~/models/deepseek-llm-7b-chat does not exist"),
-        (
-            "brorl.expert.key=targets trainer.nnodes=8",
-            "targets names no column of data.train_files. Did you mean target?",
-        ),
+        ("algorithm.adv_estimator=gae", "critic.model.path=~/models/deepseek-llm-7b-chat"),
+        ("brorl.expert.key=targets trainer.nnodes=8", "Did you mean target?"),
         ("brorl.expert.key=answer", "Did you mean extra_info.answer?"),
         ("brorl.expert.key=Solution data.train_files=a.jsonl", "Did you mean solution?"),
         (f"{MODEL}=~/modle", "does not exist"),

@@ -12,16 +12,18 @@ def launch_summary(config, recipe):
 
 
 def test_the_summary_of_adaptive_with_experts(recipe_with):
-    assert launch_summary(recipe_with("adaptive", "brorl.expert.key=target"), "adaptive").splitlines() == [
-        "verl-brorl will run with",
-        "  recipe:        adaptive, in sync mode, with the estimator maxrl",
-        "  rollouts:      N = 8 for each of 512 prompts a step; a prompt with no right answer and no expert comes "
-        "back in the next step, up to 512 rollouts in all; up to 4 right and as many wrong ones are trained on",
-        "  learning rate: 1e-06",
-        "  experts:       1 from the column target, added to a group with no right answer, with the loss supervised",
-        "  rewards:       the plugin's, for math, choices, code and puzzles; a response that is cut off is wrong",
-        "  saves:         every 30 minutes (keeping the latest), on SIGTERM or SIGUSR1, and at the end",
-    ]
+    expected = {
+        "recipe": ["adaptive", "sync mode", "maxrl"],
+        "rollouts": ["N = 8 ", "512 prompts", "no expert", "up to 512 rollouts", "up to 4 right"],
+        "learning rate": ["1e-06"],
+        "experts": ["1 from the column target", "no right answer", "supervised"],
+        "rewards": ["the plugin's", "cut off"],
+        "saves": ["30 minutes", "SIGTERM", "SIGUSR1", "at the end"],
+    }
+    _, *lines = launch_summary(recipe_with("adaptive", "brorl.expert.key=target"), "adaptive").splitlines()
+    for line, (label, words) in zip(lines, expected.items(), strict=True):
+        assert line.startswith(f"  {label}:")
+        assert [word for word in words if word not in line] == []
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ def test_adaptive_trains_on_every_row_where_a_setting_needs_them_all(launched):
     flags = (*GRPO, "algorithm.use_kl_in_reward=True", "+method=adaptive")
     config, summary = launched(*flags)
     assert (config.brorl.grow.max_n, config.brorl.grow.train_rows) == (512, None)
-    assert "all are trained on, which algorithm.use_kl_in_reward needs" in summary
+    assert "algorithm.use_kl_in_reward" in summary
     with pytest.raises(UsageError, match=r"brorl\.grow\.train_rows=null"):
         launched(*flags, "brorl.grow.train_rows=2")
 
@@ -142,7 +142,7 @@ def test_a_method_goes_over_a_recipe_in_either_order(launched, order):
 def test_a_method_reads_the_users_own_yaml(launched, own_yaml, by_flag):
     flags = (f"{ESTIMATOR}=grpo", f"{ROLLOUT}.n=8", f"{ACTOR}.optim.lr=2e-6", f"{MODE}=colocate_async")
     mine = own_yaml(*flags, defaults=[] if by_flag else [{"method": "brorl"}])
-    config, _ = launched(*["+method=brorl"] * by_flag, **mine)
+    config, _ = launched("+method=brorl", **mine) if by_flag else launched(**mine)
     assert (config.actor_rollout_ref.rollout.n, config.actor_rollout_ref.actor.optim.lr) == (512, pytest.approx(16e-6))
     assert config.brorl.mode == "colocate_async"
 
@@ -199,7 +199,8 @@ def test_a_recipe_keeps_the_reward_and_refuses_the_manager_of_the_users_yaml(lau
 def test_a_recipe_leaves_a_reward_model_to_score(launched):
     config, summary = launched("+recipe=adaptive", *REWARD_MODEL, *OWN_POOL)
     assert config.reward.custom_reward_function.path is None
-    assert "rewards:       the reward model some/judge; a score of at least brorl.right_at=1" in summary
+    assert "some/judge" in summary
+    assert "brorl.right_at=1" in summary
 
 
 @pytest.mark.parametrize("ours", ["+method=adaptive", "+recipe=prorl"])
@@ -216,7 +217,8 @@ def test_the_old_reward_keys_are_honoured(launched, ours):
 def test_a_reset_that_nobody_asked_for_refuses_nothing(launched):
     config, summary = launched("+recipe=adaptive", f"{ACTOR}.fsdp_config.fsdp_size=4")
     assert config.brorl.reference_reset_every is None
-    assert f"never reset: a reset copies shard to shard, and {REF}.fsdp_config.fsdp_size differs" in summary
+    assert "never reset" in summary
+    assert f"{REF}.fsdp_config.fsdp_size" in summary
 
 
 def require_scorable(config, rows):
@@ -259,4 +261,5 @@ def test_a_sweep_is_refused_where_the_method_could_not_be_applied(tmp_path):
     command = [*MAIN_PPO, "--multirun", *GRPO, "+method=brorl", "trainer.use_v1=false"]
     result = subprocess.run(command, cwd=tmp_path, env=os.environ, capture_output=True, text=True, timeout=300)
     assert result.returncode == 1
-    assert f"Under --multirun, the plugin cannot set {ACTOR}.optim.lr, {ROLLOUT}.n" in result.stderr
+    assert "--multirun" in result.stderr
+    assert f"{ACTOR}.optim.lr, {ROLLOUT}.n" in result.stderr

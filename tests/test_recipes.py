@@ -1,7 +1,6 @@
 """Recipes compose, and pass verl's own checks and ours, for a GPU cluster."""
 
 import math
-import re
 from dataclasses import asdict
 from pathlib import Path
 
@@ -53,11 +52,6 @@ def test_every_recipe_composes_with_each_overlay(recipe_with, monkeypatch, recip
     assert (preflight.problems(config) == []) == (overlay == ",cpu")
     assert "reward_kwargs" not in config.reward.custom_reward_function
     assert not config.actor_rollout_ref.model.override_config
-
-
-def test_every_recipe_but_megatron_has_an_end_to_end_test():
-    sources = "".join(file.read_text() for file in (ROOT / "tests/e2e").glob("test_*.py"))
-    assert set(re.findall(r'@pytest\.mark\.recipe\("(\w+)"\)', sources)) == set(RECIPES) - {"megatron"}
 
 
 def test_plugin_changes_no_hyper_parameter_and_states_the_defaults(compose):

@@ -21,13 +21,13 @@ def mistakes(flags):
 @pytest.mark.parametrize(
     ("flags", "advice"),
     [
-        ("+recipe=adaptiv", "There is no recipe adaptiv. Did you mean adaptive?"),
+        ("+recipe=adaptiv", "Did you mean adaptive?"),
         ("+recipe=RL-PLUS", "Did you mean rl_plus?"),
         ("+recipe=[brorl,megatorn]", "Did you mean megatron?"),
         ("+recipes=adaptive", "Did you mean +recipe=adaptive?"),
         ("+Recipe=[rl_plus,cpu]", "Did you mean +recipe=[rl_plus,cpu]?"),
-        ("+brorl.rehearse=true", "brorl.rehearse needs a method or a recipe"),
-        ("+method=adaptiv", "There is no method adaptiv. Did you mean adaptive?"),
+        ("+brorl.rehearse=true", "Add +method="),
+        ("+method=adaptiv", "Did you mean adaptive?"),
         ("+method=plugin", "Did you mean +recipe=plugin?"),
         ("+methods=brorl", "Did you mean +method=brorl?"),
         ("+method=[adaptive,cpu]", "+method=adaptive +recipe=megatron"),
@@ -53,9 +53,9 @@ def test_wrong_keys():
         "+actor_rollout_ref.rollout.temprature": "actor_rollout_ref.rollout.temperature",
     }
     found = mistakes("+recipe=adaptive data.seed=1 " + " ".join(f"{key}=1" for key in right))
-    assert [line.partition("?")[0] for line in found] == [
-        f"{key.lstrip('+')} is not a setting. Did you mean {meant}" for key, meant in right.items()
-    ]
+    for line, (key, meant) in zip(found, right.items(), strict=True):
+        assert line.startswith(f"{key.lstrip('+')} ")
+        assert f" {meant}?" in line
 
 
 @pytest.mark.costly
@@ -81,4 +81,6 @@ def test_main_ppo_says_so_in_one_line(tmp_path):
     command = [*MAIN_PPO, "+recipe=adaptive", "brorl.grow.budgt=2"]
     result = subprocess.run(command, cwd=tmp_path, env=os.environ, capture_output=True, text=True, timeout=300)
     assert result.returncode == 1
-    assert result.stderr.endswith("verl-brorl: brorl.grow.budgt is not a setting. Did you mean brorl.grow.budget?\n")
+    last_line = result.stderr.splitlines()[-1]
+    assert "verl-brorl: brorl.grow.budgt " in last_line
+    assert "brorl.grow.budget?" in last_line

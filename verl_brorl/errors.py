@@ -13,7 +13,7 @@ class Preempted(Exception):
 
 
 def nearest(name: str, names: Iterable[str]) -> str:
-    """The one that was most likely meant, for a message."""
+    """Returns the one of `names` that a misspelt `name` most likely meant."""
     names, parts = sorted(names), name.lower().split(".")
     # A right name under the wrong node, as in actor.lr, is likelier than a wrong name under the right one.
     namesakes = [other for other in names if other.split(".")[-1] == parts[-1] and set(parts) <= set(other.split("."))]

@@ -15,16 +15,16 @@ from verl_brorl.config.derived import (
     OUR_REWARD,
     VERLS_PLACEHOLDER_MODEL,
     load_settings,
-    needs_for_every_row,
+    settings_needing_all_rows,
     uses_critic,
 )
 from verl_brorl.config.recipes import (
     METHODS,
     OVERLAYS,
     RECIPES,
+    chosen_names,
     flattened,
     method_values,
-    names_in,
     raw_values,
     recipe_values,
     square_root_rate,
@@ -40,7 +40,7 @@ _OLD_REWARD_NODES = ("custom_reward_function", "reward_model", "sandbox_fusion")
 
 
 class Command:
-    """One launch, from within a Hydra callback. Its config still has the node `hydra`."""
+    """The flags and the config of one launch, as a Hydra callback sees them. The config still has the node `hydra`."""
 
     def __init__(self, config: DictConfig) -> None:
         self._config, job = config, config.hydra
@@ -48,7 +48,7 @@ class Command:
         self.given = set(flattened({flag.key_or_group: flag.value() for flag in flags}))  # the keys that flags set
         self.method: str | None = choices.get("method") if choices.get("method") in METHODS else None
         self._adds_method = any(flag.key_or_group == "method" and flag.is_add() for flag in flags)
-        self.recipes = [name for flag in flags if flag.key_or_group == "recipe" for name in names_in(flag)]
+        self.recipes = [name for flag in flags if flag.key_or_group == "recipe" for name in chosen_names(flag)]
         self.our_recipes = [name for name in self.recipes if name in RECIPES and name not in OVERLAYS]
         self._other_groups = [
             str(flag.input_line)
@@ -60,31 +60,32 @@ class Command:
 
     @property
     def name(self) -> str:
-        """The recipes and the method, as the run log and the checkpoints record them."""
+        """Returns the names of the recipes and the method, as the run log and the checkpoints record them."""
         names = [name for name in self.recipes if name not in OVERLAYS]
         return ",".join([*names, f"method={self.method}"] if self.method else names)
 
     @cached_property
-    def without_ours(self) -> DictConfig:
-        """verl's defaults, the user's YAML and the overlays, before any flag."""
+    def base_config(self) -> DictConfig:
+        """Returns the config of verl's defaults, the user's YAML and the overlays, without our recipes or any flag."""
         return self._compose([name for name in self.recipes if name not in self.our_recipes])
 
     def _compose(self, recipes: list[str]) -> DictConfig:
+        """Composes the launch's config anew with these recipes, and without the method or any flag's value."""
         flags = [*self._other_groups, *([f"+recipe=[{','.join(recipes)}]"] if recipes else [])]
         if self.method and not self._adds_method:  # the user's YAML has one
             flags.append("~method")
         return hydra.compose(self._config.hydra.job.config_name, flags)
 
     def apply(self) -> None:
-        """Changes the config to what will run."""
+        """Applies the method, the user's own choices and verl's legacy reward keys to the config, in place."""
         config = self._config
         if "brorl.method" in self.given and config.brorl.method:
             raise UsageError(f"brorl.method only records the method. Write +method={config.brorl.method} instead.")
         if self.method:
-            self._undo_method()
-        self._keep_own_choices()
-        self._honour_old_reward_keys()
-        if config.reward.reward_model.enable and self._has_recipes_reward():
+            self._restore_values_before_method()
+        self._keep_user_choices()
+        self._migrate_legacy_reward_keys()
+        if config.reward.reward_model.enable and self._reward_comes_from_recipe():
             self._set(_REWARD_PATH, None)  # verl would prefer it to the reward model
         if self.method:
             self._apply_method(self.method)
@@ -94,29 +95,30 @@ class Command:
     def _set(self, key: str, value: Any) -> None:
         OmegaConf.update(self._config, key, value, force_add=True)
 
-    def _has_recipes_reward(self) -> bool:
+    def _reward_comes_from_recipe(self) -> bool:
+        """Returns whether this package's reward function is set only because a recipe sets it."""
         is_users = _REWARD_PATH in self.given | self.from_old_keys.keys()
-        is_users |= bool(OmegaConf.select(self.without_ours, _REWARD_PATH))
+        is_users |= bool(OmegaConf.select(self.base_config, _REWARD_PATH))
         return not is_users and OmegaConf.select(self._config, _REWARD_PATH) == OUR_REWARD
 
-    def _undo_method(self) -> None:
-        """Gives verl's keys the values that the command has without the method, and ours the method's."""
-        own = raw_values(self._compose(self.recipes) if self.our_recipes else self.without_ours)
-        of_method = method_values(str(self.method))
-        ours = {key: value for key, value in recipe_values(["plugin"]).items() if key.startswith("brorl.")}
-        values = {key: own.get(key, value) for key, value in (ours | of_method).items()}
-        values |= {key: value for key, value in of_method.items() if key in ours}
+    def _restore_values_before_method(self) -> None:
+        """Resets verl's keys to their values without the method. The `brorl:` keys get the method's values."""
+        without_method = raw_values(self._compose(self.recipes) if self.our_recipes else self.base_config)
+        from_method = method_values(str(self.method))
+        brorl_defaults = {key: value for key, value in recipe_values(["plugin"]).items() if key.startswith("brorl.")}
+        values = {key: without_method.get(key, value) for key, value in (brorl_defaults | from_method).items()}
+        values |= {key: value for key, value in from_method.items() if key in brorl_defaults}
         for key in values.keys() - self.given:
             self._set(key, values[key])
 
-    def _keep_own_choices(self) -> None:
-        """The mode, the manager and the reward function that the user's flags or YAML name."""
-        config, own = self._config, raw_values(self.without_ours)
+    def _keep_user_choices(self) -> None:
+        """Restores the trainer mode, rollout manager and reward function that the user's flags or YAML name."""
+        config, base = self._config, raw_values(self.base_config)
         for key in {MANAGER_KEY, _REWARD_PATH} - self.given:
-            if own.get(key):
-                self._set(key, own[key])
-        if _MODE in self.given or own[_MODE] != "sync":
-            mode = raw_values(config.trainer.v1)["trainer_mode"] if _MODE in self.given else own[_MODE]
+            if base.get(key):
+                self._set(key, base[key])
+        if _MODE in self.given or base[_MODE] != "sync":
+            mode = raw_values(config.trainer.v1)["trainer_mode"] if _MODE in self.given else base[_MODE]
             self._set(_MODE, mode)
             if "brorl" not in mode and (mode := OmegaConf.select(config, _MODE)) in _MODES:
                 if {_MODE, "brorl.mode"} <= self.given and config.brorl.mode != mode:
@@ -125,8 +127,11 @@ class Command:
                 if "brorl.mode" not in self.given:
                     self._set("brorl.mode", mode)
 
-    def _honour_old_reward_keys(self) -> None:
-        """verl still composes them and has a function that moves them, but `main_ppo` never calls it."""
+    def _migrate_legacy_reward_keys(self) -> None:
+        """Copies the values of verl's old top-level reward keys to `reward.*`, and refuses a conflict.
+
+        verl still composes those keys and has a function that moves them, but `main_ppo` never calls it.
+        """
         config = self._config
         nodes = [config[name] for name in _OLD_REWARD_NODES if name in config]
         if all(value is None for node in nodes for value in raw_values(node).values()):
@@ -153,8 +158,9 @@ class Command:
             )
 
     def _apply_method(self, method: str) -> None:
+        """Sets the method's values over the user's flags, and adjusts the settings that must follow them."""
         config, settings = self._config, load_settings(self._config)
-        self._refuse_a_critic(method)
+        self._refuse_critic(method)
         values = {key: value for key, value in method_values(method).items() if not key.startswith("brorl.")}
         if settings.mode == "sync":  # only the async modes drop old groups
             values = {key: value for key, value in values.items() if not key.startswith("trainer.v1.")}
@@ -167,22 +173,24 @@ class Command:
             # Without it verl divides by each micro-batch's longest response, which depends on the rows that are drawn.
             values["actor_rollout_ref.actor.loss_scale_factor"] = config.data.max_response_length
             values["critic.loss_scale_factor"] = config.critic.loss_scale_factor  # which would follow the actor's
-        self._replace(values)
-        if needs_for_every_row(config) and "brorl.grow.train_rows" not in self.given:
+        self._override(values)
+        if settings_needing_all_rows(config) and "brorl.grow.train_rows" not in self.given:
             self._set("brorl.grow.train_rows", None)  # the draw only estimates the gradient of all rows
         if _CAPACITY in self.given and (capacity := OmegaConf.select(config, _CAPACITY)):
             # A cap, for which nothing is allocated. One that was meant for fewer rollouts would end the run.
-            self._replace({_CAPACITY: recipe_values(["plugin"])[_CAPACITY]})
+            self._override({_CAPACITY: recipe_values(["plugin"])[_CAPACITY]})
             if capacity >= OmegaConf.select(config, _CAPACITY):
                 self._set(_CAPACITY, self.replaced.pop(_CAPACITY, capacity))
 
-    def _replace(self, values: dict[str, Any]) -> None:
+    def _override(self, values: dict[str, Any]) -> None:
+        """Sets these keys, and records the earlier value of each one that changes, for the launch summary."""
         before = {key: OmegaConf.select(self._config, key) for key in values}
         for key, value in values.items():
             self._set(key, value)
         self.replaced |= {key: value for key, value in before.items() if value != OmegaConf.select(self._config, key)}
 
-    def _refuse_a_critic(self, method: str) -> None:
+    def _refuse_critic(self, method: str) -> None:
+        """Raises if the user has chosen a critic, which the method's group baseline cannot work with."""
         config = self._config
         # gae is verl's default, so a command that names neither it nor a critic's model has not chosen it.
         names_critic = _ESTIMATOR in self.given or config.critic.model.path != VERLS_PLACEHOLDER_MODEL

@@ -9,7 +9,7 @@ from typing import Any, cast
 from omegaconf import DictConfig, OmegaConf
 from pydantic import ValidationError
 
-from verl_brorl.config.settings import Settings, explain
+from verl_brorl.config.settings import Settings, describe_validation_error
 from verl_brorl.errors import UsageError, nearest
 from verl_brorl.methods import CHOICES, ESTIMATORS, EXPERT_LOSSES, PLANS, Estimator
 
@@ -38,7 +38,7 @@ _SEQUENCE_PARALLEL_KEYS = {
 
 
 def load_settings(config: DictConfig) -> Settings:
-    """The settings under `config.brorl`, each of a valid type and in its range. Imports `brorl.modules`."""
+    """Returns the settings under `config.brorl`, with their types and ranges checked, and imports `brorl.modules`."""
     if config.get("brorl") is None:
         raise UsageError("The brorl: settings are missing. Add a method, or +recipe=plugin.")
     given = cast(dict[str, Any], OmegaConf.to_container(config.brorl, resolve=True))
@@ -46,7 +46,7 @@ def load_settings(config: DictConfig) -> Settings:
     try:
         settings = Settings(**given)
     except ValidationError as error:
-        raise UsageError(explain(error)) from None
+        raise UsageError(describe_validation_error(error)) from None
     for name in settings.modules:  # they add methods to the tables
         try:
             import_module(name)
@@ -61,6 +61,7 @@ def load_settings(config: DictConfig) -> Settings:
 
 
 def dotted_keys(node: Mapping[str, Any], prefix: str = "brorl") -> Iterator[str]:
+    """Yields the dotted key of each leaf of a nested mapping."""
     for key, value in node.items():
         if isinstance(value, Mapping):
             yield from dotted_keys(value, f"{prefix}.{key}")
@@ -76,11 +77,12 @@ def _refuse_unknown_keys(given: Mapping[str, Any]) -> None:
 
 
 def estimator_of(config: DictConfig) -> Estimator:
-    """A name that the table lacks is left to verl, and has none of the properties that the table records."""
+    """Returns the `ESTIMATORS` entry of the run's advantage estimator, or a token-level one if only verl knows it."""
     return ESTIMATORS.get(config.algorithm.adv_estimator, _TOKEN_LEVEL)
 
 
 def expert_loss_name(config: DictConfig, settings: Settings) -> str:
+    """Returns the name of the loss that expert traces are trained with."""
     return "luffy" if config.actor_rollout_ref.actor.policy_loss.loss_mode == "luffy" else settings.expert.ratio
 
 
@@ -90,12 +92,12 @@ def uses_lora(config: DictConfig) -> bool:
 
 
 def has_own_reference(config: DictConfig) -> bool:
-    """Under LoRA, the reference is the actor without its adapter."""
+    """Returns whether a separate reference model is loaded. Under LoRA it is the actor without its adapter."""
     return (config.algorithm.use_kl_in_reward or config.actor_rollout_ref.actor.use_kl_loss) and not uses_lora(config)
 
 
 def obstacles_to_reference_reset(config: DictConfig) -> Iterator[tuple[str, str]]:
-    """Each reason why the reference cannot take the actor's weights, with its cure."""
+    """Yields each reason why the reference model cannot be reset to the actor's weights, with its cure."""
     node = config.actor_rollout_ref
     if uses_lora(config):
         keys = "actor_rollout_ref.model.lora_rank, lora.rank or lora_adapter_path"
@@ -115,17 +117,18 @@ def obstacles_to_reference_reset(config: DictConfig) -> Iterator[tuple[str, str]
 
 
 def uses_critic(config: DictConfig) -> bool:
-    """As verl's `need_critic`, which warns whenever there is none."""
+    """Returns whether the run has a critic, as verl's `need_critic` does, but without its warning."""
     return config.algorithm.adv_estimator == "gae" if config.critic.enable is None else config.critic.enable
 
 
 def uses_our_reward(config: DictConfig) -> bool:
+    """Returns whether the reward function is this package's `compute_score`."""
     function = config.reward.custom_reward_function
     return function.path == OUR_REWARD and function.name == "compute_score"
 
 
 def verls_scorer_service(config: DictConfig) -> bool | None:
-    """Whether verl's own reward function gets the sandbox service. None if the run does not use that function."""
+    """Returns whether verl's default reward function has a sandbox service, or None if the run does not use it."""
     reward, function = config.reward, config.reward.custom_reward_function
     if function.path:
         is_verls = function.path.replace("/", ".") == "pkg:..verl.utils.reward_score"
@@ -134,25 +137,28 @@ def verls_scorer_service(config: DictConfig) -> bool | None:
 
 
 def filter_metric(config: DictConfig) -> str | None:
-    """What dynamic sampling compares within a group, or None if it is off."""
+    """Returns the metric that dynamic sampling compares within a group, or None if dynamic sampling is off."""
     filter_groups = config.algorithm.get("filter_groups")
     return filter_groups.metric if filter_groups and filter_groups.enable else None
 
 
 def scores_after_sampling(config: DictConfig) -> bool:
-    """Whether a reward model shares the GPUs, and so scores only once generation has stopped."""
+    """Returns whether a reward model shares the GPUs, and so scores only once generation has stopped."""
     return config.reward.reward_model.enable and not config.reward.reward_model.enable_resource_pool
 
 
 def has_deterministic_sglang(config: DictConfig) -> bool:
-    """Only then does SGLang read a request's seed, and it gives one seed to all requests that bring none."""
+    """Returns whether the rollout server is SGLang with deterministic inference.
+
+    Only then does SGLang read a request's seed, and it gives one seed to all requests that bring none.
+    """
     rollout = config.actor_rollout_ref.rollout
     flag = OmegaConf.select(rollout, "engine_kwargs.sglang.enable_deterministic_inference")
     return bool(flag) and rollout.name == "sglang"
 
 
 def padded_stages_cause(config: DictConfig) -> str | None:
-    """The setting, if any, that needs the whole batch token by token, and so verl's own padded stages."""
+    """Returns the setting, if any, that needs the whole padded batch on the driver, and so verl's own stages."""
     if config.algorithm.adv_estimator not in ESTIMATORS:
         return f"algorithm.adv_estimator={config.algorithm.adv_estimator}"
     if config.critic.enable:
@@ -165,11 +171,12 @@ def padded_stages_cause(config: DictConfig) -> str | None:
 
 
 def shows_validation(config: DictConfig) -> bool:
+    """Returns whether validation responses are dumped to files or sent to the logger."""
     return bool(config.trainer.validation_data_dir or config.trainer.log_val_generations)
 
 
 def need_for_rollout_log_probs(config: DictConfig) -> str | None:
-    """The setting, if any, under which the update reads the log-probabilities that the server gave."""
+    """Returns the setting, if any, under which the update reads the rollout server's log-probabilities."""
     keys = [f"algorithm.rollout_correction.{name}" for name in ("rollout_is", "rollout_rs", "bypass_mode")]
     keys.append("brorl.expert.log_probs_key")
     expert = config.brorl.expert
@@ -178,8 +185,8 @@ def need_for_rollout_log_probs(config: DictConfig) -> str | None:
     return next((key for key in keys if OmegaConf.select(config, key)), None)
 
 
-def needs_for_every_row(config: DictConfig) -> list[str]:
-    """The settings under which no row may skip the model's passes."""
+def settings_needing_all_rows(config: DictConfig) -> list[str]:
+    """Returns the active settings that need the model's forward passes on every row, so that none may be dropped."""
     correction = config.algorithm.get("rollout_correction") or {}
     needs = {
         "algorithm.use_kl_in_reward": config.algorithm.use_kl_in_reward,
@@ -191,7 +198,7 @@ def needs_for_every_row(config: DictConfig) -> list[str]:
 
 
 def sequence_parallel_size(role: DictConfig) -> int:
-    """The GPUs that share each row of the actor, or of the reference."""
+    """Returns the number of GPUs that share each sequence. `role` is the actor's or the reference's config."""
     if (older := role.get("ulysses_sequence_parallel_size") or 1) > 1:  # verl's older key wins under FSDP
         return older
     key = _SEQUENCE_PARALLEL_KEYS.get(role.strategy, "fsdp_config.ulysses_sequence_parallel_size")
@@ -199,41 +206,46 @@ def sequence_parallel_size(role: DictConfig) -> int:
 
 
 def tokens_per_gpu(tokens: int, role: DictConfig) -> int:
-    """The least limit for one GPU under which a micro-batch holds that many tokens."""
+    """Returns the smallest per-GPU token limit under which a micro-batch holds that many tokens."""
     return math.ceil(tokens / sequence_parallel_size(role))
 
 
 def reference_tokens_per_gpu(config: DictConfig) -> int:
-    """The actor's limit, as in verl, unless fewer GPUs share the reference's rows and the longest would not fit."""
+    """Returns the reference model's per-GPU token limit for a micro-batch.
+
+    It is the actor's, as in verl, unless fewer GPUs share the reference's rows and the longest would not fit.
+    """
     node, row = config.actor_rollout_ref, config.data.max_prompt_length + config.data.max_response_length
     limit = node.actor.ppo_max_token_len_per_gpu
     return max(limit, tokens_per_gpu(min(row, limit * sequence_parallel_size(node.actor)), node.ref))
 
 
-def virtual_pipelines(config: DictConfig) -> dict[str, DictConfig]:
-    """The Megatron settings of each role that has virtual stages."""
+def virtual_pipeline_configs(config: DictConfig) -> dict[str, DictConfig]:
+    """Returns the Megatron config of each of the actor and the reference that has virtual pipeline stages."""
     engines: dict[str, Any] = {role: config.actor_rollout_ref[role].get("megatron") or {} for role in ("actor", "ref")}
     return {role: node for role, node in engines.items() if (node.get("virtual_pipeline_model_parallel_size") or 1) > 1}
 
 
-def pipeline_group(engine: DictConfig) -> int:
+def pipeline_group_size(engine: DictConfig) -> int:
+    """Returns the number of micro-batches that Megatron's virtual pipeline runs as one group."""
     return engine.override_transformer_config.get(PIPELINE_GROUP_KEY) or engine.pipeline_model_parallel_size
 
 
 def micro_batch_group(config: DictConfig) -> int:
-    """Every pass needs a multiple of this many micro-batches on each rank. It is 1 without virtual stages.
+    """Returns the number of which each rank's count of micro-batches must be a multiple: 1 without virtual stages.
 
     One number serves the actor and the reference, because Megatron keeps one parallel layout for a process.
     """
-    return math.lcm(*map(pipeline_group, virtual_pipelines(config).values()))
+    return math.lcm(*map(pipeline_group_size, virtual_pipeline_configs(config).values()))
 
 
 def loss_sums_over_rows(actor_rollout_ref: DictConfig) -> bool:
-    """Whether the gradient is the same however the rows are packed into micro-batches."""
+    """Returns whether the gradient is the same however the rows are packed into micro-batches."""
     return not any(obstacles_to_row_weights(actor_rollout_ref))
 
 
 def obstacles_to_row_weights(actor_rollout_ref: DictConfig) -> Iterator[str]:
+    """Yields each reason why weighting single rows would not give the exact gradient, with its cure."""
     actor = actor_rollout_ref.actor
     if actor.policy_loss.loss_mode not in ROW_SEPARABLE_LOSSES:
         yield (

@@ -9,7 +9,7 @@ import json
 import logging
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -18,7 +18,6 @@ from typing import Any
 import huggingface_hub as hub
 import pyarrow as pa
 from huggingface_hub.errors import (
-    CacheNotFound,
     GatedRepoError,
     HFValidationError,
     RemoteEntryNotFoundError,
@@ -28,7 +27,7 @@ from omegaconf import DictConfig, OmegaConf
 from pyarrow import parquet
 
 from verl_brorl.config.derived import uses_critic
-from verl_brorl.config.nodes import nodes_with, on_each
+from verl_brorl.config.nodes import live_nodes_with, on_each
 from verl_brorl.config.scoring import require_readable_golds
 from verl_brorl.config.storage import FOLDER_KEYS
 from verl_brorl.files.evaluations import PASS_RATES_FILE
@@ -45,7 +44,7 @@ LAUNCH_FOLDER_VARIABLE = "BRORL_LAUNCH_FOLDER"
 RECIPE_KEY = f"{_VARIABLES}.BRORL_RECIPE"
 
 _CONFIG = "config.json"
-_PATIENCE_S = 10
+_HUB_TIMEOUT_S = 10
 
 _FOLDERS = [f"trainer.{key}" for key in FOLDER_KEYS]
 # These may also be names on the Hub, URLs or modules, so they change only if they name a file.
@@ -61,30 +60,36 @@ _INPUTS = [
 
 
 def record_launch(config: DictConfig, name: str) -> None:
-    """For the trainer, which sees no flags, and on a cluster runs in another folder."""
+    """Stores the working folder and the recipe's name in the environment variables of Ray's workers.
+
+    The trainer needs them, since it sees no flags, and on a cluster runs in another folder.
+    """
     OmegaConf.update(config, f"{_VARIABLES}.{LAUNCH_FOLDER_VARIABLE}", os.getcwd(), force_add=True)
     OmegaConf.update(config, RECIPE_KEY, name, force_add=True)
 
 
 def path_problems(config: DictConfig) -> Iterator[str]:
+    """Yields a message for each model, data file or expert column that the command names and that is unusable."""
     for key in (_MODEL_KEY, "critic.model.path") if uses_critic(config) else (_MODEL_KEY,):
         if problem := _model_problem(config, OmegaConf.select(config, key.removesuffix(".path"))):
             yield f"{key}={OmegaConf.select(config, key)} {problem}."
     if config.data.custom_cls.path:  # It may read the names in a way of its own.
         return
-    yield from _column_problems(config)
+    yield from _expert_column_problems(config)
     require_readable_golds(config, _rows_with_dict_golds(config))
-    if not _workers_see_these_files(config):
+    if not _workers_share_local_files(config):
         return
     folder = config.brorl.record.start_from
-    if folder and not any(_exists(os.path.join(str(folder), name)) for name in (PASS_RATES_FILE, TABLE_FILE)):
+    if folder and not any(
+        _path_or_glob_exists(os.path.join(str(folder), name)) for name in (PASS_RATES_FILE, TABLE_FILE)
+    ):
         yield (
             f"brorl.record.start_from={folder} has no {PASS_RATES_FILE} and no {TABLE_FILE}. Name the folder of a "
             "finished `verl-brorl evaluate`, or a run's global_step_N."
         )
     for key in ("data.train_files", "data.val_files"):
-        for file in _files(config, key):
-            if "://" not in file and not _exists(file):
+        for file in _file_list(config, key):
+            if "://" not in file and not _path_or_glob_exists(file):
                 yield f"{key} names {file}, which does not exist. Set it to a file, as `verl-brorl prepare` writes."
             elif not file.endswith(_ENDINGS):
                 yield (
@@ -94,68 +99,75 @@ def path_problems(config: DictConfig) -> Iterator[str]:
 
 
 def _model_problem(config: DictConfig, model: DictConfig) -> str | None:
+    """Returns why this model's path cannot be loaded, or None if it can be or if only the workers can tell."""
     name = str(model.path)
     if name.endswith("/"):
         return "ends with a slash, which verl rejects. Remove the slash"
-    if "://" in name or (model.hf_config_path and _exists(name)):
+    if "://" in name or (model.hf_config_path and _path_or_glob_exists(name)):
         return None
-    if is_path(name):
-        return folder_problem(name) if _workers_see_these_files(config) else None
+    if _is_local_path(name):
+        return _model_folder_problem(name) if _workers_share_local_files(config) else None
     workers = config.ray_kwargs.ray_init.runtime_env
     own_source = [variable for variable in workers.get("env_vars") or () if variable.startswith(("HF_", _MODELSCOPE))]
-    return None if own_source or "working_dir" in workers or os.getenv(_MODELSCOPE) else hub_problem(name)
+    return None if own_source or "working_dir" in workers or os.getenv(_MODELSCOPE) else _hub_model_problem(name)
 
 
-def _files(config: DictConfig, key: str) -> list[str]:
+def _file_list(config: DictConfig, key: str) -> list[str]:
+    """Returns the file or the files that this config key names, as a list."""
     files = OmegaConf.select(config, key)
     return list(map(str, files if OmegaConf.is_list(files) else [files]))
 
 
-def _column_problems(config: DictConfig) -> Iterator[str]:
-    """Files that cannot be read here are left to the trainer, which checks again before any model loads."""
+def _expert_column_problems(config: DictConfig) -> Iterator[str]:
+    """Yields a message for each column that `brorl.expert` names and that no training file has.
+
+    Files that cannot be read here are left to the trainer, which checks again before any model loads.
+    """
     wanted = {key: name for key in ("key", "log_probs_key") if (name := config.brorl.expert[key])}
     if not wanted:
         return
-    found: dict[str, None] = {}
+    columns: dict[str, None] = {}
     try:
-        for pattern in map(os.path.expanduser, _files(config, "data.train_files")):
+        for pattern in map(os.path.expanduser, _file_list(config, "data.train_files")):
             for file in sorted(glob.iglob(pattern, recursive=True)) or [pattern]:
-                for names in _names_in(file):
-                    found |= dict.fromkeys(names)
-                    if found.keys() >= set(wanted.values()):
+                for names in _read_column_names(file):
+                    columns |= dict.fromkeys(names)
+                    if columns.keys() >= set(wanted.values()):
                         return
     except (OSError, ValueError):
         return
-    yield from (missing_column(key, name, found) for key, name in wanted.items() if found and name not in found)
+    yield from (missing_column(key, name, columns) for key, name in wanted.items() if columns and name not in columns)
 
 
 def _rows_with_dict_golds(config: DictConfig) -> Iterator[dict[str, Any]]:
-    """The first rows of each Parquet file whose golds are all dicts. The trainer judges every other gold."""
-    files = map(os.path.expanduser, _files(config, "data.train_files") + _files(config, "data.val_files"))
+    """Yields the first rows of each Parquet file whose ground truths are dicts. The trainer checks all others."""
+    files = map(os.path.expanduser, _file_list(config, "data.train_files") + _file_list(config, "data.val_files"))
     for file in filter(os.path.isfile, files):
         with suppress(OSError, ValueError):
             table = parquet.ParquetFile(file)
-            outline = _outline(pa.struct(table.schema_arrow)) or {}
+            outline = _nested_field_names(pa.struct(table.schema_arrow)) or {}
             if "data_source" in outline and (outline.get("reward_model") or {}).get("ground_truth"):
                 columns = sorted(outline.keys() & {"data_source", "reward_model", "agent_name"})
                 for batch in islice(table.iter_batches(batch_size=16, columns=columns), 1):
                     yield from batch.to_pylist()
 
 
-def _names_in(file: str) -> Iterator[list[str]]:
+def _read_column_names(file: str) -> Iterator[list[str]]:
+    """Yields a Parquet file's column names once, or those of each record of a JSON Lines file."""
     if file.endswith(".parquet"):
-        yield column_names(_outline(pa.struct(parquet.read_schema(file))))
+        yield column_names(_nested_field_names(pa.struct(parquet.read_schema(file))))
         return
     with open(file, encoding="utf-8-sig") as lines:  # a record may leave out a field that is null
         yield from (column_names(json.loads(line)) for line in lines if line.strip())
 
 
-def _outline(kind: pa.DataType) -> dict[str, Any] | None:
-    return {field.name: _outline(field.type) for field in kind} if pa.types.is_struct(kind) else None
+def _nested_field_names(kind: pa.DataType) -> dict[str, Any] | None:
+    """Returns the field names of an Arrow struct as nested dicts, or None for any other type."""
+    return {field.name: _nested_field_names(field.type) for field in kind} if pa.types.is_struct(kind) else None
 
 
-def _workers_see_these_files(config: DictConfig) -> bool:
-    """A cluster's workers may have mounts, or a working folder, that the launching machine lacks."""
+def _workers_share_local_files(config: DictConfig) -> bool:
+    """Returns whether the workers surely see this machine's files. A cluster's may have other mounts or folders."""
     if config.brorl.rehearse:
         return True
     ray_init = config.ray_kwargs.ray_init
@@ -165,37 +177,41 @@ def _workers_see_these_files(config: DictConfig) -> bool:
     )
 
 
-def _exists(pattern: str) -> bool:
+def _path_or_glob_exists(pattern: str) -> bool:
     path = os.path.expanduser(pattern)
     return os.path.exists(path) or any(glob.iglob(path, recursive=True))
 
 
-def is_path(name: str) -> bool:
-    """Any other text may name a model on the Hub."""
+def _is_local_path(name: str) -> bool:
+    """Returns whether a model's name is a local path. Any other text may name a model on the Hub."""
     return name.startswith(("/", "./", "../", "~")) or name.count("/") > 1 or os.path.exists(name)
 
 
-def folder_problem(name: str) -> str | None:
+def _model_folder_problem(name: str) -> str | None:
+    """Returns why this path is not a model's folder, or None if it is one."""
     folder = Path(name).expanduser()
     if not folder.exists():
-        return f"does not exist. {_did_you_mean(name, _neighbours(name))}Name a model's folder, or a model on the Hub"
+        return f"does not exist. {_suggest_model_folder(name)}Name a model's folder, or a model on the Hub"
     if not (folder / _CONFIG).exists():
         return f"has no {_CONFIG}. Name a model's folder. A checkpoint of verl's must be merged into one first"
     return None
 
 
-def hub_problem(name: str) -> str | None:
-    """None also if the Hub cannot be reached, since the workers may reach it or have the model already."""
+def _hub_model_problem(name: str) -> str | None:
+    """Returns why the Hub cannot give this model, or None if it can.
+
+    It is None also if the Hub cannot be reached, since the workers may reach it or have the model already.
+    """
     try:
         if not isinstance(hub.try_to_load_from_cache(name, _CONFIG), str):
-            hub.get_hf_file_metadata(hub.hf_hub_url(name, _CONFIG), timeout=_PATIENCE_S)
+            hub.get_hf_file_metadata(hub.hf_hub_url(name, _CONFIG), timeout=_HUB_TIMEOUT_S)
     except GatedRepoError:
         return "is gated. Accept its terms on the Hub, and run `hf auth login` here"
     except RemoteEntryNotFoundError:
         return f"has no {_CONFIG} on the Hub. Name a model in the format of transformers"
     except (RepositoryNotFoundError, HFValidationError):
         return (
-            f"is no folder here, and no model on the Hub. {_did_you_mean(name, _neighbours(name) + _on_the_hub(name))}"
+            f"is no folder here, and no model on the Hub. {_suggest_model_folder(name)}"
             "For a private model, run `hf auth login` here. Give a folder that only the workers have by its whole path"
         )
     except Exception:  # the network, a proxy or offline mode, each with its own kinds
@@ -203,31 +219,17 @@ def hub_problem(name: str) -> str | None:
     return None
 
 
-def _neighbours(name: str) -> list[str]:
+def _suggest_model_folder(name: str) -> str:
+    """Returns a "Did you mean" sentence if a model's folder beside `name` has a similar name, or else nothing."""
     parent = os.path.dirname(name)
-    return [os.path.join(parent, file.parent.name) for file in Path(parent).expanduser().glob(f"*/{_CONFIG}")]
-
-
-def _on_the_hub(name: str) -> list[str]:
-    """Those that this machine has used, the most downloaded of the same owner, and those that a search finds."""
-    owner, _, model = name.rpartition("/")
-    names: list[str] = []
-    with suppress(CacheNotFound):
-        names += [repo.repo_id for repo in hub.scan_cache_dir().repos if repo.repo_type == "model"]
-    for query in [{"author": owner}] * bool(owner) + [{"search": model}]:
-        with suppress(Exception):  # a mirror may have no search
-            names += [found.id for found in hub.HfApi().list_models(sort="downloads", limit=500, **query)]
-    return names
-
-
-def _did_you_mean(name: str, names: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name, set(names) - {name}, n=1, cutoff=0.7)
+    folders = {os.path.join(parent, file.parent.name) for file in Path(parent).expanduser().glob(f"*/{_CONFIG}")}
+    close = difflib.get_close_matches(name, folders - {name}, n=1, cutoff=0.7)
     return f"Did you mean {close[0]}? " if close else ""
 
 
 def agree_on_paths(config: DictConfig) -> list[dict[str, Any]]:
     """Makes relative paths mean the same on every node, and returns the nodes that do not share the run's folder."""
-    nodes = nodes_with("CPU", "GPU")
+    nodes = live_nodes_with("CPU", "GPU")
     if len(nodes) < 2:
         return []
     # If all nodes have one working folder, relative paths start from it, as in stock verl.
@@ -235,36 +237,40 @@ def agree_on_paths(config: DictConfig) -> list[dict[str, Any]]:
         base = os.getenv(LAUNCH_FOLDER_VARIABLE, os.getcwd())
         if changed := anchor_paths(config, base):
             logger.info("The nodes' working folders differ, so these start from %s: %s", base, ", ".join(changed))
-    return [] if config.trainer.val_only else _not_sharing(nodes, Path(config.trainer.default_local_dir).absolute())
+    if config.trainer.val_only:
+        return []
+    return _nodes_without_folder(nodes, Path(config.trainer.default_local_dir).absolute())
 
 
 def anchor_paths(config: DictConfig, base: str) -> list[str]:
     """Makes the relative paths start from `base`, and returns their keys."""
 
-    def anchored(key: str, path: Any) -> Any:
+    def absolute_path(key: str, path: Any) -> Any:
+        """Returns the path, or each of a list, joined to `base`. An input changes only if it then names a file."""
         if OmegaConf.is_list(path):
-            return [anchored(key, each) for each in path]
+            return [absolute_path(key, each) for each in path]
         if not isinstance(path, str) or not path or path.startswith("~"):
             return path
         joined = os.path.join(base, path)
         return joined if key in _FOLDERS or os.path.exists(joined) else path
 
     paths = {key: OmegaConf.select(config, key) for key in _FOLDERS + _INPUTS}
-    changed = [key for key, path in paths.items() if anchored(key, path) != path]
+    changed = [key for key, path in paths.items() if absolute_path(key, path) != path]
     for key in changed:
-        OmegaConf.update(config, key, anchored(key, paths[key]))
+        OmegaConf.update(config, key, absolute_path(key, paths[key]))
     return changed
 
 
-def _not_sharing(nodes: list[dict[str, Any]], folder: Path) -> list[dict[str, Any]]:
+def _nodes_without_folder(nodes: list[dict[str, Any]], folder: Path) -> list[dict[str, Any]]:
+    """Returns the nodes that cannot see a file written to this folder, and warns of them."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=folder) as probe:
         seen = on_each(nodes, os.path.exists, probe.name)
-    if blind := [node for node, sees in zip(nodes, seen, strict=True) if not sees]:
+    if missing := [node for node, sees in zip(nodes, seen, strict=True) if not sees]:
         logger.warning(
             "trainer.default_local_dir=%s is not shared with the nodes %s. Each rank saves on its own node, so the "
             "run may be unable to resume. Set it to a folder that all nodes share.",
             folder,
-            ", ".join(node["NodeManagerHostname"] for node in blind),
+            ", ".join(node["NodeManagerHostname"] for node in missing),
         )
-    return blind
+    return missing

@@ -21,47 +21,51 @@ REQUEUE_STATUS = os.EX_TEMPFAIL
 _RAY_IS_GONE_AFTER_S = 20
 
 
-def _request_key() -> str:
-    """The trainer may be on another node, so the request goes through Ray's own store."""
+def _stop_request_key() -> str:
+    """Returns the key of this job's stop request in Ray's own store, which a trainer on another node can read."""
     return f"verl_brorl/stop/{ray.get_runtime_context().get_job_id()}"
 
 
 def stop_is_requested() -> bool:
-    return bool(_internal_kv_exists(_request_key()))
+    """Returns whether a signal to the launching process has asked this job to save and stop."""
+    return bool(_internal_kv_exists(_stop_request_key()))
 
 
 class Preemption(Callback):
-    """Hydra calls this in the process that the user started."""
+    """The Hydra callback that handles the signals, in the process that the user started."""
 
     def __init__(self) -> None:
         self._received: signal.Signals | None = None
         self._has_ended = threading.Event()
 
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
+        """Starts to handle SIGUSR1 at once, and SIGTERM as soon as Ray has started."""
         signal.signal(signal.SIGUSR1, self._on_signal)
         # Ray's processes inherit the mask, so they outlive a SIGUSR1 that is sent to the whole job. That would not do
         # for SIGTERM, with which they end their own children.
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1})
         if ray.is_initialized():
-            self._listen()
+            self._install_handlers()
         else:
-            _post_init_hooks.append(self._listen)  # since `ray.init` installs its own handler of SIGTERM
+            _post_init_hooks.append(self._install_handlers)  # since `ray.init` installs its own handler of SIGTERM
 
-    def _listen(self) -> None:
+    def _install_handlers(self) -> None:
+        """Handles SIGTERM, unblocks SIGUSR1, and passes on a signal that came before Ray had started."""
         signal.signal(signal.SIGTERM, self._on_signal)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGUSR1})
         if self._received:
             self._on_signal(self._received, None)
 
     def _on_signal(self, number: int, frame: object) -> None:
+        """Records the signal, tells the user, and starts a thread that asks the trainer to stop."""
         self._received = signal.Signals(number)
         # Not `print`, which the signal may have interrupted.
         os.write(2, f"verl-brorl: On {self._received.name}, the run stops as soon as that is safe.\n".encode())
         if ray.is_initialized():
-            threading.Thread(target=self._keep_asking, args=(_request_key(),), daemon=True).start()
+            threading.Thread(target=self._repeat_stop_request, args=(_stop_request_key(),), daemon=True).start()
 
-    def _keep_asking(self, key: str) -> None:
-        """A request that gets no answer shows that the signal has ended Ray too."""
+    def _repeat_stop_request(self, key: str) -> None:
+        """Writes the stop request each second until the job ends. Exits if Ray no longer answers."""
         while not self._has_ended.is_set():
             request = threading.Thread(target=_internal_kv_put, args=(key, b"stop"), daemon=True)
             request.start()
@@ -72,7 +76,10 @@ class Preemption(Callback):
             self._has_ended.wait(1)
 
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
-        """A run that has finished needs no requeue, and one that was refused would be refused again."""
+        """Exits with the requeue status if a signal has stopped the run.
+
+        A run that has finished needs no requeue, and one that was refused would be refused again.
+        """
         self._has_ended.set()
         if self._received and job_return.status == JobStatus.FAILED:
             if isinstance(error := error_of(job_return), UsageError):

@@ -19,36 +19,38 @@ WORTH_SAYING = 0.2  # a saving, as a share of the trained tokens
 
 
 def saved_tokens(config: DictConfig, prompt: int, responses: Sequence[int], ranks: int = 1) -> int:
-    """Estimates the tokens that the update would spare on one group, which is spread over that many ranks."""
+    """Estimates the tokens saved by computing one group's prompt once, if that many ranks share the group."""
     actor, shared = config.actor_rollout_ref.actor, prompt - 1
     if actor.use_dynamic_bsz:
-        pieces = (sum(responses) + len(responses)) / max(1, actor.ppo_max_token_len_per_gpu - shared)
+        micro_batches = (sum(responses) + len(responses)) / max(1, actor.ppo_max_token_len_per_gpu - shared)
     else:
-        pieces = len(responses) / (actor.ppo_micro_batch_size_per_gpu or 1)
-    return shared * max(0, len(responses) - max(math.ceil(pieces), ranks))
+        micro_batches = len(responses) / (actor.ppo_micro_batch_size_per_gpu or 1)
+    return shared * max(0, len(responses) - max(math.ceil(micro_batches), ranks))
 
 
 def sharing_problems(config: DictConfig) -> Iterator[str]:
     """Yields a refusal for each setting under which prompts cannot be shared."""
     if config.brorl.share_prompts:
-        yield from map(_refusal, _obstacles_in_settings(config))
+        yield from map(_refusal_message, _obstacles_in_settings(config))
 
 
 def require_sharable_model(config: DictConfig, model: Any = None) -> None:
     """Refuses to share prompts in a model whose attention is not plain. `model` is its config, if that is at hand."""
-    if config.brorl.share_prompts and (found := list(_obstacles_in_model(config, model))):
-        raise UsageError("\n".join(map(_refusal, found)))
+    if config.brorl.share_prompts and (obstacles := list(_obstacles_in_model(config, model))):
+        raise UsageError("\n".join(map(_refusal_message, obstacles)))
 
 
 def could_share(config: DictConfig, model: Any = None) -> bool:
+    """Returns whether the settings and the model would allow `brorl.share_prompts`."""
     return not (any(_obstacles_in_settings(config)) or any(_obstacles_in_model(config, model)))
 
 
-def _refusal(obstacle: str) -> str:
+def _refusal_message(obstacle: str) -> str:
     return f"brorl.share_prompts cannot work {obstacle}. Set brorl.share_prompts=false."
 
 
 def _obstacles_in_settings(config: DictConfig) -> Iterator[str]:
+    """Yields a phrase for each setting that rules out computing a group's prompt once."""
     node, device = config.actor_rollout_ref, config.trainer.device
     if device not in ("cuda", "cpu"):
         yield f"with trainer.device={device}, for which torch has no flash attention"
@@ -75,6 +77,7 @@ def _obstacles_in_settings(config: DictConfig) -> Iterator[str]:
 
 
 def _obstacles_in_model(config: DictConfig, model: Any) -> Iterator[str]:
+    """Yields a phrase for each feature of the model's architecture that rules out computing a prompt once."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING  # which is slow to import
 
     node = config.actor_rollout_ref.model

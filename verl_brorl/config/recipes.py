@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from verl_brorl.config.derived import obstacles_to_reference_reset, reference_tokens_per_gpu, tokens_per_gpu
 
 
-def _read(folder: Traversable) -> dict[str, DictConfig]:
+def _load_yaml_files(folder: Traversable) -> dict[str, DictConfig]:
     return {
         file.name.removesuffix(".yaml"): DictConfig(OmegaConf.create(file.read_text(encoding="utf-8")))
         for file in sorted(folder.iterdir(), key=str)
@@ -24,24 +24,24 @@ def _read(folder: Traversable) -> dict[str, DictConfig]:
 # A generous guess at the largest validation set. The capacity is a cap; nothing is allocated for it.
 _VALIDATION_PROMPTS = 100_000
 OVERLAYS = ("cpu", "megatron")
-RECIPES = _read(resources.files("verl_brorl.recipes"))
-METHODS = _read(resources.files("verl_brorl.recipes") / "methods")
+RECIPES = _load_yaml_files(resources.files("verl_brorl.recipes"))
+METHODS = _load_yaml_files(resources.files("verl_brorl.recipes") / "methods")
 _METHOD_VALUES = "method_values"  # the group from which a recipe takes a method's values
 
 
-def names_in(flag: Override) -> list[str]:
-    """The name or the names that a flag chooses from a group."""
+def chosen_names(flag: Override) -> list[str]:
+    """Returns the names that a flag chooses from a config group, as in `+recipe=[brorl,cpu]`."""
     value = flag.value()
     return [str(name) for name in (value if isinstance(value, list) else [value]) if name is not None]
 
 
 def method_values(name: str) -> dict[str, Any]:
-    """What a method sets, by dotted key and unresolved."""
+    """Returns the values that a method sets, by dotted key and unresolved."""
     return raw_values(METHODS[name])
 
 
 def recipe_values(names: Iterable[str]) -> dict[str, Any]:
-    """What these recipes of ours and all that they build on set, by dotted key and unresolved."""
+    """Returns the values that these recipes and all that they build on set, by dotted key and unresolved."""
     values: dict[str, Any] = {}
     for name in names:
         if name in RECIPES:
@@ -53,11 +53,12 @@ def recipe_values(names: Iterable[str]) -> dict[str, Any]:
 
 
 def raw_values(config: DictConfig) -> dict[str, Any]:
-    """A config's values by dotted key, with its interpolations as they are written."""
+    """Returns a config's values by dotted key, with its interpolations unresolved."""
     return flattened(OmegaConf.to_container(config))
 
 
 def flattened(node: Any, with_nodes: bool = False, prefix: str = "") -> dict[str, Any]:
+    """Returns the leaves of a nested mapping by dotted key, and under `with_nodes` its inner mappings too."""
     values: dict[str, Any] = {}
     for name, value in node.items():
         if with_nodes or not isinstance(value, Mapping):
@@ -68,20 +69,22 @@ def flattened(node: Any, with_nodes: bool = False, prefix: str = "") -> dict[str
 
 
 def trainer_name(mode: str, package: str = "training") -> str:
-    """The registered name of our trainer for this mode. Importing its module registers it."""
+    """Returns the registered name of our trainer for this mode, and imports the module that registers it."""
     return import_module(f"verl_brorl.{package}.trainer").TRAINER_PREFIX + mode
 
 
 def square_root_rate(base_rate: float, base_samples: int, prompts: int, n: int) -> float:
+    """Returns the learning rate, scaled by the square root of a step's samples over `base_samples`."""
     return base_rate * math.sqrt(prompts * n / base_samples)
 
 
 def mini_batch_prompts(prompts: int, mini_batches: int) -> int:
-    """The size that splits `prompts` into that many equal mini-batches, or else into the most below that."""
+    """Returns the size that splits `prompts` into that many equal mini-batches, or else into the most below that."""
     return prompts // max(count for count in range(1, mini_batches + 1) if prompts % count == 0)
 
 
 def queue_capacity(prompts: int, n: int, max_prompts_factor: int, validation_n: int, max_n: int | None = None) -> int:
+    """Returns an upper bound on the rows that TransferQueue holds during a step and a validation."""
     return prompts * max(n, max_n or 0) * (max_prompts_factor + 1) + validation_n * _VALIDATION_PROMPTS
 
 

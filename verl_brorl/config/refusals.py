@@ -15,18 +15,18 @@ from verl_brorl.config.derived import (
     has_deterministic_sglang,
     load_settings,
     need_for_rollout_log_probs,
-    needs_for_every_row,
     obstacles_to_reference_reset,
     obstacles_to_row_weights,
     padded_stages_cause,
-    pipeline_group,
+    pipeline_group_size,
     scores_after_sampling,
+    settings_needing_all_rows,
     uses_lora,
-    virtual_pipelines,
+    virtual_pipeline_configs,
 )
 from verl_brorl.config.prompt_sharing import sharing_problems
 from verl_brorl.config.recipes import method_values
-from verl_brorl.config.scoring import require_scorable_rows, reward_problems
+from verl_brorl.config.scoring import require_scorable_rows, reward_problems, unique_values
 from verl_brorl.config.settings import ExpertSettings, GrowSettings, RevisitSettings, Settings
 from verl_brorl.config.storage import storage_problems
 from verl_brorl.errors import UsageError, nearest
@@ -45,7 +45,7 @@ _ONLY_SINGLE_TURN = f"Only {_SINGLE_TURN} can continue a prefix exactly. Use tha
 
 
 def check_launch(config: DictConfig) -> None:
-    """`check_settings`, and that verl will build our trainer."""
+    """Raises unless verl will build the plugin's trainer, and that trainer can run with the settings."""
     if not config.trainer.use_v1:
         raise UsageError("trainer.use_v1=false selects verl's legacy trainer, which cannot run the plugin. Remove it.")
     # Unresolved, because resolving imports the trainer, which only Ray's driver actor needs.
@@ -59,14 +59,18 @@ def check_launch(config: DictConfig) -> None:
 
 
 def check_settings(config: DictConfig) -> Settings:
-    """The settings, if the plugin's trainer can run with them."""
+    """Returns the `brorl:` settings, or raises with every combination of settings that the trainer cannot run."""
     settings = load_settings(config)
-    _require_whole_method(config, settings)
-    problems = [*_general(config, settings), *reward_problems(config), *storage_problems(config)]
-    problems += [*_experts(config, settings), *pipeline_problems(config), *sharing_problems(config)]
-    problems += [*_estimator(config, settings), *weighting_problems(config, settings), *_record(config, settings)]
+    _refuse_overridden_method(config, settings)
+    problems = [*_general_problems(config, settings), *reward_problems(config), *storage_problems(config)]
+    problems += [*_expert_problems(config, settings), *pipeline_problems(config), *sharing_problems(config)]
+    problems += [
+        *_estimator_problems(config, settings),
+        *weighting_problems(config, settings),
+        *_prompt_record_problems(config, settings),
+    ]
     if settings.expert.use == "prefix":
-        problems += _prefixes(config, settings)
+        problems += _prefix_problems(config, settings)
     if settings.reference_reset_every:
         problems += [
             f"The reference cannot be reset: {cause}. {cure}, or set brorl.reference_reset_every=null."
@@ -78,14 +82,15 @@ def check_settings(config: DictConfig) -> Settings:
 
 
 def check_data(config: DictConfig, settings: Settings, training: Any, validation: Any) -> None:
-    """In the trainer, which has read the datasets and has yet to load a model."""
+    """Raises if the loaded datasets are too small, cannot be scored, or lack what the expert settings need."""
     if config.data.train_batch_size > len(training):
         raise UsageError(
             f"data.train_batch_size={config.data.train_batch_size} is more than the {len(training)} "
             "prompts in data.train_files. Lower it."
         )
     require_scorable_rows(config, [training, validation])
-    if settings.expert.use == "prefix" and (agents := _agents_of(training)) and not agents & {None, "", _SINGLE_TURN}:
+    agents = set(unique_values(training, "agent_name")) if settings.expert.use == "prefix" else set()
+    if agents and not agents & {None, "", _SINGLE_TURN}:
         raise UsageError(f"The column agent_name names only {', '.join(sorted(map(str, agents)))}. {_ONLY_SINGLE_TURN}")
     example = training[0]
     for setting in ("key", "log_probs_key"):
@@ -94,14 +99,8 @@ def check_data(config: DictConfig, settings: Settings, training: Any, validation
             raise UsageError(missing_column(setting, column, column_names(example)))
 
 
-def _agents_of(dataset: Any) -> set[str | None]:
-    table = getattr(dataset, "dataframe", None)  # a dataset class of the user's may have none
-    if table is None or "agent_name" not in getattr(table, "column_names", ()):
-        return set()
-    return set(table.unique("agent_name"))
-
-
 def uses_our_manager(config: DictConfig) -> bool:
+    """Returns whether the agent loop manager is the plugin's, or a subclass of it that can be imported."""
     name = OmegaConf.select(config, MANAGER_KEY)
     try:
         return name == MANAGER or (bool(name) and issubclass(load_class_from_fqn(name), load_class_from_fqn(MANAGER)))
@@ -109,10 +108,16 @@ def uses_our_manager(config: DictConfig) -> bool:
         return False
 
 
-def _require_whole_method(config: DictConfig, settings: Settings) -> None:
-    """Flags win over a recipe, and `adaptive` with GRPO's estimator pays for growth and gets GRPO's result."""
-    for key, value in method_values(settings.method).items() if settings.method else ():
-        wanted, given = settings.n if value == "${brorl.n}" else value, OmegaConf.select(config, key)
+def _refuse_overridden_method(config: DictConfig, settings: Settings) -> None:
+    """Raises if a flag has replaced one of the values that define the recipe's method.
+
+    Flags win over a recipe, and `adaptive` with GRPO's estimator pays for growth and gets GRPO's result.
+    """
+    if not settings.method:
+        return
+    for key, value in method_values(settings.method).items():
+        wanted = settings.n if value == "${brorl.n}" else value
+        given = OmegaConf.select(config, key)
         if key.startswith(("algorithm.", "actor_rollout_ref.")) and given != wanted:
             raise UsageError(
                 f"{key}={given} replaces {wanted}, on which the gain of {settings.method} rests. Either remove that "
@@ -121,15 +126,19 @@ def _require_whole_method(config: DictConfig, settings: Settings) -> None:
             )
 
 
-def _or_turn_off(settings: Settings, switches: dict[str, str]) -> str:
-    """The end of a refusal. It never advises a run that has a method's name and not the method."""
+def _turn_off_advice(settings: Settings, switches: dict[str, str]) -> str:
+    """Returns the end of a refusal, which advises setting these keys to their off values, or `+recipe=plugin`.
+
+    It never advises turning off the switch that makes the chosen method what it is.
+    """
     if _METHOD_SWITCHES.get(settings.method or "") in switches:
         return OR_PLUGIN
     flags = " ".join(f"{key}={off}" for key, off in switches.items())
     return f"or set {flags}, {OR_PLUGIN}" if settings.method else f"or set {flags}."
 
 
-def _general(config: DictConfig, settings: Settings) -> Iterator[str]:
+def _general_problems(config: DictConfig, settings: Settings) -> Iterator[str]:
+    """Yields a message for each unusable choice of manager, estimator, loss, sampler, rollout server or mode."""
     if not uses_our_manager(config):
         yield (
             f"{MANAGER_KEY}={OmegaConf.select(config, MANAGER_KEY)} replaces the plugin's rollout manager, without "
@@ -140,7 +149,7 @@ def _general(config: DictConfig, settings: Settings) -> Iterator[str]:
         (_LOSS_KEY, core_algos.POLICY_LOSS_REGISTRY),
     ):
         # A user's external_lib may register more names later.
-        if OmegaConf.select(config, key) not in registry and not _has_own_library(config):
+        if OmegaConf.select(config, key) not in registry and not _has_user_external_lib(config):
             name = str(OmegaConf.select(config, key))
             choices = f"Did you mean {nearest(name, registry)}? Choose one of {', '.join(registry)}."
             yield f"{key}={name} is not registered. {choices}"
@@ -167,12 +176,13 @@ def _general(config: DictConfig, settings: Settings) -> Iterator[str]:
     if (reader := need_for_rollout_log_probs(config)) and not rollout.calculate_log_probs:
         yield f"{reader} needs actor_rollout_ref.rollout.calculate_log_probs=true."
     if rollout.n == 1 and not config.trainer.val_only:
-        yield from _groups_of_one(config, settings)
+        yield from _single_rollout_problems(config, settings)
     if settings.mode == "separate_async":
-        yield from _separate_async(config)
+        yield from _separate_async_problems(config)
 
 
-def _groups_of_one(config: DictConfig, settings: Settings) -> Iterator[str]:
+def _single_rollout_problems(config: DictConfig, settings: Settings) -> Iterator[str]:
+    """Yields a message for each setting that cannot work with one rollout a prompt."""
     if estimator_of(config).needs_two_rollouts:
         yield (
             f"algorithm.adv_estimator={config.algorithm.adv_estimator} compares a prompt's rollouts, so with "
@@ -185,7 +195,8 @@ def _groups_of_one(config: DictConfig, settings: Settings) -> Iterator[str]:
         )
 
 
-def _estimator(config: DictConfig, settings: Settings) -> Iterator[str]:
+def _estimator_problems(config: DictConfig, settings: Settings) -> Iterator[str]:
+    """Yields a message for each reward term or option that the advantage estimator cannot take."""
     algorithm = config.algorithm
     additions = {
         "brorl.length_term.weight": settings.length_term.weight,
@@ -205,12 +216,14 @@ def _estimator(config: DictConfig, settings: Settings) -> Iterator[str]:
         yield "algorithm.pass_at_k applies to algorithm.adv_estimator=pass_at_k only. Choose that, or remove it."
 
 
-def _has_own_library(config: DictConfig) -> bool:
+def _has_user_external_lib(config: DictConfig) -> bool:
+    """Returns whether `model.external_lib` names a module of the user's, which may register more names."""
     library = config.actor_rollout_ref.model.external_lib
     return library is not None and not str(library).startswith("verl_brorl.")
 
 
-def _separate_async(config: DictConfig) -> Iterator[str]:
+def _separate_async_problems(config: DictConfig) -> Iterator[str]:
+    """Yields a message for each setting that the mode `separate_async` cannot work with."""
     rollout, actor = config.actor_rollout_ref.rollout, config.actor_rollout_ref.actor
     updates = config.trainer.v1.separate_async.parameter_sync_step
     if config.data.train_batch_size != updates * actor.ppo_mini_batch_size:
@@ -233,7 +246,8 @@ def _separate_async(config: DictConfig) -> Iterator[str]:
         )
 
 
-def _experts(config: DictConfig, settings: Settings) -> Iterator[str]:
+def _expert_problems(config: DictConfig, settings: Settings) -> Iterator[str]:
+    """Yields a message for each setting that conflicts with training on expert traces, or does nothing without it."""
     expert, rollout = settings.expert, config.actor_rollout_ref.rollout
     estimator, loss = config.algorithm.adv_estimator, OmegaConf.select(config, _LOSS_KEY)
     if expert.divide_by_std and not estimator_of(config).explores:
@@ -243,7 +257,7 @@ def _experts(config: DictConfig, settings: Settings) -> Iterator[str]:
     if not settings.trains_on_experts:
         return
     switches = {"brorl.expert.key": "null"} if expert.key else {}
-    cure = _or_turn_off(settings, switches | ({"brorl.expert.own": "false"} if expert.own else {}))
+    cure = _turn_off_advice(settings, switches | ({"brorl.expert.own": "false"} if expert.own else {}))
     if expert.key is None and expert.per_prompt > 1:
         yield "brorl.expert.own keeps one success of a prompt. Set brorl.expert.per_prompt=1."
     if expert.key and expert.per_prompt >= rollout.n and expert.when == "always":
@@ -251,7 +265,7 @@ def _experts(config: DictConfig, settings: Settings) -> Iterator[str]:
             f"brorl.expert.per_prompt={expert.per_prompt} leaves no rollout in a group of "
             f"actor_rollout_ref.rollout.n={rollout.n}. Raise n, {cure}"
         )
-    if _bypasses_old_policy(config) or loss == "bypass_mode":
+    if OmegaConf.select(config, "algorithm.rollout_correction.bypass_mode") or loss == "bypass_mode":
         yield (
             "algorithm.rollout_correction.bypass_mode leaves experts without the old policy's log-probabilities. "
             f"Set it to false, with an on-policy {_LOSS_KEY}, {cure}"
@@ -273,7 +287,8 @@ def _experts(config: DictConfig, settings: Settings) -> Iterator[str]:
         yield "brorl.expert.log_probs_key is not used by this loss's ratio. Set it to null, or use the ratio mis."
 
 
-def _prefixes(config: DictConfig, settings: Settings) -> Iterator[str]:
+def _prefix_problems(config: DictConfig, settings: Settings) -> Iterator[str]:
+    """Yields a message for each setting that conflicts with rollouts that continue the start of an expert trace."""
     expert, rollout, cure = settings.expert, config.actor_rollout_ref.rollout, "or set brorl.expert.use=whole."
     if not expert.has_traces:
         yield f"brorl.expert.use=prefix needs traces. Set brorl.expert.key or brorl.expert.own=true, {cure}"
@@ -288,7 +303,8 @@ def _prefixes(config: DictConfig, settings: Settings) -> Iterator[str]:
             yield f"brorl.expert.{key} has no effect on a prefix, which is not trained on. Remove it, {cure}"
 
 
-def _record(config: DictConfig, settings: Settings) -> Iterator[str]:
+def _prompt_record_problems(config: DictConfig, settings: Settings) -> Iterator[str]:
+    """Yields a message for each setting that conflicts with tracking prompts' results, or skipping prompts by them."""
     revisit, record = settings.revisit, settings.record
     readers = {"choice": settings.choice != "default", "record.start_from": record.start_from}
     readers |= {"revisit.solved": revisit.solved < 1, "revisit.unsolved": revisit.unsolved < 1}
@@ -304,42 +320,45 @@ def _record(config: DictConfig, settings: Settings) -> Iterator[str]:
     if not issubclass(CHOICES[settings.choice], SkipStreaks) and min(revisit.solved, revisit.unsolved) < 1:
         yield f"brorl.choice={settings.choice} ignores brorl.revisit.solved and unsolved. Derive it from SkipStreaks."
     # Under dynamic sampling and in the async modes, verl itself sets it to 1, and says so.
-    is_verls = filter_metric(config) or settings.mode != "sync"
-    if settings.skips and config.data.get("gen_batch_size") not in (None, 1) and not is_verls:
+    verl_overrides_it = filter_metric(config) or settings.mode != "sync"
+    if settings.skips and config.data.get("gen_batch_size") not in (None, 1) and not verl_overrides_it:
         yield "Under brorl.revisit and brorl.choice, prompts are drawn one at a time. Remove data.gen_batch_size."
 
 
-def _bypasses_old_policy(config: DictConfig) -> bool:
-    return bool(OmegaConf.select(config, "algorithm.rollout_correction.bypass_mode"))
-
-
 def _routing_replay_key(config: DictConfig) -> str | None:
+    """Returns the key, if any, that turns on the replay of an MoE's routing."""
     keys = [f"actor_rollout_ref.actor.{engine}.router_replay.mode" for engine in ("megatron", "veomni")]
     keys.append("actor_rollout_ref.rollout.enable_rollout_routing_replay")
     return next((key for key in keys if OmegaConf.select(config, key) not in (None, False, "disabled")), None)
 
 
 def pipeline_problems(config: DictConfig) -> Iterator[str]:
-    """Megatron's virtual pipeline runs micro-batches in groups, and fails on a pass that ends with part of one."""
-    engines = virtual_pipelines(config)
+    """Yields a message for each setting that Megatron's virtual pipeline would fail on.
+
+    It runs micro-batches in groups, and fails on a pass that ends with part of one.
+    """
+    engines = virtual_pipeline_configs(config)
     for role, engine in engines.items():
-        if pipeline_group(engine) < engine.pipeline_model_parallel_size:
+        if pipeline_group_size(engine) < engine.pipeline_model_parallel_size:
             yield (
                 f"actor_rollout_ref.{role}.megatron.override_transformer_config.{PIPELINE_GROUP_KEY}="
-                f"{pipeline_group(engine)} is less than pipeline_model_parallel_size="
+                f"{pipeline_group_size(engine)} is less than pipeline_model_parallel_size="
                 f"{engine.pipeline_model_parallel_size}. Raise it, or remove it."
             )
     if "actor" in engines and (cause := padded_stages_cause(config)):
-        yield from _padded_mini_batch(config, engines["actor"], cause)
+        yield from _virtual_pipeline_batch_problems(config, engines["actor"], cause)
 
 
-def _padded_mini_batch(config: DictConfig, engine: DictConfig, cause: str) -> Iterator[str]:
-    """The plugin's own stages pad each mini-batch to whole groups. verl's do not."""
+def _virtual_pipeline_batch_problems(config: DictConfig, engine: DictConfig, cause: str) -> Iterator[str]:
+    """Yields a message if a mini-batch does not divide into the virtual pipeline's groups of micro-batches.
+
+    The plugin's own stages pad each mini-batch to whole groups, but verl's do not.
+    """
     actor, n = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout.n
     replica = engine.tensor_model_parallel_size * engine.pipeline_model_parallel_size * engine.context_parallel_size
     ranks = max(1, config.trainer.nnodes * config.trainer.n_gpus_per_node // replica)
     micro_batch = 1 if actor.use_dynamic_bsz else actor.ppo_micro_batch_size_per_gpu or 1
-    rows, multiple = actor.ppo_mini_batch_size * n, ranks * micro_batch * pipeline_group(engine)
+    rows, multiple = actor.ppo_mini_batch_size * n, ranks * micro_batch * pipeline_group_size(engine)
     # With dynamic sizes, verl can pack any larger number of rows into whole groups, if they are short enough.
     if rows < multiple or (rows % multiple and not actor.use_dynamic_bsz):
         yield (
@@ -350,7 +369,7 @@ def _padded_mini_batch(config: DictConfig, engine: DictConfig, cause: str) -> It
 
 
 def weighting_problems(config: DictConfig, settings: Settings) -> Iterator[str]:
-    """The settings under which growing groups, drawing rows or weighing them would not give the exact gradient."""
+    """Yields a message for each setting under which growth, subsampling or row weights give an inexact gradient."""
     grow, expert = settings.grow, settings.expert
     # Each holds its key, with the value that turns it off, if it is on.
     fraction = {"brorl.train_fraction": "1"} if settings.train_fraction < 1 else {}
@@ -361,15 +380,15 @@ def weighting_problems(config: DictConfig, settings: Settings) -> Iterator[str]:
     unsolved |= {"brorl.expert.use": "whole"} if expert.use == "prefix" else {}
     share = {"brorl.expert.share": "null"} if expert.key and expert.share else {}
     for keys, problems in (
-        (fraction | train_rows | growth | unsolved | share, _row_weights(config)),
-        (fraction | train_rows, _drawn_rows(config)),
-        (train_rows | growth | unsolved, _whole_groups(config, settings)),
-        (unsolved, _later_rounds(settings)),
+        (fraction | train_rows | growth | unsolved | share, _row_weight_problems(config)),
+        (fraction | train_rows, _subsampling_problems(config)),
+        (train_rows | growth | unsolved, _whole_group_problems(config, settings)),
+        (unsolved, _plan_problems(settings)),
     ):
         if keys:
-            cure = _or_turn_off(settings, keys)
+            cure = _turn_off_advice(settings, keys)
             yield from (f"Under {' and '.join(keys)}, {problem}, {cure}" for problem in problems)
-    yield from _growth(config, settings)
+    yield from _growth_problems(config, settings)
     n, experts = config.actor_rollout_ref.rollout.n, expert.per_prompt
     if expert.key and settings.train_fraction < 1 and settings.train_fraction * n <= experts:
         yield (
@@ -378,14 +397,15 @@ def weighting_problems(config: DictConfig, settings: Settings) -> Iterator[str]:
         )
     if expert.own and expert.share is not None:
         yield "brorl.expert.share is for an expert in every group, and brorl.expert.own has few. Set the share to null."
-    elif settings.experts_wait and expert.share is not None:
+    elif settings.adds_traces_after_failure and expert.share is not None:
         yield (
             "brorl.expert.share is for an expert in every group, and brorl.expert.when=unsolved adds one only to small "
             "groups that failed. Set the share to null, or brorl.expert.when=always."
         )
 
 
-def _row_weights(config: DictConfig) -> Iterator[str]:
+def _row_weight_problems(config: DictConfig) -> Iterator[str]:
+    """Yields each reason why the loss cannot give rows different weights, with its cure."""
     yield from obstacles_to_row_weights(config.actor_rollout_ref)
     if config.distillation.enabled:
         yield "the plugin's loss would replace that of distillation.enabled. Turn it off"
@@ -393,27 +413,31 @@ def _row_weights(config: DictConfig) -> Iterator[str]:
         yield f"rows have weights, and {cause} needs verl's padded stages, which have none. Change that"
 
 
-def _drawn_rows(config: DictConfig) -> Iterator[str]:
-    for cause in needs_for_every_row(config):
+def _subsampling_problems(config: DictConfig) -> Iterator[str]:
+    """Yields each reason why training cannot use only a sample of the rows, with its cure."""
+    for cause in settings_needing_all_rows(config):
         yield f"some rows skip the model's passes, and {cause} needs all of them there. Change that"
 
 
-def _whole_groups(config: DictConfig, settings: Settings) -> Iterator[str]:
+def _whole_group_problems(config: DictConfig, settings: Settings) -> Iterator[str]:
+    """Yields each setting that would split a prompt's group across mini-batches, with its cure."""
     if config.actor_rollout_ref.actor.shuffle:
         yield "mini-batches hold whole groups, which actor_rollout_ref.actor.shuffle would break up. Set it to false"
     if settings.train_fraction < 1:
         yield "mini-batches hold whole groups, which brorl.train_fraction would break up. Set it to 1"
 
 
-def _later_rounds(settings: Settings) -> Iterator[str]:
+def _plan_problems(settings: Settings) -> Iterator[str]:
+    """Yields a reason and its cure if `brorl.plan` cannot add experts or prefixes after a failed first round."""
     if not issubclass(PLANS[settings.plan], AdaptivePlan):
         yield f"groups need later rounds that brorl.plan={settings.plan} does not know. Derive it from AdaptivePlan"
 
 
-def _growth(config: DictConfig, settings: Settings) -> Iterator[str]:
+def _growth_problems(config: DictConfig, settings: Settings) -> Iterator[str]:
+    """Yields a message for each `brorl.grow` setting, for more rollouts on unsolved prompts, that cannot work."""
     grow, n, sampler = settings.grow, config.actor_rollout_ref.rollout.n, config.trainer.v1.sampler
-    cure = _or_turn_off(settings, {"brorl.grow.max_n": "null"})
-    if grow.train_rows and n == 1 and not (grow.max_n or settings.experts_wait):
+    cure = _turn_off_advice(settings, {"brorl.grow.max_n": "null"})
+    if grow.train_rows and n == 1 and not (grow.max_n or settings.adds_traces_after_failure):
         yield "brorl.grow.train_rows trains on no group of actor_rollout_ref.rollout.n=1. Raise n, or set it to null."
     if grow.max_n is None:
         for key in ("factor", "budget"):

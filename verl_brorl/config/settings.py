@@ -9,10 +9,10 @@ from pydantic.dataclasses import dataclass
 MAX_GROUP = 65_536
 
 # pydantic would take true for 1.
-_NO_TRUTH_VALUE = BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)
-_Whole = Annotated[int, _NO_TRUTH_VALUE]
-_Real = Annotated[float, _NO_TRUTH_VALUE]
-_Finite = Annotated[float, Field(allow_inf_nan=False), _NO_TRUTH_VALUE]
+_NO_BOOL = BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)
+_Whole = Annotated[int, _NO_BOOL]
+_Real = Annotated[float, _NO_BOOL]
+_Finite = Annotated[float, Field(allow_inf_nan=False), _NO_BOOL]
 _TEXT_MAY_BE_DIGITS = ConfigDict(coerce_numbers_to_str=True)
 
 
@@ -51,6 +51,7 @@ class ExpertSettings:
 
     @property
     def has_traces(self) -> bool:
+        """Returns whether expert traces are available, from a column of the data or from the run's own successes."""
         return self.key is not None or self.own
 
 
@@ -77,7 +78,7 @@ class LengthTermSettings:
 
     @field_validator("eta_max")
     @classmethod
-    def _is_the_larger(cls, value: float, earlier: ValidationInfo) -> float:
+    def _require_at_least_eta_min(cls, value: float, earlier: ValidationInfo) -> float:
         if value < earlier.data.get("eta_min", value):
             raise ValueError("below eta_min")
         return value
@@ -115,31 +116,33 @@ class Settings:
 
     @property
     def skips(self) -> bool:
-        """Whether some prompts of the data may be passed over."""
+        """Returns whether some prompts of the data may be skipped."""
         return self.choice != "default" or min(self.revisit.solved, self.revisit.unsolved) < 1
 
     @property
     def trains_on_experts(self) -> bool:
+        """Returns whether whole expert traces are trained on, rather than used as prefixes or not at all."""
         return self.expert.has_traces and self.expert.use == "whole"
 
     @property
-    def experts_wait(self) -> bool:
-        """Whether a trace may come to a group's help after its first round has failed."""
+    def adds_traces_after_failure(self) -> bool:
+        """Returns whether a group may get an expert trace or a prefix once its first rollouts have all failed."""
         return self.expert.own or (self.expert.key is not None and self.expert.when == "unsolved")
 
     @property
     def adapts(self) -> bool:
-        """Whether rewards decide a group's size or the rows trained on. Mini-batches then hold whole groups."""
-        return self.grow.max_n is not None or self.grow.train_rows is not None or self.experts_wait
+        """Returns whether rewards decide a group's size or the rows trained on. Mini-batches then hold whole groups."""
+        return self.grow.max_n is not None or self.grow.train_rows is not None or self.adds_traces_after_failure
 
     @property
     def weighs_rows(self) -> bool:
+        """Returns whether rows may have different weights in the loss."""
         return self.train_fraction < 1 or self.adapts or (self.expert.key is not None and self.expert.share is not None)
 
 
-def explain(refusal: ValidationError) -> str:
-    """Its first error, with the key as a flag has it."""
-    error = refusal.errors()[0]
+def describe_validation_error(failure: ValidationError) -> str:
+    """Returns a message for pydantic's first error, which names the key as a flag would."""
+    error = failure.errors()[0]
     key = ".".join(["brorl", *map(str, error["loc"])])
     if error["type"].endswith(("_type", "_parsing", "_from_float")):
         return f"{key} has the wrong type: {error['msg']}."

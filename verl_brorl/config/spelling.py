@@ -17,7 +17,7 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.utils import get_class
 from omegaconf import DictConfig, OmegaConf
 
-from verl_brorl.config.recipes import METHODS, RECIPES, flattened, names_in
+from verl_brorl.config.recipes import METHODS, RECIPES, chosen_names, flattened
 from verl_brorl.errors import nearest
 
 _OUR_GROUPS = {"method": METHODS, "recipe": RECIPES}
@@ -27,54 +27,64 @@ _SHORTEST_NEAR_MISS = 4  # shorter names, such as lr and lam, are one letter fro
 
 
 class SpellingCheck(SearchPathPlugin):
-    """Hydra calls its search-path plugins before it composes a config, and its callbacks only if that succeeds."""
+    """The check of `main_ppo`'s flags, as a search-path plugin, which Hydra calls before it composes a config.
+
+    A callback would not do. Hydra calls ours only once a method or a recipe has composed, so it would ignore
+    `+methods=brorl` and start a real run on `+brorl.rehearse=true` alone. Hydra gives a plugin no flags, so this
+    reads the command line.
+    """
 
     has_run = False
 
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        """Exits if a flag of `main_ppo` is misspelt. It runs once, and leaves the search path as it is."""
         if SpellingCheck.has_run or Path(sys.argv[0]).name != "main_ppo.py":
             return
         SpellingCheck.has_run = True
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         parser.add_argument("--config-name", "-cn", default="ppo_trainer")
-        parser.add_argument("--config-path", "-cp")
+        parser.add_argument("--config-path", "-cp")  # Hydra has resolved it, into the search path
         options, flags = parser.parse_known_args()
         # Under Hydra's other options, such as --config-dir, a name may come from a place that is not searched here.
         if not any(flag.startswith(("-", "hydra.searchpath")) for flag in flags):
-            folder = Path(sys.argv[0]).absolute().parent / (options.config_path or "config")
+            folder = next(Path(element.path) for element in search_path.get_path() if element.provider == "main")
             if mistakes := misspellings(flags, folder, options.config_name):
                 sys.exit("verl-brorl: " + "\n".join(mistakes))
 
 
 def misspellings(flags: Sequence[str], folder: Path, config_name: str) -> list[str]:
-    """Nothing for a command that does not use the plugin, or that Hydra refuses for another reason."""
+    """Returns a message for each misspelt flag. `folder` holds the config that `config_name` names.
+
+    There are none for a command that does not use the plugin, or that Hydra refuses for another reason.
+    """
     try:
         overrides = OverridesParser.create().parse_overrides(list(flags))
-        if not any(_meant_group(each) or each.key_or_group.startswith("brorl.") for each in overrides):
+        if not any(_intended_group(each) or each.key_or_group.startswith("brorl.") for each in overrides):
             return []
-        if mistakes := list(_group_flags(overrides, folder)):
+        if mistakes := list(_group_mistakes(overrides, folder)):
             return mistakes
         groups = [each for each in overrides if each.key_or_group in _GROUPS or each.package is not None]
         with hydra.initialize_config_dir(str(folder), version_base=None):
             config = hydra.compose(config_name, [str(each.input_line) for each in groups], return_hydra_config=True)
     except HydraException:
         return []
-    return list(_keys([each for each in overrides if each not in groups], config))
+    return list(_key_mistakes([each for each in overrides if each not in groups], config))
 
 
-def _meant_group(override: Override) -> str | None:
-    """The group of ours that a flag chooses from, or would if its key were spelt right."""
+def _intended_group(override: Override) -> str | None:
+    """Returns "method" or "recipe" if a flag chooses from that group, or would if its key were spelt right."""
     if override.key_or_group in _OUR_GROUPS:
         return override.key_or_group
     for group in difflib.get_close_matches(override.key_or_group.lower(), _OUR_GROUPS, cutoff=0.75):
-        if any(name in _OUR_GROUPS[group] for name in names_in(override)):
+        if any(name in _OUR_GROUPS[group] for name in chosen_names(override)):
             return group
     return None
 
 
-def _group_flags(overrides: Sequence[Override], folder: Path) -> Iterator[str]:
+def _group_mistakes(overrides: Sequence[Override], folder: Path) -> Iterator[str]:
+    """Yields a message for each `+method` or `+recipe` flag with a misspelt key or an unknown name."""
     for override in overrides:
-        if not (group := _meant_group(override)):
+        if not (group := _intended_group(override)):
             continue
         known = [*_OUR_GROUPS[group], *(file.stem for file in folder.glob(f"{group}/*.yaml"))]
         if override.key_or_group != group:
@@ -82,12 +92,13 @@ def _group_flags(overrides: Sequence[Override], folder: Path) -> Iterator[str]:
         elif group == "method" and isinstance(override.value(), list):
             yield "+method takes one name. Give an overlay apart, as in +method=adaptive +recipe=megatron."
         else:
-            for name in (name for name in names_in(override) if name not in known):
+            for name in (name for name in chosen_names(override) if name not in known):
                 meant = f"+recipe={name}" if name in RECIPES else nearest(name, known)
                 yield f"There is no {group} {name}. Did you mean {meant}? We have {', '.join(known)}."
 
 
-def _keys(overrides: Sequence[Override], config: DictConfig) -> Iterator[str]:
+def _key_mistakes(overrides: Sequence[Override], config: DictConfig) -> Iterator[str]:
+    """Yields a message for each flag whose key is not a setting, with the nearest one that is."""
     known = set(flattened(OmegaConf.to_container(config), with_nodes=True))
     of_config = frozenset(known)
     for override in overrides:
@@ -95,37 +106,42 @@ def _keys(overrides: Sequence[Override], config: DictConfig) -> Iterator[str]:
         parent, _, name = key.rpartition(".")
         if key.split(".")[0] == "brorl" and "brorl" not in known:
             yield f"{key} {_NEEDS_RECIPE}"
-        elif adds and key not in known and (fields := _fields_of(config, parent)) and name not in fields:
-            yield _unknown(key, known | {f"{parent}.{field}" for field in fields})
+        elif adds and key not in known and (fields := _dataclass_fields(config, parent)) and name not in fields:
+            yield _unknown_key_message(key, known | {f"{parent}.{field}" for field in fields})
         elif override.is_add() and (meant := _near_miss(key, of_config)):
             yield f"{key} is not a setting. Did you mean {meant}? If the key is your own, write it with two pluses."
         elif adds:
             known |= flattened({key: override.value()}, with_nodes=True).keys()
             known |= {key.rsplit(".", depth)[0] for depth in range(key.count(".") + 1)}
         elif not (key in known or override.is_delete() or "[" in key or name.isdecimal()):
-            yield _unknown(key, known) + " A key of your own needs a plus." * (not key.startswith("brorl."))
+            advice = "" if key.startswith("brorl.") else " A key of your own needs a plus."
+            yield _unknown_key_message(key, known) + advice
 
 
 def _near_miss(key: str, known: Collection[str]) -> str | None:
-    """The setting that this new key is one slip from: a letter too many or too few, a wrong one, or two swapped."""
+    """Returns the known key that is one typo from this new key: a letter added, missing, wrong or swapped."""
     parts = key.split(".")
     depth = next((count for count in range(1, len(parts) + 1) if ".".join(parts[:count]) not in known), 0)
     if not depth or (name := parts[depth - 1])[-1].isdigit():  # gamma2 is no slip for gamma
         return None
     for *parents, sibling in sorted(other.split(".") for other in known):
-        if parents == parts[: depth - 1] and len(sibling) >= _SHORTEST_NEAR_MISS and _slips(name) & _slips(sibling):
+        if (
+            parents == parts[: depth - 1]
+            and len(sibling) >= _SHORTEST_NEAR_MISS
+            and _one_letter_deletions(name) & _one_letter_deletions(sibling)
+        ):
             return ".".join([*parents, sibling, *parts[depth:]])
     return None
 
 
-def _slips(name: str) -> set[str]:
-    """The name without case and separators, whole and with each letter left out."""
+def _one_letter_deletions(name: str) -> set[str]:
+    """Returns the name without case and separators, both whole and with each letter left out."""
     name = name.lower().replace("_", "").replace("-", "")
     return {name[:index] + name[index + 1 :] for index in range(len(name) + 1)}
 
 
-def _fields_of(config: DictConfig, key: str) -> list[str]:
-    """The keys that one of verl's nodes can take, if verl turns it into a dataclass. Other nodes take any."""
+def _dataclass_fields(config: DictConfig, key: str) -> list[str]:
+    """Returns the keys that a config node can take if verl turns it into a dataclass, and otherwise none."""
     target = OmegaConf.select(config, f"{key}._target_", throw_on_resolution_failure=False) if key else None
     if not str(target).startswith(("verl.workers.config.", "verl.trainer.config.")):
         return []
@@ -134,7 +150,7 @@ def _fields_of(config: DictConfig, key: str) -> list[str]:
     return [field.name for field in dataclasses.fields(get_class(str(target)))]
 
 
-def _unknown(key: str, known: Collection[str]) -> str:
+def _unknown_key_message(key: str, known: Collection[str]) -> str:
     return f"{key} is not a setting. Did you mean {nearest(key, known)}?"
 
 

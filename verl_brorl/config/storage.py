@@ -12,6 +12,7 @@ _UPLOAD = "To upload each checkpoint, name a class in trainer.checkpoint_callbac
 
 
 def storage_problems(config: DictConfig) -> Iterator[str]:
+    """Yields a message for each setting under which checkpoints or dumps would be misplaced or fail to load."""
     trainer = config.trainer
     for key in FOLDER_KEYS:
         if "://" in str(trainer[key]) and (key != "resume_from_path" or trainer.resume_mode == "resume_path"):

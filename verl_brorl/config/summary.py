@@ -14,8 +14,8 @@ from verl_brorl.config.derived import (
     expert_loss_name,
     filter_metric,
     load_settings,
-    needs_for_every_row,
     obstacles_to_reference_reset,
+    settings_needing_all_rows,
 )
 from verl_brorl.config.recipes import recipe_values
 from verl_brorl.config.settings import Settings
@@ -26,25 +26,27 @@ _OLD_KEYS_NOTE = "Stock main_ppo ignores the old keys, so a control without the 
 
 
 def launch_summary(config: DictConfig, command: Command) -> str:
+    """Returns the text that a launch prints about its method, rollouts, rewards, saves and changed settings."""
     settings, actor = load_settings(config), config.actor_rollout_ref.actor
     label, name = ("method", command.method) if command.method else ("recipe", ", ".join(command.recipes))
     lines = {
         label: f"{name or 'from your config'}, in {settings.mode} mode, with the estimator "
         f"{config.algorithm.adv_estimator}",
-        "rollouts": "; ".join(_rollouts(config, settings)),
+        "rollouts": "; ".join(_describe_rollouts(config, settings)),
         "learning rate": f"{float(actor.optim.lr):.3g}",
-        "experts": _experts(config, settings),
-        "rewards": "; ".join(_rewards(config, settings)),
-        "saves": _saves(config, settings),
-        "method set": "\n".join(_set_by_method(config, command)),
+        "experts": _describe_experts(config, settings),
+        "rewards": "; ".join(_describe_rewards(config, settings)),
+        "saves": _describe_saves(config, settings),
+        "method set": "\n".join(_describe_method_overrides(config, command)),
     }
     if moved := " ".join(f"{key}={shown(value)}" for key, value in command.from_old_keys.items()):
         lines["old keys set"] = f"{wrapped(moved)}\n{_OLD_KEYS_NOTE}"
-    lines |= _of_recipes(config, command)
+    lines |= _describe_recipe_effects(config, command)
     return "\n".join(["verl-brorl will run with", *(labelled(name, text) for name, text in lines.items() if text)])
 
 
-def _saves(config: DictConfig, settings: Settings) -> str:
+def _describe_saves(config: DictConfig, settings: Settings) -> str:
+    """Returns the summary's text on when checkpoints are saved."""
     trainer, minutes = config.trainer, settings.save_every_min
     if trainer.val_only:
         return ""
@@ -55,7 +57,8 @@ def _saves(config: DictConfig, settings: Settings) -> str:
     return f"{', '.join(times)}, on SIGTERM or SIGUSR1, and at the end"
 
 
-def _set_by_method(config: DictConfig, command: Command) -> Iterator[str]:
+def _describe_method_overrides(config: DictConfig, command: Command) -> Iterator[str]:
+    """Yields a line for each of the user's values that the method has overridden."""
     for key, before in command.replaced.items():
         yield f"{key}={shown(OmegaConf.select(config, key))} (you had {shown(before)})"
     if command.method == "rl_plus":
@@ -64,7 +67,8 @@ def _set_by_method(config: DictConfig, command: Command) -> Iterator[str]:
         yield "Every other setting is yours."
 
 
-def _of_recipes(config: DictConfig, command: Command) -> dict[str, str]:
+def _describe_recipe_effects(config: DictConfig, command: Command) -> dict[str, str]:
+    """Returns, by label, the summary's lines on what the recipes added and which of their values flags replaced."""
     of_plugin, lines = recipe_values(["plugin"]), {}
     values = {
         key: value
@@ -75,23 +79,29 @@ def _of_recipes(config: DictConfig, command: Command) -> dict[str, str]:
         lines["reference"] = next((f"never reset: {cause}" for cause, _ in obstacles_to_reference_reset(config)), "")
     added = [key for key in values if key not in command.given and key not in command.from_old_keys]
     return lines | {
-        "you replaced": "\n".join(_replaced(config, {key: values[key] for key in values if key in command.given})),
-        "recipe added": "\n".join(_added(config, added, command)),
+        "you replaced": "\n".join(
+            _describe_replaced_values(config, {key: values[key] for key in values if key in command.given})
+        ),
+        "recipe added": "\n".join(_describe_added_values(config, added, command)),
     }
 
 
 def labelled(label: str, text: str) -> str:
+    """Returns the text after its label, with further lines indented to the same column."""
     return f"  {label + ':':{_LABEL_WIDTH - 2}}" + text.replace("\n", "\n" + " " * _LABEL_WIDTH)
 
 
 def wrapped(text: str, indent: str = "") -> str:
-    """To the width that a label leaves. Keys and paths stay whole."""
+    """Wraps the text to the width that a label leaves. Keys and paths stay whole."""
     options: dict[str, Any] = {"subsequent_indent": indent, "break_long_words": False, "break_on_hyphens": False}
     return textwrap.fill(text, _WIDTH - _LABEL_WIDTH, **options)
 
 
-def _replaced(config: DictConfig, values: dict[str, Any]) -> Iterator[str]:
-    """A value that the recipe derives is shown as it would follow from the user's other flags."""
+def _describe_replaced_values(config: DictConfig, values: dict[str, Any]) -> Iterator[str]:
+    """Yields a line for each of these values of the recipe that a flag has changed.
+
+    A value that the recipe derives is shown as it would follow from the user's other flags.
+    """
     trial = copy.deepcopy(config)
     for key, value in values.items():
         users = OmegaConf.select(config, key)
@@ -101,12 +111,13 @@ def _replaced(config: DictConfig, values: dict[str, Any]) -> Iterator[str]:
         OmegaConf.update(trial, key, users, force_add=True)
 
 
-def _added(config: DictConfig, keys: list[str], command: Command) -> Iterator[str]:
+def _describe_added_values(config: DictConfig, keys: list[str], command: Command) -> Iterator[str]:
+    """Yields a line for each config node, with those of these keys that the recipe has changed and the run uses."""
     by_node = defaultdict(list)
     for key in keys:
         is_unused = key.startswith("trainer.v1.") and config.brorl.mode == "sync"
         is_unused |= key.startswith("brorl.expert.") and not (config.brorl.expert.key or config.brorl.expert.own)
-        if not is_unused and (value := OmegaConf.select(config, key)) != OmegaConf.select(command.without_ours, key):
+        if not is_unused and (value := OmegaConf.select(config, key)) != OmegaConf.select(command.base_config, key):
             *node, name = key.split(".", 2 if key.startswith("actor_rollout_ref.") else 1)
             by_node[".".join(node)].append(f"{name}={shown(value)}")
     for prefix, values in by_node.items():
@@ -114,13 +125,14 @@ def _added(config: DictConfig, keys: list[str], command: Command) -> Iterator[st
 
 
 def shown(value: Any) -> str:
-    """As a flag would give it."""
+    """Formats a value as it would be written in a Hydra flag."""
     if value is None or isinstance(value, bool):
         return "null" if value is None else str(value).lower()
     return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
-def _rollouts(config: DictConfig, settings: Settings) -> Iterator[str]:
+def _describe_rollouts(config: DictConfig, settings: Settings) -> Iterator[str]:
+    """Yields the summary's phrases on how prompts are chosen, sampled and trained on."""
     yield f"N = {config.actor_rollout_ref.rollout.n} for each of {config.data.train_batch_size} prompts a step"
     if settings.choice != "default":
         yield f"prompts are drawn by the choice {settings.choice}"
@@ -129,13 +141,13 @@ def _rollouts(config: DictConfig, settings: Settings) -> Iterator[str]:
     if settings.plan != "default":
         yield f"further rounds follow the plan {settings.plan}"
     if settings.grow.max_n:
-        lacks = "no right answer and no expert" if settings.experts_wait else "no right answer"
+        lacks = "no right answer and no expert" if settings.adds_traces_after_failure else "no right answer"
         yield f"a prompt with {lacks} comes back in the next step, up to {settings.grow.max_n} rollouts in all"
     if metric := filter_metric(config):
         yield f"a group whose {metric} is all the same is replaced"
     if settings.grow.train_rows:
         yield f"up to {settings.grow.train_rows} right and as many wrong ones are trained on"
-    elif settings.grow.max_n and (needs := needs_for_every_row(config)):
+    elif settings.grow.max_n and (needs := settings_needing_all_rows(config)):
         yield f"all are trained on, which {needs[0]} needs"
     if settings.train_fraction < 1:
         yield f"{settings.train_fraction:.0%} are trained on"
@@ -143,22 +155,28 @@ def _rollouts(config: DictConfig, settings: Settings) -> Iterator[str]:
         yield "training computes a group's prompt once"
 
 
-def _experts(config: DictConfig, settings: Settings) -> str:
+def _describe_experts(config: DictConfig, settings: Settings) -> str:
+    """Returns the summary's text on where expert traces come from and how they are used."""
     expert = settings.expert
     if not expert.has_traces:
         return "none"
     own = "the prompt's own earlier success"
     if expert.use == "prefix":
-        traces = " or else ".join([f"a trace in the column {expert.key}"] * bool(expert.key) + [own] * expert.own)
+        sources = [f"a trace in the column {expert.key}"] if expert.key else []
+        if expert.own:
+            sources.append(own)
+        traces = " or else ".join(sources)
         return f"a group with no right answer gets N rollouts that continue the first part of {traces}"
     added = "added to a group with no right answer"
     where = added if expert.when == "unsolved" else "among each group's N"
-    kinds = [f"{expert.per_prompt} from the column {expert.key}, {where}"] * bool(expert.key)
-    kinds += [f"{own}, {added}"] * expert.own
+    kinds = [f"{expert.per_prompt} from the column {expert.key}, {where}"] if expert.key else []
+    if expert.own:
+        kinds.append(f"{own}, {added}")
     return f"{', or else '.join(kinds)}, with the loss {expert_loss_name(config, settings)}"
 
 
-def _rewards(config: DictConfig, settings: Settings) -> Iterator[str]:
+def _describe_rewards(config: DictConfig, settings: Settings) -> Iterator[str]:
+    """Yields the summary's phrases on what scores the responses."""
     function, model = config.reward.custom_reward_function, config.reward.reward_model
     if function.path == OUR_REWARD:
         yield "the plugin's, for math, choices, code and puzzles"
