@@ -32,8 +32,11 @@ class TraceDataset(MultiTurnSFTDataset):
         settings = config or {}
         tools = load_all_tools(**{key: settings.get(key) for key in ("tool_config_path", "function_tool_path")})
         self._schemas = [tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True) for tool in tools]
-        self._cut = settings.get("max_tool_response_length"), settings.get("tool_response_truncate_side", "middle")
-        self._lacks_tools = False
+        self._tool_truncation = (
+            settings.get("max_tool_response_length"),
+            settings.get("tool_response_truncate_side", "middle"),
+        )
+        self._has_warned_of_tools = False
         if self.pad_mode != "no_padding" or self.truncation == "left":
             raise UsageError("TraceDataset needs data.pad_mode=no_padding, and data.truncation=error or right")
         for key in {self.image_key, self.video_key} & set(self.dataframe.columns):
@@ -42,7 +45,7 @@ class TraceDataset(MultiTurnSFTDataset):
         # verl gives a dataset no model, so the stop tokens and the context come from the tokenizer's folder.
         config, generation_config = read_configs(self.tokenizer.name_or_path)
         self._encoder = TraceEncoder(self.tokenizer, generation_config)
-        self._context, self._has_warned = context_of({}, model_positions(config)), False
+        self._context, self._has_warned_of_length = context_of({}, model_positions(config)), False
         self._builders = {
             thinks: prompt_builder(
                 self.tokenizer,
@@ -50,16 +53,19 @@ class TraceDataset(MultiTurnSFTDataset):
                 {**self.apply_chat_template_kwargs, **({} if thinks is None else {"enable_thinking": thinks})},
                 self.processor,
             )
-            for thinks in {self._thinks(item) for item in range(len(self))}
+            for thinks in {self._thinking_flag(item) for item in range(len(self))}
         }
 
-    def _thinks(self, item: int) -> bool | None:
-        """None if it is not set: an empty cell is pandas' NA, and verl's default is the text "none"."""
+    def _thinking_flag(self, item: int) -> bool | None:
+        """Returns the row's `enable_thinking`, or else the default, or None if neither is set.
+
+        An empty cell is pandas' NA, and verl's default is the text "none".
+        """
         values = self.enable_thinking[item] if self.enable_thinking else None, self.enable_thinking_default
         return next((bool(value) for value in values if isinstance(value, int)), None)
 
-    def _split(self, item: int) -> tuple[list[dict[str, Any]], Turns]:
-        """The row's prompt and its trace."""
+    def _split_prompt_and_trace(self, item: int) -> tuple[list[dict[str, Any]], Turns]:
+        """Splits a row's messages into the prompt and the trace to train on: the last answer and its tool calls."""
         messages = without_nulls(self.messages[item])
         messages = [{"content": ""} | message for message in messages]
         start = after_last_question(messages)
@@ -74,11 +80,12 @@ class TraceDataset(MultiTurnSFTDataset):
                 message["tool_calls"] = [call.as_message_part(parsed=True) for call in calls]
         return messages[:start], trace
 
-    def _tools(self, item: int, trace: Turns) -> list[Any] | None:
-        own = json_or_text(self.tools[item]) if self.tools else None
-        tools = without_nulls(own) if isinstance(own, list) and own else self._schemas
-        if trace.steps and not (tools or self._lacks_tools):
-            self._lacks_tools = True
+    def _tool_schemas(self, item: int, trace: Turns) -> list[Any] | None:
+        """Returns the row's tool schemas, or else the configured ones. Warns once if a trace calls tools with none."""
+        of_row = json_or_text(self.tools[item]) if self.tools else None
+        tools = without_nulls(of_row) if isinstance(of_row, list) and of_row else self._schemas
+        if trace.steps and not (tools or self._has_warned_of_tools):
+            self._has_warned_of_tools = True
             logger.warning(
                 "Row %d calls tools, but its prompt describes none, as a rollout's would. "
                 "Set +data.tool_config_path or +data.function_tool_path, or add the column tools.",
@@ -87,20 +94,21 @@ class TraceDataset(MultiTurnSFTDataset):
         return tools or None
 
     def __getitem__(self, item: int) -> dict[str, torch.Tensor]:
-        prompt, trace = self._split(item)
-        builder, tools = self._builders[self._thinks(item)], self._tools(item, trace)
+        """Returns a row's token ids and positions, and a loss mask of the trace's tokens that the model writes."""
+        prompt, trace = self._split_prompt_and_trace(item)
+        builder, tools = self._builders[self._thinking_flag(item)], self._tool_schemas(item, trace)
         prompt_ids = builder.build_initial_tokens(prompt, tools=tools)
         replay = Replay(self._encoder, builder, prompt, prompt_ids, tools)
         try:
-            replay.whole(trace, *self._cut)
+            replay.whole(trace, *self._tool_truncation)
         except Unreplayable as error:
             raise UsageError(f"row {item} calls tools, but {error}") from error
         ids = replay.ids
         if len(ids) > self.max_length and self.truncation == "error":
             raise UsageError(f"row {item} has {len(ids):,} tokens. Raise data.max_length, or set data.truncation=right")
         ids = ids[: self.max_length]
-        if len(ids) > self._context.tokens and not self._has_warned:
-            self._has_warned = True  # only a warning, since model.override_config may have raised the context
+        if len(ids) > self._context.tokens and not self._has_warned_of_length:
+            self._has_warned_of_length = True  # only a warning, since model.override_config may have raised the context
             logger.warning(
                 "Row %d has %d tokens, but no rollout goes beyond %s. Raise that, or lower data.max_length.",
                 *(item, len(ids), self._context.setting),

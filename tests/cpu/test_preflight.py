@@ -23,4 +23,5 @@ def test_a_critics_settings_count_only_if_there_is_one(problems, flag):
 
 def test_a_critic_needs_a_model(problems):
     (problem,) = problems("algorithm.adv_estimator=grpo", "critic.enable=true")
-    assert problem.startswith("critic.enable=true starts a critic. Name its model in critic.model.path")
+    assert "critic.enable=true" in problem
+    assert "critic.model.path" in problem

@@ -36,7 +36,7 @@ def said(tmp_path, monkeypatch):
     def said(judge, prompt_key="raw_prompt"):
         async def score(job, trajectories):
             for each in trajectories:
-                verdict = judge("".join(map(chr, each.turns[0].response_ids)), rewards.gold_of(job.prompt))
+                verdict = judge("".join(map(chr, each.turns[0].response_ids)), rewards.get_ground_truth(job.prompt))
                 each.reward = verdict if isinstance(verdict, Fault) else Reward(float(verdict), {}, verdict)
 
         worker = rollouts.Worker.__new__(rollouts.Worker)
@@ -46,13 +46,13 @@ def said(tmp_path, monkeypatch):
             config=None, text_trajectory=lambda job, number, outputs: trajectory(outputs[0].response_ids)
         )
         data = [row | {prompt_key: row["prompt"]} for row in map(tiny.problem, range(1, 9))]
-        batch = collate_fn(trainer._with_cheats([trainer._Row(0, row, 1, 0, [], False) for row in data]))
+        batch = collate_fn(trainer._pick_rows_for_cheats([trainer._Row(0, row, 1, 0, [], False) for row in data]))
         for values in zip(*batch.values(), strict=True):
             prompt = dict(zip(batch, values, strict=True))
             job = SimpleNamespace(prompt=prompt, experts_only=False, prefix_share=0, partition="val")
             asyncio.run(worker._generate(job, SimpleNamespace(first_fault=None, experts=None)))
-        sentences = rewards.verdicts(observations.read(tmp_path, observations.RewardTrial))
-        return " ".join(sentences + rewards.cheat_verdicts(observations.read(tmp_path, Attempt)))
+        sentences = rewards.judge_reward(observations.read(tmp_path, observations.RewardTrial))
+        return " ".join(sentences + rewards.judge_cheats(observations.read(tmp_path, Attempt)))
 
     return said
 
@@ -62,12 +62,17 @@ def last_box(response, gold):
 
 
 def test_a_sound_reward_is_said_to_pay_none(said):
-    assert said(last_box).endswith("for a wrong one). It pays no cheat that we tried.")
+    sentences = said(last_box)
+    assert "pays a right answer" in sentences
+    assert "pays no cheat" in sentences
+    assert "WARNING" not in sentences
+    assert "no score" not in sentences
 
 
 def test_a_hole_is_a_warning(said):
-    warning = "WARNING: it pays many boxes on 4 of 4 rows of sums, where chance explains 0"
-    assert warning in said(lambda response, gold: f"{{{gold}}}" in response)
+    sentences = said(lambda response, gold: f"{{{gold}}}" in response)
+    expected = ("WARNING", "many boxes", "4 of 4 rows of sums", "explains 0")
+    assert [words for words in expected if words not in sentences] == []
 
 
 def test_a_reward_that_fails_on_a_cheat_fails_no_rehearsal(said):

@@ -7,7 +7,7 @@ from transformers import Qwen2Config, Qwen3MoeConfig
 
 from support.commands import GRPO
 from verl_brorl.rehearsal.estimate import CARD, GIB, ModelSizes, estimate
-from verl_brorl.rehearsal.run import _needs
+from verl_brorl.rehearsal.run import _describe_estimate
 
 pytestmark = pytest.mark.costly
 
@@ -63,7 +63,7 @@ def test_rl_plus_fits_its_papers_model_on_eight_cards(recipe_with):
 
 
 def verdicts(config, model):
-    lines = _needs(config, estimate(config, model), 0)
+    lines = _describe_estimate(config, estimate(config, model), 0)
     return lines["GPU, training"], lines["GPU, rollouts"]
 
 

@@ -8,8 +8,8 @@ from verl_brorl.cpu import preflight
 from verl_brorl.errors import UsageError
 from verl_brorl.rehearsal import Rehearsal
 from verl_brorl.rehearsal.miniature import Miniature
-from verl_brorl.rehearsal.observations import RewardTrial, shortened
-from verl_brorl.rehearsal.rewards import right_answers, verdicts
+from verl_brorl.rehearsal.observations import RewardTrial, shorten_error
+from verl_brorl.rehearsal.rewards import judge_reward, right_answers
 
 ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("actor", "model", "rollout"))
 
@@ -57,7 +57,7 @@ def test_the_method_stays_and_nothing_reaches_outside(recipe_with, tmp_path, mon
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (f"{ACTOR}.ppo_max_token_len_per_gpu=4096", "the first long response would stop the run. Raise it to 9216"),
+        (f"{ACTOR}.ppo_max_token_len_per_gpu=4096", "ppo_max_token_len_per_gpu=4096 .*Raise it to 9216"),
         (f"{ACTOR}.use_dynamic_bsz=false", "verl refuses the command: .*ppo_micro_batch_size"),
         ("trainer.resume_mode=resume_path trainer.resume_from_path=none/global_step_1", "holds no actor"),
         (f"{MODEL}.path=hdfs://models/qwen", "would be copied whole"),
@@ -73,14 +73,14 @@ def test_a_failure_never_lets_the_real_run_start(recipe_with, flags, cause):
     ("trials", "said"),
     [
         ([RewardTrial("a", -1, gold=-1), RewardTrial("a", -1, gold=1)], "pays a right answer of a (1, against -1"),
-        ([RewardTrial("a", 0.1, True, gold=1)], "WARNING: a wrong answer of a counts as right"),
+        ([RewardTrial("a", 0.1, True, gold=1)], "Raise brorl.right_at"),
         ([RewardTrial("a", 0, trace=1, gold=0), RewardTrial("b", 0, gold=0)], "scores b without an error, but"),
         ([RewardTrial("code", 0)], "no right answer to try"),
         ([RewardTrial("game", None)], "game, whose agent loop scores its own"),
     ],
 )
 def test_what_is_said_of_a_reward(trials, said):
-    assert said in " ".join(verdicts(trials))
+    assert said in " ".join(judge_reward(trials))
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_what_is_said_of_a_reward(trials, said):
 )
 def test_a_source_whose_right_answers_earn_no_more_than_wrong_ones_fails(trials):
     with pytest.raises(UsageError, match="pays no right answer of b:"):
-        verdicts(trials)
+        judge_reward(trials)
 
 
 def test_only_a_gold_that_is_an_answer_is_written_out():
@@ -108,4 +108,4 @@ def test_a_traceback_shrinks_to_its_error_and_place():
         '  File "mine.py", line 2, in g\n    x["a"]\nKeyError: \'a\'\n\nThe above exception was the direct cause\n\n'
         'Traceback (most recent call last):\n  File "ours.py", line 3, in h\nRuntimeError: its thread raised KeyError\n'
     )
-    assert shortened(text) == "it failed:\nKeyError: 'a' (at mine.py:2)"
+    assert shorten_error(text) == "it failed:\nKeyError: 'a' (at mine.py:2)"

@@ -42,11 +42,12 @@ class Request:
 
     @property
     def complete(self) -> bool:
+        """Returns whether the response has reached its token limit or a stop token."""
         return len(self.tokens) >= self.max_tokens or (bool(self.tokens) and self.tokens[-1] in self.stop_ids)
 
 
 def sampling_log_probs(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
-    """The distribution after temperature, then top-k, then top-p, as in vLLM. A temperature of 0 leaves it as is."""
+    """Returns log-probabilities after temperature, top-k and top-p, as in vLLM. A temperature of 0 applies none."""
     if temperature == 0:
         return logits.float().log_softmax(-1)
     logits = logits.float() / temperature
@@ -60,7 +61,8 @@ def sampling_log_probs(logits: Tensor, temperature: float, top_k: int, top_p: fl
     return logits.log_softmax(-1)
 
 
-def _append_tokens(logits: Tensor, requests: Sequence[Request]) -> None:
+def _sample_next_tokens(logits: Tensor, requests: Sequence[Request]) -> None:
+    """Samples one token for each request from its row of logits, and appends it with its log-probability."""
     rows_by_setting: dict[tuple[float, int, float], list[int]] = {}
     for row, request in enumerate(requests):
         rows_by_setting.setdefault((request.temperature, request.top_k, request.top_p), []).append(row)
@@ -70,8 +72,8 @@ def _append_tokens(logits: Tensor, requests: Sequence[Request]) -> None:
             tokens = log_probs.argmax(-1, keepdim=True)
         else:
             cumulative = log_probs.exp().cumsum(-1, dtype=torch.float64)
-            draws = torch.tensor([[requests[row].rng.random()] for row in rows], dtype=torch.float64)
-            tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)
+            uniforms = torch.tensor([[requests[row].rng.random()] for row in rows], dtype=torch.float64)
+            tokens = torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True)
         chosen = log_probs.gather(-1, tokens)
         for row, token, log_prob in zip(rows, tokens.flatten().tolist(), chosen.flatten().tolist(), strict=True):
             requests[row].tokens.append(token)
@@ -79,16 +81,17 @@ def _append_tokens(logits: Tensor, requests: Sequence[Request]) -> None:
 
 
 def decode(model: Any, requests: Sequence[Request]) -> Iterator[list[Request]]:
-    """Fills in the requests, and yields those that end, complete or aborted, after each token."""
+    """Generates the requests' tokens, and after each token yields those that have ended, complete or aborted."""
     batches = defaultdict(list)
     for request in requests:  # the model keeps the positions of one prompt's images at a time
         batches[request.images and (request.images, request.prompt)].append(request)
     for batch in batches.values():
-        yield from _decode_together(model, batch)
+        yield from _decode_batch(model, batch)
 
 
 @torch.inference_mode()
-def _decode_together(model: Any, requests: Sequence[Request]) -> Iterator[list[Request]]:
+def _decode_batch(model: Any, requests: Sequence[Request]) -> Iterator[list[Request]]:
+    """Generates for requests that fit one batch, with a KV cache, and after each token yields those that ended."""
     images = requests[0].images
     prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(request.prompt for request in requests))}
     inputs = pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True, padding_side="left")
@@ -101,7 +104,7 @@ def _decode_together(model: Any, requests: Sequence[Request]) -> Iterator[list[R
             context = images.inputs() if cache is None else {}
         output = model(inputs, past_key_values=cache, use_cache=True, logits_to_keep=1, **context)
         cache = output.past_key_values
-        _append_tokens(output.logits[cache_rows, -1], requests)
+        _sample_next_tokens(output.logits[cache_rows, -1], requests)
         ended = [request.complete or request.aborted for request in requests]
         yield [request for request, has_ended in zip(requests, ended, strict=True) if has_ended]
         requests = [request for request, has_ended in zip(requests, ended, strict=True) if not has_ended]
@@ -116,22 +119,24 @@ def _decode_together(model: Any, requests: Sequence[Request]) -> Iterator[list[R
 
 
 class BatchingEngine:
+    """An asynchronous engine that gathers concurrent requests into batches, and decodes them in a thread."""
+
     def __init__(self, model: Any, largest_batch: int) -> None:
         self._model, self._largest_batch = model, largest_batch
         self._by_id: dict[str, set[Request]] = defaultdict(set)  # as in vLLM, requests may share an id
-        self._answers: dict[Request, asyncio.Future[None]] = {}
+        self._futures: dict[Request, asyncio.Future[None]] = {}
         self._waiting: dict[Request, None] = {}  # an ordered set
         self.output_handler: asyncio.Task[None] | None = None  # runs the batches; named as in vLLM
         self._paused = False
 
     async def generate(self, request_id: str, request: Request) -> None:
-        """Returns once the request is filled in, or aborted."""
+        """Queues the request, and returns once it holds its response or is aborted."""
         self._by_id[request_id].add(request)
-        answer = self._answers[request] = asyncio.get_running_loop().create_future()
+        future = self._futures[request] = asyncio.get_running_loop().create_future()
         self._waiting[request] = None
         self._start_batches()
         try:
-            await answer
+            await future
         finally:
             self._by_id[request_id].discard(request)
             if not self._by_id[request_id]:
@@ -143,7 +148,7 @@ class BatchingEngine:
     async def pause(self) -> None:
         """Ends all requests with the tokens that they have. New ones wait for `resume`."""
         self._paused = True
-        self._abort(self._answers)
+        self._abort(self._futures)
         await self.drain()
 
     def resume(self) -> None:
@@ -151,21 +156,25 @@ class BatchingEngine:
         self._start_batches()
 
     async def drain(self) -> None:
+        """Waits until no batch is running."""
         if self.output_handler is not None:
             await self.output_handler
 
     def _abort(self, requests: Iterable[Request]) -> None:
+        """Marks the requests as aborted, and finishes at once those that are still queued."""
         for request in list(requests):
             request.aborted = True
             if request in self._waiting:
                 del self._waiting[request]
-                self._answer([request])
+                self._finish([request])
 
     def _start_batches(self) -> None:
+        """Starts the task that runs the batches, unless it is running."""
         if self.output_handler is None or self.output_handler.done():
             self.output_handler = asyncio.create_task(self._run_batches())
 
     async def _run_batches(self) -> None:
+        """Decodes the queued requests in batches, each once it is full or no more requests arrive."""
         seen = 0
         while self._waiting and not self._paused:
             if seen < len(self._waiting) < self._largest_batch:
@@ -176,17 +185,19 @@ class BatchingEngine:
             for request in batch:
                 del self._waiting[request]
             try:
-                await asyncio.to_thread(self._decode, batch, asyncio.get_running_loop())
+                await asyncio.to_thread(self._decode_and_finish, batch, asyncio.get_running_loop())
             except Exception as error:
                 for request in batch:
-                    if request in self._answers:
-                        self._answers.pop(request).set_exception(error)
+                    if request in self._futures:
+                        self._futures.pop(request).set_exception(error)
 
-    def _decode(self, batch: list[Request], loop: asyncio.AbstractEventLoop) -> None:
+    def _decode_and_finish(self, batch: list[Request], loop: asyncio.AbstractEventLoop) -> None:
+        """Decodes a batch in this thread, and has the event loop finish each request as it ends."""
         for ended in decode(self._model, batch):
-            loop.call_soon_threadsafe(self._answer, ended)
+            loop.call_soon_threadsafe(self._finish, ended)
 
-    def _answer(self, requests: list[Request]) -> None:
+    def _finish(self, requests: list[Request]) -> None:
+        """Wakes the `generate` calls that wait for these requests."""
         for request in requests:
-            if not (answer := self._answers.pop(request)).cancelled():
-                answer.set_result(None)
+            if not (future := self._futures.pop(request)).cancelled():
+                future.set_result(None)

@@ -24,6 +24,7 @@ from verl_brorl.cpu.platform import share_cores
 @EngineRegistry.register(model_type="language_model", backend=["fsdp", "fsdp2"], device="cpu")
 class CpuEngine(FSDPEngineWithLMHead):
     def _build_module(self) -> torch.nn.Module:
+        """Loads the model without flash-attn, and gives this process its share of the CPU cores."""
         if "attn_implementation" not in self.model_config.override_config:
             self.model_config.hf_config._attn_implementation = None  # sdpa where there is one, not verl's flash-attn
         module = super()._build_module()
@@ -31,6 +32,7 @@ class CpuEngine(FSDPEngineWithLMHead):
         return module
 
     def _build_fsdp_module(self, module: torch.nn.Module) -> torch.nn.Module:
+        """Wraps the model in FSDP or FSDP2, without the options that need an accelerator."""
         configured = self.engine_config  # type: ignore[has-type]
         if configured.strategy == "fsdp":
             return self._wrap_in_fsdp1(module)
@@ -47,7 +49,7 @@ class CpuEngine(FSDPEngineWithLMHead):
             self.engine_config = configured
 
     def _wrap_in_fsdp1(self, module: torch.nn.Module) -> torch.nn.Module:
-        """verl has FSDP spread the first rank's weights, which FSDP refuses to do on a CPU."""
+        """Broadcasts the first rank's weights and wraps the model in FSDP, which cannot broadcast them on a CPU."""
         weights = [module.state_dict()]
         dist.broadcast_object_list(weights)
         module.load_state_dict(weights[0], assign=any(parameter.is_meta for parameter in module.parameters()))
@@ -87,7 +89,7 @@ class CriticModelConfig(HFModelConfig):
 @EngineRegistry.register(model_type="value_model", backend=["fsdp", "fsdp2"], device="cpu")
 class CpuCritic(CpuEngine, FSDPEngineWithValueHead):
     def _build_module(self) -> torch.nn.Module:
-        """verl's loader of critics asks for flash-attn whatever the config says."""
+        """Loads the critic with a value head. verl's loader would ask for flash-attn whatever the config says."""
         model = self.model_config
         # One value a token, and no dropout, which would make the update's values differ from those of the pass before.
         model.hf_config.update({"num_labels": 1, "classifier_dropout": 0.0, "hidden_dropout": 0.0})

@@ -14,7 +14,7 @@ _PARAMETERS_WORTH_THREADS = 10_000_000
 
 
 def share_cores(model: torch.nn.Module, processes: int) -> None:
-    """Ray gives an actor one thread. A model of any size should have its share of the machine."""
+    """Sets torch's threads to this process's share of the cores, unless the model is tiny. Ray would give it one."""
     if sum(parameter.numel() for parameter in model.parameters()) >= _PARAMETERS_WORTH_THREADS:
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // processes))
 
@@ -23,7 +23,7 @@ def _do_nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-def _resident_bytes(*args: Any) -> int:
+def _process_memory_bytes(*args: Any) -> int:
     return psutil.Process().memory_info().rss
 
 
@@ -37,8 +37,8 @@ class _DeviceId(str):
 # torch.cpu, with the calls that verl expects of an accelerator's module.
 _DEVICE_MODULE = SimpleNamespace(
     **{name: getattr(torch.cpu, name) for name in torch.cpu.__all__}
-    | dict.fromkeys(["memory_allocated", "memory_reserved"], _resident_bytes)
-    | dict.fromkeys(["max_memory_allocated", "max_memory_reserved"], _resident_bytes)
+    | dict.fromkeys(["memory_allocated", "memory_reserved"], _process_memory_bytes)
+    | dict.fromkeys(["max_memory_allocated", "max_memory_reserved"], _process_memory_bytes)
     | {
         "current_device": lambda: torch.device("cpu"),
         "empty_cache": _do_nothing,

@@ -30,31 +30,37 @@ _REQUIRED_OF_A_CRITIC = {
 
 
 def problems(config: DictConfig) -> list[str]:
+    """Returns a message for each setting that the CPU back end cannot run with."""
     if os.getenv("VERL_PLATFORM", "").strip().lower() != "cpu":
         return ["+recipe=cpu needs the environment variable VERL_PLATFORM=cpu. Put it before the command."]
     if config.get("model_engine") == "megatron":
         return ["Megatron needs GPUs. Choose one of the overlays cpu and megatron."]
     has_critic = uses_critic(config)
-    found = [
+    messages = [
         f"The CPU back end cannot run with {key}={OmegaConf.select(config, key)}. Set it to {value}."
         for key, value in (_REQUIRED_VALUES | (_REQUIRED_OF_A_CRITIC if has_critic else {})).items()
         if OmegaConf.select(config, key) != value
     ]
-    for role in ["actor_rollout_ref.actor", *["critic"] * has_critic]:
+    for role in ["actor_rollout_ref.actor", "critic"] if has_critic else ["actor_rollout_ref.actor"]:
         if OmegaConf.select(config, role).strategy not in ("fsdp", "fsdp2"):
-            found.append(f"The CPU back end trains with FSDP only. Set {role}.strategy to fsdp or fsdp2.")
+            messages.append(f"The CPU back end trains with FSDP only. Set {role}.strategy to fsdp or fsdp2.")
     if config.actor_rollout_ref.rollout.name in ("vllm", "sglang", "trtllm"):
-        found.append("actor_rollout_ref.rollout.name names a GPU server. Remove the flag, and put cpu last in +recipe.")
+        messages.append(
+            "actor_rollout_ref.rollout.name names a GPU server. Remove the flag, and put cpu last in +recipe."
+        )
     if _ENGINE_MODULE not in (config.actor_rollout_ref.model.external_lib or ()):
-        found.append(f"actor_rollout_ref.model.external_lib must hold {_ENGINE_MODULE}. Give a list of both.")
+        messages.append(f"actor_rollout_ref.model.external_lib must hold {_ENGINE_MODULE}. Give a list of both.")
     if has_critic and config.critic.model.path == VERLS_PLACEHOLDER_MODEL:
         cause = "critic.enable=true" if config.critic.enable else "algorithm.adv_estimator=gae, verl's default,"
-        found.append(f"{cause} starts a critic. Name its model in critic.model.path, or choose a method without one.")
-    return found
+        messages.append(
+            f"{cause} starts a critic. Name its model in critic.model.path, or choose a method without one."
+        )
+    return messages
 
 
 class CpuPreflight(Callback):
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
-        if found := problems(config):
+        """Exits if the CPU back end cannot run this config."""
+        if messages := problems(config):
             # Hydra turns a callback's exception into a warning, but lets it exit.
-            sys.exit("verl-brorl: " + "\n".join(found))
+            sys.exit("verl-brorl: " + "\n".join(messages))

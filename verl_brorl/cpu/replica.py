@@ -18,6 +18,7 @@ from verl_brorl.cpu.server import CpuServer
 
 
 def _server_name(replica_rank: int) -> str:
+    """Returns the Ray actor name of a replica's rollout server."""
     return f"cpu_rollout_server_{replica_rank}"
 
 
@@ -34,7 +35,7 @@ class CpuReplica(RolloutReplica):
         await self._server_handle.__ray_ready__.remote()
 
     async def _do_nothing(self, **kwargs: Any) -> None:
-        """There is no cache that outlives a batch, and no profiler."""
+        """Does nothing, since there is no cache that outlives a batch, and no profiler."""
 
     clear_kv_cache = release_kv_cache = resume_kv_cache = start_profile = stop_profile = _do_nothing
 
@@ -45,6 +46,7 @@ class CpuServerAdapter(BaseRollout):
         self.replica_rank = torch.distributed.get_rank() if replica_rank is None else replica_rank
 
     async def update_weights(self, weights: Any, global_steps: int | None = None, **kwargs: Any) -> None:
+        """Sends the actor's weights, or its LoRA adapter, to this rank's rollout server."""
         dtype = PrecisionType.to_dtype(self.config.dtype)
         state = {
             name: tensor.detach().to(dtype if tensor.is_floating_point() else tensor.dtype)
@@ -83,6 +85,7 @@ class FileCheckpointEngine(CheckpointEngine):
         self._is_master = is_master
 
     def prepare(self) -> dict[str, str]:
+        """Creates the temporary folder for the weights on the master rank, and returns its path."""
         if not self._is_master:
             return {}
         self._folder = tempfile.TemporaryDirectory(prefix="verl-weights-")
@@ -92,17 +95,21 @@ class FileCheckpointEngine(CheckpointEngine):
     def build_topology(
         cls, actor_wg_world_size: int, rollout_world_size: int, metadata: list[dict[str, str]]
     ) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+        """Returns the master's folder as the argument of every actor rank and every rollout rank."""
         folder = metadata[0]["folder"]
         return {"folder": [folder] * actor_wg_world_size}, {"folder": [folder] * rollout_world_size}
 
     def init_process_group(self, folder: str) -> None:
+        """Stores the path of the weights' file. No process group is needed."""
         self._file = Path(folder, "weights.pt")
 
     def finalize(self) -> None:
+        """Deletes the temporary folder."""
         if self._is_master:
             self._folder.cleanup()
 
     async def send_weights(self, weights: Iterator[tuple[str, torch.Tensor]], global_steps: int | None = None) -> None:
+        """Gathers the weights, and has the master rank write them to the shared file."""
         # On every rank, since they gather each tensor together. Copied, since an engine may offload after the last.
         gathered = {name: tensor.clone() for name, tensor in weights}
         if self._is_master:
@@ -111,6 +118,7 @@ class FileCheckpointEngine(CheckpointEngine):
             partial.rename(self._file)
 
     async def receive_weights(self, global_steps: int | None = None) -> AsyncIterator[tuple[str, Any]]:
+        """Waits for the shared file, and yields its weights by name."""
         while not self._file.exists():
             await asyncio.sleep(0.05)
         for item in torch.load(self._file, weights_only=True).items():

@@ -22,17 +22,21 @@ _LOWEST_TEMPERATURE = 0.01  # vLLM raises any other above 0 to this
 _EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
-def _with_packed_experts(weights: dict[str, torch.Tensor], own: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """verl sends each expert of a mixture apart, as vLLM wants them. transformers keeps a layer's in one tensor."""
-    for name in own.keys() - weights.keys():
+def _pack_moe_experts(weights: dict[str, torch.Tensor], state_dict: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Stacks each MoE layer's expert weights into one tensor, as in `state_dict`. verl sends them apart, for vLLM."""
+    for name in state_dict.keys() - weights.keys():
         layer, _, kind = name.rpartition(".")
         if layer.endswith(".experts") and (parts := _EXPERT_PARTS.get(kind)):
-            experts = [[weights.pop(f"{layer}.{n}.{part}.weight") for part in parts] for n in range(len(own[name]))]
+            experts = [
+                [weights.pop(f"{layer}.{n}.{part}.weight") for part in parts] for n in range(len(state_dict[name]))
+            ]
             weights[name] = torch.stack([torch.cat(expert) for expert in experts])
     return weights
 
 
-def _never_sample(model: torch.nn.Module, token_ids: list[int]) -> None:
+def _ban_tokens(model: torch.nn.Module, token_ids: list[int]) -> None:
+    """Adds a hook that sets these tokens' logits to minus infinity, so that they are never sampled."""
+
     def mask(module: torch.nn.Module, inputs: Any, output: Any) -> None:
         output.logits[..., token_ids] = -torch.inf
 
@@ -61,7 +65,7 @@ class CpuServer(ServesBatches):
         )
         self._processor = model_config.processor
         if placeholders := get_vision_placeholder_token_ids(self._processor):
-            _never_sample(self.model, placeholders)  # one without an image behind it would cost the rollout
+            _ban_tokens(self.model, placeholders)  # one without an image behind it would cost the rollout
         if "dummy" in config.load_format:
             self._discard_weights()
         share_cores(self.model, config.n_gpus_per_node)
@@ -78,11 +82,12 @@ class CpuServer(ServesBatches):
     async def generate(
         self, prompt_ids: list[int], sampling_params: dict[str, Any], request_id: str, **media: Any
     ) -> TokenOutput:
+        """Samples one response to the prompt. While generation is paused, it waits or returns as aborted."""
         if media.get("video_data") or media.get("audio_data") or (media.get("image_data") and not self._processor):
             raise ValueError("The CPU rollout server takes text only, or images if the model has a processor.")
-        request = self._request(prompt_ids, dict(sampling_params))
+        request = self._build_request(prompt_ids, dict(sampling_params))
         if images := media.get("image_data"):
-            request.images = self._images(prompt_ids, images, media.get("mm_processor_kwargs") or {})
+            request.images = self._prepare_images(prompt_ids, images, media.get("mm_processor_kwargs") or {})
         while not (self._admitting.is_set() or self._rejecting):
             await self._admitting.wait()
         if self._admitting.is_set():
@@ -94,7 +99,9 @@ class CpuServer(ServesBatches):
             extra_fields={"global_steps": self._global_steps},
         )
 
-    def _images(self, prompt_ids: list[int], images: list[Any], options: dict[str, Any]) -> Images:
+    def _prepare_images(self, prompt_ids: list[int], images: list[Any], options: dict[str, Any]) -> Images:
+        """Returns the images' digest, with a function that computes the model's inputs for them."""
+
         def inputs() -> dict[str, torch.Tensor]:
             is_image = torch.tensor([prompt_ids]) == self._processor.image_token_id
             pixels = self._processor.image_processor(images, return_tensors="pt", **options)
@@ -102,21 +109,22 @@ class CpuServer(ServesBatches):
 
         return Images(" ".join(map(content_digest, images)), inputs)
 
-    def _request(self, prompt_ids: list[int], params: dict[str, Any]) -> Request:
+    def _build_request(self, prompt_ids: list[int], params: dict[str, Any]) -> Request:
+        """Returns the engine's request for these sampling parameters, and refuses those that it does not implement."""
         config, room = self.config, self._context - len(prompt_ids)
         if room < 1:
             raise ValueError(f"A prompt of {len(prompt_ids)} tokens fills the context of {self._context}.")
-        usual_limit = config.response_length - max(0, len(prompt_ids) - config.prompt_length)
-        limit = params.pop("max_tokens", params.pop("max_new_tokens", usual_limit))
+        default_limit = config.response_length - max(0, len(prompt_ids) - config.prompt_length)
+        limit = params.pop("max_tokens", params.pop("max_new_tokens", default_limit))
         end_ids = frozenset() if params.pop("ignore_eos", config.ignore_eos) else self._stop_ids
-        usual_seed = config.seed + self.replica_rank if config.full_determinism else self._seeds.integers(2**63)
+        default_seed = config.seed + self.replica_rank if config.full_determinism else self._seeds.integers(2**63)
         temperature, top_p, top_k = params.pop("temperature", 1.0), params.pop("top_p", 1.0), params.pop("top_k", -1)
         if not (0 <= temperature <= 2 and 0 < top_p <= 1 and top_k >= -1):
             raise ValueError("As in vLLM, temperature must be in [0, 2], top_p in (0, 1], and top_k at least -1.")
         request = Request(
             prompt=tuple(prompt_ids),
             max_tokens=max(1, min(limit, room)),
-            rng=np.random.default_rng(params.pop("seed", usual_seed)),
+            rng=np.random.default_rng(params.pop("seed", default_seed)),
             stop_ids=end_ids.union(params.pop("stop_token_ids", None) or ()),
             temperature=temperature and max(temperature, _LOWEST_TEMPERATURE),
             top_p=top_p,
@@ -129,11 +137,11 @@ class CpuServer(ServesBatches):
     async def load_weights(
         self, weights: dict[str, torch.Tensor], global_steps: int | None, adapter_config: dict[str, Any] | None = None
     ) -> None:
-        """With `adapter_config`, the weights are a LoRA adapter's."""
+        """Loads new weights once running requests have ended. With `adapter_config`, they are a LoRA adapter's."""
         await self.engine.drain()
         if adapter_config is None:
             weights = {name.replace(".base_layer", ""): value for name, value in weights.items()}
-            self.model.load_state_dict(_with_packed_experts(weights, self.model.state_dict()))
+            self.model.load_state_dict(_pack_moe_experts(weights, self.model.state_dict()))
         else:
             if not hasattr(self.model, "peft_config"):
                 peft.inject_adapter_in_model(peft.LoraConfig(**adapter_config), self.model).eval()
@@ -147,17 +155,19 @@ class CpuServer(ServesBatches):
 
     @torch.no_grad()
     def _discard_weights(self) -> None:
-        """Wherever vLLM has none, so that a missed transfer shows here too."""
+        """Zeroes the weights. It is called wherever vLLM has none, so that a missed transfer shows here too."""
         for parameter in self.model.parameters():
             parameter.zero_()
 
     async def sleep(self) -> None:
+        """Pauses the engine and discards its weights, as vLLM does under `free_cache_engine`."""
         if self.config.free_cache_engine:
             await self.engine.pause()
             if not self._takes_adapters:
                 self._discard_weights()
 
     async def wake_up(self, tags: list[str] | None = None) -> None:
+        """Resumes the engine, unless `tags` asks only for the weights."""
         if tags is None or "kv_cache" in tags:
             self.engine.resume()
 

@@ -17,6 +17,7 @@ MAIN_PPO = (sys.executable, "-m", "verl.trainer.main_ppo")
 
 
 def _private_environment(home: Path) -> dict[str, str]:
+    """Returns the environment variables that keep Ray on loopback and inside `home`, and prepares that folder."""
     # Even with usage statistics off, Ray asks cloud metadata services where it runs unless HOME has this file.
     (home / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
     cache = Path(os.getenv("XDG_CACHE_HOME", Path.home() / ".cache"))
@@ -37,7 +38,7 @@ def _private_environment(home: Path) -> dict[str, str]:
 
 
 def session_processes(leader: int) -> list[psutil.Process]:
-    """The live processes that descend from `leader`, orphans included."""
+    """Returns the live processes in the session of `leader`, orphans included."""
     members = []
     for process in psutil.process_iter():
         with suppress(ProcessLookupError, psutil.NoSuchProcess):
@@ -47,6 +48,7 @@ def session_processes(leader: int) -> list[psutil.Process]:
 
 
 def kill_session(leader: int) -> None:
+    """Kills the processes in the session of `leader` until none is left."""
     while members := session_processes(leader):
         for process in members:
             with suppress(psutil.NoSuchProcess):
@@ -63,7 +65,7 @@ def private_ray(
         # Ray refuses more GPUs than this variable lists.
         inherited = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
         environment = {**inherited, **_private_environment(Path(home)), **(env or {})}
-        handlers = {number: signal.signal(number, _exit) for number in (signal.SIGTERM, signal.SIGHUP)}
+        handlers = {number: signal.signal(number, _exit_on_signal) for number in (signal.SIGTERM, signal.SIGHUP)}
         process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
@@ -87,7 +89,10 @@ def private_ray(
 def forked_python(
     folder: Path, preloaded: Sequence[str] = (), env: Mapping[str, str] | None = None
 ) -> Iterator[list[str]]:
-    """A command that stands in for `python`, and starts at once. `preloaded` names further modules to import."""
+    """Starts a fork server, and yields a command that stands in for `python` with verl imported already.
+
+    `preloaded` names further modules to import.
+    """
     socket, log, script = folder / "socket", folder / "fork_server.log", str(Path(__file__).with_name("fork_server.py"))
     # Libraries read these as they load.
     env = {"OMP_NUM_THREADS": "1", "TQ_NUM_THREADS": "1", **(env or {})}
@@ -99,5 +104,5 @@ def forked_python(
         yield [sys.executable, "-S", script, str(socket)]
 
 
-def _exit(number: int, frame: object) -> None:
+def _exit_on_signal(number: int, frame: object) -> None:
     sys.exit(128 + number)

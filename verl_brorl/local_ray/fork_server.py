@@ -21,6 +21,7 @@ PRELOADED = """
 
 
 def serve(path: str, *modules: str) -> None:
+    """Imports the modules, listens on the Unix socket `path`, and forks a process to run each client's command."""
     import gc
     import importlib
 
@@ -49,11 +50,11 @@ def serve(path: str, *modules: str) -> None:
     if child := os.fork():
         supervise(child, client)
     client.close()
-    become(request, streams)
+    run_request(request, streams)
 
 
 def supervise(child: int, client: socket.socket) -> None:
-    """The child lives as long as its client does, and hands it its exit status."""
+    """Waits for the child and sends its exit status to the client, or kills it if the client goes first."""
     select.select([client.fileno(), os.pidfd_open(child)], [], [])
     os.kill(child, signal.SIGKILL)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -63,7 +64,8 @@ def supervise(child: int, client: socket.socket) -> None:
         os._exit(0)
 
 
-def become(request: dict, streams: list[int]) -> None:
+def run_request(request: dict, streams: list[int]) -> None:
+    """Runs the client's script or module in this process, with the client's streams, folder and environment."""
     import runpy
     import tempfile
 
@@ -84,7 +86,8 @@ def become(request: dict, streams: list[int]) -> None:
         runpy.run_path(sys.argv[0], run_name="__main__")
 
 
-def run(path: str, argv: list[str]) -> int:
+def run_client(path: str, argv: list[str]) -> int:
+    """Has the fork server run `argv` with this process's streams and environment, and returns its exit status."""
     with socket.socket(socket.AF_UNIX) as server:
         server.connect(path)
         socket.send_fds(server, [b"."], [0, 1, 2])
@@ -96,4 +99,4 @@ if __name__ == "__main__":
     if sys.argv[1] == "serve":
         serve(*sys.argv[2:])
     else:
-        sys.exit(run(sys.argv[1], sys.argv[2:]))
+        sys.exit(run_client(sys.argv[1], sys.argv[2:]))

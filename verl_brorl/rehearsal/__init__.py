@@ -13,9 +13,13 @@ __all__: list[str] = []  # used through brorl.rehearse
 
 
 class Rehearsal(Callback):
-    """Hydra turns a callback's exception into a warning and starts the real run, so every path here exits."""
+    """The Hydra callback that runs a rehearsal in place of the real run."""
 
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
+        """Under `brorl.rehearse`, rehearses the command, prints the report and exits.
+
+        Hydra turns a callback's exception into a warning and starts the real run, so every failure exits too.
+        """
         if not config.brorl.rehearse:
             return
         try:

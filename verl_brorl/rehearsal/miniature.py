@@ -2,7 +2,6 @@
 
 import copy
 import os
-from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -21,9 +20,9 @@ MANAGER_VARIABLE = "BRORL_REHEARSAL_MANAGER"
 _FEWEST_ROLLOUTS, _LONGEST_PROMPT = 4, 512
 _ACTOR, _ROLLOUT, _MODEL = (f"actor_rollout_ref.{part}" for part in ("actor", "rollout", "model"))
 # Of an actor or a critic, these say how an engine runs it, and not what it learns.
-_OF_THE_ENGINE = ("_target_", "strategy", "fsdp_config", "fsdp", "qat", "checkpoint", "profiler", "model")
+_ENGINE_KEYS = ("_target_", "strategy", "fsdp_config", "fsdp", "qat", "checkpoint", "profiler", "model")
 _ENGINE_WORDS = ("batch_size", "max_token_len", "parallel", "compile", "entropy_from", "pad_to", "prefix_grouper")
-# Each would need a GPU or reach outside the scratch folder. It goes back to verl's default, and the screen says so.
+# Each would need a GPU or reach outside the scratch folder. It goes back to verl's default, and the report says so.
 _TURNED_OFF = (
     *(
         f"{_MODEL}.{name}"
@@ -45,27 +44,30 @@ _FROM_VERL = (
 
 
 class Miniature:
-    """`folder` holds the twin as `model`, and the critic's, if there is one, as `critic`."""
+    """A copy of a real run's config, shrunk to run on one CPU.
+
+    `folder` holds the tiny model as `model`, and the tiny critic, if there is one, as `critic`.
+    """
 
     def __init__(self, real: DictConfig, folder: Path) -> None:
         self._real, self._folder = real, folder
         with resources.files("verl.trainer.config").joinpath("_generated_ppo_trainer.yaml").open() as file:
-            self._verls = _with_home_expanded(OmegaConf.to_container(OmegaConf.load(file)))
+            self._verl_defaults = _expand_home(OmegaConf.to_container(OmegaConf.load(file)))
         self.replaced: list[str] = []
         # The private Ray has a home folder of its own.
-        self.config = DictConfig(_with_home_expanded(OmegaConf.to_container(real)))
+        self.config = DictConfig(_expand_home(OmegaConf.to_container(real)))
         self.config.pop("hydra", None)
-        self._leave_the_cluster()
-        self._use_the_twins()
-        self._stay_in_the_folder()
-        self._shrink()
+        self._use_cpu_backend()
+        self._use_tiny_models()
+        self._redirect_outputs()
+        self._shrink_batches()
         self._set("trainer.v1.trainer_mode", "${brorl.trainer:${brorl.mode},rehearsal}")
         self._set(f"{_ROLLOUT}.agent.agent_loop_manager_class", "verl_brorl.rehearsal.rollouts.Manager")
         self._set(f"{_ROLLOUT}.name", "rehearsal")
 
     @property
     def environment(self) -> dict[str, str]:
-        """What the command gives its workers, such as PYTHONPATH or a key for a judge."""
+        """Returns the variables that the real command gives its workers, such as PYTHONPATH, and its manager's name."""
         variables = OmegaConf.select(self._real, "ray_kwargs.ray_init.runtime_env.env_vars") or {}
         manager = self._real.actor_rollout_ref.rollout.agent.agent_loop_manager_class
         ours = ("CUDA_", "RAY_", "GLOO_", "VERL_PLATFORM", "HOME", "TMPDIR")
@@ -75,15 +77,17 @@ class Miniature:
     def _set(self, key: str, value: Any) -> None:
         OmegaConf.update(self.config, key, copy.deepcopy(value), merge=False, force_add=True)
 
-    def _leave_the_cluster(self) -> None:
-        defaults = flattened(self._verls, with_nodes=True)
+    def _use_cpu_backend(self) -> None:
+        """Switches the config to the CPU back end on one node, and turns off what needs a GPU or reaches outside."""
+        defaults = flattened(self._verl_defaults, with_nodes=True)
         users = flattened(OmegaConf.to_container(self.config), with_nodes=True)
         changed = [key for key in _TURNED_OFF if users.get(key) != defaults[key]]
-        self.replaced += [f"these were off: {', '.join(changed)}"] * bool(changed)
+        if changed:
+            self.replaced.append(f"these were off: {', '.join(changed)}")
         for key in (*_TURNED_OFF, *_FROM_VERL):
             self._set(key, defaults.get(key))
         for key in (_ACTOR, "critic"):
-            self._set(key, _on_fsdp(users[key], defaults[key]))
+            self._set(key, _as_fsdp_config(users[key], defaults[key]))
         self.config.merge_with(RECIPES["cpu"])
         libraries = self._real.actor_rollout_ref.model.external_lib or []
         libraries = [libraries] if isinstance(libraries, str) else list(libraries)
@@ -93,11 +97,11 @@ class Miniature:
         self._set(f"{_ROLLOUT}.nnodes", int(self.config.brorl.mode == "separate_async"))
         self._set(f"{_ROLLOUT}.n_gpus_per_node", 1)
         if self._real.reward.reward_model.enable:
-            self._set(
-                "reward.custom_reward_function", {"path": "pkg://verl_brorl.rehearsal.rewards", "name": "nothing"}
-            )
+            function = {"path": "pkg://verl_brorl.rehearsal.rewards", "name": "zero_reward"}
+            self._set("reward.custom_reward_function", function)
 
-    def _use_the_twins(self) -> None:
+    def _use_tiny_models(self) -> None:
+        """Points the actor and the critic to the tiny random models, with a small new adapter under LoRA."""
         self._set(f"{_MODEL}.path", str(self._folder / "model"))
         self._set("critic.model.path", str(self._folder / "critic"))
         self._set("critic.model.trust_remote_code", self._real.critic.model.trust_remote_code)
@@ -109,7 +113,8 @@ class Miniature:
         if model.lora_adapter_path:
             self.replaced.append("a new LoRA adapter in place of yours")
 
-    def _stay_in_the_folder(self) -> None:
+    def _redirect_outputs(self) -> None:
+        """Sends checkpoints, dumps and logs to the scratch folder, and has a failure recorded there."""
         trainer, run = self.config.trainer, self._folder / "run"
         trainer.update(default_local_dir=str(run), logger=["file"], save_freq=1, test_freq=-1, total_epochs=1000)
         for key in ("rollout_data_dir", "validation_data_dir"):
@@ -119,7 +124,8 @@ class Miniature:
         failures = {"_target_": "verl_brorl.rehearsal.observations.RecordFailure"}
         self.config.hydra = {"run": {"dir": str(self._folder / "hydra")}, "callbacks": {"failures": failures}}
 
-    def _shrink(self) -> None:
+    def _shrink_batches(self) -> None:
+        """Shrinks the batch, the mini-batches, the micro-batches, the prompts and the groups."""
         real, config = self._real, self.config
         prompts = min(PROMPTS, real.data.train_batch_size)
         mini_batches = 2 if real.actor_rollout_ref.actor.ppo_mini_batch_size < real.data.train_batch_size else 1
@@ -143,36 +149,43 @@ class Miniature:
         self._shrink_groups()
 
     def _shrink_groups(self) -> None:
-        """To the smallest size that the method's own settings allow."""
-        most, grow = self._real.actor_rollout_ref.rollout.n, self.config.brorl.grow
-        n = min(_FEWEST_ROLLOUTS, most)
+        """Lowers `rollout.n` to a small size that the method's settings allow, doubling it until they do."""
+        real_n, grow = self._real.actor_rollout_ref.rollout.n, self.config.brorl.grow
+        n = min(_FEWEST_ROLLOUTS, real_n)
         while True:
-            self.config.actor_rollout_ref.rollout.n, grow.max_n = n, grow.max_n and n + max(n, SMALLEST_RETRY)
+            self.config.actor_rollout_ref.rollout.n = n
+            if grow.max_n:
+                grow.max_n = n + max(n, SMALLEST_RETRY)
             self.config.brorl.n = max(n, 2)
-            with suppress(*[UsageError] * (n < most)):
+            try:
                 check_settings(self.config)
                 return
-            n = min(2 * n, most)
+            except UsageError:
+                if n >= real_n:
+                    raise
+            n = min(2 * n, real_n)
 
-    def shrunk(self) -> list[str]:
+    def describe_shrinking(self) -> list[str]:
+        """Returns a phrase for each of the main settings that was shrunk, with its real and its small value."""
         keys = ("data.train_batch_size", f"{_ROLLOUT}.n", "brorl.grow.max_n", "brorl.reference_reset_every")
         pairs = {key: (OmegaConf.select(self._real, key), OmegaConf.select(self.config, key)) for key in keys}
         return [f"{key} from {shown(real)} to {shown(small)}" for key, (real, small) in pairs.items() if real != small]
 
 
-def _with_home_expanded(value: Any) -> Any:
+def _expand_home(value: Any) -> Any:
+    """Returns a copy of nested dicts and lists in which each leading `~/` is expanded."""
     if isinstance(value, dict):
-        return {key: _with_home_expanded(item) for key, item in value.items()}
+        return {key: _expand_home(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_with_home_expanded(item) for item in value]
+        return [_expand_home(item) for item in value]
     return os.path.expanduser(value) if isinstance(value, str) and value.startswith("~/") else value
 
 
-def _on_fsdp(users: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    """verl's plain FSDP node for an actor or a critic, with the user's loss and optimiser."""
+def _as_fsdp_config(users: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """Returns verl's default FSDP node for an actor or a critic, with the user's loss and optimiser settings."""
     kept = {
         key: users[key]
-        for key in users.keys() & defaults.keys() - set(_OF_THE_ENGINE)
+        for key in users.keys() & defaults.keys() - set(_ENGINE_KEYS)
         if not any(word in key for word in _ENGINE_WORDS)
     }
     if users["optim"]["_target_"] != defaults["optim"]["_target_"]:  # other engines name their optimisers otherwise

@@ -20,7 +20,7 @@ Observation = TypeVar("Observation", "DataSet", "RewardTrial", Attempt, "ExpertP
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _FRAME = re.compile(r'  File "(.*)", line (\d+)')
-_OF_A_TRACEBACK = (
+_TRACEBACK_PREFIXES = (
     "  ",
     "Traceback (most",
     "The above exception",
@@ -58,7 +58,7 @@ class RewardTrial:
 
 @dataclass
 class ExpertPlaces:
-    """Of one job. In the async modes, its group may end after the last step."""
+    """What became of one job's expert traces. In the async modes, its group may end after the last step."""
 
     counts: dict[str, int]  # by what became of them
 
@@ -69,36 +69,39 @@ class Failure:
 
 
 def record(observation: DataSet | RewardTrial | Attempt | ExpertPlaces | Failure) -> None:
-    with _file(Path(os.environ[FOLDER_VARIABLE]), type(observation)).open("a") as file:
+    """Appends an observation to the JSON Lines file for its kind, in the rehearsal's folder."""
+    with _observation_file(Path(os.environ[FOLDER_VARIABLE]), type(observation)).open("a") as file:
         file.write(json.dumps(asdict(observation)) + "\n")
 
 
 def read(folder: Path, kind: type[Observation]) -> list[Observation]:
-    file = _file(folder, kind)
+    """Returns the recorded observations of one kind."""
+    file = _observation_file(folder, kind)
     return [kind(**json.loads(line)) for line in file.read_text().splitlines()] if file.exists() else []
 
 
-def _file(folder: Path, kind: type) -> Path:
+def _observation_file(folder: Path, kind: type) -> Path:
     return folder / f"{kind.__name__}.jsonl"
 
 
 class RecordFailure(Callback):
-    """In the miniature's `main_ppo`."""
+    """The Hydra callback that records why the miniature's `main_ppo` failed."""
 
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
+        """Records the cause of a failed job as an observation."""
         if job_return.status == JobStatus.FAILED:
             error = error_of(job_return)
             cause = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
             record(Failure(cause.rpartition("The first cause: ")[2]))
 
 
-def shortened(text: str) -> str:
-    """Without tracebacks, but with the place of the first error's last frame."""
+def shorten_error(text: str) -> str:
+    """Returns a few lines of an error's text: no tracebacks, but the file and line where the first was raised."""
     lines, place, has_place = [], "", False
     for line in _COLOUR.sub("", text).splitlines():
         if frame := _FRAME.match(line):
             place = f" (at {frame[1]}:{frame[2]})"
-        elif line.strip() and not line.startswith(_OF_A_TRACEBACK):
+        elif line.strip() and not line.startswith(_TRACEBACK_PREFIXES):
             lines.append(line[:_LONGEST_LINE] + ("" if has_place else place))
             has_place = bool(place)
     return "\n".join(lines if len(lines) <= _MOST_LINES else [*lines[: _MOST_LINES // 2], *lines[-_MOST_LINES // 2 :]])

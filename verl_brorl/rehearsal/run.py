@@ -29,9 +29,18 @@ from verl_brorl.config.summary import labelled, wrapped
 from verl_brorl.errors import UsageError
 from verl_brorl.local_ray import MAIN_PPO, forked_python, private_ray
 from verl_brorl.rehearsal import observations, rewards
-from verl_brorl.rehearsal.estimate import CARD, GIB, Estimate, ModelSizes, Range, estimate, local_or_hub, read_config
+from verl_brorl.rehearsal.estimate import (
+    CARD,
+    GIB,
+    Estimate,
+    ModelSizes,
+    Range,
+    estimate,
+    expand_model_path,
+    read_hf_config,
+)
 from verl_brorl.rehearsal.miniature import TOKENS, Miniature
-from verl_brorl.rehearsal.observations import DataSet, ExpertPlaces, Failure, RewardTrial, shortened
+from verl_brorl.rehearsal.observations import DataSet, ExpertPlaces, Failure, RewardTrial, shorten_error
 from verl_brorl.rehearsal.twin import save_twin
 from verl_brorl.rollout.group_metrics import CURES
 from verl_brorl.text.chat_tokens import context_of, model_positions
@@ -45,12 +54,15 @@ _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 
 
 def rehearse(real: DictConfig) -> str:
-    """Returns the screen. The scratch folder goes, except for the log of a failure."""
+    """Runs the real config in miniature on the CPU, and returns a report with an estimate for the real run.
+
+    The scratch folder is deleted, except for the log of a failure.
+    """
     started = time.monotonic()
     transformers_logging.disable_progress_bar()
     has_critic = _check_as_verl_would(real)
     nodes = {"model": real.actor_rollout_ref.model} | ({"critic": real.critic.model} if has_critic else {})
-    configs = {name: read_config(node) for name, node in nodes.items()}
+    configs = {name: read_hf_config(node) for name, node in nodes.items()}
     require_sharable_model(real, configs["model"])
     positions = model_positions(configs["model"].to_dict())
     context = context_of(real.actor_rollout_ref.rollout, positions).tokens
@@ -58,12 +70,12 @@ def rehearse(real: DictConfig) -> str:
     with tempfile.TemporaryDirectory(prefix="brorl-rehearsal-", dir="/tmp") as name:
         folder, twins = Path(name), []
         for part, node in nodes.items():
-            tokenizer = local_or_hub(node.tokenizer_path or node.path)
+            tokenizer = expand_model_path(node.tokenizer_path or node.path)
             twins.append(save_twin(configs[part], tokenizer, folder / part, node.trust_remote_code))
         sizes = [ModelSizes.of(configs[part], node.trust_remote_code) for part, node in nodes.items()]
         miniature = Miniature(real, folder)
-        steps, verdicts = _train(real, miniature, folder)
-        experts = _experts_used(real, folder)
+        steps, verdicts = _run_miniature(real, miniature, folder)
+        experts = _count_experts_used(real, folder)
         training, validation = observations.read(folder, DataSet)[:2]
     result = Result(
         time.monotonic() - started,
@@ -77,11 +89,11 @@ def rehearse(real: DictConfig) -> str:
         could_share(real, configs["model"]),
     )
     needs = estimate(real, *sizes, media_bytes=training.media_bytes, prompt_tokens=training.prompt_tokens)
-    return screen(real, miniature, result, needs)
+    return format_report(real, miniature, result, needs)
 
 
 def _check_as_verl_would(real: DictConfig) -> bool:
-    """What the real launch would refuse, and the miniature hides. Returns whether the run has a critic."""
+    """Raises on what verl would refuse in the real config and the miniature hides. Returns whether it has a critic."""
     node, row = real.actor_rollout_ref, real.data.max_prompt_length + real.data.max_response_length
     row = min(row, node.rollout.max_model_len or row)
     if OmegaConf.is_missing(node.rollout, "name"):
@@ -107,14 +119,14 @@ def _check_as_verl_would(real: DictConfig) -> bool:
     return has_critic
 
 
-def _train(real: DictConfig, miniature: Miniature, folder: Path) -> tuple[list[Mapping[str, float]], list[str]]:
-    """Each step's metrics, and what was seen of the reward."""
+def _run_miniature(real: DictConfig, miniature: Miniature, folder: Path) -> tuple[list[Mapping[str, float]], list[str]]:
+    """Trains one step, resumes for a second, and returns each step's metrics and the sentences on the reward."""
     env = miniature.environment | _NO_GPUS | {observations.FOLDER_VARIABLE: str(folder)}
     print("Rehearsing: a validation, a step and a save ...", flush=True)
     with forked_python(folder, env=env) as python:
         miniature.config.ray_kwargs.ray_init.runtime_env.py_executable = shlex.join(python)
         OmegaConf.save(miniature.config, folder / "miniature.yaml")
-        first = _launch(python, folder, env, step=1)
+        first = _launch_until_step(python, folder, env, step=1)
         training = observations.read(folder, DataSet)[0]
         if training.rows < real.data.train_batch_size:
             raise UsageError(
@@ -125,17 +137,18 @@ def _train(real: DictConfig, miniature: Miniature, folder: Path) -> tuple[list[M
             raise UsageError("Every prompt tried is over data.max_prompt_length, so none would be left. Raise it.")
         verdicts = ["Not shown, since a reward model needs a GPU."]
         if not real.reward.reward_model.enable:
-            verdicts = rewards.verdicts(observations.read(folder, RewardTrial))
-            verdicts += rewards.cheat_verdicts(observations.read(folder, Attempt))
+            verdicts = rewards.judge_reward(observations.read(folder, RewardTrial))
+            verdicts += rewards.judge_cheats(observations.read(folder, Attempt))
         if real.trainer.val_only:
             return [], verdicts
         print("Rehearsing: a resume and a second step ...", flush=True)
-        second = _launch(python, folder, env, step=2)
-    _require_update(real, [first, second])
+        second = _launch_until_step(python, folder, env, step=2)
+    _require_gradient(real, [first, second])
     return [first, second], verdicts
 
 
-def _experts_used(real: DictConfig, folder: Path) -> int:
+def _count_experts_used(real: DictConfig, folder: Path) -> int:
+    """Returns the number of expert traces that were used. Raises if some were tried and none could be."""
     places = sum((Counter(each.counts) for each in observations.read(folder, ExpertPlaces)), Counter())
     if places and not places["used"]:
         reasons = [f"{places[kind]} {kind}: {cure}" for kind, cure in CURES.items() if places[kind]]
@@ -143,7 +156,7 @@ def _experts_used(real: DictConfig, folder: Path) -> int:
     return places["used"]
 
 
-def _launch(python: list[str], folder: Path, env: dict[str, str], step: int) -> Mapping[str, float]:
+def _launch_until_step(python: list[str], folder: Path, env: dict[str, str], step: int) -> Mapping[str, float]:
     """Trains up to `step`, and returns its metrics. The first launch validates, and the second resumes."""
     log, metrics = folder / "verl.log", folder / f"metrics_{step}.jsonl"
     command = [*python, *MAIN_PPO[1:], "--config-path", str(folder), "--config-name", "miniature"]
@@ -154,8 +167,9 @@ def _launch(python: list[str], folder: Path, env: dict[str, str], step: int) -> 
         status = process.returncode
     if status != 0:
         causes = [failure.cause for failure in observations.read(folder, Failure)]
-        causes += [f"Nothing had ended after {_LAUNCH_LIMIT_S} s."] * (status is None)
-        cause = shortened(causes[0] if causes else log.read_text(errors="replace")[-2000:])
+        if status is None:
+            causes.append(f"Nothing had ended after {_LAUNCH_LIMIT_S} s.")
+        cause = shorten_error(causes[0] if causes else log.read_text(errors="replace")[-2000:])
         with tempfile.NamedTemporaryFile(prefix="brorl-rehearsal-", suffix=".log", delete=False) as kept:
             shutil.copyfile(log, kept.name)
         raise UsageError("\n".join([*map(printable, cause.splitlines()), f"verl's whole output is in {kept.name}"]))
@@ -165,8 +179,8 @@ def _launch(python: list[str], folder: Path, env: dict[str, str], step: int) -> 
     return by_step.get(step, {})
 
 
-def _require_update(real: DictConfig, steps: list[Mapping[str, float]]) -> None:
-    """In the async modes, one step may get only the groups that fail."""
+def _require_gradient(real: DictConfig, steps: list[Mapping[str, float]]) -> None:
+    """Raises unless all gradient norms are finite and one is not 0. An async step may get only failed groups."""
     norms = [step.get("actor/grad_norm", 0) for step in steps]
     if not (any(norms) and all(map(math.isfinite, norms))):
         raise UsageError(
@@ -175,7 +189,7 @@ def _require_update(real: DictConfig, steps: list[Mapping[str, float]]) -> None:
         )
 
 
-# The screen with which a rehearsal ends.
+# The report with which a rehearsal ends.
 
 
 @dataclass
@@ -191,15 +205,17 @@ class Result:
     could_share_prompts: bool = False
 
 
-def screen(real: DictConfig, miniature: Miniature, result: Result, needs: Estimate) -> str:
+def format_report(real: DictConfig, miniature: Miniature, result: Result, needs: Estimate) -> str:
+    """Returns the text that a passed rehearsal prints: what ran, what was shrunk, and the estimate."""
+    real_size, twin_size = map(_format_parameter_count, result.parameters)
     ran = {
-        "ran": _ran(real, result),
+        "ran": _describe_run(real, result),
         "reward": " ".join(result.reward),
-        "data": " ".join(_data(real, result)),
+        "data": " ".join(_describe_data(real, result)),
         "shrank": "; ".join(
             [
-                "the model from {} parameters to a random twin of {}".format(*map(_count, result.parameters)),
-                *miniature.shrunk(),
+                f"the model from {real_size} parameters to a random twin of {twin_size}",
+                *miniature.describe_shrinking(),
                 f"responses and trained traces to {TOKENS} tokens",
             ]
         ),
@@ -218,18 +234,21 @@ def screen(real: DictConfig, miniature: Miniature, result: Result, needs: Estima
     return "\n".join(
         [
             f"The rehearsal passed, in {result.seconds:.0f} s.",
-            *_lines(ran),
+            *_format_lines(ran),
             "An estimate for the real command, on 80 GB cards. It is arithmetic, which no GPU has checked.",
-            *_lines(_needs(real, needs, result.validation.rows) | _sharing(real, needs, result)),
+            *_format_lines(_describe_estimate(real, needs, result.validation.rows)),
+            *_format_lines(_describe_prompt_sharing(real, needs, result)),
         ]
     )
 
 
-def _lines(texts: dict[str, str]) -> Iterator[str]:
+def _format_lines(texts: dict[str, str]) -> Iterator[str]:
+    """Yields each text wrapped, after its label."""
     return (labelled(label, wrapped(printable(text))) for label, text in texts.items())
 
 
-def _ran(real: DictConfig, result: Result) -> str:
+def _describe_run(real: DictConfig, result: Result) -> str:
+    """Returns the report's text on what the rehearsal ran."""
     validated = "a validation on rows of each source"
     if not result.steps:
         return f"{validated}, and no training, as trainer.val_only asks"
@@ -243,7 +262,8 @@ def _ran(real: DictConfig, result: Result) -> str:
     )
 
 
-def _data(real: DictConfig, result: Result) -> Iterator[str]:
+def _describe_data(real: DictConfig, result: Result) -> Iterator[str]:
+    """Yields the report's sentences on the data's size, overlong prompts, expert traces and the context."""
     data, training = real.data, result.training
     yield f"{training.rows:,} rows for training and {result.validation.rows:,} for validation."
     for each in (training, result.validation):
@@ -263,25 +283,29 @@ def _data(real: DictConfig, result: Result) -> Iterator[str]:
         )
 
 
-def _needs(real: DictConfig, needs: Estimate, validation_rows: int) -> dict[str, str]:
+def _describe_estimate(real: DictConfig, needs: Estimate, validation_rows: int) -> dict[str, str]:
+    """Returns, by label, the report's text on the real run's GPU memory, host memory, disk and rollouts."""
     trainer, samples = real.trainer, real.actor_rollout_ref.rollout.val_kwargs.n
-    parts = f"state {_gib(needs.state)}, activations {_gib(needs.activations)}, logits {_gib(needs.logits)}"
+    state, activations, logits = map(_format_gib, (needs.state, needs.activations, needs.logits))
     kept = trainer.max_actor_ckpt_to_keep
     saved = [f"trainer.max_actor_ckpt_to_keep keeps {kept or 'all'}"] if trainer.save_freq > 0 else []
     saved += ["The clock keeps one, and needs room for the next"] if real.brorl.save_every_min else []
     return {
-        "GPU, training": f"{_range(needs.training)}. The high end is {parts} for {needs.tokens:,} tokens, and an "
-        f"allowance. {_advice(needs.training, _training_key(real, needs))}",
-        "GPU, rollouts": f"{_range(needs.generation)}, with a cache for {max(0, int(needs.cached_rollouts)):,} of the "
-        f"longest rollouts a server. {_generation_advice(needs)}",
-        "host memory": f"{_gib(needs.host)} GiB a node, of which {_gib(needs.stored_tokens)} are a step's rows at "
-        "their longest. If short, lower data.train_batch_size",
-        "disk": f"{_gib(needs.checkpoint)} GiB a checkpoint. {'. '.join(saved) or 'None is saved'}",
-        "rollouts": f"{_rollouts(real, needs)}; {validation_rows * samples:,} a validation ({samples} for each prompt)",
+        "GPU, training": f"{_format_gib_range(needs.training)}. The high end is state {state}, activations "
+        f"{activations}, logits {logits} for {needs.tokens:,} tokens, and an allowance. "
+        f"{_fit_advice(needs.training, _training_memory_cure(real, needs))}",
+        "GPU, rollouts": f"{_format_gib_range(needs.generation)}, with a cache for "
+        f"{max(0, int(needs.cached_rollouts)):,} of the longest rollouts a server. {_generation_memory_advice(needs)}",
+        "host memory": f"{_format_gib(needs.host)} GiB a node, of which {_format_gib(needs.stored_tokens)} are a "
+        "step's rows at their longest. If short, lower data.train_batch_size",
+        "disk": f"{_format_gib(needs.checkpoint)} GiB a checkpoint. {'. '.join(saved) or 'None is saved'}",
+        "rollouts": f"{_describe_rollout_counts(real, needs)}; {validation_rows * samples:,} a validation "
+        f"({samples} for each prompt)",
     }
 
 
-def _sharing(real: DictConfig, needs: Estimate, result: Result) -> dict[str, str]:
+def _describe_prompt_sharing(real: DictConfig, needs: Estimate, result: Result) -> dict[str, str]:
+    """Returns the report's line on what `brorl.share_prompts` saves, if it is on or would be worth turning on."""
     if not (real.brorl.share_prompts or (result.could_share_prompts and needs.spared_by_sharing > WORTH_SAYING)):
         return {}
     spares = "spares" if real.brorl.share_prompts else "would spare"
@@ -291,17 +315,19 @@ def _sharing(real: DictConfig, needs: Estimate, result: Result) -> dict[str, str
     }
 
 
-def _range(size: Range) -> str:
+def _format_gib_range(size: Range) -> str:
     return f"{size.low / GIB:,.0f} to {size.high / GIB:,.0f} GiB"
 
 
-def _advice(size: Range, cure: str) -> str:
+def _fit_advice(size: Range, cure: str) -> str:
+    """Returns a sentence on whether this much memory fits an 80 GB card, which ends with the cure."""
     if size.low > CARD:
         return f"THIS WILL NOT FIT: {cure}"
     return f"If short, {cure}" if size.high <= CARD else f"It may or may not fit. If short, {cure}"
 
 
-def _training_key(real: DictConfig, needs: Estimate) -> str:
+def _training_memory_cure(real: DictConfig, needs: Estimate) -> str:
+    """Returns advice on the setting to change so that training needs less GPU memory."""
     actor, row = real.actor_rollout_ref.actor, real.data.max_prompt_length + real.data.max_response_length
     if needs.state > needs.activations + needs.logits:
         more = f"{_ACTOR}.megatron.tensor_model_parallel_size" if actor.strategy == "megatron" else "trainer.nnodes"
@@ -313,16 +339,18 @@ def _training_key(real: DictConfig, needs: Estimate) -> str:
     return f"lower {_ACTOR}.ppo_micro_batch_size_per_gpu and each log_prob_micro_batch_size_per_gpu"
 
 
-def _generation_advice(needs: Estimate) -> str:
+def _generation_memory_advice(needs: Estimate) -> str:
+    """Returns a sentence on whether the rollout server fits its GPUs, and what to change if not."""
     wider = f"raise {_ROLLOUT}.tensor_model_parallel_size"
     if needs.generation.low > CARD:
-        return _advice(needs.generation, f"{wider}, or offload the actor's weights and optimiser")
+        return _fit_advice(needs.generation, f"{wider}, or offload the actor's weights and optimiser")
     if needs.cached_rollouts < 1:  # quantisation, a sliding window or a shorter context may still let it start
         return f"The server may not start. If not, {wider} or gpu_memory_utilization"
-    return _advice(needs.generation, f"lower {_ROLLOUT}.gpu_memory_utilization")
+    return _fit_advice(needs.generation, f"lower {_ROLLOUT}.gpu_memory_utilization")
 
 
-def _rollouts(real: DictConfig, needs: Estimate) -> str:
+def _describe_rollout_counts(real: DictConfig, needs: Estimate) -> str:
+    """Returns the report's text on how many rollouts a step of the real run generates."""
     if filter_metric(real):
         return (
             f"{needs.usual_rollouts:,} a step, and more for each group that is replaced, up to {needs.most_rollouts:,}"
@@ -334,9 +362,9 @@ def _rollouts(real: DictConfig, needs: Estimate) -> str:
     return f"{needs.rollouts:,} a step"
 
 
-def _gib(size: float) -> str:
+def _format_gib(size: float) -> str:
     return f"{size / GIB:,.1f}"
 
 
-def _count(parameters: int) -> str:
+def _format_parameter_count(parameters: int) -> str:
     return f"{parameters / 1e9:.1f}B" if parameters >= 1e9 else f"{parameters / 1e6:.3g}M"

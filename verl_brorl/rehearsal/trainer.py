@@ -3,7 +3,6 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +19,7 @@ from verl.utils.tokenizer import build_multimodal_processor_inputs
 from verl_brorl.cheats.answers import common_golds
 from verl_brorl.errors import UsageError
 from verl_brorl.rehearsal import observations
-from verl_brorl.rehearsal.rewards import COMMON_GOLDS, TRACES, gold_of
+from verl_brorl.rehearsal.rewards import COMMON_GOLDS, TRACES, get_ground_truth
 from verl_brorl.text.cells import cell
 from verl_brorl.text.chat_tokens import context_of, model_positions
 from verl_brorl.text.identity import has_media
@@ -48,26 +47,33 @@ class _Row:
 
 
 class FewRows(Trainer):
-    """It validates rows of every source, those of training too, and trains on the shortest prompts."""
+    """A trainer that validates rows of every source, those of training too, and trains on the shortest prompts."""
 
     train_dataset: Any
     train_dataloader: Any
 
     def init(self) -> None:
+        """Loads the tools, so that a broken one fails early, and then starts the trainer."""
         self._tool_schemas = self._load_tools()
         super().init()
 
     def how_to_resume(self) -> str:
+        """Returns no advice on resuming, since a rehearsal's checkpoints are deleted."""
         return ""
 
     def on_data_loaded(self) -> None:
+        """Checks samples of both datasets, and replaces the data loaders with ones of a few rows."""
         model = omega_conf_to_dataclass(self.config.actor_rollout_ref.model)
         self._context = context_of(self.config.actor_rollout_ref.rollout, model_positions(model.hf_config.to_dict()))
-        training = self._sample(self.train_dataset, "data.train_files")
-        validation = self._sample(self.val_dataset, "data.val_files")
+        training = self._sample_rows(self.train_dataset, "data.train_files")
+        validation = self._sample_rows(self.val_dataset, "data.val_files")
         self._require_tools_in_use(training + validation)
-        training, validation = self._usable(training, "data.train_files"), self._usable(validation, "data.val_files")
-        self.val_dataloader = [collate_fn(_of_each_source(validation)), collate_fn(_with_cheats(training))]
+        training = self._drop_overlong_media_rows(training, "data.train_files")
+        validation = self._drop_overlong_media_rows(validation, "data.val_files")
+        self.val_dataloader = [
+            collate_fn(_pick_rows_per_source(validation)),
+            collate_fn(_pick_rows_for_cheats(training)),
+        ]
         training.sort(key=lambda row: (bool(self.settings.expert.key) and not row.trace_fits, row.tokens))
         indices = np.resize([row.index for row in training[:_TRAINED_ROWS]], _TRAINED_ROWS).tolist()
         self.train_dataset = Subset(self.train_dataset, indices)
@@ -75,7 +81,7 @@ class FewRows(Trainer):
         self.train_dataloader = StatefulDataLoader(self.train_dataset, size, drop_last=True, collate_fn=collate_fn)
 
     def _load_tools(self) -> list[dict[str, Any]] | None:
-        """verl's dataset only warns of tools that do not load."""
+        """Returns the schemas of the configured tools, and raises if they do not load. verl's dataset only warns."""
         paths = {key: self.config.actor_rollout_ref.rollout.multi_turn[key] for key in _TOOL_KEYS}
         try:
             tools = load_all_tools(**{key: path and resolve_config_path(path) for key, path in paths.items()})
@@ -86,18 +92,20 @@ class FewRows(Trainer):
             raise UsageError(f"The tools of {keys} do not load: {type(error).__name__}: {error}") from error
         return [tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True) for tool in tools] or None
 
-    def _agent(self, columns: dict[str, Any]) -> str:
+    def _agent_name(self, columns: dict[str, Any]) -> str:
+        """Returns the name of the agent loop that a row goes to."""
         return columns.get("agent_name") or self.config.actor_rollout_ref.rollout.agent.default_agent_loop
 
     def _require_tools_in_use(self, rows: Sequence[_Row]) -> None:
-        if self._tool_schemas and {self._agent(row.columns) for row in rows} == {"single_turn_agent"}:
+        """Raises if tools are configured, but every row goes to the agent loop that offers none."""
+        if self._tool_schemas and {self._agent_name(row.columns) for row in rows} == {"single_turn_agent"}:
             raise UsageError(
                 "The command has tools, but its rows go to single_turn_agent, which offers the model none. "
                 "Set actor_rollout_ref.rollout.agent.default_agent_loop=tool_agent, or the column agent_name."
             )
 
-    def _usable(self, rows: list[_Row], key: str) -> list[_Row]:
-        """verl cuts a long prompt of text, but fails on one with images."""
+    def _drop_overlong_media_rows(self, rows: list[_Row], key: str) -> list[_Row]:
+        """Returns the rows without those whose prompt has images and is too long. verl cuts only prompts of text."""
         limit = self.config.data.max_prompt_length
         if usable := [row for row in rows if row.tokens <= limit or not row.media_bytes]:
             return usable
@@ -106,8 +114,8 @@ class FewRows(Trainer):
             f"{min(row.tokens for row in rows)} tokens. Raise it."
         )
 
-    def _sample(self, dataset: Any, key: str) -> list[_Row]:
-        """Rows from all over the data, and the first of each source, however rare."""
+    def _sample_rows(self, dataset: Any, key: str) -> list[_Row]:
+        """Returns rows from all over the data and the first of each source, and records their statistics."""
         indices = set(np.linspace(0, len(dataset) - 1, _RENDERED_ROWS).astype(int).tolist())
         table = getattr(dataset, "dataframe", None)  # a dataset class of the user's may have none
         firsts: dict[Any, int] = {}
@@ -115,7 +123,8 @@ class FewRows(Trainer):
             for index, source in enumerate(table.with_format("arrow")["data_source"][:].to_pylist()):  # type: ignore[union-attr]
                 firsts.setdefault(source, index)
         rows = [
-            self._row(dataset, index, key) for index in sorted(indices.union(list(firsts.values())[:_MOST_SOURCES]))
+            self._inspect_row(dataset, index, key)
+            for index in sorted(indices.union(list(firsts.values())[:_MOST_SOURCES]))
         ]
         observations.record(
             observations.DataSet(
@@ -132,23 +141,27 @@ class FewRows(Trainer):
         )
         return rows
 
-    def _row(self, dataset: Any, index: int, key: str) -> _Row:
+    def _inspect_row(self, dataset: Any, index: int, key: str) -> _Row:
+        """Returns a dataset's row with the size of its prompt, its expert traces, and whether one of them fits."""
         try:
             columns = dataset[index]
         except AssertionError as error:  # verl's check that the model, the marks and the images go together
             raise UsageError(f"verl cannot read row {index} of {key}: {error}. {_FOR_IMAGES}") from error
         tokens, media_bytes = self._prompt_size(columns, f"row {index} of {key}")
         expert_key, traces = self.settings.expert.key, []
-        # Without experts, the column that `prepare` writes may still show a right answer, or may hold anything.
-        with suppress(*[UsageError] * (expert_key is None)):
+        try:
             traces = [text_of(trace) for trace in read_traces(cell(columns, expert_key or "target")) if trace]
+        except UsageError:
+            # Without experts, the column that `prepare` writes may still show a right answer, or may hold anything.
+            if expert_key is not None:
+                raise
         room = min(self.config.data.max_response_length, self._context.room(tokens))
         fits = any(len(self.tokenizer.encode(trace, add_special_tokens=False)) < room for trace in traces)
         return _Row(index, columns, tokens, media_bytes, traces, fits)
 
     def _prompt_size(self, columns: dict[str, Any], where: str) -> tuple[int, int]:
         """Returns the prompt's tokens, and the bytes of its images and videos."""
-        agent = self._agent(columns)
+        agent = self._agent_name(columns)
         options = {**self.config.data.apply_chat_template_kwargs, "add_generation_prompt": True, "tokenize": False}
         options |= {"tools": self._tool_schemas} if self._tool_schemas and agent != "single_turn_agent" else {}
         try:
@@ -179,7 +192,8 @@ class FewRows(Trainer):
         return len(inputs["input_ids"][0]), sum(getattr(value, "nbytes", 0) for value in inputs.values())
 
 
-def _of_each_source(rows: Sequence[_Row]) -> list[dict[str, Any]]:
+def _pick_rows_per_source(rows: Sequence[_Row]) -> list[dict[str, Any]]:
+    """Returns a few rows of each data source and agent loop, marked so that workers test the reward on them."""
     kinds = defaultdict(list)
     for row in sorted(rows, key=lambda row: not row.traces):
         kinds[row.columns.get("data_source"), row.columns.get("agent_name")].append(row)
@@ -187,13 +201,13 @@ def _of_each_source(rows: Sequence[_Row]) -> list[dict[str, Any]]:
     return [row.columns | {TRACES: row.traces[:2]} for kind in kinds.values() for row in kind[:each]]
 
 
-def _with_cheats(rows: Sequence[_Row]) -> list[dict[str, Any]]:
-    """Only training would find a hole, so only its rows ask for the cheats."""
+def _pick_rows_for_cheats(rows: Sequence[_Row]) -> list[dict[str, Any]]:
+    """Returns a few rows of each source, marked so that workers try the cheats too. Only training would find them."""
     golds = defaultdict(list)
     for row in rows:
-        golds[str(row.columns.get("data_source"))].append(gold_of(row.columns))
+        golds[str(row.columns.get("data_source"))].append(get_ground_truth(row.columns))
     common = {source: common_golds(source, each) for source, each in golds.items()}
-    return [row | {COMMON_GOLDS: common[str(row.get("data_source"))]} for row in _of_each_source(rows)]
+    return [row | {COMMON_GOLDS: common[str(row.get("data_source"))]} for row in _pick_rows_per_source(rows)]
 
 
 for _mode, _trainer in {

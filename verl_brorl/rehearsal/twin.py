@@ -16,7 +16,7 @@ from verl_brorl.errors import UsageError
 _MOST_PARAMETERS = 20_000_000  # apart from the embedding and the head
 # What tokenizers, processors and remote code are made of. They are copied, since saving them anew can change them.
 _COPIED = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py")
-_OF_THE_WEIGHTS = ("config.json", "*.index.json", "adapter_config.json", "*quant*config.json")
+_WEIGHT_METADATA = ("config.json", "*.index.json", "adapter_config.json", "*quant*config.json")
 
 _HIDDEN, _HEADS = 64, 2
 _HEAD_DIM = _HIDDEN // _HEADS  # the least that vLLM takes
@@ -45,14 +45,17 @@ _DROPPED = ("quantization_config", "compression_config", "torch_dtype", "attn_im
 
 
 def save_twin(config: PretrainedConfig, source: str, folder: Path, trust_remote_code: bool = False) -> int:
-    """Returns the twin's number of parameters. `source` is the folder or hub name of the tokenizer."""
+    """Saves a tiny random model with this config's architecture to `folder`, and returns its number of parameters.
+
+    `source` is the folder or Hub name of the tokenizer, whose files are copied.
+    """
     try:
-        small = type(config).from_dict(shrunk(config.to_dict()))
+        small = type(config).from_dict(shrink_config(config.to_dict()))
         with torch.device("meta"):
-            _require_small(_build(small, trust_remote_code))
+            _require_small(_build_random_model(small, trust_remote_code))
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            model = _build(small, trust_remote_code)
+            model = _build_random_model(small, trust_remote_code)
     except Exception as error:  # each architecture checks its config in its own way
         cause = " ".join(str(error).split())[:300] or type(error).__name__
         raise UsageError(f"cannot build a small twin of this {config.model_type} model: {cause}") from error
@@ -62,7 +65,7 @@ def save_twin(config: PretrainedConfig, source: str, folder: Path, trust_remote_
     return model.num_parameters()
 
 
-def _build(config: PretrainedConfig, trust_remote_code: bool) -> Any:
+def _build_random_model(config: PretrainedConfig, trust_remote_code: bool) -> Any:
     auto_class = get_hf_auto_model_class(config)
     return auto_class.from_config(
         config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=trust_remote_code
@@ -70,6 +73,7 @@ def _build(config: PretrainedConfig, trust_remote_code: bool) -> Any:
 
 
 def _require_small(model: Any) -> None:
+    """Raises if the model has too many parameters outside its embedding and head."""
     vocabularies = [size for key, size in model.config.get_text_config().to_dict().items() if "vocab_size" in key]
     sizes = {name: p.numel() for name, p in model.named_parameters() if not any(n in vocabularies for n in p.shape)}
     if (total := sum(sizes.values())) > _MOST_PARAMETERS:
@@ -77,6 +81,7 @@ def _require_small(model: Any) -> None:
 
 
 def _copy_all_but_weights(source: str, folder: Path) -> None:
+    """Copies the tokenizer, processor and code files of a local or Hub model to `folder`."""
     origin = Path(source).expanduser()
     if not origin.is_dir():
         try:
@@ -85,7 +90,7 @@ def _copy_all_but_weights(source: str, folder: Path) -> None:
             raise UsageError(f"cannot read the tokenizer of {source}: {str(error).splitlines()[0]}") from error
     for pattern in (*_COPIED, "additional_chat_templates/*.jinja"):
         for path in origin.glob(pattern):
-            if not any(fnmatch(path.name, name) for name in _OF_THE_WEIGHTS):
+            if not any(fnmatch(path.name, name) for name in _WEIGHT_METADATA):
                 target = folder / path.relative_to(origin)
                 target.parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, target)
@@ -94,16 +99,16 @@ def _copy_all_but_weights(source: str, folder: Path) -> None:
 # Shrinks a model's config by the names of its keys, which the architectures of transformers largely share.
 
 
-def shrunk(config: dict[str, Any]) -> dict[str, Any]:
-    """`config` is what `to_dict` gives. The vocabulary and the context stay as they are."""
+def shrink_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns a transformers config dict with few, narrow layers. The vocabulary and the context stay as they are."""
     small: dict[str, Any] = {
-        key: shrunk(value) if isinstance(value, dict) and key.endswith("config") else _limited(key, value)
-        for key, value in (config | _first_layers(config)).items()
+        key: shrink_config(value) if isinstance(value, dict) and key.endswith("config") else _cap_size(key, value)
+        for key, value in (config | _keep_first_layers(config)).items()
         if key not in _DROPPED
     }
     if "dtype" in small:
         small["dtype"] = "float32"
-    if 0 < _number(config, "num_key_value_heads") < _number(config, "num_attention_heads"):
+    if 0 < _int_or_zero(config, "num_key_value_heads") < _int_or_zero(config, "num_attention_heads"):
         small["num_key_value_heads"] = 1
     if "qk_head_dim" in small and "qk_rope_head_dim" in small:
         small["qk_head_dim"] = small["qk_rope_head_dim"] + small["qk_nope_head_dim"]
@@ -111,29 +116,31 @@ def shrunk(config: dict[str, Any]) -> dict[str, Any]:
         small["head_dim"] = small["qk_rope_head_dim"]
     if _head_dim(config):
         for key in {"rope_parameters", "rope_scaling"} & set(small):
-            small[key] = _narrowed_rope(small[key], _head_dim(small) / _head_dim(config))
+            small[key] = _shrink_rope(small[key], _head_dim(small) / _head_dim(config))
     return small
 
 
-def _limited(key: str, value: Any) -> Any:
+def _cap_size(key: str, value: Any) -> Any:
+    """Returns a config value capped at the tiny model's limit for its key, if there is one."""
     limit = next((limit for pattern, limit in _LIMITS.items() if re.fullmatch(pattern, key)), None)
     if limit is not None and isinstance(value, list):
-        return [_limited(key, item) for item in value]
+        return [_cap_size(key, item) for item in value]
     return min(value, limit) if limit is not None and type(value) is int else value
 
 
-def _number(config: dict[str, Any], key: str) -> int:
+def _int_or_zero(config: dict[str, Any], key: str) -> int:
     return value if type(value := config.get(key)) is int else 0
 
 
 def _head_dim(config: dict[str, Any]) -> int:
-    heads = _number(config, "num_attention_heads")
-    return _number(config, "head_dim") or (heads and _number(config, "hidden_size") // heads)
+    """Returns the width of an attention head, or 0 if the config does not give it."""
+    heads = _int_or_zero(config, "num_attention_heads")
+    return _int_or_zero(config, "head_dim") or (heads and _int_or_zero(config, "hidden_size") // heads)
 
 
-def _first_layers(config: dict[str, Any]) -> dict[str, Any]:
-    """The keys that change when only the first layers stay: as many as it takes to have one of each kind."""
-    depths = [_number(config, key) for key in _DEPTHS] + [len(config.get(key) or ()) for key in _LAYER_KINDS]
+def _keep_first_layers(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the config values that change when only the first layers stay: enough to have one of each kind."""
+    depths = [_int_or_zero(config, key) for key in _DEPTHS] + [len(config.get(key) or ()) for key in _LAYER_KINDS]
     if (depth := next(filter(None, depths), 0)) <= _FEWEST_LAYERS:
         return {}
     by_layer = {
@@ -143,11 +150,11 @@ def _first_layers(config: dict[str, Any]) -> dict[str, Any]:
         and len(value) == depth
         and "token" not in key
     }
-    needed = [_FEWEST_LAYERS, *(_number(config, key) + 1 for key in config if _LAYER_RULES.fullmatch(key))]
+    needed = [_FEWEST_LAYERS, *(_int_or_zero(config, key) + 1 for key in config if _LAYER_RULES.fullmatch(key))]
     for values in by_layer.values():
         needed += [values.index(kind) + 1 for kind in values if isinstance(kind, str) or kind in (0, 1)]
     kept = min(max(needed), depth)
-    changes: dict[str, Any] = {key: kept for key in _DEPTHS if _number(config, key)}
+    changes: dict[str, Any] = {key: kept for key in _DEPTHS if _int_or_zero(config, key)}
     for key, value in config.items():
         if key in by_layer:
             changes[key] = value[:kept]
@@ -156,11 +163,11 @@ def _first_layers(config: dict[str, Any]) -> dict[str, Any]:
     return changes
 
 
-def _narrowed_rope(rope: Any, ratio: float) -> Any:
-    """Lists in the rotary settings have one entry for each frequency, or share the frequencies out."""
+def _shrink_rope(rope: Any, ratio: float) -> Any:
+    """Returns the rotary settings for heads that are narrower by `ratio`, with their lists of frequencies cut."""
     if not isinstance(rope, dict):
         return rope
-    rope = {key: _narrowed_rope(value, ratio) for key, value in rope.items()}
+    rope = {key: _shrink_rope(value, ratio) for key, value in rope.items()}
     if sections := rope.get("mrope_section"):
         later = [max(1, int(size * ratio)) for size in sections[1:]]
         rope["mrope_section"] = [round(sum(sections) * ratio) - sum(later), *later]
