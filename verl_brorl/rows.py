@@ -53,16 +53,17 @@ class Row:
 
     @property
     def position(self) -> tuple[int, int]:
+        """Returns the row's sort key within its group: its rollout's number, then its output's."""
         return self.number, self.output
 
     @property
     def rollout(self) -> tuple[str, int]:
-        """Equal for all outputs of one rollout."""
+        """Returns an id that all outputs of one rollout share."""
         return self.uid, self.number
 
     @property
     def baseline(self) -> str:
-        """Equal for the rows that are compared with one another. Those that continue a prefix are apart."""
+        """Returns the id of the rows that share a baseline. Those that continue a prefix form a group of their own."""
         return f"{self.uid}+prefix" if self.prefix_len else self.uid
 
     @property
@@ -71,26 +72,32 @@ class Row:
 
     @property
     def is_masked(self) -> bool:
-        """Whether the loss leaves out some of its response, such as a tool's answer. Only then is a mask stored."""
+        """Says whether the loss omits some of the response, such as a tool's output. Only then is a mask stored."""
         return self.loss_tokens < self.response_len
 
     @property
     def is_rollout(self) -> bool:
+        """Says whether the policy generated the row, so that it is neither an expert nor padding."""
         return not (self.is_expert or self.is_padding)
 
     def tag(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _TAGGED} | {"status": "success", "seq_len": self.seq_len}
+        """Returns the row's metadata as its TransferQueue tag."""
+        return {name: getattr(self, name) for name in _TAG_FIELDS} | {"status": "success", "seq_len": self.seq_len}
 
     @classmethod
     def from_tag(cls, key: str, tag: dict[str, Any]) -> Self:
-        return cls(*parse_key(key), **{name: tag[name] for name in _TAGGED if name in tag})
+        """Rebuilds a row from its TransferQueue key and tag."""
+        return cls(*parse_key(key), **{name: tag[name] for name in _TAG_FIELDS if name in tag})
 
 
-_TAGGED = tuple(name for name in Row.__dataclass_fields__ if name not in ("uid", "number", "output", "key"))
+_TAG_FIELDS = tuple(name for name in Row.__dataclass_fields__ if name not in ("uid", "number", "output", "key"))
 
 
 def parse_key(key: str) -> tuple[str, int, int]:
-    """The only reader of keys. They are all that verl's padding rows and a checkpoint say of a row's place."""
+    """Splits a TransferQueue key into its group's uid, its rollout's number and its output's index.
+
+    This is the only reader of keys. They are all that verl's padding rows and a checkpoint say of a row's place.
+    """
     uid, number, output = key.rsplit("_", 2)
     return uid, int(number), int(output)
 
@@ -109,19 +116,21 @@ class Outcome:
     tool_errors: int = 0
     has_cut_prompt: bool = False  # verl has cut off its start, to fit rollout.prompt_length
     grades: set[float] = field(default_factory=set)  # the values that were compared with brorl.right_at
-    unfinished: int = 0  # rollouts that earned nothing for that reason
-    experts: Counter[str] = field(default_factory=Counter)  # places, by what became of them
-    expert_notes: dict[str, str] = field(default_factory=dict)  # one example of each refusal
-    own_traces: int = 0  # of the traces in use, those that the run found itself
+    unfinished: int = 0  # rollouts that were truncated, or never closed `</think>`, and so earned nothing
+    experts: Counter[str] = field(default_factory=Counter)  # slots for experts, by "used" or by why they stayed empty
+    expert_notes: dict[str, str] = field(default_factory=dict)  # one example of each such reason
+    own_traces: int = 0  # of the traces in use, the policy's own earlier successes
     prefix_share: float = 0.0  # of its trace
     paid_answer: tuple[str, str] | None = None  # of one right rollout, with the id of the gold
     success: tuple[int, Success] | None = None  # the first right rollout that may be rare, with its number
 
-    def lose(self, kind: str, cause: str) -> None:
+    def record_lost(self, kind: str, cause: str) -> None:
+        """Counts one rollout as lost to this kind of fault, and keeps the first cause."""
         self.lost[kind] += 1
         self.first_fault = self.first_fault or cause
 
     def add(self, other: "Outcome") -> None:
+        """Merges another job's outcome into this one."""
         self.rows += other.rows
         self.reward_info |= other.reward_info
         self.lost = self.lost + other.lost  # not in place: another thread may be reading it
@@ -143,21 +152,22 @@ class Outcome:
 
     @property
     def rollouts(self) -> list[Row]:
-        """The final row of each rollout that was scored, and had no prefix."""
+        """Returns the final row of each rollout that was scored, and had no prefix."""
         return [row for row in self.rows if row.is_final and not (row.is_expert or row.prefix_len)]
 
     @property
     def prefixed(self) -> list[Row]:
+        """Returns the rows that continue the prefix of a trace."""
         return [row for row in self.rows if row.prefix_len] if self.prefix_share else []
 
     @property
     def first_rollouts(self) -> list[Row]:
-        """Those of the first round. Only they are a fair sample, since later rounds follow from their rewards."""
+        """Returns the first round's rollouts. Only they are a fair sample, as later rounds follow from rewards."""
         return [row for row in self.rollouts if not row.is_later]
 
     @property
     def is_all_wrong(self) -> bool:
-        """Whether no rollout was right. False if half of them were lost, since more would be lost too."""
+        """Says whether no rollout was right. It is False if half of them were lost, since more would be lost too."""
         rollouts = self.rollouts
         return len(rollouts) > self.lost.total() and not any(row.correct for row in rollouts)
 
@@ -188,23 +198,25 @@ class Group:
 
     @property
     def is_retry(self) -> bool:
-        """Whether its prompt has come back under growth, after a group with no right rollout."""
+        """Says whether growth has brought the prompt back, after a group with no right rollout."""
         return self.earlier_rollouts > 0
 
     @property
     def is_usable(self) -> bool:
-        """Whether enough rows are left for a baseline: a rollout, and another row unless the group is of one."""
+        """Says whether enough rows are left for a baseline: a rollout, and another row unless the group is of one."""
         return bool(self.outcome.rollouts) and sum(row.is_final for row in self.outcome.rows) >= min(2, self.size)
 
 
 @dataclass
 class StepReport:
+    """The figures of one step's rollouts, before any filter."""
+
     metrics: dict[str, float]
     accuracy: float | None
     rollouts: int
     generated_tokens: int
-    visits: np.ndarray | None = None  # as the record got them
-    first_met: Sequence[Group] = ()  # the groups whose problems were new to it
+    visits: np.ndarray | None = None  # the counts that the step added to the prompts' record
+    first_met: Sequence[Group] = ()  # the groups whose problems were new to that record
 
 
 class GroupSampler(Protocol):
@@ -213,13 +225,13 @@ class GroupSampler(Protocol):
     validated: dict[str, Group]  # by uid; the trainer empties it
 
     def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[Any, dict[str, Any]]:
-        """verl's interface: the keys and tags of `batch_size` groups, and metrics."""
+        """Returns the keys and tags of `batch_size` groups, and metrics, as verl's replay buffer does."""
 
     def validation_groups(self) -> Iterator[Group]:
-        """Each submitted validation group, in order, as it finishes."""
+        """Yields each submitted validation group, in order, as it finishes."""
 
     def report_step(self) -> StepReport:
-        """The figures of the groups judged since the last report, those that the filter dropped included."""
+        """Returns the figures of the groups that ended since the last report, even if the filter dropped them."""
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -227,19 +239,23 @@ class GroupSampler(Protocol):
 
 
 def prompts_of(batch: TensorDict) -> Iterator[dict[str, Any]]:
-    columns = {name: _values(column, len(batch)) for name, column in batch.items()}
+    """Yields each row of a batch of prompts as a dict."""
+    columns = {name: _column_values(column, len(batch)) for name, column in batch.items()}
     for values in zip(*columns.values(), strict=True):
         yield dict(zip(columns, values, strict=True))
 
 
-def _values(column: Any, rows: int) -> list[Any]:
+def _column_values(column: Any, rows: int) -> list[Any]:
+    """Returns a TensorDict's column as a list with one value a row."""
     if isinstance(column, torch.Tensor):
         return [value.clone() for value in column.unbind()]
-    return [column.data] * rows if isinstance(column, NonTensorData) else [each.data for each in column.tensordicts]
+    if isinstance(column, NonTensorData):
+        return [column.data] * rows
+    return [each.data for each in column.tensordicts]
 
 
 def ragged(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """One field of several rows, for a write to TransferQueue."""
+    """Packs one field of several rows into a nested tensor, for a write to TransferQueue."""
     if tensors[0].dim() > 1:
         return torch.nested.as_nested_tensor(list(tensors), layout=torch.jagged)
     # A write unbinds each field once per storage unit, which the strided layout does some 20 times faster.
@@ -262,4 +278,5 @@ class TrainRow(Row):
 
     @property
     def weight(self) -> float:
+        """Returns the factor on the row's gradient."""
         return self.share_weight * self.group_weight * self.sampling_weight

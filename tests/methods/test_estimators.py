@@ -73,7 +73,7 @@ def test_without_a_verdict_a_reward_is_right_from_right_at_on():
     expected = pytest.approx(over_all_subsets([1, 0, 0], 2))
     assert as_a_drop_in("pass_at_k", [[1, 0.1, 0]], pass_at_k=2) == expected
     assert as_a_drop_in("pass_at_k", [[0.9, 0.8, 0]], pass_at_k=2, right_at=0.9) == expected
-    with pytest.raises(UsageError, match="use_kl_in_reward hides"):
+    with pytest.raises(UsageError, match=r"algorithm\.use_kl_in_reward.*use_kl_loss=true"):
         as_a_drop_in("maxrl", [[0.999, 0]], use_kl_in_reward=True)
 
 

@@ -52,7 +52,7 @@ class Run:
         outcome.rows = [row(job.uid, n, True, is_expert=True, is_later=job.is_later) for n in job.rollouts[:experts]]
         for number in job.rollouts[experts:] if not job.experts_only else ():
             if (correct := job.prompt["policy"](self.tracker.groups[job.uid].earlier_rollouts + number)) is None:
-                outcome.lose("request", "")
+                outcome.record_lost("request", "")
             else:
                 outcome.rows.append(row(job.uid, number, correct, is_later=job.is_later))
                 outcome.reward_info[outcome.rows[-1].key] = {"acc": float(correct)}

@@ -107,7 +107,7 @@ def test_a_users_choice_keeps_the_floor_and_its_state(monkeypatch):
     second.load_state_dict(json.loads(json.dumps(first.state_dict())))
     assert [first.draws(PROMPT) for _ in range(50)] == [second.draws(PROMPT) for _ in range(50)]
     first.choice.value = float("nan")
-    with pytest.raises(UsageError, match="stubborn gave a chance of nan"):
+    with pytest.raises(UsageError, match=r"brorl\.choice=stubborn.* nan.*0 to 1"):
         first.draws(PROMPT)
 
 

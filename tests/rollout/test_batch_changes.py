@@ -76,4 +76,6 @@ def test_a_row_without_routes_to_replay_is_lost(recipe_with):
 def test_a_batch_of_repeats_is_counted_and_warned_of(caplog, prompts, filters, warns):
     kept = [Group(str(number), TRAIN, 8, "sums", str(number % prompts)) for number in range(128)]
     assert group_metrics.count_distinct_prompts(kept, filters) == prompts
-    assert (f"128 groups come from only {prompts} different prompts" in caplog.text) == warns
+    assert (
+        all(part in caplog.text for part in ("128 groups", f" {prompts} different", "data.train_batch_size")) == warns
+    )

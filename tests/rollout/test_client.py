@@ -226,7 +226,7 @@ def test_a_prompt_that_every_replica_refuses_rests_none(recipe_with):
     async def scenario():
         (client,) = clients = pool(recipe_with("brorl"), [Replica() for _ in range(4)])
         assert await lost_of(clients, 64, prompt=()) == 64
-        assert not client.health.suspects()
+        assert not client.health.failing_servers()
 
     asyncio.run(scenario())
 

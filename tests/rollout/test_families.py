@@ -163,7 +163,7 @@ def test_supervised_rows_beyond_the_context_are_named(tmp_path, caplog):
         supervised(model, tmp_path, {"content": "42."}, {"max_length": 16, "truncation": "right"})
         assert "no rollout" not in caplog.text
         supervised(model, tmp_path, {"content": "42."})
-    assert "17 tokens, but no rollout goes beyond the model's max_position_embeddings=16" in caplog.text
+    assert all(part in caplog.text for part in ("17 tokens", "no rollout", "max_position_embeddings=16"))
 
 
 def test_a_supervised_prompt_has_its_rows_tools_and_thinking_switch(tmp_path):

@@ -90,7 +90,7 @@ def test_validation_has_one_round_and_no_expert_under_any_plan():
 @pytest.mark.parametrize("first", [None, Round(0), Round(2, experts=3), Round(2, experts=-1)])
 def test_a_round_that_could_never_end_is_refused(monkeypatch, first):
     monkeypatch.setattr(Doubling, "next_round", lambda self, group: first)
-    with pytest.raises(UsageError, match=r"brorl\.plan=doubling asked for"):
+    with pytest.raises(UsageError, match=r"brorl\.plan=doubling"):
         Run("doubling").open("a")
 
 

@@ -23,5 +23,5 @@ def test_one_answer_that_earns_many_golds_is_warned_of_once(caplog, response, go
     for number, gold in enumerate(golds):
         group, ids = Group("uid", TRAIN, 4, "sums", str(number)), tokenizer.encode(response.format(n=number))
         group.outcome.paid_answer = describe_paid_answer(tokenizer, ids, {"reward_model": {"ground_truth": gold}})
-        watcher.watch([group])
+        watcher.warn_of_reward_hacking([group])
     assert caplog.text.count("different golds") == warnings

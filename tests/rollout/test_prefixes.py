@@ -129,7 +129,7 @@ def test_a_tool_agents_success_comes_back_as_an_expert_with_its_mask_and_probabi
         answer = {"response_ids": [3, 4, 5, 0], "response_mask": [1, 0, 1, 1], "response_logprobs": [-0.1, 0, -2, -3]}
         found = generator.trajectory(job, 0, [unanswered.model_copy(update=answer | {"num_turns": 4})])
         found.rows[0].correct, outcome.rows = True, found.rows
-        SuccessFinder(Settings(), generator.tokenizer, {0}).note(job, [found], outcome)
+        SuccessFinder(Settings(), generator.tokenizer, {0}).add_first_success(job, [found], outcome)
         job.own_success = outcome.success[1]
         return found, *await ExpertRows(generator, SimpleNamespace(score=pay)).fill_places(job, unanswered, outcome)
 

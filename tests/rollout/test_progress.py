@@ -41,14 +41,14 @@ def test_progress_counts_rollouts_although_no_group_has_ended(caplog):
 
 def test_the_time_left_follows_the_long_tail_of_the_batch_before(caplog):
     (run := Watched()).batch((90, 900), (300, 1000), (320, 1000))
-    assert run.progress.waits() == pytest.approx({"stragglers": 200, "reward": 20})
+    assert run.progress.wait_seconds() == pytest.approx({"stragglers": 200, "reward": 20})
     run.batch((180, 900))
     assert "about 0:07:00 left" in caplog.messages[-1]
 
 
 def test_a_batch_at_a_steady_pace_waits_for_nothing():
     (run := Watched()).batch(*((seconds, 10 * seconds) for seconds in range(0, 101, 5)))
-    assert run.progress.waits() == pytest.approx({"stragglers": 0, "reward": 0})
+    assert run.progress.wait_seconds() == pytest.approx({"stragglers": 0, "reward": 0})
 
 
 def test_a_step_ends_with_its_accuracy_its_stages_and_the_runs_time_left(capsys):
@@ -82,7 +82,7 @@ def test_only_a_tools_own_words_count_as_its_errors():
     outcome = Outcome()
     for seconds in (0.0, 2.5):
         output = SimpleNamespace(response_ids=[0, 0, 1, 2], response_mask=[1, 0, 0, 0])
-        Generator._note_tools(
+        Generator._record_tool_stats(
             generator, SimpleNamespace(**vars(output), metrics=SimpleNamespace(tool_calls=seconds)), outcome
         )
     assert (outcome.tool_seconds, outcome.tool_errors) == ([2.5], 2)

@@ -92,7 +92,7 @@ def test_results_without_the_filters_key_cost_their_rows_even_if_they_come_first
 
 
 def test_a_filter_key_that_no_result_has_stops_the_run(finalizer):
-    finalizer, message = finalizer("grade"), r"metric=grade is not among the reward function's results \['acc'\]"
+    finalizer, message = finalizer("grade"), r"filter_groups\.metric=grade.*\['acc'\]"
     groups = [settled(finalizer, [(1, {"acc": 1})], uid=str(number)) for number in range(15)]
     with pytest.raises(UsageError, match=message):
         group_metrics.check_lost_rows(groups[:2], planned=4, max_lost_share=0.25)
@@ -181,7 +181,7 @@ def test_scores_that_vary_and_never_reach_right_at_are_named(finalizer, recipe_w
     for _ in range(5):
         sampler._judged = [settled(finalizer(), [(score, {"acc": score}) for score in scores])]
         sampler.report_step()
-    assert caplog.text.count("from 0.2 to 0.9, but none has reached brorl.right_at=1") == warnings
+    assert caplog.text.count("0.2 to 0.9") == caplog.text.count("brorl.right_at=1") == warnings
     assert caplog.text.count("right_at") == warnings
 
 

@@ -5,7 +5,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from support import tiny
 from verl_brorl.errors import UsageError
-from verl_brorl.rollout.experts import Candidate, fitted
+from verl_brorl.rollout.experts import Candidate, check_fit
 from verl_brorl.text.cells import cell
 from verl_brorl.text.chat_tokens import Context
 from verl_brorl.text.traces import TraceEncoder, continuation, read_traces
@@ -95,7 +95,7 @@ def test_a_trace_gains_no_leading_space_under_sentencepiece():
 )
 def test_candidates(trace, teacher, kind):
     ids = TraceEncoder(tiny.make_tokenizer()).encode([1], trace)
-    candidate = fitted(Candidate(ids, [1] * len(ids)), teacher, 1, 4, Context())
+    candidate = check_fit(Candidate(ids, [1] * len(ids)), teacher, 1, 4, Context())
     assert isinstance(candidate, Candidate) if kind is None else candidate.kind == kind
 
 

@@ -19,7 +19,7 @@ class MassBalance(NamedTuple):
 def mass_balance(
     p: np.ndarray, correct: np.ndarray, sampled: np.ndarray, *, reward_correct: float = 1.0, reward_wrong: float = -1.0
 ) -> MassBalance:
-    """The terms in the bracket, for a step of size eta on -(1/N) sum R_i p_i.
+    """Returns the three terms of the change in the correct mass, for a step of size eta on -(1/N) sum R_i p_i.
 
         dQpos = (eta/N) [ (Rc - S) Qneg A2 + (S - Rw) Qpos B2 + S (Qpos Uneg2 - Qneg Upos2) ]
 
@@ -42,7 +42,7 @@ def mass_balance(
 
 
 def expected_unsampled_square(p: np.ndarray, draws: int) -> np.ndarray:
-    """Each token's expected part in Upos2 or Uneg2 after N draws, which is why a larger N shrinks the coupling.
+    """Returns each token's expected part in Upos2 or Uneg2 after N draws. It is why a larger N shrinks the coupling.
 
     E[p^2 1(unsampled)] = p^2 (1 - p)^N
     """

@@ -8,7 +8,7 @@ SIZE_FLOOR = 0.1
 
 
 def inclusion_probabilities(sizes: NDArray[np.float64], count: int) -> NDArray[np.float64]:
-    """pi_i = min(1, c max(size_i, floor)), with c such that the probabilities sum to `count`."""
+    """Returns each row's chance of being drawn, min(1, c max(size, floor)), with c such that they sum to `count`."""
     if count >= len(sizes):
         return np.ones(len(sizes))
     sizes = np.maximum(sizes, SIZE_FLOOR * sizes.mean()) if sizes.any() else np.ones(len(sizes))
@@ -19,7 +19,7 @@ def inclusion_probabilities(sizes: NDArray[np.float64], count: int) -> NDArray[n
 
 
 def systematic_sample(probabilities: NDArray[np.float64], rng: np.random.Generator) -> NDArray[np.intp]:
-    """Indices of sum(pi) distinct rows, in which row i appears with probability pi_i (Madow's method)."""
+    """Draws the indices of sum(pi) distinct rows, in which row i appears with probability pi_i (Madow's method)."""
     order = rng.permutation(len(probabilities))
     points_passed = np.floor(np.cumsum(probabilities[order]) + rng.random())
     return order[np.diff(points_passed, prepend=0) > 0]

@@ -1,4 +1,4 @@
-"""Which prompts of the data are sampled: the seam, and the default choice."""
+"""Which prompts of the data are sampled: the base class of a choice, and the default choice."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,21 +9,24 @@ from verl_brorl.rows import Group
 
 
 class PromptChoice:
-    """The data comes in its usual order, and each prompt is drawn or passed over. This class draws all."""
+    """Gives each prompt, in the data's usual order, its chance of being sampled. This class samples all."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
 
     def chance(self, history: PromptHistory, prompt: Mapping[str, Any]) -> float:
-        """From 0 to 1. `prompt` is the dataset's row. Below `brorl.revisit.floor`, the floor applies."""
+        """Returns the chance, from 0 to 1, that the prompt is sampled now. `prompt` is the dataset's row.
+
+        Below `brorl.revisit.floor`, the floor applies.
+        """
         return 1.0
 
     def observe(self, groups: Sequence[Group]) -> Mapping[str, float] | None:
-        """After each step, the groups that ended in it, whether or not the filter kept them. May return metrics."""
+        """Receives the groups that ended in a step, whether or not the filter kept them. It may return metrics."""
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint should hold, as JSON."""
+        """Returns what a checkpoint should hold, as JSON."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -31,8 +34,9 @@ class PromptChoice:
 
 
 class SkipStreaks(PromptChoice):
-    """The default: base^z after z visits in a row that were all right, or all wrong. As in GRESO, at a fixed base."""
+    """The default choice, which skips prompts that stay solved or unsolved. As in GRESO, but at a fixed base."""
 
     def chance(self, history: PromptHistory, prompt: Mapping[str, Any]) -> float:
+        """Returns the chance of sampling the prompt: base^z after z visits in a row of all right, or all wrong."""
         revisit = self.settings.revisit
         return (revisit.solved if history.streak > 0 else revisit.unsolved) ** abs(history.streak)

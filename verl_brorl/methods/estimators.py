@@ -32,11 +32,14 @@ class Scores:
     is_right: Tensor | None = None  # by the reward function's `acc`, which verl's own stages do not pass on
 
     def centered(self) -> Tensor:
+        """Returns each reward less its group's weighted mean."""
         return core.centered_rewards(self.rewards, self.groups, self.weights)
 
 
 @dataclass(frozen=True)
 class Estimator:
+    """An advantage estimator, with what it reads and needs."""
+
     function: Callable[[Scores], Tensor] | None  # None: verl's own, which runs on rows of one token
     counts_each_output: bool = False  # of a rollout that has several, as verl's own estimators do
     reads_weights: bool = False
@@ -46,26 +49,33 @@ class Estimator:
     explores: bool = False  # it turns on brorl.expert's gamma and divide_by_std
 
 
-def _brorl(scores: Scores) -> Tensor:
-    """Reward minus group mean, normalised over the batch."""
+def _brorl_advantages(scores: Scores) -> Tensor:
+    """Returns the reward minus the group's mean, normalised over the batch."""
     weights = scores.weights if scores.is_masked is None else scores.weights * ~scores.is_masked
     return core.batch_normalized(scores.centered(), weights).nan_to_num()
 
 
-def _exploration(scores: Scores) -> Tensor:
-    """Reward minus group mean. The weight on expert tokens needs the current policy, so the loss applies it."""
+def _exploration_advantages(scores: Scores) -> Tensor:
+    """Returns the reward minus the group's mean, divided by the group's deviation under `divide_by_std`.
+
+    The exploration weight on expert tokens needs the current policy, so the loss applies it.
+    """
     centered = scores.centered()
     if scores.options.get("divide_by_std"):
         return centered / (core.group_std(centered, scores.groups, scores.weights) + core.advantages.EPSILON)
     return centered
 
 
-def _maxrl(scores: Scores) -> Tensor:
-    """A rare success counts as much as a common one. Rewards also rank the right rows, and the wrong ones."""
-    return core.graded_maxrl_advantages(_right_rows(scores), scores.rewards, scores.groups, scores.weights)
+def _maxrl_advantages(scores: Scores) -> Tensor:
+    """Returns MaxRL's advantages, under which a rare success counts as much as a common one.
+
+    Rewards also rank the right rows among themselves, and the wrong ones.
+    """
+    return core.graded_maxrl_advantages(_correctness_mask(scores), scores.rewards, scores.groups, scores.weights)
 
 
-def _right_rows(scores: Scores) -> Tensor:
+def _correctness_mask(scores: Scores) -> Tensor:
+    """Returns which rows are right: by the reward function's verdict, or else by the reward reaching `right_at`."""
     if scores.is_right is not None:
         return scores.is_right
     if scores.options.get("use_kl_in_reward"):
@@ -78,6 +88,7 @@ def _right_rows(scores: Scores) -> Tensor:
 
 
 def k_of_pass_at_k(algorithm: Mapping[str, Any], n: int) -> int:
+    """Returns the k of the pass@k estimator, and raises a UsageError unless it is whole and from 1 to below n."""
     k = algorithm.get("pass_at_k", _DEFAULT_K)
     if not (type(k) is int and 1 <= k < n):
         raise UsageError(
@@ -87,39 +98,39 @@ def k_of_pass_at_k(algorithm: Mapping[str, Any], n: int) -> int:
     return k
 
 
-def _pass_at_k(scores: Scores) -> Tensor:
-    """What a row adds to the chance that k rows of its group hold a right one."""
+def _pass_at_k_advantages(scores: Scores) -> Tensor:
+    """Returns what each row adds to the chance that k rows of its group hold a right one."""
     if scores.is_right is not None:  # the plugin's stages, whose launch has compared k with n
         return core.pass_at_k_advantages(scores.is_right, scores.groups, scores.options.get("pass_at_k", _DEFAULT_K))
     k = k_of_pass_at_k(scores.options, int(torch.bincount(scores.groups).max()))
-    return core.pass_at_k_advantages(_right_rows(scores), scores.groups, k)
+    return core.pass_at_k_advantages(_correctness_mask(scores), scores.groups, k)
 
 
 def _centered_as_in_verl(scores: Scores, weights: Tensor) -> Tensor:
-    """verl gives a group of one row a baseline of 0."""
+    """Returns the reward minus the group's weighted mean. As in verl, a group of one row has a baseline of 0."""
     centered = core.centered_rewards(scores.rewards, scores.groups, weights).nan_to_num()
     return torch.where(torch.bincount(scores.groups)[scores.groups] > 1, centered, scores.rewards)
 
 
-def _opo(scores: Scores) -> Tensor:
-    """Reward minus the group's mean over tokens."""
+def _opo_advantages(scores: Scores) -> Tensor:
+    """Returns the reward minus the group's mean, which is weighted by the responses' lengths."""
     return _centered_as_in_verl(scores, scores.tokens)
 
 
 def _reinforce_plus_plus_baseline(scores: Scores) -> Tensor:
-    """Reward minus group mean, whitened over the batch's tokens."""
+    """Returns the reward minus the group's mean, whitened over the batch's tokens."""
     batch = torch.zeros_like(scores.groups)
     centered = core.centered_rewards(_centered_as_in_verl(scores, scores.weights), batch, scores.tokens)
     return centered / (core.group_std(centered, batch, scores.tokens).square() + _WHITENING_EPSILON).sqrt()
 
 
 ESTIMATORS: dict[str, Estimator] = {
-    "brorl": Estimator(_brorl, reads_weights=True, needs_two_rollouts=True),
-    "exploration": Estimator(_exploration, reads_weights=True, needs_two_rollouts=True, explores=True),
-    "maxrl": Estimator(_maxrl, reads_weights=True, needs_two_rollouts=True),
-    "pass_at_k": Estimator(_pass_at_k, needs_two_rollouts=True, needs_plain_rewards=True),
+    "brorl": Estimator(_brorl_advantages, reads_weights=True, needs_two_rollouts=True),
+    "exploration": Estimator(_exploration_advantages, reads_weights=True, needs_two_rollouts=True, explores=True),
+    "maxrl": Estimator(_maxrl_advantages, reads_weights=True, needs_two_rollouts=True),
+    "pass_at_k": Estimator(_pass_at_k_advantages, needs_two_rollouts=True, needs_plain_rewards=True),
     # verl's own functions for these two count tokens, which rows of one token would hide from them.
-    "opo": Estimator(_opo, counts_each_output=True, reads_tokens=True),
+    "opo": Estimator(_opo_advantages, counts_each_output=True, reads_tokens=True),
     "reinforce_plus_plus_baseline": Estimator(
         _reinforce_plus_plus_baseline, counts_each_output=True, reads_tokens=True
     ),
@@ -131,4 +142,5 @@ ESTIMATORS: dict[str, Estimator] = {
 
 
 def group_numbers(uids: Any) -> Tensor:
+    """Returns each row's group as an index from 0, given each row's uid."""
     return torch.from_numpy(np.unique(uids, return_inverse=True)[1])

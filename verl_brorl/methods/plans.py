@@ -1,4 +1,4 @@
-"""How many rollouts and experts a training prompt gets: the seam, and the default plan."""
+"""How many rollouts and experts a training prompt gets: the base class of a plan, and the default plan."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -31,18 +31,21 @@ class GroupPlan:
         self.settings, self.n = settings, n
 
     def next_round(self, group: Group) -> Round | None:
-        """Asked at the group's start, and whenever a round has ended, but never for a retry. None ends the group."""
+        """Returns the group's next round of rollouts and experts, or None to end the group.
+
+        It is called at the group's start and whenever a round has ended, but never for a retry.
+        """
         if group.rounds:
             return None
         expert = self.settings.expert
         return Round(group.n, min(expert.per_prompt, group.n - 1) if expert.key and expert.when == "always" else 0)
 
     def observe(self, groups: Sequence[Group]) -> Mapping[str, float] | None:
-        """After each step, the groups that ended in it, whether or not the filter kept them. May return metrics."""
+        """Receives the groups that ended in a step, whether or not the filter kept them. It may return metrics."""
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint should hold, as JSON."""
+        """Returns what a checkpoint should hold, as JSON."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -57,17 +60,19 @@ class AdaptivePlan(GroupPlan):
     """
 
     def next_round(self, group: Group) -> Round | None:
+        """Returns the first round, then one with an expert or a prefix if that was all wrong, and then None."""
         if group.rounds != 1:
             return super().next_round(group)
-        return self._round_with_a_trace(group) if group.outcome.is_all_wrong else None
+        return self._expert_or_prefix_round(group) if group.outcome.is_all_wrong else None
 
-    def _round_with_a_trace(self, group: Group) -> Round | None:
+    def _expert_or_prefix_round(self, group: Group) -> Round | None:
+        """Returns a round that helps a failed group with experts or a prefix, or None if no trace is left to use."""
         expert = self.settings.expert
-        data_waits = expert.key is not None and expert.when == "unsolved"
-        if not (data_waits or group.own_success) or any(row.is_expert for row in group.outcome.rows):
+        has_waiting_expert = expert.key is not None and expert.when == "unsolved"
+        if not (has_waiting_expert or group.own_success) or any(row.is_expert for row in group.outcome.rows):
             return None
         if expert.use == "whole":
-            return Round(0, experts=expert.per_prompt if data_waits else 1)
+            return Round(0, experts=expert.per_prompt if has_waiting_expert else 1)
         share = planned_prefix(group)
         return Round(group.n, prefix=share) if share else None
 
@@ -78,7 +83,7 @@ def planned_prefix(group: Group) -> float:
 
 
 def next_prefix(group: Group) -> float | None:
-    """The share of a trace for the problem's next prefix, or None while it has never had one.
+    """Returns the share of a trace for the problem's next prefix, or None while it has never had one.
 
     It is longer after rollouts that were all wrong, and shorter after ones that were mostly right. Once it is gone,
     it comes back only if the model fails without it.
@@ -87,8 +92,11 @@ def next_prefix(group: Group) -> float | None:
     if group.history.prefix is None and not prefixed:
         return None
     judged = prefixed or group.outcome.rollouts
-    if 2 * (right := sum(row.correct for row in judged)) > len(judged):
+    right = sum(row.correct for row in judged)
+    if 2 * right > len(judged):
         # An early answer may have cut the prefix short of its share, and the next is to be shorter than that.
         used = math.ceil(group.outcome.prefix_share / _PREFIX_STEP) * _PREFIX_STEP if prefixed else share
         return max(min(share, used) - _PREFIX_STEP, 0.0)
-    return min(share + _PREFIX_STEP, 1 - _PREFIX_STEP) if not right and (prefixed or not share) else share
+    if not right and (prefixed or not share):
+        return min(share + _PREFIX_STEP, 1 - _PREFIX_STEP)
+    return share

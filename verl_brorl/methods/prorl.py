@@ -15,7 +15,7 @@ from verl_brorl.config.settings import LengthTermSettings
 # whereas another wave leaves the servers idle behind its longest response.
 _MARGIN = 0.75
 # How much of the earlier steps' evidence is carried into the next step.
-_MEMORY = 0.6
+_DECAY = 0.6
 # A wave is at most this many batches, however few groups have been kept.
 _LARGEST_WAVE = 4
 
@@ -23,10 +23,14 @@ Verdicts = Sequence[bool | None]  # for each group started: kept, dropped, or No
 
 
 def needed_prefix(verdicts: Verdicts, wanted: int) -> int | None:
-    """How many of the first groups already hold `wanted` kept ones. No later group can be chosen."""
+    """Returns how many of the first groups it takes to hold `wanted` kept ones, or None if too few are kept yet.
+
+    No later group can be chosen.
+    """
     kept = 0
     for count, verdict in enumerate(verdicts, start=1):
-        kept += verdict is True
+        if verdict is True:
+            kept += 1
         if kept == wanted:
             return count
     return None
@@ -34,16 +38,18 @@ def needed_prefix(verdicts: Verdicts, wanted: int) -> int | None:
 
 @dataclass
 class KeepRate:
-    """The running share of kept groups."""
+    """The running share of groups that dynamic sampling keeps. Checkpoints store these fields by name."""
 
     kept: float = 0.0
     judged: float = 0.0
 
     def remember(self, verdicts: Verdicts) -> None:
-        self.kept = _MEMORY * self.kept + verdicts.count(True)
-        self.judged = _MEMORY * self.judged + len(verdicts)
+        """Adds a step's verdicts to the running counts, in which earlier steps decay."""
+        self.kept = _DECAY * self.kept + verdicts.count(True)
+        self.judged = _DECAY * self.judged + len(verdicts)
 
     def groups_to_start(self, verdicts: Verdicts, wanted: int) -> int:
+        """Returns how many more groups to start now so that `wanted` are likely to be kept, or 0 to wait."""
         kept, running = verdicts.count(True), verdicts.count(None)
         # Only the unbroken run of finished groups is a fair sample: those that finish early are unlike the rest.
         fair = verdicts[: verdicts.index(None)] if running else verdicts
@@ -57,9 +63,10 @@ class KeepRate:
 
 
 def length_term(settings: LengthTermSettings, length: int, limit: int, step: int) -> float:
-    """weight (eta_min + (eta_max - eta_min)(1 + cos(pi t / T)) / 2) while the cycle is on, else 0.
+    """Returns the cosine length bonus that is added to a reward, or 0 at a step where its cycle is off.
 
-    Steps count from 1, and each cycle starts with its `steps_on`.
+    It is weight (eta_min + (eta_max - eta_min)(1 + cos(pi t / T)) / 2), for a length t and a limit T. Steps count from
+    1, and each cycle starts with its `steps_on`.
     """
     if (step - 1) % (settings.steps_on + settings.steps_off) >= settings.steps_on:
         return 0.0

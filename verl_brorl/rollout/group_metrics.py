@@ -16,8 +16,8 @@ from verl_brorl.rows import Group, Row, StepReport
 logger = logging.getLogger(__name__)
 
 FAULTS = ("request", "agent_loop", "reward_timeout", "reward_error", "reward_not_finite")
-_FOR_A_JUDGE = "If the reward calls a service that limits its callers, set brorl.rollout.reward_concurrency. "
-# Why a place may get no expert, each with the cure that a warning gives.
+_CONCURRENCY_ADVICE = "If the reward calls a service that limits its callers, set brorl.rollout.reward_concurrency. "
+# Why a slot may get no expert, each with the cure that a warning gives.
 CURES = {
     "missing": "the column brorl.expert.key is empty there",
     "too_long": "raise data.max_response_length",
@@ -36,7 +36,10 @@ CURES = {
 
 
 def is_informative(rows: Iterable[Row]) -> bool:
-    """Dynamic sampling's test. Experts count, so a group of failures with a correct expert passes."""
+    """Says whether a group passes dynamic sampling, which it does if its rows' filter values differ.
+
+    Experts count, so a group of failures with a correct expert passes.
+    """
     values = {(not row.prefix_len, row.filter_value) for row in rows}
     return len(values) > len({is_plain for is_plain, _ in values})  # rollouts from a prefix are a group of their own
 
@@ -49,15 +52,17 @@ def check_lost_rows(groups: Sequence[Group], planned: int, max_lost_share: float
     lost = sum((outcome.lost for outcome in faulty), Counter())
     rows = max(planned, sum(len(group.outcome.rows) for group in groups) + lost.total())
     if lost.total() > max_lost_share * rows:
-        advice = _FOR_A_JUDGE if lost["reward_error"] + lost["reward_timeout"] > lost.total() / 2 else ""
+        advice = _CONCURRENCY_ADVICE if lost["reward_error"] + lost["reward_timeout"] > lost.total() / 2 else ""
         # Only a server may recover by itself, so that a resume helps.
-        raise (RuntimeError if lost["request"] > lost.total() / 2 else UsageError)(
+        error_type = RuntimeError if lost["request"] > lost.total() / 2 else UsageError
+        raise error_type(
             f"{lost.total()} of {rows} rollouts were lost ({dict(lost)}), more than "
             f"brorl.rollout.max_lost_share={max_lost_share} allows. {advice}The first cause: {faulty[0].first_fault}"
         )
 
 
 def warn_of_lost_rows(groups: Sequence[Group]) -> Counter[str]:
+    """Warns if any rollouts were lost, and returns their number by kind of fault."""
     lost = sum((group.outcome.lost for group in groups), Counter())
     if lost:
         first = next(group.outcome.first_fault for group in groups if group.outcome.lost)
@@ -66,6 +71,7 @@ def warn_of_lost_rows(groups: Sequence[Group]) -> Counter[str]:
 
 
 def count_distinct_prompts(kept: Sequence[Group], warn: bool) -> int:
+    """Returns the number of different problems among the groups. With `warn`, it warns if many are repeats."""
     distinct = len({group.problem for group in kept})
     # A few repeats are normal where a step spans two passes over the data.
     if warn and kept and distinct <= 0.9 * len(kept):
@@ -78,14 +84,20 @@ def count_distinct_prompts(kept: Sequence[Group], warn: bool) -> int:
     return distinct
 
 
-def _counts(groups: Iterable[Group]) -> list[tuple[int, int]]:
-    """The number of scored rollouts, and of right ones, in each first round that has any."""
+def _first_round_counts(groups: Iterable[Group]) -> list[tuple[int, int]]:
+    """Returns the number of scored rollouts, and of right ones, in each first round that has any."""
     rollouts = (group.outcome.first_rollouts for group in groups)
     return [(len(rows), sum(row.correct for row in rows)) for rows in rollouts if rows]
 
 
-def nothing_found(groups: Sequence[Group], kept: int, wanted: int, factor: int) -> UsageError:
-    counts = _counts(groups)
+def _accuracy(counts: Sequence[tuple[int, int]]) -> float:
+    """Returns the share of right rollouts, from each group's number of rollouts and of right ones."""
+    return sum(right for _, right in counts) / sum(size for size, _ in counts)
+
+
+def too_few_groups_error(groups: Sequence[Group], kept: int, wanted: int, factor: int) -> UsageError:
+    """Returns the error for a step in which dynamic sampling could not fill the batch."""
+    counts = _first_round_counts(groups)
     return UsageError(
         f"Dynamic sampling kept {kept} of the {wanted} groups that it needs, from {len(groups)} prompts: "
         f"{sum(right == n for n, right in counts)} groups were all right and "
@@ -95,7 +107,8 @@ def nothing_found(groups: Sequence[Group], kept: int, wanted: int, factor: int) 
 
 
 def report(groups: Sequence[Group], n: int, with_experts: bool, scored: bool) -> StepReport:
-    counts, lost = _counts(groups), warn_of_lost_rows(groups)
+    """Returns a step's rollout metrics: lost rollouts, counts, latencies, accuracy and the use of experts."""
+    counts, lost = _first_round_counts(groups), warn_of_lost_rows(groups)
     rollouts = sum(len(group.outcome.rollouts) + len(group.outcome.prefixed) for group in groups)
     tokens = sum(row.loss_tokens for group in groups for row in group.outcome.rows if not row.is_expert)
     metrics: dict[str, float] = {f"brorl/lost/{kind}": lost[kind] for kind in FAULTS}
@@ -106,16 +119,17 @@ def report(groups: Sequence[Group], n: int, with_experts: bool, scored: bool) ->
         "brorl/rollout/unfinished_share": sum(group.outcome.unfinished for group in groups) / max(1, rollouts),
         "brorl/rollout/generated_tokens": tokens,
     }
-    metrics |= _latencies(groups, scored)
+    metrics |= _latency_metrics(groups, scored)
     if counts and scored:
-        metrics["brorl/rollout/accuracy"] = sum(right for _, right in counts) / sum(size for size, _ in counts)
+        metrics["brorl/rollout/accuracy"] = _accuracy(counts)
         metrics |= _group_shares(counts, n) | _reward_means(groups) | _domain_metrics(groups)
     if with_experts and groups:
         metrics |= _expert_metrics(groups)
     return StepReport(metrics, metrics.get("brorl/rollout/accuracy"), rollouts, tokens)
 
 
-def _latencies(groups: Sequence[Group], scored: bool) -> dict[str, float]:
+def _latency_metrics(groups: Sequence[Group], scored: bool) -> dict[str, float]:
+    """Returns the metrics of the time spent on rewards and in tools, with the tools' errors."""
     outcomes, metrics = [group.outcome for group in groups], dict[str, float]()
     if scored and (seconds := [each for outcome in outcomes for each in outcome.reward_seconds]):
         metrics |= {"brorl/reward_s/mean": fmean(seconds), "brorl/reward_s/max": max(seconds)}
@@ -127,6 +141,7 @@ def _latencies(groups: Sequence[Group], scored: bool) -> dict[str, float]:
 
 
 def _group_shares(counts: Sequence[tuple[int, int]], n: int) -> dict[str, float]:
+    """Returns the shares of groups that are all wrong, mixed and all right, and the mixed share at smaller sizes."""
     shares = {
         "brorl/groups/all_wrong": fmean(right == 0 for _, right in counts),
         "brorl/groups/mixed": fmean(0 < right < size for size, right in counts),
@@ -139,17 +154,21 @@ def _group_shares(counts: Sequence[tuple[int, int]], n: int) -> dict[str, float]
 
 
 def _domain_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    """Returns the accuracy and the number of groups of each domain, which is the data's `ability`."""
     by_domain: dict[str, list[tuple[int, int]]] = defaultdict(list)
     for group in groups:
-        by_domain[group.domain] += _counts([group])
+        by_domain[group.domain] += _first_round_counts([group])
     metrics: dict[str, float] = {}
-    for domain, counts in filter(lambda item: item[1], by_domain.items()):
-        metrics[f"brorl/domain/{domain}/accuracy"] = sum(right for _, right in counts) / sum(size for size, _ in counts)
+    for domain, counts in by_domain.items():
+        if not counts:
+            continue
+        metrics[f"brorl/domain/{domain}/accuracy"] = _accuracy(counts)
         metrics[f"brorl/domain/{domain}/groups"] = len(counts)
     return metrics
 
 
 def _reward_means(groups: Iterable[Group]) -> dict[str, float]:
+    """Returns the mean of each numeric value that the reward function gave, over the first rounds' rollouts."""
     values = defaultdict(list)
     for group in groups:
         for row in group.outcome.first_rollouts:
@@ -160,13 +179,15 @@ def _reward_means(groups: Iterable[Group]) -> dict[str, float]:
 
 
 def prefix_metrics(groups: Sequence[Group]) -> dict[str, float]:
-    found = [(group.outcome.prefix_share, rows) for group in groups if (rows := group.outcome.prefixed)]
-    mixed = sum(len({row.correct for row in rows}) > 1 for _, rows in found)
-    metrics: dict[str, float] = {"brorl/prefix/groups": len(found), "brorl/prefix/mixed": mixed}
-    return metrics | ({"brorl/prefix/share": fmean(share for share, _ in found)} if found else {})
+    """Returns how many groups continued a prefix, how many of those were mixed, and the prefixes' mean share."""
+    prefixed = [(group.outcome.prefix_share, rows) for group in groups if (rows := group.outcome.prefixed)]
+    mixed = sum(len({row.correct for row in rows}) > 1 for _, rows in prefixed)
+    metrics: dict[str, float] = {"brorl/prefix/groups": len(prefixed), "brorl/prefix/mixed": mixed}
+    return metrics | ({"brorl/prefix/share": fmean(share for share, _ in prefixed)} if prefixed else {})
 
 
 def _expert_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    """Returns the metrics of experts used and rejected, and warns if fewer than half of their slots were filled."""
     places = sum((group.outcome.experts for group in groups), Counter())
     if places["used"] < places.total() / 2:
         notes = {kind: note for group in groups for kind, note in group.outcome.expert_notes.items()}

@@ -35,6 +35,8 @@ class _OpenGroup:
 
 
 class GroupTracker:
+    """The groups that have been started, with their outcomes so far."""
+
     def __init__(self, settings: Settings, n: int, validation_n: int, start_jobs: Callable[[list[Job]], None]) -> None:
         """`start_jobs` must not block. It is called under the lock, so that no cancellation can overtake a job."""
         self.settings, self.plan = settings, PLANS[settings.plan](settings, n)
@@ -54,6 +56,7 @@ class GroupTracker:
         self._error: Exception | None = None
 
     def open(self, prompts: Iterable[dict[str, Any]]) -> None:
+        """Starts a group for each prompt, with the jobs of its first round."""
         jobs: list[Job] = []
         with self.lock:
             for prompt in prompts:
@@ -76,6 +79,7 @@ class GroupTracker:
                 group.outcome.prefix_share = planned_prefix(group)
 
     def _new_group(self, prompt: dict[str, Any]) -> Group:
+        """Creates and registers the prompt's group, with its problem's id and, in training, its history."""
         uid, partition = prompt["uid"], VALIDATION if prompt.get("validate") else TRAIN
         n, source = int(prompt.get("__rollout_n__") or self._n[partition]), prompt.get("data_source", "unknown")
         domain = str(prompt.get("ability") or "other").lower()
@@ -95,7 +99,10 @@ class GroupTracker:
         return group
 
     def record(self, report: WorkerReport, publish: Callable[[list[Group]], None]) -> None:
-        """A group counts as done only after `publish` has told verl of it, since a sampler may then clear its key."""
+        """Adds a worker's report to its groups, starts their next rounds, and publishes those that have ended.
+
+        A group counts as done only after `publish` has told verl of it, since a sampler may then clear its key.
+        """
         jobs: list[Job] = []
         ended: list[Group] = []
         with self.lock:
@@ -105,7 +112,7 @@ class GroupTracker:
             self.generated_tokens += report.generated_tokens
             self.awaiting_reward += report.awaiting_reward
             self.progress += sum(report.generated.values()) + len(report.outcomes)
-            self._note_rested(report.rested)
+            self._warn_of_rested_servers(report.rested)
             for uid, outcome in report.outcomes:
                 self.groups[uid].outcome.add(outcome)
                 state = self._open[uid]
@@ -124,7 +131,7 @@ class GroupTracker:
             self.lock.notify_all()
 
     def cancel(self, groups: Iterable[Group]) -> list[str]:
-        """They get no further round. Returns the uids of those that still have jobs."""
+        """Marks the groups to get no further round, and returns the uids of those that still have jobs."""
         with self.lock:
             uids = [group.uid for group in groups if group.uid in self._open]
             for uid in uids:
@@ -132,6 +139,7 @@ class GroupTracker:
         return uids
 
     def fail(self, error: Exception) -> None:
+        """Stores an error from another thread, so that `wait` raises it."""
         with self.lock:
             self._error = error
             self.lock.notify_all()
@@ -144,13 +152,14 @@ class GroupTracker:
             if self._error:
                 raise self._error
 
-    def count_rested(self) -> int:
-        """How many servers have been rested since the last call."""
+    def take_rested_count(self) -> int:
+        """Returns how many failing servers have been taken out of use since the last call."""
         with self.lock:
             rested, self._rested = self._rested, set()
         return len(rested)
 
     def _next_jobs(self, group: Group) -> list[Job]:
+        """Returns the jobs of the group's next round and counts it as started, or none if the group has ended."""
         state = self._open[group.uid]
         # A round of experts alone, or one with a prefix, adds only the places that it filled.
         group.size = max([group.size, *(row.number + 1 for row in group.outcome.rows)])
@@ -158,10 +167,12 @@ class GroupTracker:
             return []
         jobs = list(split_into_jobs(group, round_, state.prompt, state.ordinal, self.settings.expert))
         group.rounds, state.jobs = group.rounds + 1, len(jobs)
-        group.size += 0 if round_.prefix else round_.size
+        if not round_.prefix:
+            group.size += round_.size
         return jobs
 
     def _next_round(self, group: Group) -> Round | None:
+        """Returns the group's next round, or None at its end. It raises a UsageError if the plan asks for a bad one."""
         if group.partition == VALIDATION:
             return None if group.rounds else Round(group.n)
         if group.is_retry:
@@ -172,21 +183,25 @@ class GroupTracker:
         if not (round_ and self._is_valid_round(round_, group)):
             raise UsageError(
                 f"brorl.plan={self.settings.plan} asked for {round_} as round {group.rounds + 1} of a group. Every "
-                "group needs a round, a round needs a place, and experts need places and brorl.expert.key. "
-                "A prefix is a share below 1, needs brorl.expert.use=prefix, and is for a later round, the last."
+                "group needs a first round, and a round needs at least one row. Experts need brorl.expert.key, and "
+                "must fit into the round. A prefix is a share below 1, needs brorl.expert.use=prefix, and may come "
+                "only in a group's last round, after its first."
             )
         return round_
 
     def _is_valid_round(self, round_: Round, group: Group) -> bool:
+        """Says whether a round that the plan asked for can run, given the group's earlier rounds and the settings."""
         if group.outcome.prefixed:
             return False
         if round_.prefix:
             is_later_alone = group.rounds > 0 and round_.size > 1 and not round_.experts
             return is_later_alone and 0 < round_.prefix < 1 and self.settings.expert.use == "prefix"
         places = round_.size or (round_.experts if group.rounds else 0)
-        return places >= 1 and 0 <= round_.experts <= places * self.settings.trains_on_experts
+        most_experts = places if self.settings.trains_on_experts else 0
+        return places >= 1 and 0 <= round_.experts <= most_experts
 
-    def _note_rested(self, rested: dict[str, str]) -> None:
+    def _warn_of_rested_servers(self, rested: dict[str, str]) -> None:
+        """Warns once a step of each server that is out of use because it keeps failing."""
         for server in rested.keys() - self._rested:
             self._rested.add(server)
             logger.warning(

@@ -39,24 +39,29 @@ class Job:
 
 @dataclass
 class WorkerReport:
+    """What a rollout worker has done since its last report."""
+
     outcomes: list[tuple[str, Outcome]]  # of the jobs that ended, each with its group's uid
     generated: dict[str, int] = field(default_factory=dict)  # rollouts since the last report, by their group's uid
     generated_tokens: int = 0  # of those
-    awaiting_reward: int = 0  # the change in the number of rollouts that do
+    awaiting_reward: int = 0  # the change in the number of rollouts that wait for their reward
     rested: dict[str, str] = field(default_factory=dict)  # the servers that keep failing, each with its last error
 
 
 def split_into_jobs(
     group: Group, round_: Round, prompt: dict[str, Any], ordinal: int, expert: ExpertSettings
 ) -> Iterator[Job]:
-    """The round's rollouts are numbered on from those that the group has. One with a prefix is one job."""
+    """Splits a round into jobs of about equal size. A round with a prefix is one job.
+
+    Its rollouts are numbered on from those that the group has.
+    """
     greedy = group.partition == TRAIN and not prompt.get("__do_sample__", True)
     # Dataset columns go into every reward call and agent loop, which have no use for a long trace.
     left_out = {expert.key, expert.log_probs_key, "validate", "__rollout_n__", "__do_sample__"}
     shared = {name: value for name, value in prompt.items() if name not in left_out}
     places, step = round_.size or round_.experts, int(prompt["global_steps"])
-    size = max(math.ceil(places / math.ceil(places / ROWS_PER_JOB)), round_.experts + 1)
-    size = places if round_.prefix else size
+    job_count = math.ceil(places / ROWS_PER_JOB)
+    size = places if round_.prefix else max(math.ceil(places / job_count), round_.experts + 1)
     numbers = range(group.size, group.size + places)
     is_later = group.rounds > 0 or group.is_retry
     for first in range(0, places, size):

@@ -27,11 +27,12 @@ _UNBOUNDED = 1_000_000
 
 
 def default_max_in_flight(rollout: Any, replicas: int) -> int:
+    """Returns the default limit on requests at once: enough to keep all replicas busy, if they admit as many."""
     return replicas * min(requests_to_stay_busy(rollout), requests_admitted(rollout))
 
 
 class LargeNRolloutManager:
-    """Meets verl's contract: rows go to TransferQueue, and then the prompt's status turns to finished or failure."""
+    """The manager under verl's contract: rows go to TransferQueue, then the prompt is marked finished or failure."""
 
     worker_class: type = RolloutWorker
 
@@ -64,11 +65,12 @@ class LargeNRolloutManager:
         ray.get(
             [actor.ready.remote() for actor in actors] + [worker.is_idle.remote(0) for worker in self._rollout_workers]
         )
-        self._dealt = [0] * count  # rollouts, to each worker
+        self._assigned = [0] * count  # rollouts, to each worker
         self._submissions: list[Any] = []
-        threading.Thread(target=self._collect, name="brorl-collector", daemon=True).start()
+        threading.Thread(target=self._collect_reports, name="brorl-collector", daemon=True).start()
 
     def _start_reward_actors(self, workers: int, stock_workers: list[Any] | None) -> list[Any]:
+        """Starts the actors that run the reward function, and returns them. A colocated reward model needs none."""
         if stock_workers is None:  # a colocated reward model scores after sampling
             return []
         # Only verl's own reward workers know where a reward model is served.
@@ -82,10 +84,10 @@ class LargeNRolloutManager:
         return [actor_class.remote(config, router, share) for share in shares]
 
     def sampler(self, stock_buffer: Any, abort_requests: Callable[[], None]) -> GroupSampler:
-        """The replacement of verl's replay buffer. `abort_requests` ends all that the servers are generating."""
+        """Returns what replaces verl's replay buffer. `abort_requests` ends all that the servers are generating."""
         if self.settings.mode == "sync":
             return SyncSampler(
-                self.config, self.tracker, stock_buffer, self.cancel, partial(self._drain, abort_requests)
+                self.config, self.tracker, stock_buffer, self.cancel, partial(self._drain_servers, abort_requests)
             )
         return AsyncSampler(self.config, self.tracker, stock_buffer)
 
@@ -95,35 +97,39 @@ class LargeNRolloutManager:
         self._await_submissions()
 
     def _deal(self, jobs: list[Job]) -> None:
+        """Submits each job to the worker that has had the fewest rollouts, without waiting."""
         shares: defaultdict[int, list[Job]] = defaultdict(list)
         for job in jobs:
-            number = self._dealt.index(min(self._dealt))
-            self._dealt[number] += len(job.rollouts)
+            number = self._assigned.index(min(self._assigned))
+            self._assigned[number] += len(job.rollouts)
             shares[number].append(job)
         self._submissions += [self._rollout_workers[number].submit.remote(share) for number, share in shares.items()]
 
     def _await_submissions(self) -> None:
-        """Apart from `_deal`, which runs under the tracker's lock."""
+        """Waits until the workers have accepted their jobs. `_deal` cannot, since it holds the lock."""
         with self.tracker.lock:
             submissions, self._submissions = self._submissions, []
-        self._call(submissions)
+        self._get_results(submissions)
 
     def cancel(self, groups: Iterable[Group]) -> None:
-        """The groups end soon after. Their requests may still be in the servers: see `is_idle`."""
+        """Cancels the groups' jobs, which end soon. Their requests may still be in the servers: see `is_idle`."""
         if uids := self.tracker.cancel(groups):
-            self._call([worker.cancel.remote(uids) for worker in self._rollout_workers])
+            self._get_results([worker.cancel.remote(uids) for worker in self._rollout_workers])
 
     def is_idle(self, wait_s: float = 0) -> bool:
-        return all(self._call([worker.is_idle.remote(wait_s) for worker in self._rollout_workers]))
+        """Says whether no worker has a request in the servers, after waiting up to `wait_s` for that."""
+        return all(self._get_results([worker.is_idle.remote(wait_s) for worker in self._rollout_workers]))
 
-    def _drain(self, abort_requests: Callable[[], None]) -> None:
+    def _drain_servers(self, abort_requests: Callable[[], None]) -> None:
+        """Aborts the servers' requests until none is left."""
         wait_s = 0.0
         while not self.is_idle(wait_s):
             abort_requests()  # repeated, since a request may reach a server after an abort
             wait_s = 0.5
 
     @staticmethod
-    def _call(calls: list[Any]) -> list[Any]:
+    def _get_results(calls: list[Any]) -> list[Any]:
+        """Returns the results of Ray calls to the workers, and raises a clear error if a worker has died."""
         try:
             return ray.get(calls)
         except RayActorError as error:
@@ -132,21 +138,23 @@ class LargeNRolloutManager:
                 f"brorl.rollout.max_in_flight. Ray says: {error}"
             ) from error
 
-    def _collect(self) -> None:
+    def _collect_reports(self) -> None:
+        """Passes the workers' reports to the tracker for ever, in its own thread. An error goes to the tracker too."""
         try:
             calls = {worker.collect.remote(): worker for worker in self._rollout_workers}
             while True:
                 (ready,), _ = ray.wait(list(calls))
                 worker = calls.pop(ready)
-                (report,) = self._call([ready])
+                (report,) = self._get_results([ready])
                 calls[worker.collect.remote()] = worker
-                self.tracker.record(report, _publish)
+                self.tracker.record(report, _publish_statuses)
                 self._await_submissions()
         except Exception as error:
             self.tracker.fail(error)
 
 
-def _publish(ended: list[Group]) -> None:
+def _publish_statuses(ended: list[Group]) -> None:
+    """Marks each ended group's prompt in TransferQueue as finished, or as a failure if too few rows are left."""
     for partition in {group.partition for group in ended}:
         groups = [group for group in ended if group.partition == partition]
         tags = [{"status": "finished" if group.is_usable else "failure"} for group in groups]

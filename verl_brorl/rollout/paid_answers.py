@@ -27,16 +27,19 @@ def describe_paid_answer(tokenizer: Any, response_ids: Any, prompt: dict[str, An
 
 
 class PaidAnswers:
+    """The golds on which each answer has been scored right."""
+
     def __init__(self) -> None:
         self._golds = LRUCache[tuple[str, str], set[str]](_REMEMBERED_ANSWERS)  # by data source and answer
         self._warned_of: set[str] = set()
 
-    def watch(self, groups: Sequence[Group]) -> None:
-        """Warns once for each data source."""
+    def warn_of_reward_hacking(self, groups: Sequence[Group]) -> None:
+        """Warns, once for each data source, if one answer has been scored right against many different golds."""
         for group in groups:
             if group.outcome.paid_answer and group.source not in self._warned_of:
                 answer, gold = group.outcome.paid_answer
-                (golds := self._golds.setdefault((group.source, answer), set())).add(gold)
+                golds = self._golds.setdefault((group.source, answer), set())
+                golds.add(gold)
                 if len(golds) >= _SUSPECT_GOLDS:
                     self._warned_of.add(group.source)
                     logger.warning(

@@ -28,12 +28,14 @@ class Progress:
         self.start()
 
     def start(self) -> None:
+        """Starts timing a new batch, and keeps the last one's timeline for estimates."""
         self._last_batch = self._seconds, self._counts
         self._seconds, self._counts = [0.0], [0]
         self._started = self._logged = self._clock()
         self._earlier_tokens = self._tracker.generated_tokens
 
     def update(self, label: str, groups: Sequence[Group], detail: str = "") -> None:
+        """Records how many rollouts have been generated, and logs a line of progress if one is due."""
         seconds, total = self._clock() - self._started, sum(group.size for group in groups)
         done = sum(group.size if group.done else group.generated for group in groups)  # with the experts' places
         if (generated := sum(group.generated for group in groups)) > self._counts[-1]:
@@ -48,19 +50,25 @@ class Progress:
             parts.append(f"{np.mean(scored):.0%} right so far")
         parts.append(f"{self._tracker.awaiting_reward:,} wait for the reward")
         if self._ends_with_last_group and 0 < done < total:
-            parts.append(self._time_left(seconds, done / total))
+            parts.append(self._describe_time_left(seconds, done / total))
         logger.info("%s: %s", label, ", ".join(filter(None, parts)))
 
-    def _time_left(self, seconds: float, share: float) -> str:
-        """The longest responses end last, so the last batch is a better guide than the pace so far."""
+    def _describe_time_left(self, seconds: float, share: float) -> str:
+        """Returns an estimate of the time left as text, given the seconds so far and the share that is done.
+
+        The longest responses end last, so the last batch is a better guide than the pace so far.
+        """
         times, counts = self._last_batch
         if len(times) < 2:
             return f"at least {timedelta(seconds=round(seconds / share - seconds))} left"
         whole = seconds * times[-1] / np.interp(share * counts[-1], counts, times)
         return f"about {timedelta(seconds=round(whole - seconds))} left"
 
-    def waits(self) -> dict[str, float]:
-        """Returns the seconds that the last tenth of the rollouts took beyond the others' pace, and those since."""
+    def wait_seconds(self) -> dict[str, float]:
+        """Returns the seconds that the batch waited for its stragglers, and then for its last rewards.
+
+        The stragglers' are those that the last tenth of the rollouts took beyond the others' pace.
+        """
         bulk = np.interp(_BULK * self._counts[-1], self._counts, self._seconds)
         return {
             "stragglers": max(0.0, self._seconds[-1] - float(bulk) / _BULK),

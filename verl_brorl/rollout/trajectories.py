@@ -58,19 +58,19 @@ class Trajectory:
     unanswered: AgentLoopOutput | None = None  # its prompt, if experts may need it
 
 
-def _tensor(values: Sequence[float], dtype: type) -> torch.Tensor:
-    # Several times faster than torch.tensor on a long list.
+def _to_tensor(values: Sequence[float], dtype: type) -> torch.Tensor:
+    """Converts a list to a tensor through numpy, which is several times faster than torch.tensor on a long one."""
     return torch.from_numpy(np.fromiter(values, dtype, len(values)))
 
 
 def token_fields(output: AgentLoopOutput) -> dict[str, Any]:
-    """What is stored of a text-only row. The model workers derive the other fields of verl's from these."""
+    """Returns the tensors that are stored for a text-only row. The model workers derive verl's others from these."""
     fields = {
-        "input_ids": _tensor(output.prompt_ids + output.response_ids, np.int64),
-        "loss_mask": _tensor(output.response_mask, np.int64),
+        "input_ids": _to_tensor(output.prompt_ids + output.response_ids, np.int64),
+        "loss_mask": _to_tensor(output.response_mask, np.int64),
     }
     if output.response_logprobs is not None:
-        fields["rollout_log_probs"] = _tensor(output.response_logprobs, np.float32)
+        fields["rollout_log_probs"] = _to_tensor(output.response_logprobs, np.float32)
     if output.routed_experts is not None or "teacher_ids" in output.extra_fields:
         stock = output.as_dict()
         fields |= {name: stock[name] for name in ("routed_experts", "teacher_ids", "teacher_logprobs") if name in stock}
@@ -80,16 +80,17 @@ def token_fields(output: AgentLoopOutput) -> dict[str, Any]:
 
 
 def padded_stage_fields(row: Row, fields: dict[str, Any]) -> dict[str, Any]:
-    """The further tensors that verl's own stages read."""
+    """Returns the further tensors that verl's own stages read: prompts, responses, response mask and positions."""
     return {
         "prompts": fields["input_ids"][: row.prompt_len],
         "responses": fields["input_ids"][row.prompt_len :],
-        "response_mask": fields["loss_mask"] * (not row.is_expert),
+        "response_mask": torch.zeros_like(fields["loss_mask"]) if row.is_expert else fields["loss_mask"].clone(),
         "position_ids": fields.get("position_ids", torch.arange(row.seq_len)),
     }
 
 
-def describe(uid: str, number: int, index: int, output: AgentLoopOutput, step: int, is_final: bool) -> Row:
+def build_row(uid: str, number: int, index: int, output: AgentLoopOutput, step: int, is_final: bool) -> Row:
+    """Returns the metadata of one agent loop output as a Row: its lengths, turns and versions of the weights."""
     extra = output.extra_fields
     oldest, newest = extra.get("min_global_steps"), extra.get("max_global_steps")
     return Row(
@@ -110,7 +111,7 @@ def describe(uid: str, number: int, index: int, output: AgentLoopOutput, step: i
 
 
 async def store(partition: str, rows: list[Row], fields: list[dict[str, Any]]) -> None:
-    """One write for all rows. As in a read, only the fields that every row has count."""
+    """Writes the rows to TransferQueue in one call. As in a read, only the fields that every row has count."""
     columns = {name: [row[name] for row in fields] for name in fields[0] if all(name in row for row in fields)}
     packed = {
         name: ragged(values) if isinstance(values[0], torch.Tensor) else NonTensorStack(*values)
@@ -125,6 +126,8 @@ async def store(partition: str, rows: list[Row], fields: list[dict[str, Any]]) -
 
 
 class RowFinalizer:
+    """Gives scored trajectories their final scores and stored fields, or counts them as lost."""
+
     def __init__(self, config: DictConfig, settings: Settings, context: Context | None = None) -> None:
         self._filter_metric = filter_metric(config)
         self._filter_key_seen = False
@@ -145,17 +148,18 @@ class RowFinalizer:
         """Adds the rows to `outcome`, and returns the fields to store for them, if any stage will read them."""
         stored = []
         for trajectory in trajectories:
-            reward = self._missing_field(job, trajectory) or trajectory.reward
+            reward = self._check_required_fields(job, trajectory) or trajectory.reward
             if isinstance(reward, Reward):
-                reward = self._apply(job, trajectory, reward)
+                reward = self._set_scores(job, trajectory, reward)
             if isinstance(reward, Fault):
-                outcome.lose(reward.kind, reward.cause)
+                outcome.record_lost(reward.kind, reward.cause)
                 continue
             if reward is not None and not trajectory.rows[-1].is_expert:
                 outcome.grades.add(reward.info.get("acc", reward.score))
-                outcome.unfinished += trajectory.is_unfinished
-                # verl copies a plain score to `acc`, whose mean is read as the accuracy.
-                reward.info |= {"acc": float(reward.is_right)} if "acc" in reward.info else {}
+                if trajectory.is_unfinished:
+                    outcome.unfinished += 1
+                if "acc" in reward.info:  # verl copies a plain score there, and its mean is read as the accuracy
+                    reward.info["acc"] = float(reward.is_right)
                 outcome.reward_info[trajectory.rows[-1].key] = reward.info
             outcome.rows += trajectory.rows
             for row, fields, turn in zip(trajectory.rows, trajectory.fields, trajectory.turns, strict=True):
@@ -174,8 +178,11 @@ class RowFinalizer:
             stored = [{name: value for name, value in fields.items() if name != "loss_mask"} for fields in stored]
         return stored if job.partition == TRAIN or self._stores_validation else []
 
-    def _missing_field(self, job: Job, trajectory: Trajectory) -> Fault | None:
-        """A field that one row lacks is dropped for all rows that are stored or read with it."""
+    def _check_required_fields(self, job: Job, trajectory: Trajectory) -> Fault | None:
+        """Drops malformed rollout log-probabilities, and returns a fault if a training row lacks a field that it needs.
+
+        A field that one row lacks is dropped for all rows that are stored or read with it.
+        """
         for row, fields in zip(trajectory.rows, trajectory.fields, strict=True):
             log_probs = fields.get("rollout_log_probs")
             if log_probs is not None and (len(log_probs) != row.response_len or np.isnan(log_probs.numpy()).any()):
@@ -191,7 +198,11 @@ class RowFinalizer:
                 logger.warning("Metrics that compare the server with the actor are incomplete: %s.", _NO_LOG_PROBS)
         return None
 
-    def _apply(self, job: Job, trajectory: Trajectory, reward: Reward) -> Reward | Fault:
+    def _set_scores(self, job: Job, trajectory: Trajectory, reward: Reward) -> Reward | Fault:
+        """Sets each row's score with the length term, its correctness and its filter value.
+
+        Returns the reward, or a fault if it has no usable filter value.
+        """
         score = filter_value = reward.score
         self._filter_key_seen |= self._filter_metric in reward.info
         if job.partition == TRAIN:
@@ -205,9 +216,11 @@ class RowFinalizer:
         return reward
 
     def _longest_response(self, row: Row) -> int:
+        """Returns the most tokens that a response to the row's prompt may have, by the limit and the context."""
         return max(1, int(min(self._response_limit, self._context.room(row.prompt_len))))
 
     def _filter_value(self, job: Job, reward: Reward) -> float | Fault:
+        """Returns the reward's value that dynamic sampling compares, or a fault if it is missing or no number."""
         if self._filter_metric is None or self._filter_metric == "reward":
             return reward.score
         if self._filter_metric in reward.info:
@@ -233,22 +246,29 @@ class SuccessFinder:
         self._tokenizer, self._stop_ids = tokenizer, stop_ids
         self._is_on, self._warns = settings.record.max_kept_mb > 0, settings.expert.own
 
-    def note(self, job: Job, trajectories: list[Trajectory], outcome: Outcome) -> None:
-        """`outcome` has the job's rows."""
+    def add_first_success(self, job: Job, trajectories: list[Trajectory], outcome: Outcome) -> None:
+        """Adds the job's first right answer to `outcome`, and that rollout's tokens if its success may be rare.
+
+        `outcome` must already have the job's rows.
+        """
         right = sorted(row.number for row in outcome.rollouts if row.correct)
         if not (job.partition == TRAIN and right):
             return
-        found = next(each for each in trajectories if each.rows[0].number == right[0])
-        outcome.paid_answer = describe_paid_answer(self._tokenizer, found.turns[-1].response_ids, job.prompt)
+        first_right = next(each for each in trajectories if each.rows[0].number == right[0])
+        outcome.paid_answer = describe_paid_answer(self._tokenizer, first_right.turns[-1].response_ids, job.prompt)
         if not (self._is_on and (job.is_later or is_rare(len(right), len(outcome.rollouts)))):
             return
-        if len(found.rows) == 1:
-            outcome.success = right[0], self._success(found.rows[0], found.fields[0], found.turns[0])
+        if len(first_right.rows) == 1:
+            outcome.success = (
+                right[0],
+                self._to_success(first_right.rows[0], first_right.fields[0], first_right.turns[0]),
+            )
         elif self._warns:
             self._warns = False
             logger.warning("brorl.expert.own cannot keep a rollout for which the agent loop returns several outputs.")
 
-    def _success(self, row: Row, fields: dict[str, Any], turn: Turn) -> Success:
+    def _to_success(self, row: Row, fields: dict[str, Any], turn: Turn) -> Success:
+        """Returns a right rollout in the form in which it is kept: text, tokens, log-probabilities and mask."""
         ids, log_probs = turn.response_ids.astype(np.int32), fields.get("rollout_log_probs")
         is_one_turn = not row.is_masked and int(ids[-1]) in self._stop_ids
         return Success(

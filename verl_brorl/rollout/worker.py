@@ -53,27 +53,29 @@ class RolloutWorker:
         self._error: BaseException | None = None
 
     async def submit(self, jobs: list[Job]) -> None:
+        """Starts the jobs in the background, and returns at once."""
         for job in jobs:
             outcome = Outcome()
             generating = asyncio.create_task(self._generate(job, outcome))
             self._generating.setdefault(job.uid, set()).add(generating)
-            task = asyncio.create_task(self._finish(job, outcome, generating))
+            task = asyncio.create_task(self._store_and_report(job, outcome, generating))
             self._jobs.add(task)
             task.add_done_callback(self._jobs.discard)
 
     async def cancel(self, uids: list[str]) -> None:
-        """Each job of these groups still reports, with no rows unless it was already writing them."""
+        """Cancels these groups' generation. Each job still reports, with no rows unless it was already writing them."""
         for uid in uids:
             for task in self._generating.get(uid, ()):
                 task.cancel()
 
     async def is_idle(self, wait_s: float) -> bool:
-        """Whether every request has left the servers, those of cancelled jobs too."""
+        """Says whether all requests have left the servers, even cancelled ones, after waiting up to `wait_s`."""
         if self._client.in_flight and wait_s:
             await asyncio.wait(self._client.in_flight, timeout=wait_s)
         return not self._client.in_flight
 
     async def collect(self) -> WorkerReport:
+        """Waits until a job ends or a few seconds pass, and returns what has happened since the last call."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self._has_report.wait(), _LONGEST_SILENCE_S)
         if self._error:
@@ -84,14 +86,15 @@ class RolloutWorker:
         self._outcomes, self._awaiting_reward = [], 0
         return report
 
-    async def _finish(self, job: Job, outcome: Outcome, generating: "asyncio.Task[list[Trajectory]]") -> None:
+    async def _store_and_report(self, job: Job, outcome: Outcome, generating: "asyncio.Task[list[Trajectory]]") -> None:
+        """Waits for a job's trajectories, writes their rows to TransferQueue, and queues its outcome for `collect`."""
         try:
             await asyncio.wait([generating])
             self._generating[job.uid].discard(generating)
             if not self._generating[job.uid]:
                 del self._generating[job.uid]
             if not generating.cancelled() and (fields := self._finalizer.finalize(job, generating.result(), outcome)):
-                self._successes.note(job, generating.result(), outcome)
+                self._successes.add_first_success(job, generating.result(), outcome)
                 await store(job.partition, outcome.rows, fields)
             self._outcomes.append((job.uid, outcome))
         except Exception as error:
@@ -99,7 +102,7 @@ class RolloutWorker:
         self._has_report.set()
 
     async def _generate(self, job: Job, outcome: Outcome) -> list[Trajectory]:
-        """The job's experts and rollouts, scored."""
+        """Generates the job's rollouts, builds its experts, and returns them all scored."""
         tasks: list[asyncio.Task[Trajectory | None]] = []
 
         async def start(numbers: range) -> None:
@@ -118,7 +121,7 @@ class RolloutWorker:
                     run_loop, unanswered = await self._generator.prepare(job)
                 except Exception:
                     for _ in job.rollouts:
-                        outcome.lose("agent_loop", f"the prompt could not be built:\n{traceback.format_exc()}")
+                        outcome.record_lost("agent_loop", f"the prompt could not be built:\n{traceback.format_exc()}")
                     return []
                 await start(job.rollouts[job.expert_places :])
             experts = []
@@ -143,6 +146,7 @@ class RolloutWorker:
         return experts + rollouts
 
     async def _score(self, job: Job, rollouts: list[Trajectory], outcome: Outcome) -> None:
+        """Has the rollouts scored, and records in `outcome` how long that took."""
         started = time.monotonic()
         self._awaiting_reward += len(rollouts)
         try:

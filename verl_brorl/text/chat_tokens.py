@@ -20,21 +20,26 @@ _DEEPSEEK_TURN = "<\uff5cAssistant\uff5c>"
 
 @dataclass(frozen=True)
 class Context:
+    """The context window that rollouts have, and the setting that decides it."""
+
     tokens: float = math.inf  # of the longest prompt and response together
     setting: str = ""  # the one that decides it, with its value
 
     def room(self, prompt_len: int) -> float:
-        """The length of the longest response to this prompt."""
+        """Returns the length of the longest response that fits after a prompt of this length."""
         return self.tokens - prompt_len
 
 
 def model_positions(config: Mapping[str, Any]) -> int | None:
-    """The model's own context, from its config as a dict."""
+    """Returns the model's own context length, `max_position_embeddings`, from its config as a dict."""
     return config.get("max_position_embeddings") or (config.get("text_config") or {}).get("max_position_embeddings")
 
 
 def context_of(rollout: Any, positions: int | None) -> Context:
-    """`rollout` is `actor_rollout_ref.rollout`, or a dict with some of its keys. `positions` is the model's context."""
+    """Returns the tightest of the model's, verl's and the engine's limits on a prompt and response together.
+
+    `rollout` is `actor_rollout_ref.rollout`, or a dict with some of its keys. `positions` is the model's context.
+    """
     engine = rollout.get("name")
     # verl asks SGLang for one token less than fits, and SGLang's scheduler keeps two of its own context back.
     by_verl, by_engine = (1, 2) if engine == "sglang" else (0, 0)
@@ -50,9 +55,10 @@ def context_of(rollout: Any, positions: int | None) -> Context:
 
 
 def builder_type(tokenizer: Any, model_type: str | None, processor: Any = None) -> str | None:
-    """The `hf_model_type` to give verl. With None it applies the chat template, and expects no special token.
+    """Returns the `hf_model_type` with which verl builds prompts for this tokenizer, or None for the plain template.
 
-    verl goes by the config's `model_type`, which a fine-tune keeps when it brings another tokenizer, as R1's do.
+    With None, verl expects no special token. By itself it goes by the config's `model_type`, which a fine-tune keeps
+    when it brings another tokenizer, as R1's do.
     """
     from verl.utils.tokenizer.continuous_token_wiring import create_continuous_token_builder
 
@@ -69,7 +75,7 @@ def builder_type(tokenizer: Any, model_type: str | None, processor: Any = None) 
 def prompt_builder(
     tokenizer: Any, model_type: str | None, template_kwargs: Mapping[str, Any], processor: Any = None
 ) -> Any:
-    """The builder that an agent loop has in training."""
+    """Returns verl's builder that turns messages into tokens, as an agent loop has it in training."""
     from verl.utils.tokenizer.continuous_token_wiring import create_continuous_token_builder
 
     return create_continuous_token_builder(
@@ -91,7 +97,7 @@ class ModelOptions:
 
 
 def read_configs(name: str) -> tuple[dict[str, Any], Any]:
-    """A model's config as a dict, and its generation config or None. It runs none of the model's own code."""
+    """Returns a model's config as a dict, and its generation config or None. It runs none of the model's own code."""
     from transformers import GenerationConfig, PretrainedConfig
 
     config: dict[str, Any] = {}
@@ -103,6 +109,8 @@ def read_configs(name: str) -> tuple[dict[str, Any], Any]:
 
 
 class ChatTokens:
+    """A model's tokenizer and chat template, loaded for the commands to use as training does."""
+
     def __init__(self, options: ModelOptions) -> None:
         from verl.utils.tokenizer import hf_tokenizer
 
@@ -116,17 +124,19 @@ class ChatTokens:
             self.positions = model_positions(config)
             self._builder = prompt_builder(self.tokenizer, config.get("model_type"), options.template_kwargs)
             self.encoder = TraceEncoder(self.tokenizer, generation_config)
-            self._for_the_reward = KeepsThinkingTags(self.tokenizer)
+            self._reward_tokenizer = KeepsThinkingTags(self.tokenizer)
             self.stop_ids = frozenset(stop_token_ids(self.tokenizer, generation_config))
         except Exception as error:  # the hub, tokenizers and Jinja raise their own kinds
             raise UsageError(f"cannot use the tokenizer of {options.name}: {error}") from error
 
     def prompt_ids(self, messages: list[Message]) -> list[int]:
+        """Returns the prompt's tokens under the chat template."""
         return self._builder.build_initial_tokens(messages)
 
     def replay(self, messages: list[Message], prompt_ids: list[int]) -> Replay:
+        """Returns an empty response to this prompt, to which a trace's turns can be added."""
         return Replay(self.encoder, self._builder, messages, prompt_ids)
 
     def as_scored(self, response_ids: list[int]) -> str:
-        """The text that this package's reward gets in training."""
-        return self._for_the_reward.decode(response_ids, skip_special_tokens=True)
+        """Decodes a response into the text that this package's reward gets in training."""
+        return self._reward_tokenizer.decode(response_ids, skip_special_tokens=True)

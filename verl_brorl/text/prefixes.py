@@ -29,9 +29,10 @@ _LAYOUT = re.compile(r"\\(?:[dtc]?frac|left|right|text\w*|math\w*|mbox|cdot|time
 
 
 def answer_starts(trace: str, gold: Any) -> int:
-    """At the first mention of the gold or of the trace's own answer, or at the first sign that an answer follows.
+    """Returns the index of the character at which the trace first gives its answer away.
 
-    A program gives itself away in the middle of its first block. The result is an index into `trace`.
+    That is the first mention of the gold or of the trace's own answer, or the first sign that an answer follows. A
+    program gives itself away in the middle of its first block.
     """
     places = [len(trace)]
     if announced := _ANNOUNCEMENT.search(trace):
@@ -40,10 +41,10 @@ def answer_starts(trace: str, gold: Any) -> int:
         places.append(sum(code.span()) // 2)
     if (closing := end_of_thinking(trace)) > _EMPTY_THINKING:
         places.append(closing)
-    starts, words = zip(*_words(trace), (len(trace), ""), strict=True)
+    starts, words = zip(*_normalised_words(trace), (len(trace), ""), strict=True)
     line = f" {' '.join(words)}"
-    for answer in _answers(trace, gold):
-        wanted = " ".join(word for _, word in _words(_SHORT_FRACTION.sub(r" \1 ", answer)))
+    for answer in _answer_candidates(trace, gold):
+        wanted = " ".join(word for _, word in _normalised_words(_SHORT_FRACTION.sub(r" \1 ", answer)))
         if wanted and (found := line.find(f" {wanted} ")) >= 0:
             places.append(starts[line.count(" ", 0, found)])
         if literal := re.search(rf"(?<![\w^.]){re.escape(answer)}(?!\w|\.\d)", trace):
@@ -52,11 +53,13 @@ def answer_starts(trace: str, gold: Any) -> int:
 
 
 def tokens_before_answer(tokenizer: Any, token_ids: Sequence[int], gold: Any) -> int:
+    """Returns how many of the trace's first tokens come before it gives its answer away."""
     limit = answer_starts(tokenizer.decode(token_ids), gold)
     return bisect_right(range(1, len(token_ids) + 1), limit, key=lambda count: len(tokenizer.decode(token_ids[:count])))
 
 
-def _answers(trace: str, gold: Any) -> set[str]:
+def _answer_candidates(trace: str, gold: Any) -> set[str]:
+    """Returns the texts that would give the answer away: the golds, and the trace's own final answers."""
     answers = [*read_golds(gold), *_TAGGED.findall(trace), extract_answer(trace) or ""]
     with suppress(TypeError, ValueError, KeyError, RecursionError):  # a puzzle's gold holds its answer
         answers += read_golds((json.loads(gold) if isinstance(gold, str) else gold)["entry"]["answer"])
@@ -64,15 +67,13 @@ def _answers(trace: str, gold: Any) -> set[str]:
     return {answer.strip() for answer in answers if 0 < len(answer.strip()) <= _LONGEST_ANSWER}
 
 
-def _words(text: str) -> Iterator[tuple[int, str]]:
-    """Each with its start. `\\frac{1}{2}` and 1/2 have the same words, as have 1,000.0 and 1000."""
+def _normalised_words(text: str) -> Iterator[tuple[int, str]]:
+    """Yields the start and the normal form of each word. `\\frac{1}{2}` and 1/2 agree, as do 1,000.0 and 1000."""
     for match in _WORD.finditer(text):
         command, mark, raised, whole, decimals = match.groups()
         if whole:
-            yield (
-                match.start(),
-                (re.sub(r"\D", "", whole).lstrip("0") or "0") + (decimals or "").rstrip("0").rstrip("."),
-            )
+            digits = re.sub(r"\D", "", whole).lstrip("0") or "0"
+            yield match.start(), digits + (decimals or "").rstrip("0").rstrip(".")
         elif mark:
             yield match.start(), mark + raised
         elif not (command and _LAYOUT.fullmatch(command)):

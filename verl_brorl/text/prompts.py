@@ -18,7 +18,10 @@ _SHAREGPT_ROLES |= dict.fromkeys(TOOL_ROLES, "tool")
 
 
 def read_prompt(cell: Any) -> list[Message]:
-    """Text becomes a user message. A conversation loses its closing turns: its answer and its use of tools."""
+    """Returns a dataset's cell as a prompt of chat messages.
+
+    Text becomes a user message. A conversation loses its closing turns: its answer and its use of tools.
+    """
     cell = as_chat(decoded(cell))
     if is_blank(cell):
         return []
@@ -36,17 +39,18 @@ def read_prompt(cell: Any) -> list[Message]:
 
 
 def without_trace(cell: Any) -> Any:
-    """A conversation up to its last user turn. Other cells stay."""
+    """Returns a conversation up to its last user turn, and any other cell unchanged."""
     cell = as_chat(decoded(cell))
     return cell[: after_last_question(cell)] if _is_messages(cell) else cell
 
 
 def _is_messages(cell: Any) -> TypeGuard[list[Message]]:
+    """Says whether the cell is a list of dicts that each have a role, with or without content."""
     return isinstance(cell, list) and all(isinstance(each, dict) and isinstance(each.get("role"), str) for each in cell)
 
 
 def as_chat(cell: Any) -> Any:
-    """A list of messages with `role` and `content`, also from ShareGPT's `from` and `value`. Other cells stay."""
+    """Returns a list of dicts as messages with `role` and `content`, also from ShareGPT's form. Other cells stay."""
     if not (isinstance(cell, list) and all(isinstance(item, dict) for item in cell)):
         return cell
     messages: list[Message] = []
@@ -60,6 +64,7 @@ def as_chat(cell: Any) -> Any:
 
 
 def _add_sharegpt_turn(messages: list[Message], turn: Message) -> None:
+    """Converts one ShareGPT turn, which may be a tool's call or output, and adds it to `messages`."""
     role, value = _SHAREGPT_ROLES.get(speaker := str(turn["from"]).lower(), speaker), turn["value"]
     if role not in ("system", "user", "assistant", "tool"):
         raise UsageError(
@@ -73,7 +78,8 @@ def _add_sharegpt_turn(messages: list[Message], turn: Message) -> None:
             calls, thought, closing = [], value, ""
         if not (messages and messages[-1].get("role") == "assistant"):  # otherwise these end that turn
             messages.append({"role": role, "content": ""})
-        messages[-1]["content"] = (messages[-1]["content"] or "") + (thought or "") + (closing and f"{closing}\n\n")
+        ending = f"{closing}\n\n" if closing else ""
+        messages[-1]["content"] = (messages[-1]["content"] or "") + (thought or "") + ending
         messages[-1]["tool_calls"] = [*earlier_calls, *(calls if isinstance(calls, list) else [calls])]
     elif role == "tool":
         several = json_or_text(value)  # one observation answers parallel calls with a list
@@ -85,6 +91,7 @@ def _add_sharegpt_turn(messages: list[Message], turn: Message) -> None:
 
 
 def is_chat(cell: Any) -> TypeGuard[list[Message]]:
+    """Says whether the cell is a list of messages that each have a role and a content."""
     return isinstance(cell, list) and all(
         isinstance(message, dict)
         and isinstance(message.get("role"), str)
@@ -94,6 +101,7 @@ def is_chat(cell: Any) -> TypeGuard[list[Message]]:
 
 
 def message_text(message: Message) -> str:
+    """Returns a message's content as one text, with its parts joined."""
     content = message["content"]
     if isinstance(content, str):
         return content
@@ -101,6 +109,7 @@ def message_text(message: Message) -> str:
 
 
 def with_instruction(messages: list[Message], instruction: str) -> list[Message]:
+    """Returns the messages with the instruction appended to the last one."""
     if not instruction:
         return messages
     *earlier, last = messages
@@ -110,13 +119,13 @@ def with_instruction(messages: list[Message], instruction: str) -> list[Message]
 
 
 def with_system(messages: list[Message], system: str) -> list[Message]:
-    """Replaces any system message; an empty `system` only removes it."""
+    """Returns the messages with this system message in place of any other. An empty `system` only removes it."""
     rest = [message for message in messages if message["role"] != "system"]
     return [{"role": "system", "content": system}, *rest] if system else rest
 
 
 def problem_text(messages: list[Message]) -> str:
-    """The problem alone: without the system message, common answer instructions and differences in spacing."""
+    """Returns the problem alone: without the system message, common answer instructions and differences in spacing."""
     text = " ".join(message_text(message) for message in messages if message["role"] != "system")
     return " ".join(without_instructions(text).split())
 

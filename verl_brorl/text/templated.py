@@ -21,7 +21,8 @@ def users_turn(prompt: str) -> str:
     return _MODELS_HEADER.sub("", _UP_TO_THE_USER.sub("", prompt, 1))
 
 
-def _squeezed(text: str) -> str:
+def _normalise(text: str) -> str:
+    """Returns the text for comparison: in NFKC, without white space, media placeholders or answer instructions."""
     return _LOST.sub("", unicodedata.normalize("NFKC", without_instructions(text)))
 
 
@@ -31,23 +32,23 @@ class TemplatedPrompts:
     def __init__(self, prompts: Iterable[tuple[str, str]]) -> None:
         """Takes each problem's id, which ends in a colon and its gold's, and its rendered text."""
         # Backwards, since every prompt ends in its question and then the same header of the model's turn.
-        self._backwards = sorted((_squeezed(text)[::-1], problem) for problem, text in prompts)
+        self._backwards = sorted((_normalise(text)[::-1], problem) for problem, text in prompts)
         self._ending = commonprefix([text for text, _ in self._backwards])  # noqa: RUF071
         self._start = len(commonprefix([text[::-1] for text, _ in self._backwards]))  # noqa: RUF071
 
     def find(self, messages: Sequence[str], gold: str | None = None) -> str | None:
         """Returns the id of the only prompt with these messages. The gold's id decides among several."""
-        *earlier, question = map(_squeezed, messages)
+        *earlier, question = map(_normalise, messages)
         found = {
             problem
-            for before, problem in self._ending_in(question)
-            if all(text in before for text in earlier) and self._opens_a_turn(before, question, earlier)
+            for before, problem in self._prompts_ending_in(question)
+            if all(text in before for text in earlier) and self._question_starts_a_turn(before, question, earlier)
         }
         if len(found) > 1:
             found = {problem for problem in found if problem.endswith(f":{gold}")}
         return found.pop() if len(found) == 1 else None
 
-    def _ending_in(self, question: str) -> Iterator[tuple[str, str]]:
+    def _prompts_ending_in(self, question: str) -> Iterator[tuple[str, str]]:
         """Yields what stands before the question in each prompt that ends in it, with that prompt's id."""
         backwards = question[::-1]
         for length in range(len(self._ending) + 1 if question else 0):
@@ -60,7 +61,8 @@ class TemplatedPrompts:
                     break
                 yield text[len(tail) :][::-1], problem
 
-    def _opens_a_turn(self, before: str, question: str, earlier: Sequence[str]) -> bool:
+    def _question_starts_a_turn(self, before: str, question: str, earlier: Sequence[str]) -> bool:
+        """Says whether the question starts its turn: the template or an earlier message ends right `before` it."""
         if earlier and before.endswith(earlier[-1]):
             return True
         is_template = len(before) <= self._start and not (before[-1:].isdigit() and question[0].isdigit())

@@ -11,7 +11,7 @@ EXAMPLES = 3
 
 
 def printable(text: object) -> str:
-    """`text` on one line, with control characters such as ESC and newline written as escapes."""
+    """Returns `text` on one line, with control characters such as ESC and newline written as escapes."""
     line = "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in str(text))
     encoding = sys.stdout.encoding or "utf-8"  # an ASCII locale must not turn a report into a crash
     return line.encode(encoding, errors="backslashreplace").decode(encoding)
@@ -35,11 +35,12 @@ class Table:
 
 
 def percent(share: float) -> str:
+    """Formats a share as a percentage with two decimals."""
     return f"{share:.2%}"
 
 
 def print_columns(rows: Sequence[Sequence[str]], text_columns: int = 0) -> None:
-    """The first `text_columns` columns are aligned left, and the figures after them right."""
+    """Prints the rows in aligned columns: the first `text_columns` to the left, and the figures to the right."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
@@ -47,6 +48,7 @@ def print_columns(rows: Sequence[Sequence[str]], text_columns: int = 0) -> None:
 
 
 def print_tables(tables: Sequence[Table]) -> None:
+    """Prints each table with its title, findings and notes."""
     for table in tables:
         print(printable(table.title))
         for finding in table.findings:
@@ -59,11 +61,14 @@ def print_tables(tables: Sequence[Table]) -> None:
 
 
 class Tally:
+    """Counts of rows by reason, each with a few examples."""
+
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self._examples: dict[str, list[str]] = {}
 
     def add(self, reason: str, example: str = "", count: int = 1) -> None:
+        """Counts `count` rows under this reason, and keeps the example if it is among the first few."""
         if count:
             self.counts[reason] += count
             examples = self._examples.setdefault(reason, [])
@@ -72,10 +77,11 @@ class Tally:
 
     @property
     def total(self) -> int:
+        """Returns the count over all reasons."""
         return self.counts.total()
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
-        """Each count with its reason and examples, the largest first."""
+        """Yields each count with its reason and examples, the largest first."""
         for reason, count in self.counts.most_common():
             examples = self._examples[reason]
             more = ", ..." if count > len(examples) else ""

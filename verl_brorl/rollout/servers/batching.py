@@ -20,19 +20,22 @@ _ABORT_POLL_S = 0.01
 
 
 def requests_to_stay_busy(rollout: Any) -> int:
-    """Twice what one replica's engines decode at once, so that none waits for work."""
+    """Returns the requests that keep one replica busy: twice what its engines decode at once."""
     return 2 * rollout.max_num_seqs * rollout.data_parallel_size
 
 
 def requests_admitted(rollout: Any, serves_batches: bool = True) -> int:
-    """By one server's actor. More would queue in Ray ahead of the calls that abort, resume or wake the server."""
+    """Returns how many requests one server's actor may have at once.
+
+    More would queue in Ray ahead of the calls that abort, resume or wake the server.
+    """
     # verl makes room for one engine, however many the replica has.
     room = requests_to_stay_busy(rollout) if serves_batches and rollout.name == "vllm" else rollout.max_num_seqs
     return max(_RAY_CALLS_AT_ONCE - CONTROL_METHOD_CONCURRENCY, room)
 
 
 class ServesBatches:
-    """Goes beside a server's class, whose own `generate` serves each request."""
+    """A mixin that lets a server take many requests in one call. The server's own `generate` serves each."""
 
     generate: Any
 
@@ -57,17 +60,21 @@ class ServesBatches:
 
 
 class _VllmServer(ServesBatches):
-    """Goes before verl's class."""
+    """A mixin that goes before verl's vLLM server class."""
 
     engine: Any
 
     async def generate(self, prompt_ids: Any, sampling_params: dict[str, Any], *arguments: Any, **options: Any) -> Any:
+        """Generates as verl does, but has vLLM detokenise only if the request has stop strings."""
         # verl's server returns only tokens, so vLLM needs the text for nothing but stop strings.
         params = {"detokenize": bool(sampling_params.get("stop"))} | sampling_params
         return await super().generate(prompt_ids, params, *arguments, **options)
 
     async def abort_all_requests(self, *arguments: Any, **options: Any) -> Any:
-        """verl first waits until each request has an output, which a queued one gets at once only if it is aborted."""
+        """Aborts all requests as verl does, and meanwhile aborts the queued ones in the engine.
+
+        verl first waits until each request has an output, which a queued one gets at once only if it is aborted.
+        """
         aborting = asyncio.create_task(super().abort_all_requests(*arguments, **options))  # type: ignore[misc]
         await asyncio.wait([aborting], timeout=_ABORT_POLL_S)
         while not aborting.done():
@@ -78,17 +85,18 @@ class _VllmServer(ServesBatches):
         return aborting.result()
 
 
-def vllm_server_class(verls: type) -> type:
-    return type(verls.__name__, (_VllmServer, verls), {})
+def vllm_server_class(verl_class: type) -> type:
+    """Returns a subclass of verl's vLLM server class that takes batched requests and aborts faster."""
+    return type(verl_class.__name__, (_VllmServer, verl_class), {})
 
 
 def register_vllm_replica() -> None:
-    """Here, `rollout.name=vllm` then starts our subclass of verl's server, unless it is a user's own."""
-    verls: Any = RolloutReplicaRegistry.get("vllm")
-    if not verls.__module__.startswith("verl."):
+    """Makes `rollout.name=vllm` start our subclass of verl's server, unless a user has registered their own."""
+    verl_class: Any = RolloutReplicaRegistry.get("vllm")
+    if not verl_class.__module__.startswith("verl."):
         return
 
-    class Replica(verls):
+    class Replica(verl_class):
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options)
             server = self.server_class.__ray_actor_class__  # type: ignore[has-type]
@@ -116,6 +124,7 @@ class BatchedServer:
         return getattr(self._handle, name)
 
     def _generate(self, **request: Any) -> Any:
+        """Returns a future of one request's output. It joins the next batched call, unless it must go alone."""
         request["sampling_params"] = request["sampling_params"] | self._added_params()
         # Ray moves large arrays better than pickle does.
         if not self.serves_batches or any(request.get(name) is not None for name in _MEDIA):
@@ -128,20 +137,22 @@ class BatchedServer:
         return answer
 
     async def _send(self) -> None:
+        """Sends all waiting requests in one call, and resolves each one's future as its answer or an error arrives."""
         (requests, answers), self._waiting = zip(*self._waiting, strict=True), []
         failure: Exception = RuntimeError("the server's call ended without an answer")
         try:
             async for ready in self._handle.generate_many.remote(requests):
                 for index, output, error in await ready:
-                    _settle(answers[index], output, None if error is None else RuntimeError(error))
+                    _resolve_future(answers[index], output, None if error is None else RuntimeError(error))
         except Exception as error:
             failure = error
         finally:
             for answer in answers:
-                _settle(answer, None, failure)
+                _resolve_future(answer, None, failure)
 
 
-def _settle(answer: "asyncio.Future[Any]", output: Any, error: Exception | None) -> None:
+def _resolve_future(answer: "asyncio.Future[Any]", output: Any, error: Exception | None) -> None:
+    """Gives the future its output or its error, unless it is already done."""
     if answer.done():
         return
     if error:

@@ -31,7 +31,10 @@ def _release_and_acquire(
     closed: set[str],
     probed: set[str],
 ) -> list[Route]:
-    """Runs in the balancer's process, so it routes by the same counts and sticky sessions as ever."""
+    """Releases the servers of finished requests, and returns a server for each new one, avoiding those that fail.
+
+    It runs in the balancer's process, so it routes by the same counts and sticky sessions as ever.
+    """
     for server_id in released:
         balancer.release_server(server_id)
     routes = []
@@ -43,7 +46,7 @@ def _release_and_acquire(
 
 
 def _acquire_avoiding(balancer: Any, request_id: str, choices: tuple[set[str] | frozenset[str], ...]) -> Route:
-    """Avoids the first of these sets of servers that leaves another."""
+    """Acquires a server from verl's balancer, outside the first of these sets of servers that leaves another."""
     avoided = next((servers for servers in choices if servers and balancer._servers.keys() - servers), None)
     if not avoided:
         return balancer.acquire_server(request_id)
@@ -76,20 +79,24 @@ class BatchedBalancer:
         return getattr(self._handle, name)
 
     def _acquire(self, request_id: str) -> "asyncio.Future[Route]":
+        """Queues a request for a server, and returns a future of that server's id and handle."""
         route: asyncio.Future[Route] = asyncio.get_running_loop().create_future()
         self._waiting.append(((request_id, self._tried()), route))
         self._start_sending()
         return route
 
     def _release(self, server_id: str) -> None:
+        """Queues the release of a server, for the next call to the balancer."""
         self._released.append(server_id)
         self._start_sending()
 
     def _start_sending(self) -> None:
+        """Starts the task that calls the balancer, unless it is running."""
         if self._sending is None or self._sending.done():
             self._sending = asyncio.create_task(self._send())
 
     async def _send(self) -> None:
+        """Sends the queued releases and acquisitions to the balancer, many in each call, until none is left."""
         while self._released or self._waiting:
             released, waiting, self._released, self._waiting = self._released, self._waiting, [], []
             try:
@@ -98,8 +105,8 @@ class BatchedBalancer:
                     _release_and_acquire,
                     released,
                     requests,
-                    health.suspects(),
-                    health.closed(),
+                    health.failing_servers(),
+                    health.closed_servers(),
                     health.awaiting_probe(),
                 )
             except Exception as error:
@@ -111,7 +118,7 @@ class BatchedBalancer:
                 if future.cancelled():
                     self._released.append(route[0])
                 else:
-                    self._health.sent_to(route[0])
+                    self._health.record_request(route[0])
                     future.set_result(route)
 
 
@@ -152,7 +159,7 @@ _current_attempt: ContextVar[_Attempt] = ContextVar("current_attempt")
 
 
 class _Reliable:
-    """Mixed in before whichever client class verl chose for the trainer's mode."""
+    """A mixin that adds retries, aborts and seeds to whichever client class verl chose for the trainer's mode."""
 
     config: Any
 
@@ -170,6 +177,7 @@ class _Reliable:
         super().__init__(config, balancer)  # type: ignore[call-arg]
 
     async def generate(self, request_id: str, *, sampling_params: dict[str, Any], **kwargs: Any) -> TokenOutput:
+        """Generates a response, and retries on other servers with a growing delay. At last it raises RequestFailed."""
         rollout, tried = current_rollout.get(), frozenset[str]()
         for failures in range(self.retries + 1):
             if failures:
@@ -184,39 +192,46 @@ class _Reliable:
                 attempt_id = name
             attempt = _Attempt(name, tried)
             try:
-                output = await self._attempt(attempt, attempt_id, sampling_params=sampling_params, **kwargs)
+                output = await self._run_attempt(attempt, attempt_id, sampling_params=sampling_params, **kwargs)
             except Exception as error:
                 cause = error
                 if attempt.server_id:
-                    self._blame(attempt.server_id, tried, error)
+                    self._record_server_failure(attempt.server_id, tried, error)
                     tried |= {attempt.server_id}
                 continue
             if output.stop_reason not in ("aborted", "abort"):
-                self.health.clear(str(attempt.server_id))
+                self.health.mark_healthy(str(attempt.server_id))
                 return output
             cause = RuntimeError("the server aborted it")
         raise RequestFailed(f"a request failed {self.retries + 1} times, last with: {cause}") from cause
 
-    def _blame(self, server_id: str, tried: frozenset[str], error: Exception) -> None:
-        """A request that fails on two servers is itself at fault, as one with too long a prompt is."""
-        for other in tried - {server_id}:
-            self.health.clear(other)
-        if tried <= {server_id}:
-            self.health.failed(server_id, str(getattr(error, "cause", error)))  # Ray's wrapper adds a traceback
+    def _record_server_failure(self, server_id: str, tried: frozenset[str], error: Exception) -> None:
+        """Counts a failure against the server, unless the request has failed on another, which is then cleared.
 
-    def _seed(self) -> dict[str, int]:
-        """A partial rollout goes on under a new seed, since the old one may replay its first tokens' random numbers."""
+        A request that fails on two servers is itself at fault, as one with too long a prompt is.
+        """
+        for other in tried - {server_id}:
+            self.health.mark_healthy(other)
+        if tried <= {server_id}:
+            self.health.record_failure(server_id, str(getattr(error, "cause", error)))  # Ray's wrapper adds a traceback
+
+    def _seed_params(self) -> dict[str, int]:
+        """Returns the sampling parameter with the current request's own seed, which is the same in every run.
+
+        A partial rollout goes on under a new seed, since the old one may replay its first tokens' random numbers.
+        """
         attempt, rollout = _current_attempt.get(), self.config.actor_rollout_ref.rollout
         name = attempt.name if attempt.sends == 1 else f"{attempt.name}/{attempt.sends}"
         seed = int.from_bytes(hashlib.sha256(f"{rollout.seed}-{name}".encode()).digest()[:8]) >> 1
         return {"sampling_seed" if rollout.name == "sglang" else "seed": seed}
 
-    async def _attempt(self, attempt: _Attempt, request_id: str, **kwargs: Any) -> TokenOutput:
+    async def _run_attempt(self, attempt: _Attempt, request_id: str, **kwargs: Any) -> TokenOutput:
+        """Sends the request once through verl's client, and aborts it in the server if it fails or is cancelled."""
         _current_attempt.set(attempt)
         # Shielded and tracked: a server may sleep only when a cancelled rollout's request has really left it.
         request = asyncio.create_task(super().generate(request_id, **kwargs))  # type: ignore[misc]
         self.in_flight.add(request)
-        request.add_done_callback(self._forget)
+        request.add_done_callback(self._untrack_request)
         try:
             return await asyncio.shield(request)
         except BaseException:
@@ -225,16 +240,18 @@ class _Reliable:
                 self._servers[attempt.server_id].aborter.abort(attempt.server_request_id, request)
             raise
 
-    def _forget(self, request: "asyncio.Task[TokenOutput]") -> None:
+    def _untrack_request(self, request: "asyncio.Task[TokenOutput]") -> None:
+        """Removes a finished request from `in_flight`, and discards its error."""
         self.in_flight.discard(request)
         if not request.cancelled():
             request.exception()  # an abandoned request's error needs no report
 
     async def _acquire_server(self, request_id: str, **extra: Any) -> tuple[str, Any]:
+        """Acquires a server as verl does, waits for a free slot on it, and returns its id and a batching handle."""
         server_id, server = await super()._acquire_server(request_id, **extra)  # type: ignore[misc]
         if server_id not in self._servers:
             rollout = self.config.actor_rollout_ref.rollout
-            handle = BatchedServer(server, self._seed if self._sends_seeds else dict)
+            handle = BatchedServer(server, self._seed_params if self._sends_seeds else dict)
             slots = max(1, requests_admitted(rollout, handle.serves_batches) // rollout.agent.num_workers)
             self._servers[server_id] = _Server(handle, asyncio.Semaphore(slots), Aborter(server))
         # The limit on all requests is not enough: replicas leave the balancer, and a session sticks to its server.
@@ -243,10 +260,12 @@ class _Reliable:
         return server_id, self._servers[server_id].handle
 
     def _release_server(self, server_id: str, request_id: str | None = None) -> None:
+        """Frees the request's slot on the server, and releases the server in the balancer."""
         self._servers[server_id].slots.release()
         super()._release_server(server_id, request_id)  # type: ignore[misc]
 
     def _vllm_request_id(self, request_id: str) -> str:
+        """Returns a new id for this send of the request, and keeps it for aborts. An abandoned attempt is cancelled."""
         attempt = _current_attempt.get()
         if attempt.abandoned:
             raise asyncio.CancelledError
@@ -263,6 +282,6 @@ def count_servers(client: Any) -> int:
 
 
 def reliable_client(client: Any, retries: int) -> Any:
-    """A client of the same kind and servers, whose failed requests are aborted and retried on another server."""
+    """Returns a client of the same kind and servers that aborts failed requests and retries them on another server."""
     reliable_class = type(f"Reliable{type(client).__name__}", (_Reliable, type(client)), {})
     return reliable_class(client.config, client._load_balancer, retries)
