@@ -31,21 +31,18 @@ def _markdown(header, lines):
 
 
 def _study_table(name, arms):
-    task, budget, lines = STUDIES[name].task, STUDIES[name].budget, []
+    task, budget = STUDIES[name].task, STUDIES[name].budget
     start = [_spread([curve.at(0, k) for curve in next(iter(arms.values()))[1]]) for k in runs.MEASURES]
+    lines = [["the start", "", *(text.removesuffix(" ± 0.0") for text in start), ""]]
     for arm, (rate, curves) in arms.items():
-        marks = [(budget / 4, "pass@1"), (budget, "pass@1"), (budget, "pass@k")]
-        spent = [np.mean([curve.at(budget, column) for curve in curves]) for column in ("rollouts", "rows", "steps")]
+        ends = [_spread([curve.at(budget, measure) for curve in curves]) for measure in runs.MEASURES]
         unscored = ARMS[arm].supervised_passes * task.pool  # a supervised start is scored only at its end
         goal = max(runs.cost_to_reach(GOAL, curves, budget), unscored)
-        lines.append([f"`{arm}`", _rate(rate)])
-        lines[-1] += [_spread([curve.at(*mark) for curve in curves]) if mark[0] >= unscored else "" for mark in marks]
-        lines[-1] += [*(f"{value:,.0f}" for value in spent), f"{goal:,}" if goal < np.inf else "not reached"]
-    header = ["arm", "rate", f"pass@1 at {budget // 4:,}", "pass@1", f"pass@{task.samples}"]
-    header += ["rollouts", "rows trained on", "steps", f"cost of {GOAL:g}%"]
-    lines.insert(0, ["the start", "", "", *(text.removesuffix(" ± 0.0") for text in start), "", "", "", ""])
-    columns = len(header) - all(line[-1] == "not reached" for line in lines[1:])
-    return _markdown(header[:columns], [line[:columns] for line in lines])
+        lines.append([f"`{arm}`", _rate(rate), *ends, f"{goal:,}" if goal < np.inf else "never"])
+    header = ["arm", "rate", "pass@1", f"pass@{task.samples}", f"cost of {GOAL:g}%"]
+    if all(line[-1] == "never" for line in lines[1:]):
+        header.pop()
+    return _markdown(header, [line[: len(header)] for line in lines])
 
 
 def _rates_table(curves, name):
