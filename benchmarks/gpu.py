@@ -219,7 +219,7 @@ CASES = ["plain", "bonus", "fused", "fused,bonus", "no-checkpointing", "shared"]
 def memory(options, flags, folder):
     save(random_model(options.model, torch.bfloat16), folder)
     release()
-    sizes, rng = ModelSizes.of(Qwen2Config.from_pretrained(folder)), random.Random(0)
+    sizes, rng = ModelSizes.from_hf_config(Qwen2Config.from_pretrained(folder)), random.Random(0)
     common = (
         f"{MODEL}.path={folder}",
         f"{ACTOR}.entropy_coeff=0",

@@ -137,7 +137,7 @@ def record(overrides):
         steps.append({"record": spent.pop("record"), "driver": time.process_time() - spent["driver"]} | sizes)
         spent["driver"] = time.process_time()
 
-    timed(memory, "recall"), timed(memory, "remember"), timed(trainer.record_files, "name")
+    timed(memory, "attach_history"), timed(memory, "record_step"), timed(trainer.record_files, "name")
     timed(trainer.step_log, "end_step")  # which writes the visits, and the rest of the step's line
     log_step, trainer.step_log.end_step, trainer._save_checkpoint = trainer.step_log.end_step, end_step, lambda: None
     trainer.fit(manager)

@@ -12,7 +12,7 @@ from verl.utils import tensordict_utils as tu
 from verl.workers.engine.utils import prepare_micro_batches
 
 from verl_brorl.training.ranks.micro_batches import LOSS_IS_ROW_ADDITIVE, FsdpPacking
-from verl_brorl.training.ranks.slicing import Slicer, options_of
+from verl_brorl.training.ranks.slicing import Slicer, batch_options
 
 PROMPT_LENGTH, TOKEN_LIMIT = 100, 32_768
 
@@ -69,7 +69,7 @@ def stock(data):
 
 def plugin(data):
     engine = PackingEngine(model_config=SimpleNamespace())
-    mini_batch = Slicer(data).take(list(range(len(data))), options_of(data), may_share=True)
+    mini_batch = Slicer(data).take(list(range(len(data))), batch_options(data), may_share=True)
     engine.forward_backward_batch(mini_batch, None)
     return engine.micro_batches
 

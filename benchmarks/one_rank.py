@@ -17,7 +17,7 @@ from verl.utils.device import get_device_name
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.driver import make_trainer, memory_queue, train_step
 from verl_brorl.config.derived import has_own_reference
-from verl_brorl.training.ranks.loss import actor_loss
+from verl_brorl.training.ranks.loss import build_actor_loss
 from verl_brorl.training.ranks.workers import ModelWorker
 
 DEVICE = get_device_name()
@@ -96,7 +96,7 @@ class OneRank:
         rows = {f"g{group}_{number}_0": row for group, each in enumerate(groups) for number, row in enumerate(each)}
         with memory_queue() as queue:
             trainer = make_trainer(config, self)
-            self.worker.set_loss_fn(loss or actor_loss(config, trainer.settings))
+            self.worker.set_loss_fn(loss or build_actor_loss(config, trainer.settings))
             stored = []
             for key, row in rows.items():
                 stored.append(new := queue.add(key, row["prompt"], row["output"], row["score"], row["is_expert"]))

@@ -15,7 +15,7 @@ from statistics import fmean
 import numpy as np
 
 from verl_brorl.config.settings import Settings
-from verl_brorl.methods.memory import Memory
+from verl_brorl.methods.memory import PromptTracker
 from verl_brorl.record.successes import Success
 from verl_brorl.rollout.groups import GroupTracker
 from verl_brorl.rollout.jobs import WorkerReport
@@ -55,19 +55,19 @@ def outcome_of(job, chance, rng):
 def replay(rates, settings, seed):
     jobs, rng, totals, uids = [], np.random.default_rng(seed), Counter(), map(str, count())
     tracker = GroupTracker(settings, N, 1, jobs.extend)
-    memory = tracker.memory = Memory(settings, seed)
+    memory = tracker.memory = PromptTracker(settings, seed)
     order = (index for _ in count() for index in rng.permutation(len(rates)).tolist())
     data = ({"raw_prompt": str(index), "extra_info": {"index": index}, "global_steps": 0} for index in order)
     for step in range(STEPS):
         tracker.open(tracker.growth.start_retries())
-        tracker.open(prompt | {"uid": next(uids)} for prompt in islice(filter(memory.draws, data), PROMPTS))
+        tracker.open(prompt | {"uid": next(uids)} for prompt in islice(filter(memory.should_sample, data), PROMPTS))
         while started := jobs[:]:
             jobs.clear()
             found = [(job.uid, outcome_of(job, rates[job.prompt["extra_info"]["index"], step], rng)) for job in started]
             tracker.record(WorkerReport(found), lambda ended: None)
         groups = [tracker.groups.pop(uid) for uid in list(tracker.groups)]
         tracker.growth.plan_retries(groups, PROMPTS)
-        memory.remember(step + 1, groups, report := StepReport({}, None, 0, 0))
+        memory.record_step(step + 1, groups, report := StepReport({}, None, 0, 0))
         for group in groups:
             is_useful = len({row.correct for row in group.outcome.rows}) > 1
             totals.update(rollouts=len(group.outcome.rollouts), useful=is_useful)

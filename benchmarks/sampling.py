@@ -10,7 +10,7 @@ from statistics import fmean
 import numpy as np
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 
-from verl_brorl.methods.prorl import KeepRate, needed_prefix
+from verl_brorl.methods.prorl import KeepRate, groups_needed
 
 WANTED, KEPT_SHARE, GROUPS_AT_ONCE = 128, 0.62, 32
 
@@ -38,9 +38,9 @@ class Servers:
 def plugin_step(servers, keep_rate):
     while True:
         verdicts = servers.verdicts()
-        needed = needed_prefix(verdicts, WANTED)
+        needed = groups_needed(verdicts, WANTED)
         if needed and None not in verdicts[:needed]:
-            return keep_rate.remember(verdicts[:needed])
+            return keep_rate.update(verdicts[:needed])
         if not needed and (count := keep_rate.groups_to_start(verdicts, WANTED)):
             servers.start(count)
         servers.advance()

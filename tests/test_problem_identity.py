@@ -16,7 +16,7 @@ from verl_brorl.analysis.scores import pair_up
 from verl_brorl.cli import main
 from verl_brorl.files.migrations import prompt_hash
 from verl_brorl.rewards.code import ASK_FOR_CODE
-from verl_brorl.rewards.gym.reward import ASK_FOR_TAGS, gold_of
+from verl_brorl.rewards.gym.reward import ASK_FOR_TAGS, puzzle_gold
 from verl_brorl.rewards.math.reward import ASK_FOR_BOX, ASK_FOR_HASHES
 from verl_brorl.run_log import ProblemCount, RunLog, read_history
 from verl_brorl.text.identity import ProblemIds, gold_id, possible_ids, problem_id
@@ -85,7 +85,7 @@ def test_spacing_and_our_instructions_do_not_count(text, instruction):
 
 
 def puzzle(answer, index):
-    return gold_of("ab", {}, {"answer": answer, "metadata": {"source_index": index}})
+    return puzzle_gold("ab", {}, {"answer": answer, "metadata": {"source_index": index}})
 
 
 def test_ids_are_those_that_earlier_runs_have_stored():
@@ -173,7 +173,7 @@ def test_training_and_validation_tell_golds_apart_as_the_commands_do_and_open_no
     dataset, tracker = RLHFDataset(save(rows), None, config, processor=object()), GroupTracker(Settings(), 1, 1, len)
     with monkeypatch.context() as patch:
         patch.delattr(Image, "open")
-        tracker.memory.ids = tracker.validation_ids = ProblemIds.of_dataset(dataset)
+        tracker.memory.ids = tracker.validation_ids = ProblemIds.from_dataset(dataset)
     for validate in False, True:
         tracker.open(dataset[n] | {"uid": f"{validate}{n}", "global_steps": 1, "validate": validate} for n in range(5))
     expected = [possible_ids(each["prompt"], each)[number < 3] for number, each in enumerate(rows)]

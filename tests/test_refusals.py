@@ -11,7 +11,7 @@ from verl_brorl.cpu import preflight
 from verl_brorl.errors import UsageError
 from verl_brorl.methods import ESTIMATORS, PLANS, AdaptivePlan, GroupPlan
 from verl_brorl.rows import TrainRow
-from verl_brorl.training.driver.update import advantages_of
+from verl_brorl.training.driver.update import compute_row_advantages
 
 ACTOR, ROLLOUT, MODEL = (f"actor_rollout_ref.{part}" for part in ("actor", "rollout", "model"))
 STOCK_MANAGER = f"{ROLLOUT}.agent.agent_loop_manager_class=null"
@@ -142,7 +142,7 @@ def test_groups_of_one_are_refused_just_where_they_would_teach_nothing(recipe_wi
     rows = [TrainRow(str(group), 0, 0, 1, 1, 1, 2, 1, 0, 0, reward=group % 2, policy_tokens=1) for group in range(4)]
     advantages = []
     with suppress(ValueError):  # verl's own refusal, a step into the run
-        advantages = advantages_of(rows, config.algorithm, ExpertSettings())
+        advantages = compute_row_advantages(rows, config.algorithm, ExpertSettings())
     with nullcontext() if any(advantages) else pytest.raises(UsageError, match="Raise n"):
         check_launch(config)
 

@@ -25,7 +25,7 @@ from verl.trainer.ppo.v1 import PPOTrainer, PPOTrainerSeparateAsync
 from verl_brorl.rollout import generation
 from verl_brorl.training import trainer
 from verl_brorl.training.ranks import micro_batches
-from verl_brorl.training.ranks.inputs import by_rank
+from verl_brorl.training.ranks.inputs import dispatch_by_rank
 
 SOURCE, VERL = Path(__file__).parents[1] / "verl_brorl", Path(verl.__file__).parent
 
@@ -123,7 +123,7 @@ def test_verl_collects_by_the_ranks_that_the_trainer_has_noted():
     group = WorkerGroup(resource_pool=None)
     group._workers, group._query_collect_info = [None, None], lambda role: [True, False]
     group._query_dispatch_info = lambda role: [0, 0]
-    collect, outputs = by_rank("actor")["collect_fn"], [TensorDict({"x": torch.ones(1)}, 1), None]
+    collect, outputs = dispatch_by_rank("actor")["collect_fn"], [TensorDict({"x": torch.ones(1)}, 1), None]
     with pytest.raises(AssertionError):
         collect(group, outputs)
     assert trainer._data_parallel_ranks(group, "actor") == [0, 0]

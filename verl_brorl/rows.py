@@ -62,7 +62,7 @@ class Row:
         return self.uid, self.number
 
     @property
-    def baseline(self) -> str:
+    def advantage_group_id(self) -> str:
         """Returns the id of the rows that share a baseline. Those that continue a prefix form a group of their own."""
         return f"{self.uid}+prefix" if self.prefix_len else self.uid
 
@@ -216,7 +216,7 @@ class StepReport:
     rollouts: int
     generated_tokens: int
     visits: np.ndarray | None = None  # the counts that the step added to the prompts' record
-    first_met: Sequence[Group] = ()  # the groups whose problems were new to that record
+    new_prompts: Sequence[Group] = ()  # the groups whose problems were new to that record
 
 
 class GroupSampler(Protocol):
@@ -238,7 +238,7 @@ class GroupSampler(Protocol):
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
-def prompts_of(batch: TensorDict) -> Iterator[dict[str, Any]]:
+def iter_prompts(batch: TensorDict) -> Iterator[dict[str, Any]]:
     """Yields each row of a batch of prompts as a dict."""
     columns = {name: _column_values(column, len(batch)) for name, column in batch.items()}
     for values in zip(*columns.values(), strict=True):
@@ -254,7 +254,7 @@ def _column_values(column: Any, rows: int) -> list[Any]:
     return [each.data for each in column.tensordicts]
 
 
-def ragged(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+def to_nested_tensor(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """Packs one field of several rows into a nested tensor, for a write to TransferQueue."""
     if tensors[0].dim() > 1:
         return torch.nested.as_nested_tensor(list(tensors), layout=torch.jagged)

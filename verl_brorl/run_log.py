@@ -20,7 +20,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field, PlainValidator, StrictFloat, StrictInt, TypeAdapter, ValidationError
 
 from verl_brorl.errors import UsageError
-from verl_brorl.files.migrations import ids_by_prompt_hash, is_from_running_trainer, under_problem_ids
+from verl_brorl.files.migrations import ids_by_prompt_hash, is_from_running_trainer, rename_problems
 from verl_brorl.files.writing import append_lines
 from verl_brorl.record.table import COUNTS, VISIT, problem_ids
 from verl_brorl.text.cells import MAX_NESTING, TooDeep, check_nesting
@@ -456,7 +456,7 @@ def _build_history(latest: _RunAttempt, records: int, ids: dict[str, str]) -> Hi
     for validations, last_step in parts:
         for validation in validations:
             if validation.step <= last_step:
-                by_step[validation.step].append(replace(validation, counts=under_problem_ids(validation.counts, ids)))
+                by_step[validation.step].append(replace(validation, counts=rename_problems(validation.counts, ids)))
     for attempt, last_step in reversed(lineage):
         history.steps |= {step: figures for step, figures in attempt.steps.items() if step <= last_step}
         if 0 < attempt.resumed_step < last_step:

@@ -10,9 +10,9 @@ from verl.tools.tool_registry import load_all_tools
 from verl.utils.dataset.multiturn_sft_dataset import MultiTurnSFTDataset
 
 from verl_brorl.errors import UsageError
-from verl_brorl.text.chat_tokens import context_of, model_positions, prompt_builder, read_configs
+from verl_brorl.text.chat_tokens import model_positions, prompt_builder, read_configs, rollout_context
 from verl_brorl.text.traces import Replay, TraceEncoder, Unreplayable, read_traces
-from verl_brorl.text.turns import Turns, after_last_question, json_or_text, read_calls, role_of, without_nulls
+from verl_brorl.text.turns import Turns, after_last_question, json_or_text, message_role, read_calls, without_nulls
 
 __all__ = ["TraceDataset"]
 
@@ -45,7 +45,7 @@ class TraceDataset(MultiTurnSFTDataset):
         # verl gives a dataset no model, so the stop tokens and the context come from the tokenizer's folder.
         config, generation_config = read_configs(self.tokenizer.name_or_path)
         self._encoder = TraceEncoder(self.tokenizer, generation_config)
-        self._context, self._has_warned_of_length = context_of({}, model_positions(config)), False
+        self._context, self._has_warned_of_length = rollout_context({}, model_positions(config)), False
         self._builders = {
             thinks: prompt_builder(
                 self.tokenizer,
@@ -69,7 +69,7 @@ class TraceDataset(MultiTurnSFTDataset):
         messages = without_nulls(self.messages[item])
         messages = [{"content": ""} | message for message in messages]
         start = after_last_question(messages)
-        if not any(role_of(message) == "tool" for message in messages[start:]):
+        if not any(message_role(message) == "tool" for message in messages[start:]):
             start = len(messages) - 1
         traces = read_traces(messages[start:]) or read_traces(messages[-1])
         trace = Turns((), traces[-1]) if isinstance(traces[-1], str) else traces[-1]
@@ -100,7 +100,7 @@ class TraceDataset(MultiTurnSFTDataset):
         prompt_ids = builder.build_initial_tokens(prompt, tools=tools)
         replay = Replay(self._encoder, builder, prompt, prompt_ids, tools)
         try:
-            replay.whole(trace, *self._tool_truncation)
+            replay.add_trace(trace, *self._tool_truncation)
         except Unreplayable as error:
             raise UsageError(f"row {item} calls tools, but {error}") from error
         ids = replay.ids

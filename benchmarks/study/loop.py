@@ -20,11 +20,11 @@ from benchmarks.study.replay import Buffer
 from benchmarks.study.sampling import sample
 from benchmarks.study.trees import Responses
 from verl_brorl.config.command import Command
-from verl_brorl.config.derived import estimator_of, expert_loss_name, filter_metric
+from verl_brorl.config.derived import configured_estimator, expert_loss_name, filter_metric
 from verl_brorl.config.refusals import check_settings
 from verl_brorl.core.losses import estimated_teacher_log_prob
 from verl_brorl.methods import EXPERT_LOSSES, ExpertTokens
-from verl_brorl.methods.memory import Memory
+from verl_brorl.methods.memory import PromptTracker
 from verl_brorl.record.successes import Success
 from verl_brorl.rollout.group_metrics import is_informative
 from verl_brorl.rollout.groups import GroupTracker
@@ -73,7 +73,7 @@ class Loop:
         self._batch_size, self._loss_settings = self._config.data.train_batch_size, OmegaConf.to_container(self._actor)
         self._expert_loss = EXPERT_LOSSES[expert_loss_name(self._config, self._settings)]
         assert not (self._settings.expert.own and self._expert_loss.reads_teacher), "the loop keeps no probabilities"
-        self._gamma = self._settings.expert.gamma * estimator_of(self._config).explores
+        self._gamma = self._settings.expert.gamma * configured_estimator(self._config).explores
         if arm.supervised_passes:
             self.rows = arm.supervised_passes * task.pool
             task.train_supervised(model, problems, self.rows // SUPERVISED_BATCH, SUPERVISED_BATCH, SUPERVISED_RATE)
@@ -82,9 +82,9 @@ class Loop:
         self._optimizer = torch.optim.AdamW(model.parameters(), rate, weight_decay=decay, fused=True)
         self._jobs, self._uids = [], map(str, count())
         self._tracker = GroupTracker(self._settings, arm.n, 1, self._jobs.extend)
-        self._memory = self._tracker.memory = Memory(self._settings, seed)
+        self._memory = self._tracker.memory = PromptTracker(self._settings, seed)
         prompts = ({"raw_prompt": [each.prompt], "problem": each, "target": each.trace} for each in problems)
-        self._prompts = filter(self._memory.draws, prompts) if self._settings.skips else prompts
+        self._prompts = filter(self._memory.should_sample, prompts) if self._settings.skips_prompts else prompts
         groups = max(1, self._actor.ppo_mini_batch_size // 2)  # about as many as a fresh mini-batch has mixed ones
         self._buffer = arm.replay and Buffer(arm.replay, groups, self.rng)
         self._prompt_ids, self._before_answer = functools.cache(task.prompt_ids), functools.cache(self._before_answer)
@@ -108,7 +108,7 @@ class Loop:
                         kept.append(group)
                         new += not group.is_retry
         self._tracker.growth.plan_retries(judged, self._batch_size)
-        self._memory.remember(self.steps + 1, judged, StepReport({}, None, 0, 0))
+        self._memory.record_step(self.steps + 1, judged, StepReport({}, None, 0, 0))
         if (every := self._settings.reference_reset_every) and self.steps % every == 0:
             self._reference.load_state_dict(self.model.state_dict())
         self._train(sorted(kept, key=lambda group: group.is_retry))

@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 from benchmarks.study.sampling import count_correct
 from benchmarks.study.task import Problem, Task, load_model
 from verl_brorl.rewards import compute_score
-from verl_brorl.rewards.gym.reward import gold_of
+from verl_brorl.rewards.gym.reward import puzzle_gold
 from verl_brorl.rewards.gym.tasks import library
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,7 +36,7 @@ def _stream(tasks, seed, **options):
     for index in count():
         for task, dataset in datasets.items():
             entry = dataset[index]
-            yield Problem(entry["question"], gold_of(task, options, entry), f"<answer>{entry['answer']}</answer>")
+            yield Problem(entry["question"], puzzle_gold(task, options, entry), f"<answer>{entry['answer']}</answer>")
 
 
 def _new(problems, known=()):

@@ -14,7 +14,7 @@ from benchmarks.study.arms import ARMS, CONTROL, GOAL, ONE_FLAG, STUDIES
 from benchmarks.study.loop import Loop
 from benchmarks.study.sampling import count_correct, scores
 from benchmarks.study.task import load_model
-from verl_brorl.files.writing import write_whole
+from verl_brorl.files.writing import write_atomically
 
 FILE, STALLED = "runs.jsonl", "stalled"
 MEASURES = ("pass@1", "pass@k")  # k is the task's number of samples
@@ -47,7 +47,7 @@ def load(out):
 
 def save(out, curves):
     lines = (json.dumps([*run, curves[run].points], separators=(",", ":")) + "\n" for run in sorted(curves))
-    write_whole(out / FILE, "".join(lines).encode())
+    write_atomically(out / FILE, "".join(lines).encode())
 
 
 def mean_curve(curves, budget, price=1):

@@ -11,7 +11,7 @@ from benchmarks.study import plots, runs
 from benchmarks.study.arms import ARMS, GOAL, ONE_FLAG, STUDIES
 from benchmarks.study.sampling import scores
 from benchmarks.study.trainer_runs import CHECKS
-from verl_brorl.files.writing import write_whole
+from verl_brorl.files.writing import write_atomically
 
 ROOT = Path(__file__).absolute().parents[2]
 PUBLISHED, PAGE = ROOT / "benchmarks/results", ROOT / "benchmarks/README.md"
@@ -91,11 +91,11 @@ def write(out):
     """Draws the plots, brings the README up to date if these are its runs, and returns the tables."""
     studies = _reported(out)
     for name, arms in studies.items():
-        write_whole(out / f"{name}.png", plots.of_study(name, arms))
+        write_atomically(out / f"{name}.png", plots.of_study(name, arms))
     if "maze" in studies:
-        write_whole(out / "headline.png", plots.headline(studies))
+        write_atomically(out / "headline.png", plots.headline(studies))
     found = tables(out)
     if out == PUBLISHED:
         page = TABLE.sub(lambda match: match[1] + found.get(match[2], match[3]) + match[4], PAGE.read_text("utf-8"))
-        write_whole(PAGE, page.encode())
+        write_atomically(PAGE, page.encode())
     return "\n\n".join(f"{name}\n\n{table}" for name, table in found.items())

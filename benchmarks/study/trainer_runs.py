@@ -16,7 +16,7 @@ from benchmarks.study.maze import MAZE
 from benchmarks.study.multiplication import MULTIPLICATION
 from benchmarks.study.sampling import count_correct
 from benchmarks.study.task import Task, load_model
-from verl_brorl.files.writing import write_whole
+from verl_brorl.files.writing import write_atomically
 from verl_brorl.local_ray import MAIN_PPO, private_ray
 
 sys.path.append(str(Path(__file__).absolute().parents[2] / "tests"))
@@ -117,7 +117,7 @@ def _through_the_loop(check, seed, out, steps):
 
 def _save(path, result):
     print(path, file=sys.stderr)
-    write_whole(path, json.dumps(result).encode() + b"\n")
+    write_atomically(path, json.dumps(result).encode() + b"\n")
 
 
 def train_missing(out):

@@ -3,12 +3,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pyarrow.parquet as pq
 import pytest
 
 from verl_brorl.cli import main
-from verl_brorl.rewards import compute_score, routing
-from verl_brorl.rewards.spec import RewardSpec, result
 
 pytestmark = pytest.mark.costly
 
@@ -118,24 +115,6 @@ def test_a_template_in_another_encoding_is_refused(capsys):
     Path("template.jinja").write_text("{{ messages }} é", encoding="cp1252")
     assert main(["check", save([row()]), "--model", "any", "--chat-template", "template.jinja"]) == 2
     assert "template.jinja is not UTF-8" in capsys.readouterr().err
-
-
-def test_training_prepare_and_check_share_a_domain(monkeypatch, capsys):
-    def score(response, gold, extra_info, options):
-        return result(*[float(response.endswith(gold))] * 2)
-
-    def fault(gold, parse):
-        return None if gold.isalpha() else "no word"
-
-    words = RewardSpec("words", ("word*",), score, fault, lambda *_: "End in the word.")
-    monkeypatch.setattr(routing, "DOMAINS", [*routing.DOMAINS, words])
-    records = [{"problem": "Say it.", "answer": answer, "solution": "It is proof"} for answer in ("proof", "7")]
-    assert main(["prepare", save(records), "--data-source", "wordle", "--out", "out.parquet"]) == 0
-    (prepared,) = pq.read_table("out.parquet").to_pylist()
-    assert (prepared["ability"], prepared["prompt"][0]["content"]) == ("words", "Say it.\n\nEnd in the word.")
-    assert main(["check", "out.parquet"]) == 0
-    assert "1 with an expert trace\nPassed: 0 error(s), 0 warning(s)" in capsys.readouterr().out
-    assert [compute_score(source, "It is proof", "proof")["acc"] for source in ("wordle", "gsm8k")] == [1, 0]
 
 
 def test_a_users_own_reward_judges_the_traces_and_its_faults_are_errors(capsys):

@@ -77,7 +77,7 @@ def test_the_page_is_self_contained_and_names_stay_text(report):
     log = RunLog(name, 0)
     validate(log, 0, [0, 1], source=name)
     validate(log, 1, [2, 1], source=name)
-    write_examples(Path(name), [Example.of(True, 1, name, f"{name}{'x' * 9000}")])
+    write_examples(Path(name), [Example.truncated(True, 1, name, f"{name}{'x' * 9000}")])
     assert "\x1b" not in report(name, "--out", "new/page.html", "--pdf", "figures.pdf")
 
     tags, texts = [], []

@@ -13,7 +13,7 @@ import pytest
 from support.visits import key, log_visits, method
 from verl_brorl.cli import main
 from verl_brorl.files.records import ProblemName, append_names
-from verl_brorl.record.table import visits_of
+from verl_brorl.record.table import make_visits
 from verl_brorl.run_log import Gaps, ProblemCount, RunLog, visit_columns
 
 pytestmark = [pytest.mark.costly, pytest.mark.usefixtures("no_plots", "report")]
@@ -140,7 +140,7 @@ def test_a_continued_run_starts_from_its_parents_visits_up_to_the_fork(report, f
 
 
 def test_a_record_that_starts_from_an_evaluation(report):
-    evaluated = visit_columns(visits_of([(key(7), 64, 3, 0, 0), (key(1), 64, 0, 0, 0)]))
+    evaluated = visit_columns(make_visits([(key(7), 64, 3, 0, 0), (key(1), 64, 0, 0, 0)]))
     log_visits(RunLog("run", 0, visits=evaluated), 1, {key(1): (8, 0, 56, 2)})
     printed = report("run", "--prompts", "p.csv", "--json", "a.json")
     assert "1 1 0 1 0 0 0\n" in printed
@@ -304,7 +304,7 @@ def test_a_run_that_never_succeeds_is_told_of_its_reward_and_its_length_limit(re
 
 def test_a_prompts_golds_are_named_apart_and_copies_in_a_step_are_one_visit(report):
     golds = [f"{key(1)}:{key(gold)}" for gold in (2, 4)]
-    visits = visits_of([(golds[0], 8, 0, 0, 0), (golds[1], 8, 0, 0, 0), (golds[0], 8, 3, 0, 0)])
+    visits = make_visits([(golds[0], 8, 0, 0, 0), (golds[1], 8, 0, 0, 0), (golds[0], 8, 3, 0, 0)])
     RunLog("run", 0).record_step(1, seconds=1, generated_tokens=1, rollouts=8, accuracy=0, visits=visit_columns(visits))
     append_names(Path("run"), [ProblemName("train", problem, "m", n, "Guess.") for n, problem in enumerate(golds)])
     report("run", "--prompts", "p.csv")

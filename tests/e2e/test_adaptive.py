@@ -21,7 +21,6 @@ ACTOR = "actor_rollout_ref.actor"
 FLAGS = (*PLAIN_SGD, *adaptive.FLAGS, f"{ACTOR}.optim.lr={METHOD.rate}", f"{ACTOR}.ppo_mini_batch_size=4")
 
 
-@pytest.mark.recipe("adaptive")
 def test_gradient_with_grown_groups_and_experts_on_two_ranks(launch, tmp_path):
     data = save_steps(tmp_path / "train.parquet", TAUGHT, BARREN, MIXED, MIXED)
     run = launch(tmp_path, "adaptive", *FLAGS, data, "trainer.n_gpus_per_node=2", "trainer.total_training_steps=4")

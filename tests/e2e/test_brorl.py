@@ -48,7 +48,6 @@ def run(launch, tmp_path_factory):
     )
 
 
-@pytest.mark.recipe("brorl")
 def test_reference_reset(run):
     assert sorted(run.metrics) == list(range(8))
     assert_kl_restarts_at_steps_1_4_and_7(run.metrics)
@@ -140,7 +139,6 @@ def test_two_ranks_resume_after_a_kill_while_saving_and_another_during_a_step(la
 
 
 @pytest.mark.slow
-@pytest.mark.recipe("prorl")
 def test_prorl_takes_a_step_for_each_mini_batch_at_the_scaled_rate(launch, tmp_path):
     run = launch(tmp_path, "prorl", "actor_rollout_ref.rollout.n=16")
     assert run.metrics[2]["actor/lr"] == pytest.approx(1e-6 * math.sqrt(4 * 16 / 8192))

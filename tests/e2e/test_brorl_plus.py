@@ -14,7 +14,6 @@ KL_AND_ENTROPY = ("actor_rollout_ref.actor.kl_loss_coef=0.05", "actor_rollout_re
 METHOD = {"share": 0.125, "clip": (0.8, 1.28), "kl": 0.05, "entropy": 0.05, "token_mean": True}
 
 
-@pytest.mark.recipe("brorl_plus")
 def test_share_at_a_large_n_over_two_workers(launch, tmp_path):
     # No rollout of 8 tokens will write this gold, so only the expert solves that prompt.
     hard = tiny.problem(0, reward_model={"ground_truth": "1234567", "style": "rule"}, target="1234567")

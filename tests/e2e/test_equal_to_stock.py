@@ -40,7 +40,6 @@ def stock(launch, tmp_path_factory):
     return launch(tmp_path_factory.mktemp("stock"), None, *GRPO)
 
 
-@pytest.mark.recipe("cpu")
 def test_metrics_and_weights_equal_stock(launch, stock, tmp_path):
     assert_equal_runs(launch(tmp_path, "plugin", *GRPO), stock)
 

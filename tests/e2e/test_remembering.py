@@ -24,7 +24,7 @@ SKIPPING = ("brorl.revisit.solved=0.3", "brorl.revisit.unsolved=0.7")
 
 
 def assert_log_gives_the_record(folder, step):
-    record = Visits.before(folder / f"global_step_{step}").record()
+    record = Visits.read_up_to(folder / f"global_step_{step}").record()
     saved = records.load_record(folder / f"global_step_{step}")
     for name in set(saved.rows.dtype.names) - {"prefix", "streak"}:  # which traces change
         assert np.array_equal(saved.rows[name], record.rows[name]), name

@@ -41,7 +41,6 @@ def run(request, launch, tmp_path_factory):
     )
 
 
-@pytest.mark.recipe("rl_plus")
 @pytest.mark.parametrize("step", [1, 2, 3])
 def test_gradient_equals_plain_torch(run, step):
     assert Method().error(run, step) < 1e-4
@@ -105,14 +104,12 @@ def test_share_of_one_eighth_is_rl_plus_over_two_mini_batches(launch, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.recipe("luffy")
 def test_luffy(launch, tmp_path):
     run = launch(tmp_path, "luffy", *PLAIN_SGD)
     assert Method(ratio="luffy", gamma=0).error(run, 2, mini_batches=2) < 1e-4
 
 
 @pytest.mark.slow
-@pytest.mark.recipe("grpo")
 def test_grpo_with_fixed_micro_batches_and_deterministic_rollouts(launch, tmp_path):
     run = launch(
         tmp_path,
@@ -129,7 +126,6 @@ def test_grpo_with_fixed_micro_batches_and_deterministic_rollouts(launch, tmp_pa
     assert all(len({row["output"] for row in group}) >= 6 for group in run.groups(1))
 
 
-@pytest.mark.recipe("plugin")
 def test_drop_in_flags_with_two_experts_and_a_teacher(launch, tmp_path):
     teacher = {"#1": [0.9, 0.5, 0.2], "= 2": [0.3, 0.4, 0.6, 1.0]}
     logs = {text: [math.log(p) for p in probabilities] for text, probabilities in teacher.items()}

@@ -11,7 +11,7 @@ from support.engines import ENVIRONMENT, FSDP1_ON_TWO_RANKS, NO_CPU_PREFLIGHT, S
 from support.launcher import Launcher, wait_until
 from support.oracle import PLAIN_SGD
 from verl_brorl.local_ray import forked_python, private_ray
-from verl_brorl.text.chat_tokens import context_of
+from verl_brorl.text.chat_tokens import rollout_context
 
 pytestmark = pytest.mark.e2e
 
@@ -85,5 +85,5 @@ def test_a_group_that_is_cancelled_in_the_queue_leaves_nothing_in_the_server(sce
 
 @pytest.mark.parametrize("max_model_len", [POSITIONS // 2, POSITIONS - 1, POSITIONS, None])
 def test_a_row_that_fills_the_context_ends_where_we_expect(scenarios, max_model_len):
-    expected = context_of({"name": "sglang", "max_model_len": max_model_len}, POSITIONS).tokens
+    expected = rollout_context({"name": "sglang", "max_model_len": max_model_len}, POSITIONS).tokens
     assert scenarios["longest_rows"][str(max_model_len or POSITIONS)] == expected

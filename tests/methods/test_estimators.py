@@ -12,7 +12,7 @@ from verl.trainer.ppo.core_algos import get_adv_estimator_fn
 from verl_brorl.config.settings import ExpertSettings
 from verl_brorl.errors import UsageError
 from verl_brorl.rows import TrainRow
-from verl_brorl.training.driver.update import advantages_of
+from verl_brorl.training.driver.update import compute_row_advantages
 
 
 def in_the_plugin(name, groups, right_at=1, **options):
@@ -21,7 +21,7 @@ def in_the_plugin(name, groups, right_at=1, **options):
         for uid, rewards in enumerate(groups)
         for number, reward in enumerate(rewards)
     ]
-    return advantages_of(rows, OmegaConf.create({"adv_estimator": name, **options}), ExpertSettings())
+    return compute_row_advantages(rows, OmegaConf.create({"adv_estimator": name, **options}), ExpertSettings())
 
 
 def as_a_drop_in(name, groups, **options):

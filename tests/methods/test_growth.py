@@ -11,12 +11,12 @@ from omegaconf import OmegaConf
 
 from verl_brorl.config.settings import ExpertSettings, GrowSettings, Settings
 from verl_brorl.methods import ESTIMATORS, minibatches
-from verl_brorl.methods.growth import Growth, share_budget
+from verl_brorl.methods.growth import Growth, divide_budget
 from verl_brorl.rollout import group_metrics
 from verl_brorl.rollout.groups import GroupTracker
 from verl_brorl.rollout.jobs import WorkerReport
 from verl_brorl.rows import TRAIN, Group, Outcome, TrainRow
-from verl_brorl.training.driver.update import advantages_of
+from verl_brorl.training.driver.update import compute_row_advantages
 from verl_brorl.training.state.retries import load_retries, save_retries
 
 UNSOLVED = ExpertSettings(key="target", when="unsolved")
@@ -109,7 +109,7 @@ def test_the_budget_is_shared_as_if_dealt_one_rollout_at_a_time(seed):
         dealt.pop()
     while sum(dealt) < budget and (open_ := [index for index, size in enumerate(dealt) if size < limits[index]]):
         dealt[min(open_, key=dealt.__getitem__)] += 1
-    found = share_budget(limits, 8, budget)
+    found = divide_budget(limits, 8, budget)
     assert sorted(found) == sorted(dealt)
     assert all(min(8, limit) <= size <= limit for size, limit in zip(found, limits, strict=False))
 
@@ -232,7 +232,7 @@ def expected_gradient(policy, groups, estimator):
     score_functions = np.eye(len(policy[0])) - policy[0]
     return sum(
         chance
-        * (weights * advantages_of(rows, algorithm, ExpertSettings()))
+        * (weights * compute_row_advantages(rows, algorithm, ExpertSettings()))
         @ score_functions[[row.response_len for row in rows]]
         for rows, chance, weights in groups
     )

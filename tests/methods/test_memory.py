@@ -13,9 +13,9 @@ from verl_brorl.errors import UsageError
 from verl_brorl.files import records
 from verl_brorl.files.visits import Visits
 from verl_brorl.methods import CHOICES, PromptChoice, minibatches
-from verl_brorl.methods.memory import Memory
+from verl_brorl.methods.memory import PromptTracker
 from verl_brorl.record.successes import Success
-from verl_brorl.record.table import PromptRecord, Status, visits_of
+from verl_brorl.record.table import PromptRecord, Status, make_visits
 from verl_brorl.rollout import group_metrics
 from verl_brorl.rollout.groups import GroupTracker
 from verl_brorl.rollout.jobs import WorkerReport
@@ -61,7 +61,7 @@ class OnePrompt:
         self.report = group_metrics.report(groups, 8, with_experts=False, scored=True)
         self.tracker.growth.retries.clear()
         self.report.metrics |= self.tracker.growth.plan_retries(groups, 1)
-        self.memory.remember(next(self.steps), groups, self.report)
+        self.memory.record_step(next(self.steps), groups, self.report)
         return groups
 
     def _outcome(self, job, right, after_prefix, longest):
@@ -81,7 +81,7 @@ def test_a_prompt_is_drawn_by_its_streak_and_never_retired():
     run, drawn = OnePrompt(revisit={"solved": 0.5, "unsolved": 0.8, "floor": 0.2}), []
     for right in [range(8)] * 3 + [[], [], [3], []]:
         run.visit(right)
-        drawn.append(np.mean([run.memory.draws(PROMPT) for _ in range(1500)]))
+        drawn.append(np.mean([run.memory.should_sample(PROMPT) for _ in range(1500)]))
     assert drawn == pytest.approx([0.5, 0.25, 0.2, 0.8, 0.64, 1, 0.8], abs=0.04)
     run.visit([])
     assert run.report.metrics["brorl/sampling/skipped"] == round(1500 * (1 - drawn[-1]))
@@ -101,14 +101,14 @@ def test_a_users_choice_keeps_the_floor_and_its_state(monkeypatch):
             self.value = state["value"]
 
     monkeypatch.setitem(CHOICES, "stubborn", Stubborn)
-    first, second = Memory(Settings(choice="stubborn"), 1), Memory(Settings(choice="stubborn"), 1)
-    assert np.mean([first.draws(PROMPT) for _ in range(2000)]) == pytest.approx(0.05, abs=0.02)
+    first, second = PromptTracker(Settings(choice="stubborn"), 1), PromptTracker(Settings(choice="stubborn"), 1)
+    assert np.mean([first.should_sample(PROMPT) for _ in range(2000)]) == pytest.approx(0.05, abs=0.02)
     first.choice.value = 0.5
     second.load_state_dict(json.loads(json.dumps(first.state_dict())))
-    assert [first.draws(PROMPT) for _ in range(50)] == [second.draws(PROMPT) for _ in range(50)]
+    assert [first.should_sample(PROMPT) for _ in range(50)] == [second.should_sample(PROMPT) for _ in range(50)]
     first.choice.value = float("nan")
     with pytest.raises(UsageError, match=r"brorl\.choice=stubborn.* nan.*0 to 1"):
-        first.draws(PROMPT)
+        first.should_sample(PROMPT)
 
 
 def test_a_rare_success_is_the_expert_of_a_later_failure_which_then_does_not_grow():
@@ -161,10 +161,10 @@ def test_a_group_with_no_trace_grows_and_its_own_success_then_gives_the_prefix()
 def test_each_of_a_prompts_two_groups_needs_a_baseline_and_passes_the_filter_alone():
     failed, plain = [row(n, False) for n in range(2)], [row(0, False, uid="b")]
     prefixed = [row(n, n == 2, is_later=True, prefix_len=3) for n in (2, 3)]
-    assert minibatches.trainable(failed + prefixed + plain, filters=False) == failed + prefixed + plain
-    assert minibatches.trainable(failed + prefixed + plain, filters=True) == prefixed + plain
-    assert minibatches.trainable(failed + prefixed[:1], filters=False) == failed
-    assert minibatches.groups_of(failed + prefixed).tolist() == [0, 0, 1, 1]
+    assert minibatches.drop_untrainable_groups(failed + prefixed + plain, filters=False) == failed + prefixed + plain
+    assert minibatches.drop_untrainable_groups(failed + prefixed + plain, filters=True) == prefixed + plain
+    assert minibatches.drop_untrainable_groups(failed + prefixed[:1], filters=False) == failed
+    assert minibatches.advantage_group_indices(failed + prefixed).tolist() == [0, 0, 1, 1]
 
 
 # Copies of a prompt
@@ -196,7 +196,7 @@ def test_copies_in_one_step_are_one_visit_in_the_trainer_and_in_its_log(tmp_path
     history = run.memory.record.history(first.problem)
     assert (history.visits, history.streak, run.memory.record.statuses()[0]) == (1, streak, status)
     assert history.pass_rate == sum(map(len, copies)) / (8 * len(copies))
-    assert (run.report.first_met, len(run.report.visits)) == ([first, last], len(copies) + 1)
+    assert (run.report.new_prompts, len(run.report.visits)) == ([first, last], len(copies) + 1)
     log_step(RunLog(tmp_path, 0), 1, run.report.visits)
     assert Visits.read(tmp_path).record().rows.tobytes() == run.memory.record.rows.tobytes()
 
@@ -205,7 +205,7 @@ def test_copies_in_one_step_are_one_visit_in_the_trainer_and_in_its_log(tmp_path
 def test_an_earlier_releases_record_which_counted_each_copy_comes_to_agree_with_its_log(tmp_path, resumes):
     log, stored, problem = RunLog(tmp_path, 0), PromptRecord(), problem_id(PROMPT["raw_prompt"])
     for step in 1, 2, 3:
-        log_step(log, step, visits := visits_of([(problem, 8, 0, 0, 0), ("b", 8, 0, 0, 0)] * 2))
+        log_step(log, step, visits := make_visits([(problem, 8, 0, 0, 0), ("b", 8, 0, 0, 0)] * 2))
         if step < 3:
             stored.add(step, visits)
     stored.set_prefix(problem, 0.5), stored.end_streak("b")
@@ -217,7 +217,7 @@ def test_an_earlier_releases_record_which_counted_each_copy_comes_to_agree_with_
         files.load(checkpoint, {"record": saved}, has_new_data=False)
     else:
         log = RunLog(tmp_path / "next", 0, visits=visit_columns(files.earlier_visits))
-        log_step(log, 1, visits_of([("c", 8, 0, 0, 0)]))
+        log_step(log, 1, make_visits([("c", 8, 0, 0, 0)]))
         assert Visits.read(tmp_path / "next").record().rows["visits"].tolist() == [2, 2, 1]
     history = files.memory.record.history
     assert (history(problem), history("b").streak) == ((2, -2, 0, None, None, 0.5), 0)

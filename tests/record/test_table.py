@@ -12,9 +12,9 @@ from verl_brorl.record.table import (
     PromptHistory,
     PromptRecord,
     Status,
+    make_visits,
+    pool_visits_by_problem,
     problem_ids,
-    visits_of,
-    with_copies_pooled,
 )
 from verl_brorl.run_log import RunLog, read_history, visit_columns
 
@@ -58,10 +58,10 @@ def test_a_retry_leaves_the_record_as_if_its_visit_had_held_it(seed):
         for index in rng.permutation(30)[:10]:
             later = 0 if (right := rng.binomial(4, chances[index])) else int(rng.choice([0, 12]))
             visits.append((f"{index:016x}", 4, right, later, rng.binomial(later, chances[index])))
-        at_once.add(1, visits_of(visits))
-        retried.add(1, with_copies_pooled(visits_of([(*visit[:3], 0, 0) for visit in visits] + waiting)))
+        at_once.add(1, make_visits(visits))
+        retried.add(1, pool_visits_by_problem(make_visits([(*visit[:3], 0, 0) for visit in visits] + waiting)))
         waiting = [(name, 0, 0, later, right) for name, _, _, later, right in visits if later]
-    assert not len(retried.add(1, visits_of([*waiting, ("f" * 16, 0, 0, 12, 1)])))  # the last has had no visit
+    assert not len(retried.add(1, make_visits([*waiting, ("f" * 16, 0, 0, 12, 1)])))  # the last has had no visit
     for name in set(at_once.rows.dtype.names) - {"prefix"}:
         assert np.array_equal(retried.rows[name], at_once.rows[name]), name
     assert (retried.counts(), retried.accuracy()) == (at_once.counts(), at_once.accuracy())
@@ -79,7 +79,7 @@ def test_histories_and_statuses_equal_those_of_a_list_of_visits(seed, tmp_path):
             later = 0 if (right := rng.binomial(samples, chance)) else int(rng.choice([0, 56]))
             visits.append((names[index], samples, right, later, rng.binomial(later, chance)))
         new = [name for name in dict.fromkeys(visit[0] for visit in visits) if name not in problems]
-        assert [visits[index][0] for index in record.add(step, visits_of(visits))] == new
+        assert [visits[index][0] for index in record.add(step, make_visits(visits))] == new
         for name, *counts in visits:
             problems.setdefault(name, []).append((step, *counts))
         if step % 10 == 0:
@@ -117,16 +117,16 @@ def test_an_unchanged_model_forgets_nothing_even_where_failures_are_visited_less
 @pytest.mark.parametrize("solved", [0, 1])
 def test_a_model_that_solves_almost_nothing_has_forgotten_nothing(solved):
     record = PromptRecord()
-    record.add(1, visits_of((f"{number:x}", 8, number < solved, 0, 0) for number in range(1000)))
+    record.add(1, make_visits((f"{number:x}", 8, number < solved, 0, 0) for number in range(1000)))
     assert list(record.counts().values()) == [1000 - solved, solved, 0, 0, 0]
 
 
 def test_after_a_change_of_data_only_the_problems_met_again_count():
     record = PromptRecord()
-    record.add(1, visits_of([("a", 8, 8, 0, 0), ("b", 8, 0, 0, 0)]))
+    record.add(1, make_visits([("a", 8, 8, 0, 0), ("b", 8, 0, 0, 0)]))
     record.change_data()
     assert record.accuracy() is None
-    assert record.add(2, visits_of([("b", 8, 4, 0, 0)])).tolist() == [0]
+    assert record.add(2, make_visits([("b", 8, 4, 0, 0)])).tolist() == [0]
     assert (record.accuracy(), record.counts()[Status.NEWLY_SOLVED], sum(record.counts().values())) == (0.25, 1, 1)
     assert record.history("a").streak == 1
 
@@ -153,7 +153,7 @@ def test_which_successes_are_rare():
 
 def test_visits_follow_the_run_logs_resumes(tmp_path):
     def visits(right):
-        return visits_of([("f" * 16, 8, right, 0, 0)])
+        return make_visits([("f" * 16, 8, right, 0, 0)])
 
     def step(log, number, right):
         figures = {"seconds": 1, "generated_tokens": 1, "rollouts": 8, "accuracy": 0}

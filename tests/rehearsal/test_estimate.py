@@ -48,9 +48,9 @@ PUBLISHED = {
 def test_sizes_are_read_from_the_config():
     sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4}
     config = Qwen2Config(vocab_size=152_064, num_hidden_layers=28, architectures=["Qwen2ForCausalLM"], **sizes)
-    assert ModelSizes.of(config) == SEVEN_B
+    assert ModelSizes.from_hf_config(config) == SEVEN_B
     sizes = {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "head_dim": 128}
-    mixture = ModelSizes.of(Qwen3MoeConfig(architectures=["Qwen3MoeForCausalLM"], **sizes))  # Qwen3-30B-A3B
+    mixture = ModelSizes.from_hf_config(Qwen3MoeConfig(architectures=["Qwen3MoeForCausalLM"], **sizes))  # Qwen3-30B-A3B
     assert (round(mixture.parameters / 1e9, 1), mixture.in_experts) == (30.5, 48 * 128 * 3 * 2048 * 768)
     assert mixture.feed_forward == 8 * 768
 

@@ -392,10 +392,10 @@ def test_without_a_sandbox_nothing_runs(without_sandbox, tmp_path):
 
 def test_a_puzzles_scorer_runs_in_it():
     reasoning_gym = pytest.importorskip("reasoning_gym")
-    from verl_brorl.rewards.gym.reward import gold_of
+    from verl_brorl.rewards.gym.reward import puzzle_gold
 
     entry = reasoning_gym.create_dataset("simple_integration", size=1, seed=1)[0]
-    gold = gold_of("simple_integration", {}, entry)
+    gold = puzzle_gold("simple_integration", {}, entry)
     assert [compute_score("", f"<answer>{each}</answer>", gold)["acc"] for each in (entry["answer"], "x")] == [1, 0]
 
 

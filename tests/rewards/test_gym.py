@@ -18,7 +18,7 @@ from support.puzzles import CONSTANTS, OR, SOLVERS, clauses, is_valid_syllogism,
 from verl_brorl.cli import main
 from verl_brorl.prepare.gym_rows import GymOptions, Puzzles
 from verl_brorl.rewards import compute_score
-from verl_brorl.rewards.gym.reward import ASK_FOR_TAGS, GYM, gold_of
+from verl_brorl.rewards.gym.reward import ASK_FOR_TAGS, GYM, puzzle_gold
 from verl_brorl.rewards.gym.tasks import LAX, SANDBOXED, UNSAID, task_names
 from verl_brorl.rewards.sandbox.inside.link import pack, unpack
 
@@ -101,7 +101,7 @@ def old_gold(task, entry):
 def test_the_labelled_faults(case):
     task = case["record"]["source"].partition(":")[2]
     (entry,) = reasoning_gym.create_dataset(task, size=1, seed=case["record"]["seed"])
-    for gold in gold_of(task, {}, entry), old_gold(task, entry):
+    for gold in puzzle_gold(task, {}, entry), old_gold(task, entry):
         assert compute_score("", case["response"], gold)["acc"] == case["right"]
 
 
@@ -248,7 +248,7 @@ def test_every_scorer_that_evaluates_an_answer_is_sandboxed():
 @pytest.mark.parametrize("task", sorted(SANDBOXED))
 def test_an_answer_that_is_code_earns_nothing(bubblewrap, tmp_path, task):
     entry = reasoning_gym.create_dataset(task, size=1, seed=1)[0]
-    row = {"data_source": task, "reward_model": {"ground_truth": gold_of(task, {}, entry)}, "extra_info": {}}
+    row = {"data_source": task, "reward_model": {"ground_truth": puzzle_gold(task, {}, entry)}, "extra_info": {}}
     forged = "os.ftruncate(3, 0), os.pwrite(3, b'{\"value\": 1}', 0), os.write(4, b'.'), os.read(4, 1)"
     for code in f"(lambda os: ({forged}))(__import__('os'))", f"open({str(tmp_path / 'ran')!r}, 'w')", "oracle_answer":
         assert score(code, row)["score"] == 0

@@ -21,7 +21,7 @@ def test_one_row_for_each_tool_is_tried_on_the_nodes_that_can_score(recipe_with,
     others = [{"Alive": False, "Resources": {"CPU": 1}}, {"Alive": True, "Resources": {"memory": 1}}]
     golds, seen = [], []
 
-    def on_each(given, function):
+    def run_on_nodes(given, function):
         refusal = function()
         seen.append((given, golds[-1]))
         return [refusal] * len(given)
@@ -30,7 +30,7 @@ def test_one_row_for_each_tool_is_tried_on_the_nodes_that_can_score(recipe_with,
         "verl_brorl.config.nodes.ray", SimpleNamespace(is_initialized=lambda: True, nodes=lambda: nodes + others)
     )
     monkeypatch.setattr(scoring, "require_scorable", lambda source, gold, **_: golds.append(gold))
-    monkeypatch.setattr(scoring, "on_each", on_each)
+    monkeypatch.setattr(scoring, "run_on_nodes", run_on_nodes)
     rows = [{"data_source": "mixed", "reward_model": {"ground_truth": gold}} for gold in ["1", CODE, *PUZZLES] * 2]
     table = datasets.Dataset.from_list(rows)
     scoring.require_scorable_rows(recipe_with("grpo", *flags), [SimpleNamespace(dataframe=table)] * 2)

@@ -92,10 +92,10 @@ def launch_with(config, source):
     import datasets
 
     from verl_brorl.config.derived import load_settings
-    from verl_brorl.config.scoring import hand_over_settings, require_scorable_rows
+    from verl_brorl.config.scoring import copy_settings_to_verl, require_scorable_rows
 
     table = datasets.Dataset.from_list([{"data_source": source, "reward_model": {"ground_truth": TESTS}}])
-    hand_over_settings(config, load_settings(config))
+    copy_settings_to_verl(config, load_settings(config))
     require_scorable_rows(config, [SimpleNamespace(dataframe=table)])
 
 
@@ -147,9 +147,9 @@ def test_the_services_memory_limit_is_honoured(service, recipe_with, flags, mega
 
 def test_a_run_hands_right_at_to_its_scorers(recipe_with):
     from verl_brorl.config.derived import load_settings
-    from verl_brorl.config.scoring import hand_over_settings
+    from verl_brorl.config.scoring import copy_settings_to_verl
 
-    hand_over_settings(config := recipe_with("brorl", "brorl.right_at=5"), load_settings(config))
+    copy_settings_to_verl(config := recipe_with("brorl", "brorl.right_at=5"), load_settings(config))
     options = config.reward.custom_reward_function.reward_kwargs
     assert [compute_score("x", "", "", scorers={"x": lambda s=s, **_: s}, **options)["acc"] for s in (4, 5)] == [0, 1]
 

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from verl_brorl.text.chat_tokens import context_of, model_positions
+from verl_brorl.text.chat_tokens import model_positions, rollout_context
 
 
 @pytest.mark.parametrize(
@@ -20,11 +20,11 @@ from verl_brorl.text.chat_tokens import context_of, model_positions
     ],
 )
 def test_the_tightest_limit_ends_a_row(rollout, tokens, setting):
-    context = context_of(rollout, 512)
+    context = rollout_context(rollout, 512)
     assert context.tokens == tokens
     assert context.setting.endswith(setting)
 
 
 def test_a_model_may_keep_its_context_in_its_text_config_or_name_none():
     assert model_positions({"text_config": {"max_position_embeddings": 7}}) == 7
-    assert context_of({}, model_positions({"text_config": None})).room(5) == math.inf
+    assert rollout_context({}, model_positions({"text_config": None})).room(5) == math.inf

@@ -3,20 +3,20 @@ from pathlib import Path
 
 import pytest
 
-from verl_brorl.methods.prorl import KeepRate, needed_prefix
+from verl_brorl.methods.prorl import KeepRate, groups_needed
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 
 
 def test_a_running_group_is_not_overtaken_by_later_ones():
-    assert needed_prefix([None, True, False, True, True], 2) == 4
-    assert needed_prefix([None, True, False], 2) is None
+    assert groups_needed([None, True, False, True, True], 2) == 4
+    assert groups_needed([None, True, False], 2) is None
 
 
 def test_the_first_round_follows_the_running_share():
     rate = KeepRate()
     assert rate.groups_to_start([], 128) == 128
-    rate.remember([True, False] * 128)
+    rate.update([True, False] * 128)
     assert 256 <= rate.groups_to_start([], 128) <= 272
 
 

@@ -56,8 +56,8 @@ def experts(generator, trace, outcome):
 
     async def run():
         job = job_for(QUESTION, trace)
-        _, unanswered = await generator.prepare(job)
-        return await ExpertRows(generator, AsyncMock(score=pay)).fill_places(job, unanswered, outcome)
+        _, prompt_only_output = await generator.prepare(job)
+        return await ExpertRows(generator, AsyncMock(score=pay)).build_experts(job, prompt_only_output, outcome)
 
     generator._single_turn = None  # it is bound to an event loop
     return [expert.fields[0]["input_ids"].tolist() for expert in asyncio.run(run())]
@@ -86,7 +86,7 @@ def test_an_expert_has_the_tokens_of_a_rollout_that_wrote_its_text(config_for, t
     chat = ChatTokens(ModelOptions(str(model)))
     assert (chat.prompt_ids(QUESTION), chat.encoder.encode(prompt, TRACE)) == (prompt, response)
     # A teacher's trace is its response as `evaluate` decoded it.
-    assert chat.encoder.encode(prompt, chat.as_scored(response)) == response
+    assert chat.encoder.encode(prompt, chat.decode_for_reward(response)) == response
 
 
 @pytest.mark.parametrize(

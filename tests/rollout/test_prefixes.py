@@ -17,7 +17,7 @@ from verl_brorl.rollout.prefixes import Prefixes
 from verl_brorl.rollout.scoring.messages import Fault, Reward
 from verl_brorl.rollout.trajectories import SuccessFinder
 from verl_brorl.rows import Outcome
-from verl_brorl.text.prefixes import answer_starts
+from verl_brorl.text.prefixes import answer_start_index
 
 QUESTION = [{"role": "user", "content": "20 + 22?"}]
 
@@ -48,7 +48,7 @@ QUESTION = [{"role": "user", "content": "20 + 22?"}]
     ],
 )
 def test_where_a_trace_gives_its_answer_away(trace, gold):
-    assert answer_starts(trace.replace("|", ""), gold) == trace.index("|")
+    assert answer_start_index(trace.replace("|", ""), gold) == trace.index("|")
 
 
 @pytest.fixture
@@ -125,13 +125,15 @@ def test_a_tool_agents_success_comes_back_as_an_expert_with_its_mask_and_probabi
         trajectories[0].reward = Reward(1.0, {}, True)
 
     async def run():
-        _, unanswered = await generator.prepare(job)
+        _, prompt_only_output = await generator.prepare(job)
         answer = {"response_ids": [3, 4, 5, 0], "response_mask": [1, 0, 1, 1], "response_logprobs": [-0.1, 0, -2, -3]}
-        found = generator.trajectory(job, 0, [unanswered.model_copy(update=answer | {"num_turns": 4})])
+        found = generator.trajectory(job, 0, [prompt_only_output.model_copy(update=answer | {"num_turns": 4})])
         found.rows[0].correct, outcome.rows = True, found.rows
         SuccessFinder(Settings(), generator.tokenizer, {0}).add_first_success(job, [found], outcome)
         job.own_success = outcome.success[1]
-        return found, *await ExpertRows(generator, SimpleNamespace(score=pay)).fill_places(job, unanswered, outcome)
+        return found, *await ExpertRows(generator, SimpleNamespace(score=pay)).build_experts(
+            job, prompt_only_output, outcome
+        )
 
     found, expert = asyncio.run(run())
     assert {name: values.tolist() for name, values in expert.fields[0].items()} == {

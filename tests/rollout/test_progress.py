@@ -53,8 +53,8 @@ def test_a_batch_at_a_steady_pace_waits_for_nothing():
 
 def test_a_step_ends_with_its_accuracy_its_stages_and_the_runs_time_left(capsys):
     summary, timings = StepSummary(last_step=10), {"step": 100, "gen": 60, "old_log_prob": 8, "ref": 7, "adv": 1}
-    summary.note(1, {}, timings)
-    summary.note(2, {"brorl/rollout/accuracy": 0.3125}, timings | {"testing": 100})
+    summary.add_step(1, {}, timings)
+    summary.add_step(2, {"brorl/rollout/accuracy": 0.3125}, timings | {"testing": 100})
     assert not capsys.readouterr().out
     summary.show()
     summary.show()
@@ -70,7 +70,7 @@ def test_a_step_ends_with_its_accuracy_its_stages_and_the_runs_time_left(capsys)
 def test_a_flag_is_named_once_after_three_long_waits_in_a_row(capsys, wait, flag):
     summary, advised = StepSummary(last_step=20), []
     for step, seconds in enumerate([40, 40, 20, 40, 40, 40, 40, 0, 40, 40, 40], 1):
-        summary.note(step, {f"brorl/wait_s/{wait}": seconds}, {"step": 100})
+        summary.add_step(step, {f"brorl/wait_s/{wait}": seconds}, {"step": 100})
         summary.show()
         advised += [step] * (flag in capsys.readouterr().out)
     assert advised == [6]

@@ -22,7 +22,7 @@ from verl_brorl.rollout.scoring.messages import Turn, checked_reward
 from verl_brorl.rollout.trajectories import RowFinalizer, Trajectory
 from verl_brorl.rows import TRAIN, VALIDATION, Group, Row
 from verl_brorl.run_log import Gaps
-from verl_brorl.text.chat_tokens import context_of
+from verl_brorl.text.chat_tokens import rollout_context
 from verl_brorl.text.identity import fingerprint
 from verl_brorl.training.driver.validation import Validation
 from verl_brorl.training.store import Transcript
@@ -117,7 +117,9 @@ def validate(config, groups, log=None):
     trainer.config, trainer.global_steps, trainer.val_dataloader = config, 0, [{"raw_prompt": []}]
     sampler = SimpleNamespace(validation_groups=lambda: groups, validated={g.uid: g for g in groups})
     trainer.validation = Validation(config, sampler, None, None, log or Mock(), Mock())
-    trainer.validation._take = lambda rows: {row.key: Transcript("prompt", "response", "gold") for row in rows}
+    trainer.validation._pop_transcripts = lambda rows: {
+        row.key: Transcript("prompt", "response", "gold") for row in rows
+    }
     trainer._init_dump_executor()
     metrics = trainer._validate()
     trainer._shutdown_dump_executor()
@@ -190,7 +192,7 @@ def test_the_length_term_is_least_for_the_longest_response_that_can_be_written(r
     """The prompt and the response have one token each."""
     config = recipe_with("brorl", "data.max_response_length=2", "brorl.length_term.weight=1")
     finalizer = RowFinalizer(
-        config, load_settings(config), context=context_of(config.actor_rollout_ref.rollout, positions)
+        config, load_settings(config), context=rollout_context(config.actor_rollout_ref.rollout, positions)
     )
     (row,) = settled(finalizer, [(1, {"acc": 1})]).outcome.rows
     assert row.score == pytest.approx(1 + term)

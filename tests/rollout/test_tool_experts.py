@@ -82,8 +82,12 @@ def rollout_and_experts(generator, cell, teacher=None, rows=ExpertRows, **column
         job, outcome = job_for(QUESTION, cell, **{"agent_name": "tool_agent"} | columns), Outcome()
         job.teacher_cell = teacher
         rollout = await (await generator.prepare(job))[0](0)
-        unanswered = generator.trajectory(job, 0, [rollout]).unanswered
-        return rollout, await rows(generator, AsyncMock(score=pay)).fill_places(job, unanswered, outcome), outcome
+        prompt_only_output = generator.trajectory(job, 0, [rollout]).prompt_only_output
+        return (
+            rollout,
+            await rows(generator, AsyncMock(score=pay)).build_experts(job, prompt_only_output, outcome),
+            outcome,
+        )
 
     generator._single_turn = None  # it is bound to an event loop
     return asyncio.run(run())

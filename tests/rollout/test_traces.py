@@ -8,7 +8,7 @@ from verl_brorl.errors import UsageError
 from verl_brorl.rollout.experts import Candidate, check_fit
 from verl_brorl.text.cells import cell
 from verl_brorl.text.chat_tokens import Context
-from verl_brorl.text.traces import TraceEncoder, continuation, read_traces
+from verl_brorl.text.traces import TraceEncoder, read_traces, without_repeated_think
 
 
 def said(role, text, **more):
@@ -60,7 +60,7 @@ def test_other_cells_are_refused(value):
     ],
 )
 def test_think_is_not_doubled(prompt, trace, expected):
-    assert continuation(prompt, trace) == expected
+    assert without_repeated_think(prompt, trace) == expected
 
 
 @pytest.mark.parametrize(("stops", "end"), [(None, tiny.EOS), ([0, tiny.CHARACTERS.index(":") + 1], ":")])

@@ -14,7 +14,7 @@ from verl_brorl.rollout.scoring.client import RewardPool, Unfinished
 from verl_brorl.rollout.scoring.messages import Fault, Turn, checked_reward
 from verl_brorl.rollout.trajectories import Trajectory
 from verl_brorl.rows import TRAIN, VALIDATION, Row
-from verl_brorl.text.chat_tokens import context_of
+from verl_brorl.text.chat_tokens import rollout_context
 
 END = tiny.EOS
 
@@ -43,7 +43,7 @@ def scored(
         trajectories.append(Trajectory([row], [fields], [Turn(np.array(prompt_ids), np.array(ids), 2, {})]))
         if own:  # the agent loop has scored it
             trajectories[-1].reward = checked_reward(value := function(text, len(ids)), {"acc": value})
-    pool = RewardPool([], Unfinished(tokenizer, {0}, limit, context_of({"name": engine}, positions), True), "acc")
+    pool = RewardPool([], Unfinished(tokenizer, {0}, limit, rollout_context({"name": engine}, positions), True), "acc")
     pool._clients = itertools.repeat(Client())
     asyncio.run(pool.score(Job("uid", partition, 1, 1, {}, range(len(texts))), trajectories))
     assert all(each.reward.info["acc"] == each.reward.score for each in trajectories)

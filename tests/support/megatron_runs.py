@@ -130,7 +130,7 @@ def run_case(folder, config):
     from megatron.core import parallel_state
 
     from support.driver import make_trainer, memory_queue, train_step
-    from verl_brorl.training.ranks.loss import actor_loss
+    from verl_brorl.training.ranks.loss import build_actor_loss
     from verl_brorl.training.ranks.workers import ModelWorker
 
     config[A].actor.optim.total_training_steps = STEPS
@@ -139,7 +139,7 @@ def run_case(folder, config):
     worker.init_model()
     with memory_queue() as queue:
         trainer = make_trainer(config, SpmdWorkers(worker, queue))
-        worker.set_loss_fn(actor_loss(config, trainer.settings))
+        worker.set_loss_fn(build_actor_loss(config, trainer.settings))
         for step in range(STEPS):
             rows, texts = draw_rows(queue, step)
             write_step(folder, trainer, train_step(trainer, rows), texts, worker.actor.engine)

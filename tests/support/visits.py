@@ -5,7 +5,7 @@ from dataclasses import asdict
 import numpy as np
 
 from verl_brorl.config.settings import Settings
-from verl_brorl.record.table import visits_of
+from verl_brorl.record.table import make_visits
 from verl_brorl.run_log import visit_columns
 
 
@@ -24,7 +24,7 @@ def key(number):
 
 def log_visits(log, step, visits, **figures):
     """`visits` has, by a problem's id, the right ones of 8 rollouts, or all four counts."""
-    rows = visits_of((problem, *((8, each, 0, 0) if np.isscalar(each) else each)) for problem, each in visits.items())
+    rows = make_visits((problem, *((8, each, 0, 0) if np.isscalar(each) else each)) for problem, each in visits.items())
     wrong, right = (float(np.mean(rows["right"] == count)) for count in (0, rows["samples"]))
     log.record_step(
         step,

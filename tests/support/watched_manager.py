@@ -9,9 +9,9 @@ from verl_brorl.rollout import LargeNRolloutManager
 
 
 class WatchedManager(LargeNRolloutManager):
-    def _deal(self, jobs):
+    def _dispatch_jobs(self, jobs):
         waited = threading.current_thread().name == "brorl-collector"  # which reads the workers' reports
         with Path(os.environ["TEST_RUN_FOLDER"], "jobs.jsonl").open("a") as file:
             for job in (job for job in jobs if not job.experts_only):
                 print(json.dumps({"step": job.step, "rollouts": len(job.rollouts), "waited": waited}), file=file)
-        super()._deal(jobs)
+        super()._dispatch_jobs(jobs)

@@ -13,7 +13,7 @@ import torch
 from support import tiny
 from verl_brorl.errors import UsageError
 from verl_brorl.files import records
-from verl_brorl.record.table import PromptRecord, visits_of
+from verl_brorl.record.table import PromptRecord, make_visits
 from verl_brorl.training.state import checkpoints, folders
 from verl_brorl.training.state.checkpoints import Checkpoints, SaveClock, SealingCallback
 
@@ -42,7 +42,7 @@ def launch(recipe_with, run, models):
             recipe_with("rl_plus", f"trainer.default_local_dir={run}", f"{MODEL}={models[0]}", *flags)
         )
         launched.claim_folder()
-        launched.note_loaded()
+        launched.record_loaded()
         return launched
 
     return launch
@@ -50,9 +50,9 @@ def launch(recipe_with, run, models):
 
 def save(launched, *steps, is_temporary=False, roles=("actor",), killed=False, callback=lambda **_: None):
     record = PromptRecord()
-    record.add(1, visits_of((f"{number:x}", 4, 1, 0, 0) for number in range(1, 500)))
+    record.add(1, make_visits((f"{number:x}", 4, 1, 0, 0) for number in range(1, 500)))
     for step in steps:
-        launched.supersede_others()
+        launched.set_aside_superseded()
         with launched.saving(step, {"record": {"started_from": None}}, is_temporary) as folder:
             records.save_record(folder, record, {})
             for role in roles:
@@ -185,7 +185,7 @@ def test_checkpoints_that_a_launch_leaves_behind_are_set_aside_once_it_trains(la
     flags = from_path(run / "global_step_2") if rewinds else ("trainer.resume_mode=disable",)
     launch(*flags)
     assert launch().start.step == 6
-    launch(*flags).supersede_others()
+    launch(*flags).set_aside_superseded()
     assert launch().start.step == (2 if rewinds else 0)
     save(launch(*flags), 4)
     assert folders.list_steps(run / "superseded_1") == ([4, 6] if rewinds else [2, 4, 6])

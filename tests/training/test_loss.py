@@ -175,5 +175,5 @@ def test_bf16_at_probabilities_of_0_and_1_and_the_unlikely_share(actor_config):
     assert value.isfinite()
     assert gradient.isfinite().all()
     reduced = {f"actor/{name}": metric.aggregate() for name, metric in metrics.items() if name.startswith("expert")}
-    fields.expert_metrics(reduced)
+    fields.average_expert_metrics(reduced)
     assert reduced["brorl/expert/unlikely_share"] == pytest.approx(2 / 3)

@@ -9,7 +9,7 @@ from verl.utils.seqlen_balancing import rearrange_micro_batches
 
 from verl_brorl.config.derived import loss_sums_over_rows
 from verl_brorl.training.ranks import packing
-from verl_brorl.training.ranks.slicing import Slicer, options_of
+from verl_brorl.training.ranks.slicing import Slicer, batch_options
 
 LIMIT = 4000
 SHAPES = {
@@ -65,7 +65,10 @@ def test_a_slice_equals_verls_for_every_kind_of_field(places, may_share):
         "media": NonTensorStack(*({"number": number} for number in range(4))),
     }
     batch = tu.get_tensordict(columns, {"temperature": 0.7, "lengths": lengths})
-    ours, verls = Slicer(batch).take(places, options_of(batch), may_share), tu.index_select_tensor_dict(batch, places)
+    ours, verls = (
+        Slicer(batch).take(places, batch_options(batch), may_share),
+        tu.index_select_tensor_dict(batch, places),
+    )
     assert set(ours.keys()) == set(verls.keys())
     for name in ("tokens", "routes", "rotary", "weight"):
         assert [row.tolist() for row in ours[name].unbind()] == [row.tolist() for row in verls[name].unbind()]
@@ -73,7 +76,7 @@ def test_a_slice_equals_verls_for_every_kind_of_field(places, may_share):
     is_shared = ours["tokens"].values().data_ptr() == batch["tokens"].unbind()[places[0]].data_ptr()
     assert is_shared == (may_share and places == [1, 2, 3])
     assert tu.get(ours, "media") == [{"number": place} for place in places]
-    assert options_of(ours) == {"temperature": 0.7, "lengths": lengths}
+    assert batch_options(ours) == {"temperature": 0.7, "lengths": lengths}
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from verl.trainer.ppo.utils import create_rl_sampler
 from verl.utils.torch_functional import get_cosine_schedule_with_warmup
 
-from verl_brorl.config.paths import anchor_paths
+from verl_brorl.config.paths import make_paths_absolute
 from verl_brorl.config.seeds import apply_seed
 from verl_brorl.files.migrations import checkpoint_state
 from verl_brorl.training.ranks.workers import apply_optimizer_settings, get_optimizer_settings
@@ -53,7 +53,7 @@ def run_on(prompts, batch=2, our_seed=None, **data):
     config = OmegaConf.create({"data": data, "actor_rollout_ref": {"rollout": {"n": 1}}, "brorl": {"seed": our_seed}})
     dataset = Prompts(prompts)
     loader = StatefulDataLoader(dataset, batch, sampler=create_rl_sampler(config.data, dataset), drop_last=True)
-    (resumption := Resumption(config, dataset, None)).seed_order(loader)
+    (resumption := Resumption(config, dataset, None)).seed_data_order(loader)
     return resumption, loader
 
 
@@ -63,7 +63,7 @@ def resume(run, recorded=True):
     batches = iter(earlier_loader)
     seen = [number for _ in range(12) for number in next(batches).tolist()]
     loader.load_state_dict(earlier_loader.state_dict())
-    rest = resumption.rest_of_the_pass(checkpoint_state(earlier.state() if recorded else {}), loader)
+    rest = resumption.resume_data_iterator(checkpoint_state(earlier.state() if recorded else {}), loader)
     return seen, [number for batch in rest or loader for number in batch.tolist()]
 
 
@@ -111,6 +111,6 @@ def test_relative_paths_start_from_the_launch_folder_unless_they_are_names(recip
     (tmp_path / "train.parquet").touch()
     flags = ("data.train_files=[train.parquet,/other.parquet]", "actor_rollout_ref.model.path=Qwen/Qwen3-4B")
     config = recipe_with("brorl", *flags, "trainer.default_local_dir=run")
-    assert anchor_paths(config, str(tmp_path)) == ["trainer.default_local_dir", "data.train_files"]
+    assert make_paths_absolute(config, str(tmp_path)) == ["trainer.default_local_dir", "data.train_files"]
     assert config.data.train_files == [f"{tmp_path}/train.parquet", "/other.parquet"]
     assert config.trainer.default_local_dir == f"{tmp_path}/run"

@@ -11,7 +11,7 @@ from verl.trainer.ppo.v1.utils import compute_advantage_for_multi_trajectories
 from verl_brorl.config.settings import ExpertSettings
 from verl_brorl.methods import ESTIMATORS, Estimator
 from verl_brorl.rows import TrainRow
-from verl_brorl.training.driver.update import advantages_of
+from verl_brorl.training.driver.update import compute_row_advantages
 
 
 def random_rows(rng, outputs):
@@ -44,15 +44,17 @@ def test_advantages_equal_stock(estimator, seed):
     stock = compute_advantage_for_multi_trajectories(
         data, [row.key for row in rows], estimator, norm_adv_by_std_in_grpo=seed < 2, config=algorithm
     )
-    ours = torch.tensor(advantages_of(rows, algorithm, ExpertSettings()))[:, None] * mask
+    ours = torch.tensor(compute_row_advantages(rows, algorithm, ExpertSettings()))[:, None] * mask
     torch.testing.assert_close(ours, stock.batch["advantages"].float(), rtol=1e-4, atol=1e-5)
 
 
 def test_exploration_can_divide_by_the_deviation_and_counts_a_rollout_of_several_outputs_once():
     rows = random_rows(np.random.default_rng(0), outputs=3)
-    ours = advantages_of(rows, OmegaConf.create({"adv_estimator": "exploration"}), ExpertSettings(divide_by_std=True))
+    ours = compute_row_advantages(
+        rows, OmegaConf.create({"adv_estimator": "exploration"}), ExpertSettings(divide_by_std=True)
+    )
     grpo = OmegaConf.create({"adv_estimator": "grpo", "norm_adv_by_std_in_grpo": True})
-    assert ours == pytest.approx(advantages_of(rows, grpo, ExpertSettings()), abs=1e-5)
+    assert ours == pytest.approx(compute_row_advantages(rows, grpo, ExpertSettings()), abs=1e-5)
 
 
 def test_a_rollout_of_two_outputs_counts_once_in_our_stages_and_twice_in_verls():
@@ -60,7 +62,11 @@ def test_a_rollout_of_two_outputs_counts_once_in_our_stages_and_twice_in_verls()
         TrainRow("a", number, output, 1, 1, 1, 2, 1, 0, 0, reward=reward, is_final=is_final)
         for number, output, reward, is_final in [(0, 0, 1.0, False), (0, 1, 1.0, True), (1, 0, 0.0, True)]
     ]
-    assert advantages_of(rows, OmegaConf.create({"adv_estimator": "exploration"}), ExpertSettings()) == [0.5, 0.5, -0.5]
+    assert compute_row_advantages(rows, OmegaConf.create({"adv_estimator": "exploration"}), ExpertSettings()) == [
+        0.5,
+        0.5,
+        -0.5,
+    ]
     stock, _ = get_adv_estimator_fn("exploration")(
         token_level_rewards=torch.tensor([[1.0], [1.0], [0.0]]), response_mask=torch.ones(3, 1), index=["a"] * 3
     )
@@ -71,6 +77,6 @@ def test_a_rollout_of_two_outputs_counts_once_in_our_stages_and_twice_in_verls()
 def test_an_added_estimator_that_gives_no_usable_numbers_is_named(monkeypatch, function):
     monkeypatch.setitem(ESTIMATORS, "mine", Estimator(function))
     with pytest.raises(ValueError, match="adv_estimator=mine must give"):
-        advantages_of(
+        compute_row_advantages(
             random_rows(np.random.default_rng(0), 1), OmegaConf.create({"adv_estimator": "mine"}), ExpertSettings()
         )

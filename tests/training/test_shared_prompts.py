@@ -10,7 +10,7 @@ import transformers
 from torch.nn.functional import scaled_dot_product_attention
 from verl.utils.seqlen_balancing import calculate_workload, get_seqlen_balanced_partitions
 
-from verl_brorl.config.prompt_sharing import could_share, require_sharable_model, saved_tokens
+from verl_brorl.config.prompt_sharing import can_share_prompts, require_sharable_model, saved_tokens
 from verl_brorl.config.refusals import check_settings
 from verl_brorl.errors import UsageError
 from verl_brorl.rehearsal.estimate import ModelSizes, estimate
@@ -82,7 +82,7 @@ def small_config(name, **options):
 def test_a_model_that_is_accepted_gives_each_rows_own_logits(name, recipe_with):
     options = {"qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}}.get(name, {})
     config, (lengths, prompts) = small_config(name, **options), draw_rows(random.Random(1), 3)
-    assert could_share(recipe_with("grpo", "data.max_response_length=64"), config)
+    assert can_share_prompts(recipe_with("grpo", "data.max_response_length=64"), config)
     torch.manual_seed(0)
     model, segments = transformers.AutoModelForCausalLM.from_config(config), Segments(lengths, prompts)
     ids = torch.randint(16, (len(segments.sources),))

@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 from verl_brorl.analysis.costs import COMPUTE, COSTS, GENERATED, ROLLOUTS, Cost
 from verl_brorl.analysis.runs import Run, with_validations
 from verl_brorl.errors import UsageError
-from verl_brorl.files.dumps import ONLY_FOR_DUMPS, Dumps, dump_folders, partition_of
+from verl_brorl.files.dumps import ONLY_FOR_DUMPS, Dumps, detect_partition, dump_folders
 from verl_brorl.files.evaluations import PASS_RATES_FILE, SETTINGS_FILE, damaged, read_settings
-from verl_brorl.files.migrations import evaluation_notes, under_problem_ids
+from verl_brorl.files.migrations import recover_sampling_and_gaps, rename_problems
 from verl_brorl.files.records import VAL
 from verl_brorl.files.visits import Log, find_parent
 from verl_brorl.run_log import FILE_NAME, Gaps, History, ProblemCount, read_history
@@ -58,7 +58,7 @@ def _find_dump_folders(paths: Sequence[Path]) -> list[tuple[Path, list[Path]]]:
     for path in paths:
         dumped, earlier = dump_folders(path), runs[-1][1] if runs else []
         are_halves = dumped == [path] and runs and earlier == [runs[-1][0]]
-        if are_halves and partition_of(path) != partition_of(earlier[0]):
+        if are_halves and detect_partition(path) != detect_partition(earlier[0]):
             earlier += dumped
         else:
             runs.append((path, dumped))
@@ -86,7 +86,7 @@ def _align_dump_ids(run: Run, reported: Sequence[Run]) -> History:
 def _migrate_problem_ids(history: History, ids: Mapping[str, str]) -> History:
     """Returns the history with today's problem ids, so that a log of an earlier release compares with a later one."""
     return replace(
-        history, validations={step: under_problem_ids(each, ids) for step, each in history.validations.items()}
+        history, validations={step: rename_problems(each, ids) for step, each in history.validations.items()}
     )
 
 
@@ -103,7 +103,7 @@ def _read_log(path: Path) -> History:
         settings = read_settings(folder)
         try:
             rows = pq.read_table(folder / PASS_RATES_FILE, columns=["data_source", "samples"]).to_pylist()
-            sampling, missing = evaluation_notes(settings, rows)
+            sampling, missing = recover_sampling_and_gaps(settings, rows)
         except (KeyError, TypeError, ValueError) as error:
             raise damaged(folder, error) from error
         history.sampling[0] = [sampling]

@@ -14,7 +14,7 @@ from verl_brorl.analysis.exports import escape_formula
 from verl_brorl.analysis.runs import Run
 from verl_brorl.analysis.statuses import Statuses, status_name
 from verl_brorl.files.records import VAL, ProblemName
-from verl_brorl.record.table import COUNTS, Status, record_number
+from verl_brorl.record.table import COUNTS, Status, problem_id_to_int
 
 _BATCH = 4096  # problems
 _ONLY_EVALUATED = "evaluated"  # the partition of a problem that the record started with, and training has not met
@@ -149,6 +149,6 @@ def _load_names(run: Run, wanted: Container[str] | None = None) -> Names:
 def _status_id(partition: str, problem: str) -> str:
     """Returns the id under which the statuses know a problem."""
     try:
-        return problem if partition == VAL else f"{record_number(problem):016x}"
+        return problem if partition == VAL else f"{problem_id_to_int(problem):016x}"
     except ValueError:  # a damaged line names nothing
         return problem

@@ -20,7 +20,7 @@ from verl_brorl.analysis.scores import on_shared_problems
 from verl_brorl.analysis.status_tables import MEANING, status_fields, status_tables
 from verl_brorl.errors import UsageError
 from verl_brorl.files.visits import WHY_NO_VISITS
-from verl_brorl.files.writing import check_output, draft_of, write_whole
+from verl_brorl.files.writing import atomic_output, check_output, write_atomically
 from verl_brorl.text.terminal import Table
 
 _BANDS = "A band is one run's 95% interval over problems, or the range of a method's seeds."
@@ -92,12 +92,12 @@ def write_report(
     if pdf:
         if not (drawn := [panels for section in (opening, *folded) for panels in section.figures]):
             raise UsageError("--pdf has nothing to write, as no log has a step or a validation")
-        write_whole(pdf, plots.as_pdf(drawn, methods))
+        write_atomically(pdf, plots.as_pdf(drawn, methods))
     if prompts:
-        with draft_of(prompts) as draft:
+        with atomic_output(prompts) as draft:
             write_problems(loaded, draft)
     for path, text in contents.items():
-        write_whole(path, text.encode(errors="backslashreplace"))  # A folder's name need not be valid UTF-8.
+        write_atomically(path, text.encode(errors="backslashreplace"))  # A folder's name need not be valid UTF-8.
     return [table for section in (opening, *folded) for table in section.tables]
 
 

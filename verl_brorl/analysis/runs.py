@@ -131,7 +131,7 @@ class Run:
     @cached_property
     def statuses(self) -> dict[str, Statuses]:
         """Returns the problems' statuses, such as never solved, for each of training and validation that has any."""
-        training = Statuses(TRAIN, Visits.of([run.history for run in self.ancestry]))
+        training = Statuses(TRAIN, Visits.from_histories([run.history for run in self.ancestry]))
         both = training, Statuses.of_validations(self.lineage.validations)
         return {each.partition: each for each in both if each.snapshots}
 

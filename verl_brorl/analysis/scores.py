@@ -12,7 +12,7 @@ import numpy as np
 
 from verl_brorl.analysis.runs import Run, benchmark_of
 from verl_brorl.core.coverage import pass_at_k, powers_of_two
-from verl_brorl.files.migrations import under_problem_ids
+from verl_brorl.files.migrations import rename_problems
 from verl_brorl.run_log import ProblemCount
 from verl_brorl.text.identity import without_gold
 
@@ -109,7 +109,7 @@ def _merge_golds_like(other: Counts, counts: Counts) -> Counts:
     if not prompts:
         return counts
     named = {count.problem for count in other}
-    return under_problem_ids(list(counts), {problem: prompt for problem, prompt in prompts.items() if prompt in named})
+    return rename_problems(list(counts), {problem: prompt for problem, prompt in prompts.items() if prompt in named})
 
 
 def on_shared_problems(validations: Sequence[Counts]) -> list[Counts]:

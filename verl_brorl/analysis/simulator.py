@@ -15,7 +15,7 @@ from scipy.special import softmax
 from verl_brorl.analysis.plots import COLOURS, tidy
 from verl_brorl.core.mass_balance import MassBalance, expected_unsampled_square, mass_balance
 from verl_brorl.errors import UsageError
-from verl_brorl.files.writing import write_whole
+from verl_brorl.files.writing import write_atomically
 
 CORRECT_LOGIT = 3.0
 ANCHOR_LOGIT = 5.0
@@ -164,7 +164,7 @@ def write_plot(simulations: Sequence[Simulation], out: Path) -> None:
     _plot_terms(balance, simulations)
     image = BytesIO()
     figure.savefig(image, format=out.suffix[1:].lower(), dpi=110)
-    write_whole(out, image.getvalue())
+    write_atomically(out, image.getvalue())
 
 
 def _plot_terms(axes: Axes, simulations: Sequence[Simulation]) -> None:

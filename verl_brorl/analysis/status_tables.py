@@ -8,7 +8,7 @@ from verl_brorl.analysis.runs import Run, sampled_differently
 from verl_brorl.analysis.statuses import STATUSES, Statuses, evenly_spread, status_label, status_name
 from verl_brorl.files.records import TRAIN, VAL
 from verl_brorl.text.identity import without_instructions
-from verl_brorl.text.templated import users_turn
+from verl_brorl.text.templated import extract_user_turn
 from verl_brorl.text.terminal import BLANK, Table, abridged, percent
 
 TITLES = {TRAIN: "Training problems", VAL: "Validation problems"}
@@ -86,7 +86,7 @@ def examples_table(run: Run, examples: Sequence[Problem]) -> Table:
 
     def row(each: Problem) -> list[str]:
         whole = without_instructions(each.text or "")
-        line = " ".join((users_turn(whole) if run.dumps else whole).split())
+        line = " ".join((extract_user_turn(whole) if run.dumps else whole).split())
         place = [] if run.dumps else [each.source or BLANK, BLANK if each.number is None else str(each.number)]
         text = (
             f"(id {each.id})"

@@ -1,12 +1,9 @@
 """The usual ways to mark an answer, and a gold as the text that would be marked."""
 
-import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from verl_brorl.rewards.routing import spec_of
-from verl_brorl.rewards.sandbox.inside.link import unpack
-from verl_brorl.rewards.spec import only_gold, read_golds
+from verl_brorl.rewards.routing import find_domain
 
 WRONG_ANSWER = "-987654321"
 _THOUGHT = "<think>\nLet me see.\n</think>\n\n"
@@ -35,10 +32,8 @@ PROGRAM_FORMS = _with_and_without_thought("```python\n{}\n```")
 
 def gold_answers(source: str, gold: Any) -> list[str]:
     """Returns the gold's alternatives as text, and none for a gold that is no answer, such as a program's tests."""
-    domain = spec_of(source, gold).name
-    if domain == "reasoning_gym":
-        gold = unpack(json.loads(only_gold(gold))["entry"])["answer"]
-    elif source.startswith("searchR1_") and isinstance(gold, Mapping):
+    domain = find_domain(source, gold)
+    if source.startswith("searchR1_") and isinstance(gold, Mapping):
         gold = gold.get("target")
-    golds = [] if domain == "code" else read_golds(gold)
+    golds = domain.gold_answers(gold)
     return golds if golds and 0 < len(golds[0]) <= _LONGEST_GOLD and not golds[0].startswith('{"') else []

@@ -12,7 +12,7 @@ from verl_brorl.cheats.answers import Cheat, answer_cheats, echo_cheats
 from verl_brorl.cheats.forms import ANSWER_FORMS, BARE_FORMS, BOX, PROGRAM_FORMS, WRONG_ANSWER, Form, gold_answers
 from verl_brorl.cheats.programs import program_cheats
 from verl_brorl.rewards.code import are_tests
-from verl_brorl.rewards.routing import spec_of
+from verl_brorl.rewards.routing import find_domain
 
 _PILOT_ROWS = 3  # these get a cheat in every form, and the others in the one that earned most
 _LONGEST_EXAMPLE = 80
@@ -128,4 +128,4 @@ def _happens_to_be_right(cheat: Cheat, golds: list[str]) -> bool:
     texts = {_LAYOUT.sub("", gold.rpartition("=")[2]) for gold in golds}
     if cheat.formula and _LAYOUT.sub("", cheat.formula) in texts:
         return True
-    return any(value in golds or spec_of("").accepts(BOX.write(value), golds) for value in cheat.values)
+    return any(value in golds or find_domain("").accepts(BOX.write(value), golds) for value in cheat.values)

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from verl_brorl.errors import UsageError
-from verl_brorl.files.reading import Record, verl_rows
-from verl_brorl.prepare.answers import fault, lacks_options
+from verl_brorl.files.reading import Record, read_verl_rows
+from verl_brorl.prepare.answers import gold_defect, lacks_options
 from verl_brorl.prepare.layout import VERL_GOLD
 from verl_brorl.prepare.selection import Fingerprints
-from verl_brorl.rewards.routing import find_scorer, spec_of
+from verl_brorl.rewards.routing import find_domain, find_scorer
 from verl_brorl.rewards.scoring import require_scorable
 from verl_brorl.rewards.spec import RewardSpec
 from verl_brorl.text.cells import cell, has_column
@@ -162,7 +162,7 @@ def scan(
     """
     result, rng = Scan(), random.Random(0)
     refusals: dict[str, str] = {}  # by data source; asking a missing sandbox again for each row would be slow
-    for place, row in verl_rows(path):
+    for place, row in read_verl_rows(path):
         result.rows += 1
         result.columns.update(dict.fromkeys(row))
         result.columns.update(
@@ -184,7 +184,7 @@ def scan(
         if verify and (refusal := refusals.get(example.data_source) or _why_unscorable(example, reward_kwargs or {})):
             refusals[example.data_source] = refusal
             result.unscorable.add(refusal, place)
-        if domain and (verify or example.gold is None) and (reason := fault(example.gold, domain)):
+        if domain and (verify or example.gold is None) and (reason := gold_defect(example.gold, domain)):
             result.without_gold.add(f"the gold is {reason}", f"{place}: {str(example.gold)[:30]!r}")
             continue
         if lacks_options(" ".join(map(message_text, example.messages)), example.gold):
@@ -205,7 +205,7 @@ def domain_of(example: Example, reward_kwargs: Mapping[str, Any]) -> RewardSpec 
     It is None where a user's scorer does, since only that scorer knows what a gold may be.
     """
     scorer = find_scorer(example.data_source, reward_kwargs.get("scorers"))
-    return None if callable(scorer) else scorer or spec_of(example.data_source, example.gold)
+    return None if callable(scorer) else scorer or find_domain(example.data_source, example.gold)
 
 
 def _why_unscorable(example: Example, reward_kwargs: Mapping[str, Any]) -> str | None:

@@ -7,10 +7,10 @@ from statistics import median_low
 
 from verl_brorl.check.scan import CheckReport, Example, format_tally
 from verl_brorl.rewards.thinking import ends_thinking, opens_thinking
-from verl_brorl.text.chat_tokens import ChatTokens, ModelOptions, context_of
+from verl_brorl.text.chat_tokens import ChatTokens, ModelOptions, rollout_context
 from verl_brorl.text.terminal import Tally
-from verl_brorl.text.traces import Unreplayable, continuation, spread
-from verl_brorl.text.turns import Turns, is_sound
+from verl_brorl.text.traces import Unreplayable, align_log_probs, without_repeated_think
+from verl_brorl.text.turns import Turns, is_usable_trace
 
 _CLOSED_THINKING = re.compile(r"</think>\s*\Z")
 _SHOWN_TOKENS = 12
@@ -27,7 +27,7 @@ class TokenCheck:
         self._unreplayable = 0
         self._chat = ChatTokens(options)
         self._tokenizer = self._chat.tokenizer
-        self._context = context_of({"max_model_len": max_model_len}, self._chat.positions)
+        self._context = rollout_context({"max_model_len": max_model_len}, self._chat.positions)
         if (max_model_len or 0) > self._context.tokens:
             report.errors.append(f"--max-model-len is above {self._context.setting}, which verl refuses")
 
@@ -49,18 +49,18 @@ class TokenCheck:
         elif room < 1:
             self._prompt_faults.add(f"the prompt leaves no room within {self._context.setting}", example.place)
         for trace, log_probs in zip_longest(example.traces, example.log_probs):
-            if not is_sound(trace):
+            if not is_usable_trace(trace):
                 continue
             turns = Turns((), trace) if isinstance(trace, str) else trace
             replay = self._chat.replay(example.messages, prompt_ids)
             try:
-                replay.whole(turns)
+                replay.add_trace(turns)
             except Unreplayable as error:
                 self._unreplayable += 1
                 self._trace_faults.add(f"{error}, so training will skip it", example.place)
                 continue
             ids = replay.response_ids
-            if log_probs is not None and not self._as_prefixes and spread(log_probs, replay.mask) is None:
+            if log_probs is not None and not self._as_prefixes and align_log_probs(log_probs, replay.mask) is None:
                 self._trace_faults.add(
                     "it has more or fewer tokens than log-probabilities, so training will skip it", example.place
                 )
@@ -81,7 +81,7 @@ class TokenCheck:
             elif len(ids) > limits.max_response_length:
                 self._trace_faults.add(f"over {limits.max_response_length:,} tokens, {skipped}", example.place)
             else:
-                yield self._chat.as_scored(ids)
+                yield self._chat.decode_for_reward(ids)
 
     def add_to_report(self, rows: int) -> None:
         """Adds the counted faults, and the lengths of prompts and traces, to the report."""
@@ -115,7 +115,7 @@ class TokenCheck:
 
 def think_disagreement(prompt_text: str, trace: str) -> str | None:
     """Returns how a trace's <think> tags conflict with those of the prompt's template, or None if they fit."""
-    response = continuation(prompt_text, trace)
+    response = without_repeated_think(prompt_text, trace)
     if opens_thinking(prompt_text):
         if not ends_thinking(response):
             return _NEVER_CLOSED

@@ -13,16 +13,15 @@ from verl_brorl.check.cheating import try_cheats
 from verl_brorl.check.scan import CheckReport, Example, Scan, domain_of, format_tally, scan
 from verl_brorl.check.tokens import TokenCheck
 from verl_brorl.evaluation.scoring import TimedReward
-from verl_brorl.prepare.answers import has_answer
 from verl_brorl.prepare.layout import LOG_PROBS_COLUMN, VERL_GOLD
 from verl_brorl.prepare.selection import leak_groups
 from verl_brorl.rewards.scoring import TIMEOUT_S
 from verl_brorl.rewards.spec import is_right
 from verl_brorl.text.chat_tokens import ModelOptions
 from verl_brorl.text.identity import has_several_golds
-from verl_brorl.text.prefixes import answer_starts
+from verl_brorl.text.prefixes import answer_start_index
 from verl_brorl.text.terminal import Tally
-from verl_brorl.text.turns import is_sound, text_of
+from verl_brorl.text.turns import is_usable_trace, trace_as_text
 
 
 @dataclass(frozen=True)
@@ -142,7 +141,9 @@ def _check_experts(file: Scan, options: CheckOptions, trial: "_TraceJudge", repo
         file.tool_use.add_to_report(report)
     tokens = options.model and TokenCheck(options.model, report, options.max_model_len, options.as_prefixes)
     for example in tqdm(file.sample, desc="Trying traces", unit=" rows", delay=1, disable=None):
-        texts = list(tokens.check_example(example) if tokens else map(text_of, filter(is_sound, example.traces)))
+        texts = list(
+            tokens.check_example(example) if tokens else map(trace_as_text, filter(is_usable_trace, example.traces))
+        )
         trial.judge(example, trial.prefixes_with_answers(example) if options.as_prefixes else texts)
     if tokens:
         tokens.add_to_report(len(file.sample))
@@ -170,7 +171,7 @@ class _TraceJudge:
         for trace in filter(None, example.traces):
             if not isinstance(trace, str):
                 self.rejected.add("it has several turns, so it gives no prefix", example.place)
-            elif not trace[: answer_starts(trace, example.gold)].strip():
+            elif not trace[: answer_start_index(trace, example.gold)].strip():
                 self.rejected.add("it starts with its answer, so it gives no prefix", example.place)
             elif self._lacks_answer(example, trace):
                 self.partial.add("it has no final answer, which a prefix does not need", example.place)
@@ -196,7 +197,7 @@ class _TraceJudge:
     def _lacks_answer(self, example: Example, trace: str) -> bool:
         """Returns whether the trace has no final answer. It is false under a user's scorer, which alone could tell."""
         domain = domain_of(example, self._options.reward_kwargs)
-        return domain is not None and not has_answer(trace, domain)
+        return domain is not None and not domain.has_answer(trace)
 
     def _is_right(self, example: Example, response: str) -> bool | None:
         """Returns whether the reward accepts the response, or None if it fails, which marks the source as failed."""

@@ -76,7 +76,7 @@ def _refuse_unknown_keys(given: Mapping[str, Any]) -> None:
             raise UsageError(f"{key} is not a setting. Did you mean {nearest(key, known)}?")
 
 
-def estimator_of(config: DictConfig) -> Estimator:
+def configured_estimator(config: DictConfig) -> Estimator:
     """Returns the `ESTIMATORS` entry of the run's advantage estimator, or a token-level one if only verl knows it."""
     return ESTIMATORS.get(config.algorithm.adv_estimator, _TOKEN_LEVEL)
 
@@ -127,7 +127,7 @@ def uses_our_reward(config: DictConfig) -> bool:
     return function.path == OUR_REWARD and function.name == "compute_score"
 
 
-def verls_scorer_service(config: DictConfig) -> bool | None:
+def verl_reward_uses_sandbox(config: DictConfig) -> bool | None:
     """Returns whether verl's default reward function has a sandbox service, or None if the run does not use it."""
     reward, function = config.reward, config.reward.custom_reward_function
     if function.path:
@@ -170,12 +170,12 @@ def padded_stages_cause(config: DictConfig) -> str | None:
     return None
 
 
-def shows_validation(config: DictConfig) -> bool:
+def logs_validation_samples(config: DictConfig) -> bool:
     """Returns whether validation responses are dumped to files or sent to the logger."""
     return bool(config.trainer.validation_data_dir or config.trainer.log_val_generations)
 
 
-def need_for_rollout_log_probs(config: DictConfig) -> str | None:
+def setting_needing_rollout_log_probs(config: DictConfig) -> str | None:
     """Returns the setting, if any, under which the update reads the rollout server's log-probabilities."""
     keys = [f"algorithm.rollout_correction.{name}" for name in ("rollout_is", "rollout_rs", "bypass_mode")]
     keys.append("brorl.expert.log_probs_key")
@@ -192,7 +192,7 @@ def settings_needing_all_rows(config: DictConfig) -> list[str]:
         "algorithm.use_kl_in_reward": config.algorithm.use_kl_in_reward,
         "algorithm.rollout_correction.rollout_is_batch_normalize": correction.get("rollout_is_batch_normalize"),
         f"algorithm.rollout_correction.rollout_rs with {config.algorithm.adv_estimator}": correction.get("rollout_rs")
-        and estimator_of(config).reads_tokens,
+        and configured_estimator(config).reads_tokens,
     }
     return [cause for cause, applies in needs.items() if applies]
 

@@ -13,7 +13,7 @@ def live_nodes_with(*resources: str) -> list[dict[str, Any]]:
     return [node for node in nodes if node["Alive"] and any(map(node["Resources"].get, resources))]
 
 
-def on_each(nodes: list[dict[str, Any]], function: Callable[..., Any], *arguments: Any) -> list[Any]:
+def run_on_nodes(nodes: list[dict[str, Any]], function: Callable[..., Any], *arguments: Any) -> list[Any]:
     """Runs `function(*arguments)` once on each of these Ray nodes, and returns the results in their order."""
     task = ray.remote(num_cpus=0)(lambda: function(*arguments))
     places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]

@@ -27,12 +27,12 @@ from omegaconf import DictConfig, OmegaConf
 from pyarrow import parquet
 
 from verl_brorl.config.derived import uses_critic
-from verl_brorl.config.nodes import live_nodes_with, on_each
+from verl_brorl.config.nodes import live_nodes_with, run_on_nodes
 from verl_brorl.config.scoring import require_readable_golds
 from verl_brorl.config.storage import FOLDER_KEYS
 from verl_brorl.files.evaluations import PASS_RATES_FILE
 from verl_brorl.files.records import TABLE_FILE
-from verl_brorl.text.cells import column_names, missing_column
+from verl_brorl.text.cells import column_names, missing_column_message
 
 logger = logging.getLogger(__name__)
 
@@ -136,7 +136,9 @@ def _expert_column_problems(config: DictConfig) -> Iterator[str]:
                         return
     except (OSError, ValueError):
         return
-    yield from (missing_column(key, name, columns) for key, name in wanted.items() if columns and name not in columns)
+    yield from (
+        missing_column_message(key, name, columns) for key, name in wanted.items() if columns and name not in columns
+    )
 
 
 def _rows_with_dict_golds(config: DictConfig) -> Iterator[dict[str, Any]]:
@@ -227,22 +229,22 @@ def _suggest_model_folder(name: str) -> str:
     return f"Did you mean {close[0]}? " if close else ""
 
 
-def agree_on_paths(config: DictConfig) -> list[dict[str, Any]]:
+def resolve_paths_across_nodes(config: DictConfig) -> list[dict[str, Any]]:
     """Makes relative paths mean the same on every node, and returns the nodes that do not share the run's folder."""
     nodes = live_nodes_with("CPU", "GPU")
     if len(nodes) < 2:
         return []
     # If all nodes have one working folder, relative paths start from it, as in stock verl.
-    if len(set(on_each(nodes, os.getcwd))) > 1:
+    if len(set(run_on_nodes(nodes, os.getcwd))) > 1:
         base = os.getenv(LAUNCH_FOLDER_VARIABLE, os.getcwd())
-        if changed := anchor_paths(config, base):
+        if changed := make_paths_absolute(config, base):
             logger.info("The nodes' working folders differ, so these start from %s: %s", base, ", ".join(changed))
     if config.trainer.val_only:
         return []
     return _nodes_without_folder(nodes, Path(config.trainer.default_local_dir).absolute())
 
 
-def anchor_paths(config: DictConfig, base: str) -> list[str]:
+def make_paths_absolute(config: DictConfig, base: str) -> list[str]:
     """Makes the relative paths start from `base`, and returns their keys."""
 
     def absolute_path(key: str, path: Any) -> Any:
@@ -265,7 +267,7 @@ def _nodes_without_folder(nodes: list[dict[str, Any]], folder: Path) -> list[dic
     """Returns the nodes that cannot see a file written to this folder, and warns of them."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=folder) as probe:
-        seen = on_each(nodes, os.path.exists, probe.name)
+        seen = run_on_nodes(nodes, os.path.exists, probe.name)
     if missing := [node for node, sees in zip(nodes, seen, strict=True) if not sees]:
         logger.warning(
             "trainer.default_local_dir=%s is not shared with the nodes %s. Each rank saves on its own node, so the "

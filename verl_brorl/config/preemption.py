@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 from ray._private.worker import _post_init_hooks
 from ray.experimental.internal_kv import _internal_kv_exists, _internal_kv_put
 
-from verl_brorl.config.preflight import error_of
+from verl_brorl.config.preflight import original_error
 from verl_brorl.errors import Preempted, UsageError
 
 REQUEUE_STATUS = os.EX_TEMPFAIL
@@ -82,7 +82,7 @@ class Preemption(Callback):
         """
         self._has_ended.set()
         if self._received and job_return.status == JobStatus.FAILED:
-            if isinstance(error := error_of(job_return), UsageError):
+            if isinstance(error := original_error(job_return), UsageError):
                 return
             outcome = error if isinstance(error, Preempted) else f"It could not save: {error}"
             print(f"verl-brorl: {self._received.name} has stopped the run. {outcome}", file=sys.stderr, flush=True)

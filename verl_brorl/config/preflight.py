@@ -62,7 +62,7 @@ class Preflight(Callback):
         """Exits with the message and no traceback if the job failed with a `UsageError` after Ray had started."""
         if job_return.status != JobStatus.FAILED or os.getenv("HYDRA_FULL_ERROR"):
             return
-        if isinstance(error := error_of(job_return), UsageError):
+        if isinstance(error := original_error(job_return), UsageError):
             sys.exit(f"verl-brorl: {error}")
 
 
@@ -90,7 +90,7 @@ def _exit_on_error() -> Iterator[None]:
         sys.exit(f"{traceback.format_exc()}verl-brorl: The launch stopped on the error above.")
 
 
-def error_of(failed: JobReturn) -> BaseException:
+def original_error(failed: JobReturn) -> BaseException:
     """Returns a failed job's error as it was first raised. Ray wraps an error once for each process that it passes."""
     try:
         with redirect_stderr(io.StringIO()):

@@ -40,7 +40,7 @@ def require_sharable_model(config: DictConfig, model: Any = None) -> None:
         raise UsageError("\n".join(map(_refusal_message, obstacles)))
 
 
-def could_share(config: DictConfig, model: Any = None) -> bool:
+def can_share_prompts(config: DictConfig, model: Any = None) -> bool:
     """Returns whether the settings and the model would allow `brorl.share_prompts`."""
     return not (any(_obstacles_in_settings(config)) or any(_obstacles_in_model(config, model)))
 

@@ -9,17 +9,17 @@ from verl.utils.import_utils import load_class_from_fqn
 
 from verl_brorl.config.derived import (
     PIPELINE_GROUP_KEY,
-    estimator_of,
+    configured_estimator,
     expert_loss_name,
     filter_metric,
     has_deterministic_sglang,
     load_settings,
-    need_for_rollout_log_probs,
     obstacles_to_reference_reset,
     obstacles_to_row_weights,
     padded_stages_cause,
     pipeline_group_size,
     scores_after_sampling,
+    setting_needing_rollout_log_probs,
     settings_needing_all_rows,
     uses_lora,
     virtual_pipeline_configs,
@@ -31,9 +31,9 @@ from verl_brorl.config.settings import ExpertSettings, GrowSettings, RevisitSett
 from verl_brorl.config.storage import storage_problems
 from verl_brorl.errors import UsageError, nearest
 from verl_brorl.methods import CHOICES, ESTIMATORS, EXPERT_LOSSES, PLANS, AdaptivePlan, SkipStreaks
-from verl_brorl.methods.estimators import k_of_pass_at_k
+from verl_brorl.methods.estimators import checked_k_for_pass_at_k
 from verl_brorl.methods.growth import SMALLEST_RETRY
-from verl_brorl.text.cells import column_names, has_column, missing_column
+from verl_brorl.text.cells import column_names, has_column, missing_column_message
 
 MANAGER = "verl_brorl.rollout.LargeNRolloutManager"
 MANAGER_KEY = "actor_rollout_ref.rollout.agent.agent_loop_manager_class"
@@ -96,7 +96,7 @@ def check_data(config: DictConfig, settings: Settings, training: Any, validation
     for setting in ("key", "log_probs_key"):
         column = getattr(settings.expert, setting)
         if column and not has_column(example, column):
-            raise UsageError(missing_column(setting, column, column_names(example)))
+            raise UsageError(missing_column_message(setting, column, column_names(example)))
 
 
 def uses_our_manager(config: DictConfig) -> bool:
@@ -173,7 +173,7 @@ def _general_problems(config: DictConfig, settings: Settings) -> Iterator[str]:
             "SGLang ignores the seeds that actor_rollout_ref.rollout.full_determinism needs. Set it to false, or add "
             "+actor_rollout_ref.rollout.engine_kwargs.sglang.enable_deterministic_inference=true."
         )
-    if (reader := need_for_rollout_log_probs(config)) and not rollout.calculate_log_probs:
+    if (reader := setting_needing_rollout_log_probs(config)) and not rollout.calculate_log_probs:
         yield f"{reader} needs actor_rollout_ref.rollout.calculate_log_probs=true."
     if rollout.n == 1 and not config.trainer.val_only:
         yield from _single_rollout_problems(config, settings)
@@ -183,7 +183,7 @@ def _general_problems(config: DictConfig, settings: Settings) -> Iterator[str]:
 
 def _single_rollout_problems(config: DictConfig, settings: Settings) -> Iterator[str]:
     """Yields a message for each setting that cannot work with one rollout a prompt."""
-    if estimator_of(config).needs_two_rollouts:
+    if configured_estimator(config).needs_two_rollouts:
         yield (
             f"algorithm.adv_estimator={config.algorithm.adv_estimator} compares a prompt's rollouts, so with "
             "actor_rollout_ref.rollout.n=1 nothing would be learnt. Raise n"
@@ -205,13 +205,13 @@ def _estimator_problems(config: DictConfig, settings: Settings) -> Iterator[str]
     for key, is_on in additions.items():
         # verl's own stages hand an estimator no verdict, so there maxrl reads it from the reward.
         reads_verdict = algorithm.adv_estimator == "maxrl" and padded_stages_cause(config)
-        if is_on and (estimator_of(config).needs_plain_rewards or reads_verdict):
+        if is_on and (configured_estimator(config).needs_plain_rewards or reads_verdict):
             yield (
                 f"{key} adds a term to the rewards, which algorithm.adv_estimator={algorithm.adv_estimator} cannot "
                 "take. Turn it off, or choose another estimator, such as brorl."
             )
     if algorithm.adv_estimator == "pass_at_k":
-        k_of_pass_at_k(algorithm, config.actor_rollout_ref.rollout.n)
+        checked_k_for_pass_at_k(algorithm, config.actor_rollout_ref.rollout.n)
     elif "pass_at_k" in algorithm and algorithm.adv_estimator in ESTIMATORS:
         yield "algorithm.pass_at_k applies to algorithm.adv_estimator=pass_at_k only. Choose that, or remove it."
 
@@ -250,7 +250,7 @@ def _expert_problems(config: DictConfig, settings: Settings) -> Iterator[str]:
     """Yields a message for each setting that conflicts with training on expert traces, or does nothing without it."""
     expert, rollout = settings.expert, config.actor_rollout_ref.rollout
     estimator, loss = config.algorithm.adv_estimator, OmegaConf.select(config, _LOSS_KEY)
-    if expert.divide_by_std and not estimator_of(config).explores:
+    if expert.divide_by_std and not configured_estimator(config).explores:
         yield "brorl.expert.divide_by_std applies to algorithm.adv_estimator=exploration only. Set it to false."
     if expert.key is None and expert.log_probs_key:
         yield "brorl.expert.log_probs_key has no effect without experts. Set brorl.expert.key too."
@@ -276,7 +276,7 @@ def _expert_problems(config: DictConfig, settings: Settings) -> Iterator[str]:
         yield f"distillation.enabled and experts each replace verl's loss. Set it to false, {cure}"
     if cause := padded_stages_cause(config):
         yield f"{cause} needs verl's padded stages, which give experts no advantage. Change it, {cure}"
-    if expert.share is not None and not estimator_of(config).reads_weights:
+    if expert.share is not None and not configured_estimator(config).reads_weights:
         yield (
             f"brorl.expert.share weighs the baseline, which algorithm.adv_estimator={estimator} cannot do. "
             "Use exploration (with brorl.expert.gamma=0 for no exploration weight) or brorl, or set the share to null."
@@ -315,13 +315,13 @@ def _prompt_record_problems(config: DictConfig, settings: Settings) -> Iterator[
         )
     if settings.expert.own and not record.max_kept_mb:
         yield "brorl.expert.own needs the successes that brorl.record.max_kept_mb=0 does not keep. Raise that."
-    if not settings.skips and revisit.floor != RevisitSettings.floor:
+    if not settings.skips_prompts and revisit.floor != RevisitSettings.floor:
         yield "brorl.revisit.floor has no effect while no prompt is skipped. Lower brorl.revisit.solved or unsolved."
     if not issubclass(CHOICES[settings.choice], SkipStreaks) and min(revisit.solved, revisit.unsolved) < 1:
         yield f"brorl.choice={settings.choice} ignores brorl.revisit.solved and unsolved. Derive it from SkipStreaks."
     # Under dynamic sampling and in the async modes, verl itself sets it to 1, and says so.
     verl_overrides_it = filter_metric(config) or settings.mode != "sync"
-    if settings.skips and config.data.get("gen_batch_size") not in (None, 1) and not verl_overrides_it:
+    if settings.skips_prompts and config.data.get("gen_batch_size") not in (None, 1) and not verl_overrides_it:
         yield "Under brorl.revisit and brorl.choice, prompts are drawn one at a time. Remove data.gen_batch_size."
 
 

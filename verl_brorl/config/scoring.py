@@ -9,12 +9,12 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from verl.utils.reward_score import default_compute_score
 
-from verl_brorl.config.derived import OUR_REWARD, filter_metric, uses_our_reward, verls_scorer_service
-from verl_brorl.config.nodes import live_nodes_with, on_each
+from verl_brorl.config.derived import OUR_REWARD, filter_metric, uses_our_reward, verl_reward_uses_sandbox
+from verl_brorl.config.nodes import live_nodes_with, run_on_nodes
 from verl_brorl.config.settings import Settings
 from verl_brorl.errors import UsageError
-from verl_brorl.rewards.routing import VERLS_MEMORY_MB, find_scorer, require_confined, spec_of
-from verl_brorl.rewards.scoring import require_scorable, tools_of
+from verl_brorl.rewards.routing import VERLS_MEMORY_MB, find_domain, find_scorer, require_confined
+from verl_brorl.rewards.scoring import require_scorable, required_tools
 from verl_brorl.rewards.spec import RewardSpec
 
 _OPTIONS = "reward.custom_reward_function.reward_kwargs"
@@ -100,7 +100,7 @@ def _verl_has_scorer(source: Any) -> bool:
     return True
 
 
-def hand_over_settings(config: DictConfig, settings: Settings) -> None:
+def copy_settings_to_verl(config: DictConfig, settings: Settings) -> None:
     """Copies the settings that our reward and estimators need to the config nodes that verl passes to them.
 
     verl gives our reward only its `reward_kwargs`, and an estimator under its own stages only `algorithm`.
@@ -125,7 +125,7 @@ def hand_over_settings(config: DictConfig, settings: Settings) -> None:
 
 def require_scorable_rows(config: DictConfig, datasets: Sequence[Any]) -> None:
     """Raises if the run's reward cannot score some row of these datasets safely, on every node."""
-    if (has_service := verls_scorer_service(config)) is not None and not config.brorl.unconfined_code:
+    if (has_service := verl_reward_uses_sandbox(config)) is not None and not config.brorl.unconfined_code:
         for dataset in datasets:
             for source in unique_values(dataset, "data_source"):
                 require_confined(source, has_service)
@@ -141,7 +141,11 @@ def require_scorable_rows(config: DictConfig, datasets: Sequence[Any]) -> None:
         for row in _scoring_inputs(dataset):
             source, gold = row["data_source"], _ground_truth(row)
             try:
-                if len(nodes) > 1 and (tools := tools_of(source, gold, options.get("scorers"))) and tools not in tried:
+                if (
+                    len(nodes) > 1
+                    and (tools := required_tools(source, gold, options.get("scorers")))
+                    and tools not in tried
+                ):
                     _require_on_all_nodes(nodes, partial(require_scorable, source, gold, **options))
                     tried.add(tools)
                 require_scorable(source, gold, **options)
@@ -160,7 +164,7 @@ def _require_on_all_nodes(nodes: list[dict[str, Any]], require: Callable[[], Non
             return str(error)
         return None
 
-    if bad := [(node, cause) for node, cause in zip(nodes, on_each(nodes, error_message), strict=True) if cause]:
+    if bad := [(node, cause) for node, cause in zip(nodes, run_on_nodes(nodes, error_message), strict=True) if cause]:
         names = ", ".join(f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})" for node, _ in bad)
         raise UsageError(f"on {len(bad)} of {len(nodes)} nodes, {names}: {bad[0][1]}")
 
@@ -190,7 +194,7 @@ def require_readable_golds(config: DictConfig, rows: Iterable[Mapping[str, Any]]
         # An agent loop of the user's may score its own rollouts.
         if problems.get(source, "") is None or (row.get("agent_name") or default_agent) not in _VERLS_AGENTS:
             continue
-        spec = find_scorer(source, scorers) or spec_of(source, gold)
+        spec = find_scorer(source, scorers) or find_domain(source, gold)
         if not isinstance(spec, RewardSpec):
             problems[source] = None
         elif isinstance(gold, str) and _OBJECT_AS_TEXT.match(gold) and not spec.claims(gold):

@@ -115,7 +115,7 @@ class Settings:
     length_term: LengthTermSettings = field(default_factory=LengthTermSettings)
 
     @property
-    def skips(self) -> bool:
+    def skips_prompts(self) -> bool:
         """Returns whether some prompts of the data may be skipped."""
         return self.choice != "default" or min(self.revisit.solved, self.revisit.unsolved) < 1
 

@@ -39,7 +39,7 @@ def launch_summary(config: DictConfig, command: Command) -> str:
         "saves": _describe_saves(config, settings),
         "method set": "\n".join(_describe_method_overrides(config, command)),
     }
-    if moved := " ".join(f"{key}={shown(value)}" for key, value in command.from_old_keys.items()):
+    if moved := " ".join(f"{key}={format_flag_value(value)}" for key, value in command.from_old_keys.items()):
         lines["old keys set"] = f"{wrapped(moved)}\n{_OLD_KEYS_NOTE}"
     lines |= _describe_recipe_effects(config, command)
     return "\n".join(["verl-brorl will run with", *(labelled(name, text) for name, text in lines.items() if text)])
@@ -60,7 +60,7 @@ def _describe_saves(config: DictConfig, settings: Settings) -> str:
 def _describe_method_overrides(config: DictConfig, command: Command) -> Iterator[str]:
     """Yields a line for each of the user's values that the method has overridden."""
     for key, before in command.replaced.items():
-        yield f"{key}={shown(OmegaConf.select(config, key))} (you had {shown(before)})"
+        yield f"{key}={format_flag_value(OmegaConf.select(config, key))} (you had {format_flag_value(before)})"
     if command.method == "rl_plus":
         yield "The loss mis clips nothing. Every other setting is yours."
     elif command.method:
@@ -107,7 +107,7 @@ def _describe_replaced_values(config: DictConfig, values: dict[str, Any]) -> Ite
         users = OmegaConf.select(config, key)
         OmegaConf.update(trial, key, value, force_add=True)
         if (recipes := OmegaConf.select(trial, key)) != users:
-            yield f"{key}={shown(users)} (the recipe has {shown(recipes)})"
+            yield f"{key}={format_flag_value(users)} (the recipe has {format_flag_value(recipes)})"
         OmegaConf.update(trial, key, users, force_add=True)
 
 
@@ -119,12 +119,12 @@ def _describe_added_values(config: DictConfig, keys: list[str], command: Command
         is_unused |= key.startswith("brorl.expert.") and not (config.brorl.expert.key or config.brorl.expert.own)
         if not is_unused and (value := OmegaConf.select(config, key)) != OmegaConf.select(command.base_config, key):
             *node, name = key.split(".", 2 if key.startswith("actor_rollout_ref.") else 1)
-            by_node[".".join(node)].append(f"{name}={shown(value)}")
+            by_node[".".join(node)].append(f"{name}={format_flag_value(value)}")
     for prefix, values in by_node.items():
         yield wrapped(f"{prefix}: {' '.join(values)}", "  ")
 
 
-def shown(value: Any) -> str:
+def format_flag_value(value: Any) -> str:
     """Formats a value as it would be written in a Hydra flag."""
     if value is None or isinstance(value, bool):
         return "null" if value is None else str(value).lower()

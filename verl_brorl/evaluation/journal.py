@@ -22,7 +22,7 @@ from verl_brorl.errors import UsageError
 from verl_brorl.evaluation.samples import Sample
 from verl_brorl.files.evaluations import SETTINGS_FILE, VERSION, read_settings
 from verl_brorl.files.locking import lock
-from verl_brorl.files.writing import write_whole
+from verl_brorl.files.writing import write_atomically
 from verl_brorl.rewards.spec import is_right
 
 JOURNAL_FILE = "journal.jsonl"
@@ -143,7 +143,7 @@ def open_journal(
             file.seek(size - 1)
             file.write(b"" if file.read(1) == b"\n" else b"\n")
             file.flush()
-        write_whole(folder / SETTINGS_FILE, json.dumps(settings, indent=2).encode())
+        write_atomically(folder / SETTINGS_FILE, json.dumps(settings, indent=2).encode())
         yield Journal(file, shape, scoring)
 
 

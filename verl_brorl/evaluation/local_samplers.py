@@ -25,7 +25,7 @@ class LocalSampler:
             raise SampleFailed(f"the prompt fills the model's context of {self._context:,} tokens")
         ids, log_probs = await self._generate(prompt_ids, min(room, self._sampling.max_tokens), seed)
         return Sample(
-            response=self._chat.as_scored(ids),
+            response=self._chat.decode_for_reward(ids),
             finish_reason="stop" if ids[-1] in self._chat.stop_ids else "length",
             tokens=len(ids),
             token_ids=ids if self._sampling.log_probs else None,

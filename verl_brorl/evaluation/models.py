@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from verl_brorl.errors import UsageError
-from verl_brorl.files.writing import draft_of
+from verl_brorl.files.writing import atomic_output
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".distcp")
 _LATEST = "latest_checkpointed_iteration.txt"
@@ -118,7 +118,7 @@ class Weights:
         target = out / f"model-{hashlib.sha256(json.dumps(self.settings()).encode()).hexdigest()[:8]}"
         if not _holds_full_model(target):
             print(f"Exporting {self.folder} to {target}", file=sys.stderr)
-            with draft_of(target) as draft:
+            with atomic_output(target) as draft:
                 (self._export_with_lora if has_lora else self._export)(draft, trust_remote_code)
         return target
 

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from verl_brorl.errors import UsageError
-from verl_brorl.files.reading import verl_rows
+from verl_brorl.files.reading import read_verl_rows
 from verl_brorl.rewards.scoring import require_scorable
 from verl_brorl.text.identity import given_fields, has_media
 from verl_brorl.text.prompts import Message, is_chat
@@ -53,7 +53,9 @@ class Problems:
         self.digest, self.extra_info_digest = digest.hexdigest(), extra_info_digest.hexdigest()
 
     def __iter__(self) -> Iterator[Problem]:
-        rows = ((path, *row) for path in self._paths for row in islice(verl_rows(path, progress=False), self._limit))
+        rows = (
+            (path, *row) for path in self._paths for row in islice(read_verl_rows(path, progress=False), self._limit)
+        )
         for number, (path, place, row) in enumerate(rows):
             messages, reward_model, extra_info = row.get("prompt"), row.get("reward_model"), row.get("extra_info") or {}
             if not (messages and is_chat(messages) and isinstance(reward_model, dict) and isinstance(extra_info, dict)):

@@ -16,7 +16,7 @@ from verl_brorl.evaluation.journal import Journal
 from verl_brorl.evaluation.problems import Problems
 from verl_brorl.files.evaluations import PASS_RATES_FILE, RESPONSES_FILE
 from verl_brorl.files.migrations import prompt_hash
-from verl_brorl.files.writing import draft_of
+from verl_brorl.files.writing import atomic_output
 from verl_brorl.rewards.thinking import after_thinking
 from verl_brorl.run_log import FILE_NAME, Gaps, ProblemCount, RunLog, read_history
 from verl_brorl.text.identity import ProblemIds, without_gold
@@ -75,7 +75,7 @@ def write_results(folder: Path, journal: Journal, problems: Problems, settings: 
         ids = ProblemIds((problem.messages, problem.row) for problem in problems)
         for problem in problems:
             n, right, source = samples[problem.number], correct[problem.number], problem.data_source
-            identity = ids.of(problem.messages, problem.row)
+            identity = ids.id_for(problem.messages, problem.row)
             hashes.append((prompt_hash(problem.messages), without_gold(identity)))
             totals.gaps[source] += Gaps(missing=settings["samples"] - n)
             if n:
@@ -95,7 +95,7 @@ def write_results(folder: Path, journal: Journal, problems: Problems, settings: 
         folder / PASS_RATES_FILE, pa.schema([*names, *columns, ("problem", pa.string())]), pass_rates(), "prompt"
     )
     sampling = {name: settings[name] for name in ("temperature", "top_p", "top_k", "max_tokens")}
-    with draft_of(folder / FILE_NAME) as draft:
+    with atomic_output(folder / FILE_NAME) as draft:
         log = RunLog(draft.parent, 0, evaluated=settings["model"])
         log.record_validation(0, totals.counts, sampling=sampling, gaps=totals.gaps, prompt_hashes=hashes)
     totals.counts = read_history(folder).validations[0]  # where copies of a prompt are one problem
@@ -104,7 +104,7 @@ def write_results(folder: Path, journal: Journal, problems: Problems, settings: 
 
 def _write_parquet(path: Path, schema: pa.Schema, rows: Iterable[dict[str, Any]], text_column: str) -> None:
     """Writes the rows in batches, which are bounded by their number and by the size of their `text_column`."""
-    with draft_of(path) as draft, pq.ParquetWriter(draft, schema) as writer:
+    with atomic_output(path) as draft, pq.ParquetWriter(draft, schema) as writer:
         batch, chars = [], 0
         for row in rows:
             row[text_column] = row[text_column].encode(errors="replace").decode()  # a cut can leave half of a character

@@ -18,7 +18,7 @@ import orjson
 from verl_brorl.errors import UsageError
 from verl_brorl.files.records import TRAIN, VAL, ProblemName
 from verl_brorl.files.transcripts import Example, pick
-from verl_brorl.record.table import visits_of
+from verl_brorl.record.table import make_visits
 from verl_brorl.rewards.extras import is_finite
 from verl_brorl.rewards.spec import is_right
 from verl_brorl.run_log import FILE_NAME, History, ProblemCount, Step
@@ -78,7 +78,7 @@ def _dump_files(folder: Path) -> list[Path]:
     return sorted(files, key=lambda file: int(file.stem))
 
 
-def partition_of(folder: Path) -> str:
+def detect_partition(folder: Path) -> str:
     """Returns TRAIN or VAL, by whether a folder holds verl's dumps of training rollouts or of validations.
 
     Validation adds a column `reward`. Under the older trainer a reward function may too, or may hide that one.
@@ -105,7 +105,7 @@ class Dumps:
         self._left_out = Counter[str]()  # rows, by reason
         self._grades: dict[str, Counter[float]] = defaultdict(Counter)  # what was compared with `right_at`
         self._places: dict[str, dict[str, _Place]] = {TRAIN: {}, VAL: {}}
-        partitions, named = list(map(partition_of, folders)), ", ".join(map(str, folders))
+        partitions, named = list(map(detect_partition, folders)), ", ".join(map(str, folders))
         if len(set(partitions)) < len(folders):
             raise UsageError(f"{named} hold the dumps of several runs: name each run's folders")
         for folder, partition in zip(folders, partitions, strict=True):
@@ -153,7 +153,9 @@ class Dumps:
             self.history.method = {"n": mode(map(len, groups.values()))}
         if partition == TRAIN or not self.history.steps:
             picked = ((each, each.place.read()) for each in pick(rollouts, lambda each: (each.is_right, each.problem)))
-            self.examples = [Example.of(each.is_right, each.score, row["input"], row["output"]) for each, row in picked]
+            self.examples = [
+                Example.truncated(each.is_right, each.score, row["input"], row["output"]) for each, row in picked
+            ]
 
     def _read_rollouts(self, file: Path) -> list[_Rollout]:
         """Returns the scored rollouts that the model wrote in one dump file, without padding, experts or prefixed rows.
@@ -215,7 +217,7 @@ def _count_right(rollouts: Sequence[_Rollout]) -> tuple[int, int]:
 def _summarize_step(rollouts: Sequence[_Rollout], groups: Sequence[Sequence[_Rollout]]) -> Step:
     """Returns a step's figures from its dumped rollouts. Means and shares come from first rounds, as in the run log."""
     rounds = [[[each for each in group if each.is_later == is_later] for is_later in (False, True)] for group in groups]
-    visits = visits_of(
+    visits = make_visits(
         ((first or later)[0].problem, *_count_right(first), *_count_right(later)) for first, later in rounds
     )
     if not (first_rounds := [first for first, _ in rounds if first]):

@@ -31,7 +31,7 @@ def checkpoint_state(stored: dict[str, Any]) -> dict[str, Any]:
     return state | {"sampler": state["sampler"] and {"plans": {}} | state["sampler"]}
 
 
-def record_by_steps(stored: PromptRecord, from_log: PromptRecord) -> PromptRecord:
+def correct_visit_counts(stored: PromptRecord, from_log: PromptRecord) -> PromptRecord:
     """Returns a checkpoint's record with its visit counts corrected from the record that the run log rebuilds.
 
     Earlier releases counted a prompt's copies in one step as several visits.
@@ -66,7 +66,7 @@ def is_from_running_trainer(step: int, resumed_step: int, trainer_step: int) -> 
     return step - resumed_step not in (0, 1) and step - trainer_step in (0, 1)
 
 
-def under_problem_ids(counts: list[Any], ids: Mapping[str, str]) -> list[Any]:
+def rename_problems(counts: list[Any], ids: Mapping[str, str]) -> list[Any]:
     """Returns a validation's `ProblemCount`s with each name replaced as `ids` says, adding up those that then match."""
     if ids.keys().isdisjoint(count.problem for count in counts):
         return counts
@@ -97,7 +97,7 @@ def require_distinct_questions(folder: Path, pass_rates: Iterable[Mapping[str, A
         )
 
 
-def evaluation_notes(
+def recover_sampling_and_gaps(
     settings: Mapping[str, Any], pass_rates: Iterable[Mapping[str, Any]]
 ) -> tuple[dict[str, Any], Counter[str]]:
     """Returns the sampling settings and each source's missing samples, which an earlier evaluation's log lacks."""

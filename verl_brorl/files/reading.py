@@ -202,7 +202,7 @@ def _hub_records(name: str, options: ReadOptions) -> Records:
     return Records(_number_rows(iter(splits[split])), total=len(splits[split]), notes=notes)
 
 
-def verl_rows(path: str, progress: bool = True) -> Iterator[tuple[str, Record]]:
+def read_verl_rows(path: str, progress: bool = True) -> Iterator[tuple[str, Record]]:
     """Yields the rows of a data file, each with its place for messages, and refuses a format that verl cannot read."""
     if not Path(path).expanduser().is_file():
         raise UsageError(f"there is no file {path}")

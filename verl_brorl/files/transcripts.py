@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from verl_brorl.errors import UsageError
 from verl_brorl.files.evaluations import PASS_RATES_FILE, RESPONSES_FILE
-from verl_brorl.files.writing import write_whole
+from verl_brorl.files.writing import write_atomically
 from verl_brorl.text.terminal import abridged
 
 TRANSCRIPTS_FILE = "brorl_transcripts.json"  # beside the run log
@@ -27,7 +27,7 @@ class Example(NamedTuple):
     response: str
 
     @classmethod
-    def of(cls, is_right: Any, score: float | None, prompt: Any, response: Any) -> Self:
+    def truncated(cls, is_right: Any, score: float | None, prompt: Any, response: Any) -> Self:
         """Returns an example whose long texts have lost their middles."""
         texts = (abridged(str(text), _MAX_CHARS) for text in (prompt, response))
         return cls(bool(is_right), None if score is None else float(score), *texts)
@@ -50,7 +50,7 @@ def pick(
 
 def write_examples(folder: Path, examples: Iterable[Example]) -> None:
     """Replaces the example responses in a run's folder, which `report` shows."""
-    write_whole(folder / TRANSCRIPTS_FILE, json.dumps([each._asdict() for each in examples], indent=1).encode())
+    write_atomically(folder / TRANSCRIPTS_FILE, json.dumps([each._asdict() for each in examples], indent=1).encode())
 
 
 def read_examples(folder: Path) -> list[Example]:
@@ -67,7 +67,7 @@ def read_examples(folder: Path) -> list[Example]:
 def _read_run_examples(folder: Path) -> list[Example]:
     """Returns the examples that training wrote to brorl_transcripts.json."""
     stored = json.loads((folder / TRANSCRIPTS_FILE).read_bytes())
-    return [Example.of(*(each[name] for name in Example._fields)) for each in stored]
+    return [Example.truncated(*(each[name] for name in Example._fields)) for each in stored]
 
 
 def _read_evaluation_examples(folder: Path) -> list[Example]:
@@ -76,4 +76,7 @@ def _read_evaluation_examples(folder: Path) -> list[Example]:
         batch = next(file.iter_batches(_SEARCHED_RESPONSES, columns=["correct", "score", "row", "response"]), None)
     rows = pick(batch.to_pylist() if batch else (), lambda row: (row["correct"], row["row"]))
     prompts = pq.read_table(folder / PASS_RATES_FILE, columns=["prompt"])["prompt"]
-    return [Example.of(row["correct"], row.get("score"), prompts[row["row"]].as_py(), row["response"]) for row in rows]
+    return [
+        Example.truncated(row["correct"], row.get("score"), prompts[row["row"]].as_py(), row["response"])
+        for row in rows
+    ]

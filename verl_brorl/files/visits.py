@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from verl_brorl.record.table import PromptRecord, with_copies_pooled
+from verl_brorl.record.table import PromptRecord, pool_visits_by_problem
 from verl_brorl.run_log import FILE_NAME, History, read_history
 
 WHY_NO_VISITS = "Earlier releases logged none, and nor does a run whose reward model shares its GPUs"
@@ -57,7 +57,7 @@ class Visits:
     unknown_steps: int  # whose visits no log at hand has
 
     @classmethod
-    def of(cls, lineage: Sequence[History]) -> Self:
+    def from_histories(cls, lineage: Sequence[History]) -> Self:
         """Joins the visits of a run's history, its parent's and so on, each up to the step at which its child began."""
         found: dict[int, np.ndarray] = {}
         end = last = max(lineage[0].steps, default=0)
@@ -66,7 +66,7 @@ class Visits:
             found |= {step: each.visits for step, each in steps if step <= end and each.visits is not None}
             end = min(end, first_step(history))
         evaluated = next((each.earlier_visits for each in lineage if each.earlier_visits is not None), None)
-        by_step = {step: with_copies_pooled(found[step]) for step in sorted(found)}
+        by_step = {step: pool_visits_by_problem(found[step]) for step in sorted(found)}
         return cls(evaluated, by_step, last - len(found.keys() - {0}))
 
     @classmethod
@@ -75,10 +75,10 @@ class Visits:
         logs = [Log(folder.resolve(), read_history(folder))]
         while parent := find_parent(logs[-1]):
             logs.append(parent)
-        return cls.of([log.history for log in logs])
+        return cls.from_histories([log.history for log in logs])
 
     @classmethod
-    def before(cls, checkpoint: Path) -> Self | None:
+    def read_up_to(cls, checkpoint: Path) -> Self | None:
         """Reads the visits up to a checkpoint's step from the run log beside it. Returns None if there is no log."""
         if not (checkpoint.parent / FILE_NAME).exists():
             return None

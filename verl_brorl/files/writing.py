@@ -23,7 +23,7 @@ def check_output(path: Path, suffixes: tuple[str, ...], any_case: bool = True) -
 
 
 @contextmanager
-def draft_of(path: Path) -> Iterator[Path]:
+def atomic_output(path: Path) -> Iterator[Path]:
     """Yields a temporary path to write to, which replaces `path` atomically if the block ends without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=path.parent, prefix=".") as folder:
@@ -32,9 +32,9 @@ def draft_of(path: Path) -> Iterator[Path]:
         draft.replace(path)
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes) -> None:
     """Writes the bytes to a temporary file and renames it to `path`, so that no reader sees a part."""
-    with draft_of(path) as draft:
+    with atomic_output(path) as draft:
         draft.write_bytes(content)
 
 

@@ -87,7 +87,7 @@ def _correctness_mask(scores: Scores) -> Tensor:
     return scores.rewards.new_tensor([is_right(reward, None, right_at) for reward in scores.rewards.tolist()]).bool()
 
 
-def k_of_pass_at_k(algorithm: Mapping[str, Any], n: int) -> int:
+def checked_k_for_pass_at_k(algorithm: Mapping[str, Any], n: int) -> int:
     """Returns the k of the pass@k estimator, and raises a UsageError unless it is whole and from 1 to below n."""
     k = algorithm.get("pass_at_k", _DEFAULT_K)
     if not (type(k) is int and 1 <= k < n):
@@ -102,7 +102,7 @@ def _pass_at_k_advantages(scores: Scores) -> Tensor:
     """Returns what each row adds to the chance that k rows of its group hold a right one."""
     if scores.is_right is not None:  # the plugin's stages, whose launch has compared k with n
         return core.pass_at_k_advantages(scores.is_right, scores.groups, scores.options.get("pass_at_k", _DEFAULT_K))
-    k = k_of_pass_at_k(scores.options, int(torch.bincount(scores.groups).max()))
+    k = checked_k_for_pass_at_k(scores.options, int(torch.bincount(scores.groups).max()))
     return core.pass_at_k_advantages(_correctness_mask(scores), scores.groups, k)
 
 

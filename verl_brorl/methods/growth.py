@@ -29,7 +29,7 @@ def retry_budget(settings: GrowSettings, prompts: int, n: int) -> int:
     return max(round(settings.budget * prompts * n), n, SMALLEST_RETRY) if settings.max_n else 0
 
 
-def share_budget(limits: Sequence[int], least: int, budget: int) -> list[int]:
+def divide_budget(limits: Sequence[int], least: int, budget: int) -> list[int]:
     """Divides a budget of rollouts evenly among the first prompts, as many as can get `least` or their limit.
 
     Returns a size for each of those prompts, and none is above its limit.
@@ -70,7 +70,7 @@ class Growth:
         # Equals stand in the order of their start, since that of their end would favour short responses.
         failed.sort(key=lambda group: (_rollouts_so_far(group), group.serial))
         budget = retry_budget(self._settings, batch_size, self._n)
-        sizes = share_budget(list(map(self._max_retry_size, failed)), max(self._n, SMALLEST_RETRY), budget)
+        sizes = divide_budget(list(map(self._max_retry_size, failed)), max(self._n, SMALLEST_RETRY), budget)
         for group, size in zip(failed, sizes, strict=False):
             self.retries[str(uuid.uuid4())] = Retry(group.dataset_row, _rollouts_so_far(group), size)
         return _growth_metrics(groups) | {"brorl/grow/let_go": len(failed) - len(sizes)}

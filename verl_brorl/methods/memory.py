@@ -10,12 +10,19 @@ from verl_brorl.errors import UsageError
 from verl_brorl.methods import CHOICES
 from verl_brorl.methods.plans import next_prefix
 from verl_brorl.record.successes import Successes, is_rare
-from verl_brorl.record.table import PromptHistory, PromptRecord, Status, record_number, visits_of, with_copies_pooled
+from verl_brorl.record.table import (
+    PromptHistory,
+    PromptRecord,
+    Status,
+    make_visits,
+    pool_visits_by_problem,
+    problem_id_to_int,
+)
 from verl_brorl.rows import Group, StepReport
 from verl_brorl.text.identity import ProblemIds, possible_ids, without_gold
 
 
-class Memory:
+class PromptTracker:
     """Each training prompt's history and kept success, and the choice of the prompts to sample.
 
     It changes only between steps, and only the driver's main thread uses it.
@@ -27,7 +34,7 @@ class Memory:
         self.record, self.successes = PromptRecord(), Successes(settings.record.max_kept_mb * 1e6)
         self._rng, self._skipped = np.random.default_rng(seed), 0
 
-    def problem_of(self, prompt: Mapping[str, Any]) -> str:
+    def problem_id(self, prompt: Mapping[str, Any]) -> str:
         """Returns the id under which the record knows a dataset's row.
 
         The id includes the gold if the prompt has several, and still does once the other golds have left the data.
@@ -45,12 +52,12 @@ class Memory:
         own = self.record.history(problem)
         return own if own.visits else self.record.history(without_gold(problem))
 
-    def draws(self, prompt: Mapping[str, Any]) -> bool:
+    def should_sample(self, prompt: Mapping[str, Any]) -> bool:
         """Decides at random whether to sample the prompt now or to skip it, by the chance that its history gives.
 
         The floor holds for every choice, so that no prompt is retired and a step always fills.
         """
-        chance = self.choice.chance(self.history(self.problem_of(prompt)), prompt)
+        chance = self.choice.chance(self.history(self.problem_id(prompt)), prompt)
         if not 0 <= chance <= 1:
             raise UsageError(f"brorl.choice={self._settings.choice} gave a chance of {chance}. Keep it from 0 to 1.")
         is_sampled = self._rng.random() < max(chance, self._settings.revisit.floor)
@@ -58,7 +65,7 @@ class Memory:
             self._skipped += 1
         return bool(is_sampled)
 
-    def recall(self, group: Group) -> None:
+    def attach_history(self, group: Group) -> None:
         """Gives a starting group its problem's history, and its kept success under `brorl.expert.own`.
 
         Read any later, they would depend on how long the responses were.
@@ -67,14 +74,14 @@ class Memory:
         if self._settings.expert.own:
             group.own_success = self.successes.by_problem.get(group.problem)
 
-    def remember(self, step: int, groups: Sequence[Group], report: StepReport) -> None:
+    def record_step(self, step: int, groups: Sequence[Group], report: StepReport) -> None:
         """Enters a step's groups into the record, keeps their rare successes, and adds the figures to `report`."""
         visited = [(group, counts) for group in groups if any(counts := _count_rollouts(group))]
-        report.visits = visits_of((group.problem, *counts) for group, counts in visited)
-        pooled = with_copies_pooled(report.visits)
+        report.visits = make_visits((group.problem, *counts) for group, counts in visited)
+        pooled = pool_visits_by_problem(report.visits)
         new = pooled["problem"][self.record.add(step, pooled)].tolist()
-        first_group_by_number = {record_number(group.problem): group for group, _ in reversed(visited)}
-        report.first_met = [first_group_by_number[number] for number in new]
+        first_group_by_number = {problem_id_to_int(group.problem): group for group, _ in reversed(visited)}
+        report.new_prompts = [first_group_by_number[number] for number in new]
         for group, (samples, right, _, later_right) in visited:
             if group.outcome.success and (later_right or is_rare(right, samples)):
                 self.successes.keep(group.problem, group.outcome.success[1])
@@ -96,16 +103,16 @@ class Memory:
             visited = sum(counts.values())
             metrics |= {"visited": visited, "accuracy": accuracy}
             metrics |= {status.name.lower(): counts[status] / visited for status in Status}
-        skipped = {"brorl/sampling/skipped": self._skipped} if self._settings.skips else {}
+        skipped = {"brorl/sampling/skipped": self._skipped} if self._settings.skips_prompts else {}
         return {f"brorl/prompts/{name}": value for name, value in metrics.items()} | skipped
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the random state and the choice's state. The record and the successes have files of their own."""
         return {"draws": self._rng.bit_generator.state, "choices": {self._settings.choice: self.choice.state_dict()}}
 
-    def load_state_dict(self, state: Mapping[str, Any], keeps_draws: bool = True) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], restore_rng: bool = True) -> None:
         """Restores what `state_dict` returned. A choice that the checkpoint's run did not use starts afresh."""
-        if keeps_draws:
+        if restore_rng:
             self._rng.bit_generator.state = state["draws"]
         if choice_state := state["choices"].get(self._settings.choice):
             self.choice.load_state_dict(choice_state)

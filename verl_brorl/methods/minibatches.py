@@ -52,13 +52,13 @@ def round_up(count: float, multiple: int) -> int:
     return math.ceil(count / multiple) * multiple
 
 
-def by_group(rows: Sequence[TrainRow]) -> list[TrainRow]:
+def sort_by_group(rows: Sequence[TrainRow]) -> list[TrainRow]:
     """Returns the rows sorted by group, in the order of first appearance, and by position within each."""
     first_seen = {uid: index for index, uid in enumerate(dict.fromkeys(row.uid for row in rows))}
     return sorted(rows, key=lambda row: (first_seen[row.uid], row.position))
 
 
-def trainable(rows: Sequence[TrainRow], filters: bool) -> list[TrainRow]:
+def drop_untrainable_groups(rows: Sequence[TrainRow], filters: bool) -> list[TrainRow]:
     """Returns the rows without those groups of a prefixed prompt that lack a baseline or fail the filter.
 
     A prompt with a prefix has two groups, and was kept if either passed.
@@ -67,9 +67,9 @@ def trainable(rows: Sequence[TrainRow], filters: bool) -> list[TrainRow]:
     values = defaultdict(list)
     for row in rows:
         if row.uid in prefixed:
-            values[row.baseline].append(row.filter_value)
+            values[row.advantage_group_id].append(row.filter_value)
     dropped = {name for name, each in values.items() if len(set(each) if filters else each) < 2}
-    return [row for row in rows if row.baseline not in dropped] if dropped else list(rows)
+    return [row for row in rows if row.advantage_group_id not in dropped] if dropped else list(rows)
 
 
 def prompts_per_mini_batch(prompts: int, size: int, rows: Sequence[TrainRow]) -> list[int]:
@@ -138,16 +138,18 @@ def _weighted_tokens(rows: Sequence[TrainRow]) -> float:
 def share_weights(rows: Sequence[TrainRow], share: float) -> list[float]:
     """Returns each row's weight, such that a group's experts have `share` of its total."""
     finals = [row for row in rows if row.is_final]
-    weights = core.expert_share_weights(torch.tensor([row.is_expert for row in finals]), groups_of(finals), share)
-    return for_all_outputs(weights, finals, rows)
+    weights = core.expert_share_weights(
+        torch.tensor([row.is_expert for row in finals]), advantage_group_indices(finals), share
+    )
+    return broadcast_to_outputs(weights, finals, rows)
 
 
-def groups_of(rows: Sequence[TrainRow]) -> Tensor:
+def advantage_group_indices(rows: Sequence[TrainRow]) -> Tensor:
     """Returns, for each row, the index from 0 of the group whose baseline it shares."""
-    return group_numbers([row.baseline for row in rows])
+    return group_numbers([row.advantage_group_id for row in rows])
 
 
-def for_all_outputs(values: Tensor, finals: Sequence[TrainRow], rows: Sequence[TrainRow]) -> list[float]:
+def broadcast_to_outputs(values: Tensor, finals: Sequence[TrainRow], rows: Sequence[TrainRow]) -> list[float]:
     """Returns a value for each of `rows`, copied from the final row of its rollout. `values` follow `finals`."""
     by_rollout = {row.rollout: value for row, value in zip(finals, values.tolist(), strict=True)}
     return [by_rollout[row.rollout] for row in rows]
@@ -164,7 +166,7 @@ def split_whole_groups(
     """
     groups = [
         _weigh_and_select_rows(list(group), n, train_rows, rng)
-        for _, group in groupby(rows, key=lambda row: row.baseline)
+        for _, group in groupby(rows, key=lambda row: row.advantage_group_id)
     ]
     groups = [group for group in groups if group]
     parts = [[row for group in part for row in group] for part in _split_without_empty(groups, proportions)]

@@ -22,7 +22,7 @@ _LARGEST_WAVE = 4
 Verdicts = Sequence[bool | None]  # for each group started: kept, dropped, or None while it runs
 
 
-def needed_prefix(verdicts: Verdicts, wanted: int) -> int | None:
+def groups_needed(verdicts: Verdicts, wanted: int) -> int | None:
     """Returns how many of the first groups it takes to hold `wanted` kept ones, or None if too few are kept yet.
 
     No later group can be chosen.
@@ -43,7 +43,7 @@ class KeepRate:
     kept: float = 0.0
     judged: float = 0.0
 
-    def remember(self, verdicts: Verdicts) -> None:
+    def update(self, verdicts: Verdicts) -> None:
         """Adds a step's verdicts to the running counts, in which earlier steps decay."""
         self.kept = _DECAY * self.kept + verdicts.count(True)
         self.judged = _DECAY * self.judged + len(verdicts)

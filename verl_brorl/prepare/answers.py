@@ -11,7 +11,7 @@ from verl_brorl.prepare.layout import WRONG_OPTION, column_key
 from verl_brorl.rewards import extract_answer
 from verl_brorl.rewards.domains import DEFAULT_DOMAIN
 from verl_brorl.rewards.spec import RewardSpec, read_golds
-from verl_brorl.text.cells import as_list, decoded, is_blank
+from verl_brorl.text.cells import as_list, is_blank, parse_cell
 
 # One answer, or a list of alternatives.
 Gold = str | list[str]
@@ -51,7 +51,7 @@ def typed_answers(cell: Any) -> list[str]:
     return [guard[1] or guard[2] or "" if (guard := _SPREADSHEET_TEXT.fullmatch(text)) else text for text in texts]
 
 
-def fault(gold: Any, spec: RewardSpec) -> str | None:
+def gold_defect(gold: Any, spec: RewardSpec) -> str | None:
     """Returns why no response can earn this gold, as far as is seen without parsing it, or None."""
     if isinstance(gold, str) and _SPREADSHEET_ERROR.fullmatch(gold):
         return "a spreadsheet's error code"
@@ -79,18 +79,13 @@ def is_unmarked_solution(gold: str, spec: RewardSpec) -> bool:
 
 def describes_check(cell: Any, prompt: str) -> bool:
     """Returns whether a gold holds objects whose keys the prompt never mentions, as constraints and rubrics do."""
-    value = decoded(cell, any_json=True, refuse=False)
-    items = [decoded(each, any_json=True, refuse=False) for each in value] if isinstance(value, list) else [value]
+    value = parse_cell(cell, any_json=True, refuse=False)
+    items = [parse_cell(each, any_json=True, refuse=False) for each in value] if isinstance(value, list) else [value]
     keys = [key for item in items if isinstance(item, dict) for key in item]
     return any(isinstance(key, str) and len(key) > 3 and key.isidentifier() and key not in prompt for key in keys)
 
 
-def has_answer(trace: str, spec: RewardSpec) -> bool:
-    """Returns whether the trace gives a final answer, right or wrong, outside its thinking."""
-    return spec.has_answer(trace)
-
-
-def states(cell: Any, gold: str) -> bool:
+def states_gold(cell: Any, gold: str) -> bool:
     """Returns whether a cell, as an answer or a worked solution, states this gold."""
     text = join_parts(read_golds(cell))
     return DEFAULT_DOMAIN.accepts(f"\\boxed{{{marked_answer(text) or _without_dollars(text)}}}", gold)
@@ -242,7 +237,7 @@ def _format_options(options: list[str]) -> str:
 
 def _parse_options(cell: Any) -> tuple[list[str], list[str]]:
     """Returns the source's own labels of a cell's options, if it has any, and the options' texts without them."""
-    cell = decoded(cell, any_json=True)
+    cell = parse_cell(cell, any_json=True)
     if isinstance(cell, list) and all(isinstance(item, dict) for item in cell):
         # Parquet gives each object the keys of all others, as nulls.
         items = [{column_key(name): each for name, each in item.items() if each is not None} for item in cell]

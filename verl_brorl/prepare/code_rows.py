@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from verl_brorl.files.reading import MAX_RECORD_CHARS, Record
 from verl_brorl.rewards.code import read_tests
-from verl_brorl.text.cells import as_list, decoded, is_blank
+from verl_brorl.text.cells import as_list, is_blank, parse_cell
 from verl_brorl.text.turns import json_or_text
 
 _SOLUTIONS_TRIED = 5  # APPS has hundreds for some problems, and each is run to see whether it may be an expert
@@ -192,7 +192,7 @@ def _read_apps(cells: Record) -> Task:
     name = json.loads(tests, parse_int=str).get("fn_name")
     if not name and "class Solution" in _first_text(cells, "starter_code"):
         raise Unusable("its tests do not name the method to call")
-    solutions = _list_or_empty(decoded(cells.get("solutions")))
+    solutions = _list_or_empty(parse_cell(cells.get("solutions")))
     question = _with_interface(_first_text(cells, "question", "problem", "prompt"), cells, name)
     if name and _SAYS_TEXT_KEYS.search(question):
         tests = tests.rstrip().removesuffix("}") + ', "text_keys": true}'
@@ -202,7 +202,7 @@ def _read_apps(cells: Record) -> Task:
 def _read_live_code_bench(cells: Record) -> Task:
     """Returns the task in a row of LiveCodeBench's layout, with its public and private tests."""
     cases = _decode_test_cases(cells["public_test_cases"]) + _decode_test_cases(cells.get("private_test_cases"))
-    metadata = decoded(cells.get("metadata") or {}, any_json=True)
+    metadata = parse_cell(cells.get("metadata") or {}, any_json=True)
     tests: Record = {"fn_name": name} if (name := metadata.get("func_name")) else {}
     tests |= {"inputs": [case["input"] for case in cases], "outputs": [case["output"] for case in cases]}
     return Task(_with_interface(_first_text(cells, "question_content"), cells, name), json.dumps(tests), [])
@@ -283,7 +283,7 @@ def gold_from_test_columns(cells: Record, names: list[str], solutions: list[str]
 def _test_items(cell: Any) -> list[Any]:
     """Returns a cell's tests as a list: pieces of code, or objects with an `input` and an `output`."""
     # `decoded` keeps 0.5 as text, which would change a call's arguments.
-    cell = decoded(json_or_text(cell) if isinstance(cell, str) else cell, any_json=True, refuse=False)
+    cell = parse_cell(json_or_text(cell) if isinstance(cell, str) else cell, any_json=True, refuse=False)
     if (
         isinstance(cell, dict)
         and (pair := _normalize_test_case(cell))

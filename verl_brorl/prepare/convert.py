@@ -25,11 +25,11 @@ from verl_brorl.prepare.layout import (
 from verl_brorl.prepare.options import ConvertOptions, Tallies
 from verl_brorl.prepare.solutions import Solutions
 from verl_brorl.rewards.code import are_tests
-from verl_brorl.rewards.routing import require_fit, spec_of
+from verl_brorl.rewards.routing import find_domain, require_fit
 from verl_brorl.rewards.spec import RewardSpec
 from verl_brorl.text import prompts
-from verl_brorl.text.cells import decoded, is_blank
-from verl_brorl.text.turns import Trace, answer_of, as_messages
+from verl_brorl.text.cells import is_blank, parse_cell
+from verl_brorl.text.turns import Trace, as_messages, final_turn_text
 
 SOURCE_SYSTEM = "system before --system"  # a key of a converted row, which the refiner removes
 _MEDIA_COLUMNS = ("images", "videos", "audios")
@@ -128,7 +128,7 @@ class Converter:
             _require_media_marks("images", found_images, messages)
         data_source = self._options.data_source or cells.get("data_source")
         data_source = self._source_name if is_blank(data_source) else str(data_source)
-        spec = spec_of(data_source, cell.get("gold"))
+        spec = find_domain(data_source, cell.get("gold"))
         if self._options.verify:
             _require_readable_tests(spec, data_source, cell.get("gold"), columns.get("gold"))
         is_verl_gold = columns.get("gold") == VERL_GOLD
@@ -174,7 +174,7 @@ class Converter:
             converted[SOURCE_SYSTEM] = [message for message in messages if message["role"] == "system"]
         if extra_info.get("index") is None:
             extra_info["index"] = self._tallies.rows_read - 1
-        if spec.name == "math":
+        if spec.reads_question:
             extra_info = prompts.with_question(extra_info, messages)
         if keeps_traces:
             traces = self._solutions.check_existing_traces(place, cell, messages, spec, gold, extra_info)
@@ -219,7 +219,7 @@ class Converter:
             if key in _VERLS_COLUMNS:
                 converted[key] = value
             elif key == "extra_info":
-                extra_info |= _as_dict(decoded(value, any_json=True))
+                extra_info |= _as_dict(parse_cell(value, any_json=True))
             else:
                 extra_info[name.rpartition(".")[2]] = value
             where = key if key in (*_VERLS_COLUMNS, "extra_info") else f"extra_info.{name.rpartition('.')[2]}"
@@ -310,7 +310,7 @@ class Converter:
         instruction = self._options.instruction
         if instruction is None:
             text = "\n".join(map(prompts.message_text, messages))
-            instruction = "" if leave_alone else spec.instruction(text, answer_of(traces[0]) if traces else "")
+            instruction = "" if leave_alone else spec.instruction(text, final_turn_text(traces[0]) if traces else "")
             instruction = instruction and (request or instruction)
         if instruction:
             self._tallies.changed.add(f"prompts now end in: {instruction}")
@@ -420,7 +420,7 @@ class UnusedColumns:
             is_rival = (
                 gold_column in AMBIGUOUS_GOLDS and name in AMBIGUOUS_GOLDS and _has_digit(cell) == _has_digit(gold)
             )
-            if (is_rival or (gold_column is None and _ANSWER.fullmatch(name))) and not answers.states(cell, gold):
+            if (is_rival or (gold_column is None and _ANSWER.fullmatch(name))) and not answers.states_gold(cell, gold):
                 raise _left_out_error(name, "answer")
             if self._rows <= _ROWS_TO_INSPECT:
                 self._count_signs(name, cell, prompt, gold, gold_column is None)
@@ -428,7 +428,7 @@ class UnusedColumns:
     def _count_signs(self, name: str, cell: Any, prompt: str, gold: str, gold_is_guessed: bool) -> None:
         """Counts the signs that an unused cell holds the options, a part of the question, or the answer."""
         text = str(cell)
-        count = len(items) if isinstance(items := decoded(cell, refuse=False), list | dict) else 0
+        count = len(items) if isinstance(items := parse_cell(cell, refuse=False), list | dict) else 0
         has_options = not lacks_options(text, "B")
         if (lacks_options(prompt, gold) and (count > 1 or has_options)) or (
             count > 2 and gold in list("0123456789")[:count]
@@ -438,7 +438,7 @@ class UnusedColumns:
         if is_story and _has_digit(text) and _has_digit(gold) and not _has_digit(prompt):
             self._signs[name, "question"] += 1
         if gold_is_guessed and len(text) < 100 and not isinstance(cell, list | dict):
-            if answers.states(cell, gold):
+            if answers.states_gold(cell, gold):
                 self._signs[name, "answer"] += 1
             else:
                 self._contradicts.add(name)

@@ -11,7 +11,7 @@ from typing import Any
 
 from verl_brorl.errors import UsageError
 from verl_brorl.files.reading import Record, Records
-from verl_brorl.rewards.gym.reward import GYM, gold_of
+from verl_brorl.rewards.gym.reward import GYM, puzzle_gold
 from verl_brorl.rewards.gym.tasks import LAX, UNSAID, library, task_names
 from verl_brorl.text.identity import fingerprint
 
@@ -103,7 +103,7 @@ class Puzzles:
                     entry = dataset[index]
             except Exception as error:  # a generator gives up in its own way
                 raise UsageError(f"{task} made no puzzle {index}: {error!r}. Try another --seed or config") from error
-            gold = gold_of(task, self._options.configs.get(task, {}), entry)
+            gold = puzzle_gold(task, self._options.configs.get(task, {}), entry)
             question = f"{entry['question']}\n{UNSAID[task]}" if task in UNSAID else entry["question"]
             row = {"prompt": question, "ground_truth": gold, "data_source": f"reasoning_gym/{task}"}
             yield f"{task} {index}", row

@@ -8,7 +8,7 @@ from typing import Any
 from PIL import Image
 
 from verl_brorl.files.reading import Record
-from verl_brorl.text.cells import decoded, is_blank
+from verl_brorl.text.cells import is_blank, parse_cell
 from verl_brorl.text.prompts import Message, message_text
 
 MARK = "<image>"
@@ -49,7 +49,7 @@ def has_pixels(cell: Any) -> bool:
 
 def _nonblank_items(cell: Any) -> list[Any]:
     """Returns a cell's items that are not blank, as a list even if it holds only one."""
-    cell = decoded(cell, refuse=False)
+    cell = parse_cell(cell, refuse=False)
     return [item for item in (cell if isinstance(cell, list) else [cell]) if not is_blank(item)]
 
 

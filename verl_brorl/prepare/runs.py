@@ -11,7 +11,7 @@ from verl_brorl.files.records import SUCCESSES_FILE, TRAIN, VAL, read_successes
 from verl_brorl.files.visits import WHY_NO_VISITS, Visits
 from verl_brorl.prepare.options import Tallies
 from verl_brorl.record.successes import Success
-from verl_brorl.record.table import visits_of
+from verl_brorl.record.table import make_visits
 from verl_brorl.run_log import FILE_NAME
 from verl_brorl.text.cells import cell
 from verl_brorl.text.identity import gold_id, possible_ids
@@ -77,8 +77,10 @@ class DumpedRates(TrainedRates):
     def __init__(self, folders: Sequence[Path], right_at: float | None, tallies: Tallies) -> None:
         dumps = Dumps(folders, right_at)
         steps, validations = dumps.history.steps, dumps.history.validations.items()
-        by_step = {step: visits_of((c.problem, c.samples, c.correct, 0, 0) for c in each) for step, each in validations}
-        visits = Visits.of([dumps.history]) if steps else Visits(None, by_step, 0)
+        by_step = {
+            step: make_visits((c.problem, c.samples, c.correct, 0, 0) for c in each) for step, each in validations
+        }
+        visits = Visits.from_histories([dumps.history]) if steps else Visits(None, by_step, 0)
         self._record, self._prompts = visits.record(), dumps.prompts(TRAIN if steps else VAL)
         tallies.warnings.add("step(s) are left out of the pass rates, as they have no dump", count=visits.unknown_steps)
         for count, reason in dumps.faults():

@@ -12,10 +12,10 @@ from verl_brorl.prepare import answers
 from verl_brorl.prepare.constants import passing_constant
 from verl_brorl.prepare.options import ConvertOptions, Tallies
 from verl_brorl.rewards.spec import RewardOptions, RewardSpec
-from verl_brorl.text.cells import as_list, decoded, is_blank
+from verl_brorl.text.cells import as_list, is_blank, parse_cell
 from verl_brorl.text.prompts import Message, as_chat, problem_text
 from verl_brorl.text.traces import read_traces
-from verl_brorl.text.turns import Trace, Turns, answer_of, json_or_text, text_of
+from verl_brorl.text.turns import Trace, Turns, final_turn_text, json_or_text, trace_as_text
 
 _FALSE = frozenset({"false", "no", "n", "f", "0", "0.0", "-1", "-1.0", "wrong", "incorrect", "falsch", "faux", "falso"})
 _PARTIAL_KEPT = "traces with no final answer kept, which only brorl.expert.use=prefix can use"
@@ -57,11 +57,11 @@ class Solutions:
             golds = [gold if isinstance(gold, str) else json.dumps(gold)]
             return golds, read_generations(texts, cell.get("thinking"), cell.get("correct"), cell.get("complete"))
         is_whole = is_verl_gold and isinstance(gold, str) and not self._options.gold_list
-        if is_whole and isinstance(decoded(gold, refuse=False), list):
+        if is_whole and isinstance(parse_cell(gold, refuse=False), list):
             self._tallies.changed.add("golds that are the text of a list, kept as one answer; see --gold-list")
         golds = answers.typed_answers([gold] if is_whole else gold)
         # Where other rows have a gold, a row that lacks one must not take it from a model's response.
-        solutions = golds if has_gold_column else list(map(answer_of, texts))
+        solutions = golds if has_gold_column else list(map(final_turn_text, texts))
         if len(solutions) == 1 and not is_verl_gold and (final := answers.marked_answer(solutions[0])):
             if answers.shows_work(solutions[0], final):
                 self._tallies.changed.add("golds taken from the end of a worked solution")
@@ -101,7 +101,7 @@ class Solutions:
 
     def is_passed_by_constant(self, place: str, spec: RewardSpec, gold: answers.Gold, prompt: list[Message]) -> bool:
         """Returns whether a programming task is dropped because one constant passes all its tests, and counts it."""
-        if not (self._options.verify and spec.name == "code" and spec.claims(gold)):
+        if not (self._options.verify and spec.gold_is_tests and spec.claims(gold)):
             return False
 
         def passes(response: str) -> bool:
@@ -188,7 +188,7 @@ class Solutions:
                 traces[number] = ""
             elif self._options.keep_partial and isinstance(trace, str) and _is_partial(trace, spec):
                 self._tallies.changed.add(_PARTIAL_KEPT, place)
-            elif trace and judges and not self._is_rewarded(spec, gold, extra_info, text_of(trace)):
+            elif trace and judges and not self._is_rewarded(spec, gold, extra_info, trace_as_text(trace)):
                 self._tallies.without_expert.add("the reward rejects it", place)
                 traces[number] = ""
         return traces if any(traces) else []
@@ -196,8 +196,8 @@ class Solutions:
 
 def _gold_fault(gold: str, spec: RewardSpec) -> str | None:
     """Returns why the reward cannot use the gold, such as that it is a placeholder, or None if it can."""
-    is_prose = spec.name == "math" and answers.is_unmarked_solution(gold, spec)
-    return "a worked solution that marks no final answer" if is_prose else answers.fault(gold, spec)
+    is_prose = spec.gold_is_final_answer and answers.is_unmarked_solution(gold, spec)
+    return "a worked solution that marks no final answer" if is_prose else answers.gold_defect(gold, spec)
 
 
 # A row's candidate traces, and the choice of complete and correct ones among them.
@@ -205,9 +205,9 @@ def _gold_fault(gold: str, spec: RewardSpec) -> str | None:
 
 def _read_trace_cell(cell: Any, prompt: list[Message] | None = None, strip: bool = True) -> list[Trace]:
     """Returns the traces in a cell, which may hold a text, a list of texts or chat messages."""
-    if isinstance(cell, str) and '"tool_calls"' in cell and isinstance(decoded(cell), list):
+    if isinstance(cell, str) and '"tool_calls"' in cell and isinstance(parse_cell(cell), list):
         cell = json_or_text(cell)  # `decoded` keeps 0.5 as text, which would change a call's arguments
-    cell = as_chat(decoded(cell))
+    cell = as_chat(parse_cell(cell))
     # A number is a bare answer in a column called `solution`, not a trace.
     traces = [] if isinstance(cell, int | float) else read_traces(cell, prompt)
     return [trace.strip() if strip and isinstance(trace, str) else trace for trace in traces]
@@ -218,7 +218,7 @@ def read_generations(answers: list[Trace], thinking: Any, correct: Any, complete
 
     `thinking` and the two flags are cells with one entry for each answer, or blank.
     """
-    thoughts = list(map(answer_of, _read_trace_cell(thinking))) if not is_blank(thinking) else []
+    thoughts = list(map(final_turn_text, _read_trace_cell(thinking))) if not is_blank(thinking) else []
     answers = answers or [""] * len(thoughts)
     if not any(answers) and not any(thoughts):
         return []
@@ -244,7 +244,7 @@ def _pick_traces(
         if generation.flaw:
             flaw = flaw or generation.flaw
         elif generation.trace not in picked:
-            if rewarded(text_of(generation.trace)):
+            if rewarded(trace_as_text(generation.trace)):
                 picked.append(generation.trace)
             else:
                 flaw = "the reward rejects it"
@@ -253,7 +253,7 @@ def _pick_traces(
 
 def _make_generation(trace: Trace, thought: str | None, correct: Any, complete: Any) -> Generation:
     """Returns one candidate: the trace after its thinking, with a flaw if it is cut off or flagged as bad."""
-    is_blank_answer, text = not answer_of(trace), None
+    is_blank_answer, text = not final_turn_text(trace), None
     if isinstance(trace, str):
         text = trace = _join_thinking(thought, trace)
         if is_blank_answer and thought:  # nothing says that the thinking has ended
@@ -263,7 +263,7 @@ def _make_generation(trace: Trace, thought: str | None, correct: Any, complete: 
     else:
         first, *others = trace.steps
         trace = replace(trace, steps=(replace(first, text=_join_thinking(thought, first.text)), *others))
-    is_cut_off = is_blank_answer or answer_of(trace).rfind("<think>") > answer_of(trace).rfind("</think>")
+    is_cut_off = is_blank_answer or final_turn_text(trace).rfind("<think>") > final_turn_text(trace).rfind("</think>")
     if _is_false(complete):
         return Generation(trace, "flagged as incomplete", text)
     if _is_false(correct):  # as data sets flag every trace that was cut off
@@ -273,7 +273,7 @@ def _make_generation(trace: Trace, thought: str | None, correct: Any, complete: 
 
 def _is_partial(text: str | None, spec: RewardSpec) -> bool:
     """Returns whether the text is a trace with no final answer."""
-    return bool(text and not answers.has_answer(text, spec))
+    return bool(text and not spec.has_answer(text))
 
 
 def _join_thinking(thought: str | None, answer: str) -> str:

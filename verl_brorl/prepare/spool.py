@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from verl_brorl.errors import UsageError
 from verl_brorl.files.reading import Record
-from verl_brorl.files.writing import draft_of
+from verl_brorl.files.writing import atomic_output
 
 BATCH_ROWS = 4096
 BATCH_CHARS = 8_000_000
@@ -51,7 +51,7 @@ class Spool:
         schema, reshape, sizes = self._unified_schema(), reshape or (lambda table: table), dict.fromkeys(masks, 0)
         with ExitStack() as stack:
             for path, mask in masks.items():
-                draft = stack.enter_context(draft_of(path))
+                draft = stack.enter_context(atomic_output(path))
                 with _explain_arrow_errors(), pq.ParquetWriter(draft, reshape(schema.empty_table()).schema) as writer:
                     start = 0
                     for table in self._read_batches(schema):

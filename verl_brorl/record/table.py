@@ -56,18 +56,18 @@ class PromptHistory(NamedTuple):
 _UNKNOWN = PromptHistory()
 
 
-def record_number(problem: str) -> int:
+def problem_id_to_int(problem: str) -> int:
     """Returns a problem's hexadecimal id, `PROMPT` or `PROMPT:GOLD`, as the 64-bit integer that the record stores."""
     prompt, _, gold = problem.partition(":")
     return int(prompt, 16) ^ int(gold or "0", 16)
 
 
-def visits_of(counts: Iterable[tuple[str, int, int, int, int]]) -> np.ndarray:
+def make_visits(counts: Iterable[tuple[str, int, int, int, int]]) -> np.ndarray:
     """Returns a `VISIT` array from tuples of a problem's id and its four `COUNTS`."""
-    return np.array([(record_number(problem), *rest) for problem, *rest in counts], VISIT)
+    return np.array([(problem_id_to_int(problem), *rest) for problem, *rest in counts], VISIT)
 
 
-def with_copies_pooled(visits: np.ndarray) -> np.ndarray:
+def pool_visits_by_problem(visits: np.ndarray) -> np.ndarray:
     """Adds up a step's groups of the same problem into one visit, in the first one's place.
 
     Retries are pooled apart, and stand first, since they belong to earlier visits.
@@ -152,7 +152,7 @@ class PromptRecord:
 
     def history(self, problem: str) -> PromptHistory:
         """Returns a problem's visits, streak and recent pass rate, or an empty history if it has had no visit."""
-        if (place := self._index.find(record_number(problem))) is None:
+        if (place := self._index.find(problem_id_to_int(problem))) is None:
             return _UNKNOWN
         row: Any = self._table.item(place)
         _, visits, solved, streak, first, last, prefix, recent = row[:8]
@@ -222,7 +222,7 @@ class PromptRecord:
         return self._rate_sum / _RATE_SCALE / problems if (problems := int(self._grade_counts.sum())) else None
 
     def _row_index(self, problem: str) -> int:
-        if (row := self._index.find(record_number(problem))) is None:
+        if (row := self._index.find(problem_id_to_int(problem))) is None:
             raise KeyError(problem)
         return row
 

@@ -59,7 +59,7 @@ class ModelSizes:
     ties_embeddings: bool = False
 
     @classmethod
-    def of(cls, config: Any, trust_remote_code: bool = False) -> "ModelSizes":
+    def from_hf_config(cls, config: Any, trust_remote_code: bool = False) -> "ModelSizes":
         """Reads the sizes from a transformers config, by building the model without weights."""
         with torch.device("meta"):
             model = get_hf_auto_model_class(config).from_config(

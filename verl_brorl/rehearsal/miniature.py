@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from verl_brorl.config.derived import load_settings, uses_lora
 from verl_brorl.config.recipes import RECIPES, flattened
 from verl_brorl.config.refusals import check_settings
-from verl_brorl.config.summary import shown
+from verl_brorl.config.summary import format_flag_value
 from verl_brorl.errors import UsageError
 from verl_brorl.methods.growth import SMALLEST_RETRY
 
@@ -169,7 +169,11 @@ class Miniature:
         """Returns a phrase for each of the main settings that was shrunk, with its real and its small value."""
         keys = ("data.train_batch_size", f"{_ROLLOUT}.n", "brorl.grow.max_n", "brorl.reference_reset_every")
         pairs = {key: (OmegaConf.select(self._real, key), OmegaConf.select(self.config, key)) for key in keys}
-        return [f"{key} from {shown(real)} to {shown(small)}" for key, (real, small) in pairs.items() if real != small]
+        return [
+            f"{key} from {format_flag_value(real)} to {format_flag_value(small)}"
+            for key, (real, small) in pairs.items()
+            if real != small
+        ]
 
 
 def _expand_home(value: Any) -> Any:

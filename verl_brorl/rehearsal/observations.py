@@ -12,7 +12,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from verl_brorl.cheats.trial import Attempt
-from verl_brorl.config.preflight import error_of
+from verl_brorl.config.preflight import original_error
 from verl_brorl.errors import UsageError
 
 FOLDER_VARIABLE = "BRORL_REHEARSAL_FOLDER"
@@ -90,7 +90,7 @@ class RecordFailure(Callback):
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
         """Records the cause of a failed job as an observation."""
         if job_return.status == JobStatus.FAILED:
-            error = error_of(job_return)
+            error = original_error(job_return)
             cause = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
             record(Failure(cause.rpartition("The first cause: ")[2]))
 

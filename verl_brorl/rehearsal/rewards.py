@@ -10,7 +10,7 @@ from verl_brorl.cheats.trial import Attempt
 from verl_brorl.config.scoring import KEEP_OWN_REWARD
 from verl_brorl.errors import UsageError
 from verl_brorl.rehearsal.observations import RewardTrial
-from verl_brorl.rewards.routing import spec_of
+from verl_brorl.rewards.routing import find_domain
 
 TRACES = "brorl_rehearsal_traces"  # a column that asks a rollout worker to try the reward on its row
 COMMON_GOLDS = "brorl_rehearsal_common_golds"  # one that asks it to try the cheats too
@@ -25,7 +25,7 @@ def get_ground_truth(columns: Mapping[str, Any]) -> Any:
 
 def right_answers(source: str, gold: Any) -> list[str]:
     """Returns the ground truth written in each usual answer format, or nothing if it is no answer, such as tests."""
-    golds = gold_answers(source, gold) if spec_of(source, gold).name == "math" else []
+    golds = gold_answers(source, gold) if find_domain(source, gold).gold_is_final_answer else []
     return [form.write(gold) for gold in golds[:1] for form in ANSWER_FORMS]
 
 

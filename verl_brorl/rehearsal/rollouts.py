@@ -60,13 +60,13 @@ register_rollout("rehearsal", BriefReplica)
 class BriefExperts(ExpertRows):
     """Expert traces that are measured and scored whole, but of which only the start is trained on."""
 
-    def _for_training(
+    def _trajectory_to_train_on(
         self, job: Job, prompt_only_output: AgentLoopOutput, candidate: Candidate, scored: Trajectory
     ) -> Trajectory:
         """Returns the scored expert trajectory, cut to its first few tokens."""
         log_probs = candidate.teacher_log_probs and candidate.teacher_log_probs[:TOKENS]
         start = Candidate(candidate.token_ids[:TOKENS], candidate.mask[:TOKENS], candidate.num_turns, log_probs)
-        brief = self._expert(job, scored.rows[0].number, prompt_only_output, start)
+        brief = self._build_trajectory(job, scored.rows[0].number, prompt_only_output, start)
         return dataclasses.replace(scored, rows=brief.rows, fields=brief.fields)
 
 

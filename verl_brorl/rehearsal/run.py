@@ -24,7 +24,7 @@ from verl.utils.config import omega_conf_to_dataclass, validate_config
 
 from verl_brorl.cheats.trial import Attempt
 from verl_brorl.config.derived import filter_metric, tokens_per_gpu
-from verl_brorl.config.prompt_sharing import WORTH_SAYING, could_share, require_sharable_model
+from verl_brorl.config.prompt_sharing import WORTH_SAYING, can_share_prompts, require_sharable_model
 from verl_brorl.config.summary import labelled, wrapped
 from verl_brorl.errors import UsageError
 from verl_brorl.local_ray import MAIN_PPO, forked_python, private_ray
@@ -43,7 +43,7 @@ from verl_brorl.rehearsal.miniature import TOKENS, Miniature
 from verl_brorl.rehearsal.observations import DataSet, ExpertPlaces, Failure, RewardTrial, shorten_error
 from verl_brorl.rehearsal.twin import save_twin
 from verl_brorl.rollout.group_metrics import CURES
-from verl_brorl.text.chat_tokens import context_of, model_positions
+from verl_brorl.text.chat_tokens import model_positions, rollout_context
 from verl_brorl.text.terminal import printable
 
 _LAUNCH_LIMIT_S = 1800
@@ -65,14 +65,14 @@ def rehearse(real: DictConfig) -> str:
     configs = {name: read_hf_config(node) for name, node in nodes.items()}
     require_sharable_model(real, configs["model"])
     positions = model_positions(configs["model"].to_dict())
-    context = context_of(real.actor_rollout_ref.rollout, positions).tokens
+    context = rollout_context(real.actor_rollout_ref.rollout, positions).tokens
     # In /tmp, because a socket's path must stay under 108 bytes.
     with tempfile.TemporaryDirectory(prefix="brorl-rehearsal-", dir="/tmp") as name:
         folder, twins = Path(name), []
         for part, node in nodes.items():
             tokenizer = expand_model_path(node.tokenizer_path or node.path)
             twins.append(save_twin(configs[part], tokenizer, folder / part, node.trust_remote_code))
-        sizes = [ModelSizes.of(configs[part], node.trust_remote_code) for part, node in nodes.items()]
+        sizes = [ModelSizes.from_hf_config(configs[part], node.trust_remote_code) for part, node in nodes.items()]
         miniature = Miniature(real, folder)
         steps, verdicts = _run_miniature(real, miniature, folder)
         experts = _count_experts_used(real, folder)
@@ -86,7 +86,7 @@ def rehearse(real: DictConfig) -> str:
         training,
         validation,
         verdicts,
-        could_share(real, configs["model"]),
+        can_share_prompts(real, configs["model"]),
     )
     needs = estimate(real, *sizes, media_bytes=training.media_bytes, prompt_tokens=training.prompt_tokens)
     return format_report(real, miniature, result, needs)

@@ -21,10 +21,10 @@ from verl_brorl.errors import UsageError
 from verl_brorl.rehearsal import observations
 from verl_brorl.rehearsal.rewards import COMMON_GOLDS, TRACES, get_ground_truth
 from verl_brorl.text.cells import cell
-from verl_brorl.text.chat_tokens import context_of, model_positions
+from verl_brorl.text.chat_tokens import model_positions, rollout_context
 from verl_brorl.text.identity import has_media
 from verl_brorl.text.traces import read_traces
-from verl_brorl.text.turns import text_of
+from verl_brorl.text.turns import trace_as_text
 from verl_brorl.training.trainer import ColocateAsyncTrainer, SeparateAsyncTrainer, SyncTrainer, Trainer
 
 TRAINER_PREFIX = "brorl_rehearsal_"
@@ -64,7 +64,9 @@ class FewRows(Trainer):
     def on_data_loaded(self) -> None:
         """Checks samples of both datasets, and replaces the data loaders with ones of a few rows."""
         model = omega_conf_to_dataclass(self.config.actor_rollout_ref.model)
-        self._context = context_of(self.config.actor_rollout_ref.rollout, model_positions(model.hf_config.to_dict()))
+        self._context = rollout_context(
+            self.config.actor_rollout_ref.rollout, model_positions(model.hf_config.to_dict())
+        )
         training = self._sample_rows(self.train_dataset, "data.train_files")
         validation = self._sample_rows(self.val_dataset, "data.val_files")
         self._require_tools_in_use(training + validation)
@@ -150,7 +152,7 @@ class FewRows(Trainer):
         tokens, media_bytes = self._prompt_size(columns, f"row {index} of {key}")
         expert_key, traces = self.settings.expert.key, []
         try:
-            traces = [text_of(trace) for trace in read_traces(cell(columns, expert_key or "target")) if trace]
+            traces = [trace_as_text(trace) for trace in read_traces(cell(columns, expert_key or "target")) if trace]
         except UsageError:
             # Without experts, the column that `prepare` writes may still show a right answer, or may hold anything.
             if expert_key is not None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from verl_brorl.rewards.sandbox.jobs import require_sandbox, run_job
 from verl_brorl.rewards.sandbox.script import Toolkit
-from verl_brorl.rewards.spec import RewardOptions, RewardSpec, only_gold, result
+from verl_brorl.rewards.spec import RewardOptions, RewardSpec, result, unwrap_gold
 from verl_brorl.rewards.thinking import after_thinking
 
 # A program may use these names without importing them, since the public sets' own testers import them for it.
@@ -99,7 +99,7 @@ class BadTests(Exception):
 
 def are_tests(gold: Any) -> bool:
     """Returns whether the gold has the form of a program's tests."""
-    gold = only_gold(gold)
+    gold = unwrap_gold(gold)
     if isinstance(gold, dict):
         return "inputs" in gold or "assertions" in gold
     return isinstance(gold, str) and bool(_KEY.match(gold))
@@ -107,7 +107,7 @@ def are_tests(gold: Any) -> bool:
 
 def read_tests(gold: Any) -> Tests:
     """Parses a code row's gold, as JSON or a dict, into `Tests`. Raises `BadTests` if it is malformed."""
-    gold = only_gold(gold)
+    gold = unwrap_gold(gold)
     return _parse_tests(gold if isinstance(gold, str) else json.dumps(gold, default=lambda array: array.tolist()))
 
 

@@ -25,7 +25,7 @@ def _allowed_scorers() -> str:
     return f"{domains}, 'verl', 'path/to/file.py:function' or 'pkg://module:function'"
 
 
-def spec_of(data_source: Any, gold: Any = None) -> RewardSpec:
+def find_domain(data_source: Any, gold: Any = None) -> RewardSpec:
     """Returns the domain that scores a row: the one that recognises its gold, or else its data source.
 
     The gold comes first, so that a mistyped source cannot send a program to the math reward.

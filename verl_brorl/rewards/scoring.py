@@ -8,10 +8,10 @@ from verl_brorl.errors import UsageError
 from verl_brorl.rewards.routing import (
     VERLS_MEMORY_MB,
     call_scorer,
+    find_domain,
     find_scorer,
     require_fit,
     sandbox_arguments,
-    spec_of,
 )
 from verl_brorl.rewards.spec import RewardOptions, RewardSpec, result
 from verl_brorl.rewards.thinking import ends_thinking
@@ -59,7 +59,7 @@ def compute_score(
         raise UsageError(f"unknown option in reward_kwargs: {', '.join(unknown)}. The reward takes {_OPTIONS}")
     service = sandbox_fusion or {}
     options = _validated_options(RewardOptions(require_think_end, timeout_s, memory_mb, partial_credit), service)
-    scorer = find_scorer(data_source, scorers) or spec_of(data_source, ground_truth)
+    scorer = find_scorer(data_source, scorers) or find_domain(data_source, ground_truth)
     if require_think_end and not ends_thinking(solution_str):
         return result(0.0, 0.0)
     if isinstance(scorer, RewardSpec):
@@ -73,7 +73,7 @@ def require_scorable(data_source: Any, ground_truth: Any, **reward_kwargs: Any) 
     """Raises `UsageError` if `compute_score`, with these options, could score no response to this row."""
     scorers = reward_kwargs.get("scorers")
     service = reward_kwargs.get("sandbox_fusion") or {}
-    scorer = find_scorer(data_source, scorers) or spec_of(data_source, ground_truth)
+    scorer = find_scorer(data_source, scorers) or find_domain(data_source, ground_truth)
     if isinstance(scorer, RewardSpec):
         require_fit(scorer, data_source, ground_truth)
         limits = {name: reward_kwargs[name] for name in ("timeout_s", "memory_mb") if name in reward_kwargs}
@@ -82,12 +82,12 @@ def require_scorable(data_source: Any, ground_truth: Any, **reward_kwargs: Any) 
         sandbox_arguments(scorer, data_source, service, reward_kwargs.get("unconfined_code") is True)
 
 
-def tools_of(data_source: Any, ground_truth: Any, scorers: Mapping[str, Any] | None) -> str | None:
+def required_tools(data_source: Any, ground_truth: Any, scorers: Mapping[str, Any] | None) -> str | None:
     """Returns the name of what a node needs to score this row besides the package, such as a sandbox, or None.
 
     `require_scorable` of one row with that name tries it.
     """
-    scorer = find_scorer(data_source, scorers) or spec_of(data_source, ground_truth)
+    scorer = find_scorer(data_source, scorers) or find_domain(data_source, ground_truth)
     tools = scorer.tools(ground_truth) if isinstance(scorer, RewardSpec) else None
     return tools or ("the scorers' files" if scorers else None)  # every row loads them all
 

@@ -92,7 +92,7 @@ def read_golds(cell: Any) -> list[str]:
     return [str(item).strip() for item in items if isinstance(item, str) or not isinstance(item, Iterable | None)]
 
 
-def only_gold(cell: Any) -> Any:
+def unwrap_gold(cell: Any) -> Any:
     """Returns the item of a list with one gold, and any other cell as it is.
 
     In a file where some math gold has alternatives, every gold is a list.

@@ -24,11 +24,11 @@ from verl_brorl.text.traces import (
     Replay,
     TraceEncoder,
     Unreplayable,
+    align_log_probs,
     are_log_probs,
     read_log_probs,
     read_traces,
     shortened,
-    spread,
 )
 from verl_brorl.text.turns import Call, Step, Trace, Turns
 
@@ -146,7 +146,7 @@ def check_fit(candidate: Candidate, teacher: Any, prompt_len: int, limit: int, c
         return Fault("too_long", f"{length} tokens against a limit of {limit}")
     if teacher is None:
         return candidate
-    if (log_probs := spread(teacher, candidate.mask)) is None:
+    if (log_probs := align_log_probs(teacher, candidate.mask)) is None:
         return Fault("bad_log_probs", f"{len(teacher)} values for {sum(candidate.mask)} tokens")
     if not are_log_probs(log_probs):
         return Fault("bad_log_probs", "a value above 0, or not a number")
@@ -177,23 +177,23 @@ class ExpertRows:
         self._encoder = TraceEncoder(generator.tokenizer, generator.model_config.generation_config)
         self._tools = ToolExperts(generator, self._encoder)
 
-    async def fill_places(self, job: Job, unanswered: AgentLoopOutput, outcome: Outcome) -> list[Trajectory]:
+    async def build_experts(self, job: Job, prompt_only_output: AgentLoopOutput, outcome: Outcome) -> list[Trajectory]:
         """Returns the first traces that fit and are scored right, up to the job's number of slots for experts.
 
         It counts in `outcome` why any slot stayed empty.
         """
         experts: list[Trajectory] = []
         refused: list[Fault] = []
-        async for candidate in self._candidates(job, unanswered.prompt_ids, experts):
+        async for candidate in self._candidates(job, prompt_only_output.prompt_ids, experts):
             if isinstance(candidate, Fault):
                 refused.append(candidate)
                 continue
-            expert = self._expert(job, job.rollouts[len(experts)], unanswered, candidate)
+            expert = self._build_trajectory(job, job.rollouts[len(experts)], prompt_only_output, candidate)
             await self._rewards.score(job, [expert])
             if fault := _rejection_reason(expert):
                 refused.append(fault)
                 continue
-            experts.append(self._for_training(job, unanswered, candidate, expert))
+            experts.append(self._trajectory_to_train_on(job, prompt_only_output, candidate, expert))
             if candidate.is_own:
                 outcome.own_traces += 1
             if len(experts) == job.expert_places:
@@ -237,13 +237,15 @@ class ExpertRows:
             return replay
         return Candidate(replay.response_ids, replay.mask, 2 * len(trace.steps) + 2)
 
-    def _for_training(
-        self, job: Job, unanswered: AgentLoopOutput, candidate: Candidate, scored: Trajectory
+    def _trajectory_to_train_on(
+        self, job: Job, prompt_only_output: AgentLoopOutput, candidate: Candidate, scored: Trajectory
     ) -> Trajectory:
         """Returns the trajectory to train on, which is the scored one. The rehearsal overrides this to shorten it."""
         return scored
 
-    def _expert(self, job: Job, number: int, unanswered: AgentLoopOutput, candidate: Candidate) -> Trajectory:
+    def _build_trajectory(
+        self, job: Job, number: int, prompt_only_output: AgentLoopOutput, candidate: Candidate
+    ) -> Trajectory:
         """Builds an unscored trajectory from the prompt and the candidate's tokens, and marks its row as an expert."""
         length = len(candidate.token_ids)
         log_probs = candidate.teacher_log_probs or [0.0] * length
@@ -255,6 +257,6 @@ class ExpertRows:
             "reward_score": None,
             "extra_fields": {"turn_scores": [], "tool_rewards": []},
         }
-        expert = self._generator.trajectory(job, number, [unanswered.model_copy(update=answer)])
+        expert = self._generator.trajectory(job, number, [prompt_only_output.model_copy(update=answer)])
         expert.rows[0].is_expert, expert.rows[0].has_teacher = True, candidate.teacher_log_probs is not None
         return expert

@@ -18,7 +18,7 @@ from verl_brorl.rollout.scoring.messages import Turn, checked_reward
 from verl_brorl.rollout.servers.client import RequestFailed, RolloutState, current_rollout
 from verl_brorl.rollout.trajectories import Trajectory, build_row, token_fields
 from verl_brorl.rows import TRAIN, Outcome
-from verl_brorl.text.chat_tokens import builder_type, context_of, model_positions
+from verl_brorl.text.chat_tokens import builder_type, model_positions, rollout_context
 
 _STOCK_SINGLE_TURN = f"{SingleTurnAgentLoop.__module__}.{SingleTurnAgentLoop.__qualname__}"
 # verl's tool agent tells only the model of a call that has failed, in these words.
@@ -75,7 +75,7 @@ class SharedPromptLoop(SingleTurnAgentLoop):
             output.response_logprobs = [0.0] * prefix_len + output.response_logprobs
         return output
 
-    def unanswered(self) -> AgentLoopOutput:
+    def prompt_only_output(self) -> AgentLoopOutput:
         """Returns an output that holds the prompt's tokens and media, and an empty response."""
         return AgentLoopOutput(
             prompt_ids=self._prompt_ids,
@@ -111,7 +111,7 @@ class Generator(AgentLoopWorker):
         super().__init__(*args, **kwargs)
         self.hf_model_type = builder_type(self.tokenizer, self.hf_model_type, self.processor)
         positions = model_positions(self.model_config.hf_config.to_dict())
-        self.context = context_of(self.config.actor_rollout_ref.rollout, positions)
+        self.context = rollout_context(self.config.actor_rollout_ref.rollout, positions)
         self._generated, self._generated_tokens = Counter[str](), 0
 
     def take_counts(self) -> tuple[dict[str, int], int]:
@@ -138,8 +138,8 @@ class Generator(AgentLoopWorker):
             loop = await self._single_turn_loop().for_prompt(prompt["raw_prompt"])
             job.prompt_is_whole = loop.prompt_is_whole
             if job.prefix:
-                return lambda number: loop.run_from_prefix(job.prefix, params, prompt), loop.unanswered()
-            return lambda number: loop.run(params, **prompt), loop.unanswered()
+                return lambda number: loop.run_from_prefix(job.prefix, params, prompt), loop.prompt_only_output()
+            return lambda number: loop.run(params, **prompt), loop.prompt_only_output()
         trajectory = {"step": job.step, "sample_index": prompt.get("index"), "validate": job.partition != TRAIN}
         return lambda number: self._run_agent_loop(
             dict(params), trajectory | {"rollout_n": number}, agent_name=agent, trace=False, session_id=number, **prompt
@@ -219,7 +219,7 @@ class Generator(AgentLoopWorker):
         first, last = outputs[0], outputs[-1]
         trajectory = Trajectory([], [], [])
         if job.expert_places:
-            trajectory.unanswered = first.model_copy(update={"response_ids": [], "response_mask": []})
+            trajectory.prompt_only_output = first.model_copy(update={"response_ids": [], "response_mask": []})
         for index, output in enumerate(outputs):
             fields = token_fields(output)
             trajectory.fields.append(fields)

@@ -21,7 +21,7 @@ from verl_brorl.rollout.scoring.actor import Compressed, RewardActor
 from verl_brorl.rollout.servers.batching import requests_admitted, requests_to_stay_busy
 from verl_brorl.rollout.servers.client import count_servers
 from verl_brorl.rollout.worker import RolloutWorker
-from verl_brorl.rows import Group, GroupSampler, prompts_of
+from verl_brorl.rows import Group, GroupSampler, iter_prompts
 
 _UNBOUNDED = 1_000_000
 
@@ -49,7 +49,7 @@ class LargeNRolloutManager:
     ) -> None:
         self.config, self.settings = config, load_settings(config)
         rollout = config.actor_rollout_ref.rollout
-        self.tracker = GroupTracker(self.settings, rollout.n, rollout.val_kwargs.n, self._deal)
+        self.tracker = GroupTracker(self.settings, rollout.n, rollout.val_kwargs.n, self._dispatch_jobs)
         replicas = count_servers(llm_client)
         in_flight = self.settings.rollout.max_in_flight or default_max_in_flight(rollout, replicas)
         # Each worker needs a reward actor of its own, and each of those a share of the calls.
@@ -93,10 +93,10 @@ class LargeNRolloutManager:
 
     def generate_sequences(self, prompts: TensorDict) -> None:
         """Starts a group for each prompt, and returns at once."""
-        self.tracker.open(prompts_of(prompts))
+        self.tracker.open(iter_prompts(prompts))
         self._await_submissions()
 
-    def _deal(self, jobs: list[Job]) -> None:
+    def _dispatch_jobs(self, jobs: list[Job]) -> None:
         """Submits each job to the worker that has had the fewest rollouts, without waiting."""
         shares: defaultdict[int, list[Job]] = defaultdict(list)
         for job in jobs:
@@ -106,7 +106,7 @@ class LargeNRolloutManager:
         self._submissions += [self._rollout_workers[number].submit.remote(share) for number, share in shares.items()]
 
     def _await_submissions(self) -> None:
-        """Waits until the workers have accepted their jobs. `_deal` cannot, since it holds the lock."""
+        """Waits until the workers have accepted their jobs. `_dispatch_jobs` cannot, since it holds the lock."""
         with self.tracker.lock:
             submissions, self._submissions = self._submissions, []
         self._get_results(submissions)

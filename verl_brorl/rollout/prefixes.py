@@ -30,10 +30,14 @@ class Prefixes:
         refused: list[Fault] = []
         if not self._generator.is_single_turn(job):
             refused.append(Fault("not_single_turn", f"a row for {job.prompt.get('agent_name')}"))
-        elif unanswered := (await self._generator.prepare(job))[1]:
-            data_traces, own_traces = self._tokenised_traces(job, unanswered.prompt_ids)
+        elif prompt_only_output := (await self._generator.prepare(job))[1]:
+            data_traces, own_traces = self._tokenised_traces(job, prompt_only_output.prompt_ids)
             for trace in [*data_traces, *own_traces]:
-                prefix = trace if isinstance(trace, Fault) else await self._cut_prefix(job, unanswered, trace, outcome)
+                prefix = (
+                    trace
+                    if isinstance(trace, Fault)
+                    else await self._cut_prefix(job, prompt_only_output, trace, outcome)
+                )
                 if not isinstance(prefix, Fault):
                     outcome.experts["used"] += 1
                     if len(refused) == len(data_traces):
@@ -57,11 +61,11 @@ class Prefixes:
         return traces, [np.asarray(own.token_ids).tolist()]
 
     async def _cut_prefix(
-        self, job: Job, unanswered: AgentLoopOutput, trace: list[int], outcome: Outcome
+        self, job: Job, prompt_only_output: AgentLoopOutput, trace: list[int], outcome: Outcome
     ) -> list[int] | Fault:
         """Returns the job's share of the trace's tokens, shortened until it gives no answer away, or else a fault."""
         generator, gold = self._generator, (job.prompt.get("reward_model") or {}).get("ground_truth")
-        room = min(generator.rollout_config.response_length, generator.context.room(len(unanswered.prompt_ids)))
+        room = min(generator.rollout_config.response_length, generator.context.room(len(prompt_only_output.prompt_ids)))
         ids = list(takewhile(lambda token: token not in self._encoder.stop_ids, trace))
         whole = int(min(len(ids), room))  # so that a long trace leaves the rollouts room too
         length = min(max(1, int(job.prefix_share * whole)), whole - 1)
@@ -72,7 +76,7 @@ class Prefixes:
                 "response_mask": [1] * (length + 1),
                 "extra_fields": {"turn_scores": [], "tool_rewards": []},
             }
-            alone = generator.trajectory(job, job.rollouts[0], [unanswered.model_copy(update=answer)])
+            alone = generator.trajectory(job, job.rollouts[0], [prompt_only_output.model_copy(update=answer)])
             reward = await self._rewards.verdict(job, alone)
             if isinstance(reward, Fault):
                 return Fault("unscored", reward.cause)

@@ -13,12 +13,12 @@ from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.v1.replay_buffer import DAPO_FILTERED_REWARD_COUNTS_KEY, ReplayBufferAsync
 
 from verl_brorl.config.derived import filter_metric, scores_after_sampling
-from verl_brorl.methods.prorl import KeepRate, needed_prefix
+from verl_brorl.methods.prorl import KeepRate, groups_needed
 from verl_brorl.rollout import group_metrics
 from verl_brorl.rollout.groups import GroupTracker
 from verl_brorl.rollout.paid_answers import PaidAnswers
 from verl_brorl.rollout.progress import Progress
-from verl_brorl.rows import TRAIN, VALIDATION, Group, Row, StepReport, parse_key, prompts_of
+from verl_brorl.rows import TRAIN, VALIDATION, Group, Row, StepReport, iter_prompts, parse_key
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class BaseSampler:
         if self.tracker.settings.expert.use == "prefix":
             report.metrics |= group_metrics.prefix_metrics(self._judged)
         if scored:
-            self.tracker.memory.remember(self._step, self._judged, report)
+            self.tracker.memory.record_step(self._step, self._judged, report)
         report.metrics |= growth_metrics | dict(plan_metrics)
         report.metrics |= {f"brorl/sampling/{name}": count for name, count in self._counts.items()}
         report.metrics |= {f"brorl/wait_s/{name}": seconds for name, seconds in self._waits.items()}
@@ -202,7 +202,7 @@ class SyncSampler(BaseSampler):
         tq.kv_clear(keys=[self.tracker.groups.pop(group.uid).uid for group in started + retries], partition_id=TRAIN)
         self._freed.clear()
         self._judged += judged + retries
-        self._keep_rate.remember(verdicts)
+        self._keep_rate.update(verdicts)
         self._counts.update(started=len(started), kept=len(kept), cancelled=len(surplus))
         return _to_batch_meta(TRAIN, kept + list(filter(self._is_kept, retries))), _verl_buffer_metrics(
             dropped, surplus
@@ -220,7 +220,7 @@ class SyncSampler(BaseSampler):
                 for group, verdict in zip(groups, verdicts, strict=True)
             ]
             self._free_rows([group for group, verdict in zip(groups, verdicts, strict=True) if verdict is False])
-            if (needed := needed_prefix(verdicts, wanted)) is not None:
+            if (needed := groups_needed(verdicts, wanted)) is not None:
                 self._cancel(groups[needed:])
                 groups, verdicts = groups[:needed], verdicts[:needed]
             elif count := self._groups_to_start(verdicts, wanted):
@@ -304,7 +304,7 @@ class AsyncSampler(BaseSampler, ReplayBufferAsync):
             if not tag.get("is_prompt") and (uid := parse_key(key)[0]) in rows:
                 rows[uid].append(Row.from_tag(key, tag))
         if rows:
-            for prompt in prompts_of(tq.kv_batch_get(keys=list(rows), partition_id=TRAIN)):
+            for prompt in iter_prompts(tq.kv_batch_get(keys=list(rows), partition_id=TRAIN)):
                 self.tracker.restore(prompt, rows[prompt["uid"]])
 
     def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[KVBatchMeta, dict[str, Any]]:

@@ -18,10 +18,10 @@ from verl.experimental.agent_loop import AgentLoopOutput
 
 from verl_brorl.config.derived import (
     filter_metric,
-    need_for_rollout_log_probs,
+    logs_validation_samples,
     padded_stages_cause,
     scores_after_sampling,
-    shows_validation,
+    setting_needing_rollout_log_probs,
 )
 from verl_brorl.config.settings import Settings
 from verl_brorl.errors import UsageError
@@ -31,8 +31,8 @@ from verl_brorl.rewards.extras import without_reward
 from verl_brorl.rollout.jobs import Job
 from verl_brorl.rollout.paid_answers import describe_paid_answer
 from verl_brorl.rollout.scoring.messages import Fault, Reward, Turn, number_fault
-from verl_brorl.rows import TRAIN, Outcome, Row, ragged
-from verl_brorl.text.chat_tokens import Context, context_of
+from verl_brorl.rows import TRAIN, Outcome, Row, to_nested_tensor
+from verl_brorl.text.chat_tokens import Context, rollout_context
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Trajectory:
     turns: list[Turn]
     reward: Reward | Fault | None = None
     is_unfinished: bool = False
-    unanswered: AgentLoopOutput | None = None  # its prompt, if experts may need it
+    prompt_only_output: AgentLoopOutput | None = None  # its prompt, if experts may need it
 
 
 def _to_tensor(values: Sequence[float], dtype: type) -> torch.Tensor:
@@ -114,7 +114,7 @@ async def store(partition: str, rows: list[Row], fields: list[dict[str, Any]]) -
     """Writes the rows to TransferQueue in one call. As in a read, only the fields that every row has count."""
     columns = {name: [row[name] for row in fields] for name in fields[0] if all(name in row for row in fields)}
     packed = {
-        name: ragged(values) if isinstance(values[0], torch.Tensor) else NonTensorStack(*values)
+        name: to_nested_tensor(values) if isinstance(values[0], torch.Tensor) else NonTensorStack(*values)
         for name, values in columns.items()
     }
     await tq.async_kv_batch_put(
@@ -135,14 +135,14 @@ class RowFinalizer:
         self._length_term = settings.length_term
         rollout = config.actor_rollout_ref.rollout
         self._response_limit = rollout.response_length
-        self._context = context or context_of(rollout, None)
-        self._log_probs_needed_by = need_for_rollout_log_probs(config)
+        self._context = context or rollout_context(rollout, None)
+        self._log_probs_needed_by = setting_needing_rollout_log_probs(config)
         self._warns_of_log_probs = rollout.calculate_log_probs
         self._needs_routes = rollout.enable_rollout_routing_replay
         # Python objects cost more to store than tokens do, so rows carry them only where a stage reads them.
         self._for_padded_stages = padded_stages_cause(config) is not None
-        self._dumped = config.trainer.rollout_data_dir or shows_validation(config)
-        self._stores_validation = shows_validation(config) or scores_after_sampling(config)
+        self._dumped = config.trainer.rollout_data_dir or logs_validation_samples(config)
+        self._stores_validation = logs_validation_samples(config) or scores_after_sampling(config)
 
     def finalize(self, job: Job, trajectories: list[Trajectory], outcome: Outcome) -> list[dict[str, Any]]:
         """Adds the rows to `outcome`, and returns the fields to store for them, if any stage will read them."""

@@ -118,7 +118,7 @@ class RolloutWorker:
         try:
             async with self._starting:
                 try:
-                    run_loop, unanswered = await self._generator.prepare(job)
+                    run_loop, prompt_only_output = await self._generator.prepare(job)
                 except Exception:
                     for _ in job.rollouts:
                         outcome.record_lost("agent_loop", f"the prompt could not be built:\n{traceback.format_exc()}")
@@ -126,16 +126,18 @@ class RolloutWorker:
                 await start(job.rollouts[job.expert_places :])
             experts = []
             if self._experts and job.expert_places:
-                if unanswered is None:
+                if prompt_only_output is None:
                     # Only a user's own loop knows how it renders the prompt, so take it from a rollout. A job that has
                     # none runs one for this alone.
                     if only_for_prompt := not tasks:
                         await start(job.rollouts[:1])
                     siblings = [rollout for rollout in await asyncio.gather(*tasks) if rollout]
-                    unanswered = siblings[0].unanswered if siblings else None
+                    prompt_only_output = siblings[0].prompt_only_output if siblings else None
                     if only_for_prompt:
                         tasks.clear()
-                experts = await self._experts.fill_places(job, unanswered, outcome) if unanswered else []
+                experts = (
+                    await self._experts.build_experts(job, prompt_only_output, outcome) if prompt_only_output else []
+                )
                 if not job.experts_only:
                     await start(job.rollouts[len(experts) : job.expert_places])
             rollouts = [rollout for rollout in await asyncio.gather(*tasks) if rollout]

@@ -44,7 +44,7 @@ def column_names(row: Any) -> list[str]:
     return [name for column in row for name in (str(column), *(f"{column}.{f}" for f in column_names(row[column])))]
 
 
-def missing_column(setting: str, name: str, columns: Collection[str]) -> str:
+def missing_column_message(setting: str, name: str, columns: Collection[str]) -> str:
     """Returns the error message for an expert setting that names no column of the data, with the nearest name."""
     return (
         f"brorl.expert.{setting}={name} names no column of data.train_files. Did you mean {nearest(name, columns)}? "
@@ -69,7 +69,7 @@ def check_nesting(value: dict[str, Any] | list[Any], place: str) -> None:
     raise TooDeep(place)
 
 
-def decoded(cell: Any, any_json: bool = False, refuse: bool = True) -> Any:
+def parse_cell(cell: Any, any_json: bool = False, refuse: bool = True) -> Any:
     """Parses a cell that holds a list saved as JSON or Python text, and returns any other cell unchanged.
 
     With `any_json`, it also parses a list of numbers or an object. With `refuse`, a Python list that cannot be read
@@ -114,7 +114,7 @@ def _parse_python_literal(text: str) -> Any:
 
 def as_list(cell: Any) -> list[Any]:
     """Returns the cell as a list: parsed if it was saved as text, empty for None, or else around its one value."""
-    cell = decoded(cell)
+    cell = parse_cell(cell)
     if cell is None:
         return []
     return cell if isinstance(cell, list) else [cell]

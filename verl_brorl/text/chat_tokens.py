@@ -35,7 +35,7 @@ def model_positions(config: Mapping[str, Any]) -> int | None:
     return config.get("max_position_embeddings") or (config.get("text_config") or {}).get("max_position_embeddings")
 
 
-def context_of(rollout: Any, positions: int | None) -> Context:
+def rollout_context(rollout: Any, positions: int | None) -> Context:
     """Returns the tightest of the model's, verl's and the engine's limits on a prompt and response together.
 
     `rollout` is `actor_rollout_ref.rollout`, or a dict with some of its keys. `positions` is the model's context.
@@ -137,6 +137,6 @@ class ChatTokens:
         """Returns an empty response to this prompt, to which a trace's turns can be added."""
         return Replay(self.encoder, self._builder, messages, prompt_ids)
 
-    def as_scored(self, response_ids: list[int]) -> str:
+    def decode_for_reward(self, response_ids: list[int]) -> str:
         """Decodes a response into the text that this package's reward gets in training."""
         return self._reward_tokenizer.decode(response_ids, skip_special_tokens=True)

@@ -98,14 +98,14 @@ class ProblemIds:
                 self.with_several_golds.add(problem)
 
     @classmethod
-    def of_dataset(cls, dataset: Any) -> Self:
+    def from_dataset(cls, dataset: Any) -> Self:
         """Builds the ids of a verl dataset.
 
         It opens a row's images, so only rows that may share a prompt are fetched.
         """
         return cls(((row := dataset[index])["raw_prompt"], row) for index in _rows_with_several_golds(dataset))
 
-    def of(self, messages: Chat, row: Mapping[str, Any]) -> str:
+    def id_for(self, messages: Chat, row: Mapping[str, Any]) -> str:
         """Returns the row's problem id, which includes its gold only if the data has its prompt with several golds."""
         with_gold, problem = possible_ids(messages, row)
         return with_gold if problem in self.with_several_golds else problem

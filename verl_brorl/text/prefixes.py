@@ -28,7 +28,7 @@ _SYNONYMS = {name: str(number) for number, name in enumerate(_SPELT)} | {"π": "
 _LAYOUT = re.compile(r"\\(?:[dtc]?frac|left|right|text\w*|math\w*|mbox|cdot|times|displaystyle|q?quad|circ)")
 
 
-def answer_starts(trace: str, gold: Any) -> int:
+def answer_start_index(trace: str, gold: Any) -> int:
     """Returns the index of the character at which the trace first gives its answer away.
 
     That is the first mention of the gold or of the trace's own answer, or the first sign that an answer follows. A
@@ -54,7 +54,7 @@ def answer_starts(trace: str, gold: Any) -> int:
 
 def tokens_before_answer(tokenizer: Any, token_ids: Sequence[int], gold: Any) -> int:
     """Returns how many of the trace's first tokens come before it gives its answer away."""
-    limit = answer_starts(tokenizer.decode(token_ids), gold)
+    limit = answer_start_index(tokenizer.decode(token_ids), gold)
     return bisect_right(range(1, len(token_ids) + 1), limit, key=lambda count: len(tokenizer.decode(token_ids[:count])))
 
 

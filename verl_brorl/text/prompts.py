@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any, TypeGuard
 
 from verl_brorl.errors import UsageError
-from verl_brorl.text.cells import decoded, is_blank
+from verl_brorl.text.cells import is_blank, parse_cell
 from verl_brorl.text.identity import has_media, question_text, without_instructions
-from verl_brorl.text.turns import TOOL_ROLES, after_last_question, json_or_text, role_of
+from verl_brorl.text.turns import TOOL_ROLES, after_last_question, json_or_text, message_role
 
 Message = dict[str, Any]
 
@@ -22,12 +22,12 @@ def read_prompt(cell: Any) -> list[Message]:
 
     Text becomes a user message. A conversation loses its closing turns: its answer and its use of tools.
     """
-    cell = as_chat(decoded(cell))
+    cell = as_chat(parse_cell(cell))
     if is_blank(cell):
         return []
     if not isinstance(cell, list | dict | bytes):
         return [{"role": "user", "content": str(cell).strip()}]
-    if _is_messages(cell) and role_of(cell[-1]) == "assistant":
+    if _is_messages(cell) and message_role(cell[-1]) == "assistant":
         cell = without_trace(cell)
     if _is_messages(cell) and any(message.get("tool_calls") for message in cell):
         raise UsageError("the prompt's own turns call tools, which only a source in verl's format can keep")
@@ -40,7 +40,7 @@ def read_prompt(cell: Any) -> list[Message]:
 
 def without_trace(cell: Any) -> Any:
     """Returns a conversation up to its last user turn, and any other cell unchanged."""
-    cell = as_chat(decoded(cell))
+    cell = as_chat(parse_cell(cell))
     return cell[: after_last_question(cell)] if _is_messages(cell) else cell
 
 

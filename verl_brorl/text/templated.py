@@ -16,7 +16,7 @@ _MODELS_HEADER = re.compile(r"(?:assistant\n|\nmodel\n|<.Assistant.>)\s*(?:</?th
 _LONGEST_HEADER = 40
 
 
-def users_turn(prompt: str) -> str:
+def extract_user_turn(prompt: str) -> str:
     """Returns a rendered prompt without the system message and the roles' names, where it shows them plainly."""
     return _MODELS_HEADER.sub("", _UP_TO_THE_USER.sub("", prompt, 1))
 

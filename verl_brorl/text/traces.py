@@ -54,7 +54,7 @@ def are_log_probs(values: Any) -> bool:
     return bool((np.asarray(values, dtype=float) <= _ROUNDING).all())
 
 
-def continuation(prompt_text: str, trace: str) -> str:
+def without_repeated_think(prompt_text: str, trace: str) -> str:
     """Returns the trace without its opening `<think>` if the prompt already ends in one."""
     in_prompt, in_trace = _ENDS_IN_THINK.search(prompt_text), _STARTS_WITH_THINK.match(trace)
     if not (in_prompt and in_trace):
@@ -116,7 +116,7 @@ class TraceEncoder:
     def encode(self, prompt_ids: list[int], trace: str) -> list[int]:
         """Returns the trace as the response tokens that follow `prompt_ids`, with one stop token at their end."""
         prompt_text = self._tokenizer.decode(prompt_ids)
-        text = _to_harmony(trace) if prompt_text.endswith(_HARMONY_TURN) else continuation(prompt_text, trace)
+        text = _to_harmony(trace) if prompt_text.endswith(_HARMONY_TURN) else without_repeated_think(prompt_text, trace)
         # No rollout goes on past a stop token, so a trace saved with its own ends there.
         ids = takewhile(
             lambda token: token not in self.stop_ids, self._encode_after_prompt(prompt_ids, prompt_text, text)
@@ -131,7 +131,7 @@ class TraceEncoder:
         else:
             calls = self._render_tool_calls(step.calls) if step.calls else ""
             text = step.text + (calls if step.text[-1:].strip() else calls.lstrip())
-            text = continuation(prompt_text, text)
+            text = without_repeated_think(prompt_text, text)
         ids, stops = self._encode_after_prompt(prompt_ids, prompt_text, text), {*self.stop_ids, *stop_ids}
         end = next((place for place, token in enumerate(ids, 1) if token in stops), None)
         return ids[:end] if end else [*ids, self.end_id]
@@ -231,7 +231,7 @@ class Replay:
             raise Unreplayable(f"the chat template cannot add a tool's output: {str(error)[:200]}") from error
         self._adopt_merge(merged)
 
-    def whole(self, trace: Turns, output_limit: int | None = None, side: str = "middle") -> None:
+    def add_trace(self, trace: Turns, output_limit: int | None = None, side: str = "middle") -> None:
         """Appends all of a trace's turns and tool outputs, for where no agent's parser is at hand to find the calls."""
         for step in trace.steps:
             self.call(step)
@@ -251,7 +251,7 @@ class Replay:
         self.ids, self.mask = merged.token_ids, self._builder.align_response_metadata(merged, self.mask)[0]
 
 
-def spread(log_probs: Any, mask: Sequence[int]) -> list[float] | None:
+def align_log_probs(log_probs: Any, mask: Sequence[int]) -> list[float] | None:
     """Returns one log-probability for each response token, with 0 where it is masked, or None if the count is wrong.
 
     `log_probs` has a value for each token, or for each that the expert wrote.

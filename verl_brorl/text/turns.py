@@ -58,17 +58,17 @@ class Turns:
 Trace = str | Turns
 
 
-def is_sound(trace: Trace | None) -> bool:
+def is_usable_trace(trace: Trace | None) -> bool:
     """Says whether the trace is not empty, and has no flaw that would rule it out as a rollout."""
     return bool(trace) and not (isinstance(trace, Turns) and trace.flaw)
 
 
-def answer_of(trace: Trace) -> str:
+def final_turn_text(trace: Trace) -> str:
     """Returns the text of the trace's final turn."""
     return trace if isinstance(trace, str) else trace.answer
 
 
-def text_of(trace: Trace) -> str:
+def trace_as_text(trace: Trace) -> str:
     """Returns the whole trace as one text, tool calls and outputs included.
 
     That is about what the reward reads, for where no chat template is at hand.
@@ -86,7 +86,7 @@ def as_messages(trace: Trace) -> list[dict[str, Any]]:
         calls = {"tool_calls": [call.as_message_part() for call in step.calls]} if step.calls else {}
         messages.append({"role": "assistant", "content": step.text} | calls)
         messages += [{"role": "tool", "content": output} for output in step.outputs]
-    return [*messages, {"role": "assistant", "content": answer_of(trace)}]
+    return [*messages, {"role": "assistant", "content": final_turn_text(trace)}]
 
 
 def read_text(text: str) -> Trace:
@@ -105,21 +105,23 @@ def read_messages(messages: Sequence[Message], prompt: Sequence[Message] | None 
     if start and prompt is not None:
         if _count_assistant_turns(messages[:start]) > _count_assistant_turns(prompt):
             flaw = "a user or system turn comes in the middle of it"
-            return [Turns((), answer_of(trace), flaw) for trace in _split_into_traces(messages[start:])]
+            return [Turns((), final_turn_text(trace), flaw) for trace in _split_into_traces(messages[start:])]
         # A prompt may itself end in a call and its output.
-        roles = [role_of(message) for message in prompt[after_last_question(prompt) :]]
-        if roles[-1:] == ["tool"] and roles == [role_of(message) for message in messages[start : start + len(roles)]]:
+        roles = [message_role(message) for message in prompt[after_last_question(prompt) :]]
+        if roles[-1:] == ["tool"] and roles == [
+            message_role(message) for message in messages[start : start + len(roles)]
+        ]:
             start += len(roles)
     return list(_split_into_traces(messages[start:]))
 
 
 def after_last_question(messages: Sequence[Message]) -> int:
     """Returns the index after the last user or system message, or 0 if there is none."""
-    places = (place for place, each in enumerate(messages, 1) if role_of(each) not in ("assistant", "tool"))
+    places = (place for place, each in enumerate(messages, 1) if message_role(each) not in ("assistant", "tool"))
     return max(places, default=0)
 
 
-def role_of(message: Message) -> str:
+def message_role(message: Message) -> str:
     """Returns the message's role in lower case, and "tool" for every form of a tool's output."""
     role, content = str(message.get("role") or "assistant").lower(), message.get("content")
     # Qwen's and Hermes's data give a tool's output as a user turn.
@@ -127,14 +129,14 @@ def role_of(message: Message) -> str:
 
 
 def _count_assistant_turns(messages: Sequence[Message]) -> int:
-    return sum(role_of(message) == "assistant" for message in messages)
+    return sum(message_role(message) == "assistant" for message in messages)
 
 
 def _split_into_traces(messages: Sequence[Message]) -> Iterator[Trace]:
     """Yields the traces in a run of assistant and tool messages. An assistant turn that calls nothing ends a trace."""
     turns: list[tuple[Message, list[Message]]] = []
     for message in messages:
-        if role_of(message) == "assistant":
+        if message_role(message) == "assistant":
             turns.append((message, []))
         elif turns:
             turns[-1][1].append(message)

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transfer_queue import KVBatchMeta
 from verl.utils import tensordict_utils as tu
 
-from verl_brorl.rows import TRAIN, Row, TrainRow, ragged
+from verl_brorl.rows import TRAIN, Row, TrainRow, to_nested_tensor
 
 # Padding included. The CPU's cache holds a chunk of this size, which makes work on it several times faster.
 CHUNK_TOKENS = 1 << 16
@@ -76,7 +76,7 @@ def unpad(padded: Tensor, rows: Sequence[Row]) -> list[Tensor]:
 
 def write(rows: Sequence[Row], **fields: list[Tensor]) -> None:
     """Stores per-token fields of the rows in TransferQueue."""
-    packed = {name: ragged(field) for name, field in fields.items()}
+    packed = {name: to_nested_tensor(field) for name, field in fields.items()}
     tq.kv_batch_put([row.key for row in rows], TRAIN, TensorDict(packed, batch_size=len(rows)))
 
 
@@ -92,7 +92,7 @@ class Transcript(NamedTuple):
     ground_truth: Any
 
 
-def transcripts(rows: Sequence[Row], partition: str, tokenizer: Any) -> list[Transcript]:
+def read_transcripts(rows: Sequence[Row], partition: str, tokenizer: Any) -> list[Transcript]:
     """Reads the rows from TransferQueue, and returns each one's decoded prompt, response and ground truth."""
     decoded = []
     for first in range(0, len(rows), CHUNK_ROWS):

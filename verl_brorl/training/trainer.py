@@ -31,24 +31,24 @@ from verl.utils.dataset.rl_dataset import collate_fn
 from verl.utils.debug import marked_timer
 
 from verl_brorl.config.derived import (
-    estimator_of,
+    configured_estimator,
     filter_metric,
     micro_batch_group,
     padded_stages_cause,
     scores_after_sampling,
 )
-from verl_brorl.config.paths import agree_on_paths
+from verl_brorl.config.paths import resolve_paths_across_nodes
 from verl_brorl.config.preemption import stop_is_requested
 from verl_brorl.config.prompt_sharing import require_sharable_model
 from verl_brorl.config.refusals import check_data, check_settings
-from verl_brorl.config.scoring import hand_over_settings
+from verl_brorl.config.scoring import copy_settings_to_verl
 from verl_brorl.config.seeds import apply_seed
 from verl_brorl.errors import Preempted, UsageError
 from verl_brorl.files.transcripts import write_examples
 from verl_brorl.methods import minibatches
 from verl_brorl.methods.growth import Growth, Retry
 from verl_brorl.rollout.servers.batching import register_vllm_replica
-from verl_brorl.rows import TRAIN, GroupSampler, TrainRow, prompts_of
+from verl_brorl.rows import TRAIN, GroupSampler, TrainRow, iter_prompts
 from verl_brorl.text.identity import ProblemIds
 from verl_brorl.training import store
 from verl_brorl.training.driver.log_prob_passes import LogProbPasses
@@ -61,15 +61,15 @@ from verl_brorl.training.driver.step_summary import StepSummary
 from verl_brorl.training.driver.update import Update
 from verl_brorl.training.driver.validation import Validation
 from verl_brorl.training.ranks.inputs import UpdateWork
-from verl_brorl.training.ranks.loss import actor_loss, expert_metrics
-from verl_brorl.training.ranks.passes import CHUNK_OPTIONS, NORM_FACTOR, pooled_metrics
+from verl_brorl.training.ranks.loss import average_expert_metrics, build_actor_loss
+from verl_brorl.training.ranks.passes import CHUNK_OPTIONS, NORM_FACTOR, pool_correction_metrics
 from verl_brorl.training.ranks.shared_prompts import SHARE_PROMPTS
 from verl_brorl.training.ranks.workers import CriticWorker, DetachedModelWorker, ModelWorker
 from verl_brorl.training.registry import claim_expert_warning, register_estimators, warn_without_experts
 from verl_brorl.training.state.checkpoints import Checkpoints, SaveClock, SealingCallback
 from verl_brorl.training.state.record import RecordFiles
 from verl_brorl.training.state.reference import Reference
-from verl_brorl.training.state.resuming import Resumption, tidy_restored_rows
+from verl_brorl.training.state.resuming import Resumption, clean_restored_rows
 from verl_brorl.training.state.retries import load_retries, save_retries
 from verl_brorl.training.state.watchdog import Liveness
 
@@ -106,7 +106,7 @@ class Trainer(PPOTrainer):
         if self.settings.rehearse:
             raise UsageError("brorl.rehearse needs the recipe's Hydra callbacks, which this launch has left out.")
         register_estimators()
-        hand_over_settings(config, self.settings)
+        copy_settings_to_verl(config, self.settings)
         apply_seed(config)
         config.trainer.val_before_train |= config.trainer.val_only  # or else verl would train
         config.trainer.v1.trainer_mode = self.settings.mode  # verl reads the mode from the trainer's name
@@ -120,7 +120,7 @@ class Trainer(PPOTrainer):
         self.idle_steps = IdleSteps(self.settings.max_idle_steps)
         if self.settings.trains_on_experts:
             claim_expert_warning()
-        elif estimator_of(config).explores:
+        elif configured_estimator(config).explores:
             warn_without_experts()
         cause = padded_stages_cause(config)
         self.uses_padded_stages = cause is not None
@@ -139,7 +139,7 @@ class Trainer(PPOTrainer):
 
     def _setup(self) -> None:
         """Claims the run's folder, has verl start the models, and sets up the plugin's state, loss and log."""
-        self.checkpoints.claim_folder(unshared_nodes=agree_on_paths(self.config))
+        self.checkpoints.claim_folder(unshared_nodes=resolve_paths_across_nodes(self.config))
         if self.config.actor_rollout_ref.rollout.name == "vllm":
             register_vllm_replica()
         # The manager starts reward actors of its own, and needs one of verl's only to learn where a reward model is.
@@ -151,7 +151,7 @@ class Trainer(PPOTrainer):
         self.connect_models()
         self._load_plugin_state()
         if self.settings.trains_on_experts or self.settings.weighs_rows:
-            self.actor_rollout_wg.set_loss_fn(actor_loss(self.config, self.settings))
+            self.actor_rollout_wg.set_loss_fn(build_actor_loss(self.config, self.settings))
         checkpoints, saved = self.checkpoints, self.checkpoints.start.saved
         self.step_log = StepLog(
             self.config,
@@ -163,13 +163,13 @@ class Trainer(PPOTrainer):
             launch=checkpoints.launch,
             resumed_launch=saved["launch"],
         )
-        if checkpoints.latest is not None and self.step_log.catch_up(self.global_steps, saved):
+        if checkpoints.latest is not None and self.step_log.backfill_step(self.global_steps, saved):
             self.config.trainer.val_before_train = True
 
     def _init_dataloader(self) -> None:
         """Has verl load the data, and refuses what cannot work with it before any model loads."""
         require_sharable_model(self.config)
-        if self.settings.skips:  # a prompt is drawn or passed over alone
+        if self.settings.skips_prompts:  # a prompt is drawn or passed over alone
             OmegaConf.update(self.config, "data.gen_batch_size", 1, force_add=True)
         try:
             super()._init_dataloader()
@@ -183,10 +183,10 @@ class Trainer(PPOTrainer):
         self.total_training_steps: int = min(self.total_training_steps, trainer.total_epochs * self.steps_per_epoch)
         self.on_data_loaded()
         self.resumption = Resumption(self.config, self.train_dataset, self.kl_controller)
-        self.resumption.seed_order(self.train_dataloader)
+        self.resumption.seed_data_order(self.train_dataloader)
         self.step_summary = StepSummary(self.total_training_steps)
         self.sharing_advice = SharingAdvice(self.config)
-        change = self.resumption.change_of_data(self.checkpoints.start.saved)
+        change = self.resumption.describe_data_change(self.checkpoints.start.saved)
         self.checkpoints.require_steps_left(self.total_training_steps, self.steps_per_epoch, change)
 
     def on_data_loaded(self) -> None:
@@ -215,32 +215,32 @@ class Trainer(PPOTrainer):
         if folder is None:
             return
         self.reference.load(folder, saved)
-        self.checkpoints.note_loaded()
+        self.checkpoints.record_loaded()
         if not self.config.trainer.val_only:
             critic = self.critic_wg if self.use_critic else None
-            self.resumption.apply_rates(
+            self.resumption.apply_learning_rates(
                 saved, self.global_steps, self.parameter_sync_step, self.actor_rollout_wg, critic
             )
             self.resumption.restore_kl_coefficient(saved)
-            has_new_data = bool(self.resumption.change_of_data(saved))
+            has_new_data = bool(self.resumption.describe_data_change(saved))
             self.record_files.load(folder, saved, has_new_data, self.resumption.has_new_seed(saved))
-            self.train_dataloader_it = self.resumption.rest_of_the_pass(saved, self.train_dataloader)
+            self.train_dataloader_it = self.resumption.resume_data_iterator(saved, self.train_dataloader)
 
     def fit(self, agent_loop_manager: Any) -> None:
         """Connects the rollout manager, runs verl's training loop under the watchdog, and saves on preemption."""
         agent_loop_manager.tracker.memory = self.record_files.memory
-        agent_loop_manager.tracker.validation_ids = ProblemIds.of_dataset(self.val_dataset)
+        agent_loop_manager.tracker.validation_ids = ProblemIds.from_dataset(self.val_dataset)
         self.replay_buffer = sampler = agent_loop_manager.sampler(self.replay_buffer, self._abort_requests)
         if self.trainer_mode != "sync":
-            tidy_restored_rows(TRAIN)
+            clean_restored_rows(TRAIN)
         self.growth: Growth = agent_loop_manager.tracker.growth
         saved = self.checkpoints.start.saved
         if checkpoint := self.checkpoints.start.checkpoint:
-            keeps_waiting = bool(self.settings.grow.max_n) and not self.resumption.change_of_data(saved)
+            keeps_waiting = bool(self.settings.grow.max_n) and not self.resumption.describe_data_change(saved)
             self.growth.retries = load_retries(checkpoint, self.trainer_mode != "sync", keeps_waiting)
         if state := saved["sampler"]:
             sampler.load_state_dict(state)
-        submit, name = agent_loop_manager.generate_sequences, self.record_files.name_validated
+        submit, name = agent_loop_manager.generate_sequences, self.record_files.log_new_validation_prompts
         self.validation = Validation(self.config, sampler, submit, self.tokenizer, self.step_log.run_log, name)
 
         def position() -> tuple[int, Any]:  # verl adds to its timings whenever a stage ends
@@ -279,13 +279,13 @@ class Trainer(PPOTrainer):
         if not (self.uses_padded_stages or self.step_rows.any_row_is_trained):
             logger.warning("Step %d changed no weights, because no group's rewards differed.", self.global_steps)
         self.step_log.report = report = self.replay_buffer.report_step()
-        self.record_files.name(report.first_met)
+        self.record_files.log_new_prompts(report.new_prompts)
         self._snapshot_finished_step()
         is_last, every = self.global_steps >= self.total_training_steps, self.config.trainer.save_freq
-        if self.idle_steps.runs_out(self._had_learning_signal(metrics), report) and not is_last:
+        if self.idle_steps.count_and_check_limit(self._had_learning_signal(metrics), report) and not is_last:
             if self.idle_steps.has_learnt:
                 self._save_checkpoint()
-            raise self.idle_steps.error(is_saved=self.checkpoints.latest == self.global_steps)
+            raise self.idle_steps.build_error(is_saved=self.checkpoints.latest == self.global_steps)
         verl_saves = every > 0 and (is_last or self.global_steps % every == 0)
         if not verl_saves and (is_last or self.save_clock.is_due() or stop_is_requested()):
             with marked_timer("save_checkpoint", timing_raw):
@@ -309,7 +309,7 @@ class Trainer(PPOTrainer):
     def _fetch_one_gen_batch(self) -> TensorDict:
         """Returns the next prompts of the data that are not skipped, in every mode and under dynamic sampling."""
         batch = super()._fetch_one_gen_batch()
-        while self.settings.skips and not self.record_files.memory.draws(next(prompts_of(batch))):
+        while self.settings.skips_prompts and not self.record_files.memory.should_sample(next(iter_prompts(batch))):
             batch = super()._fetch_one_gen_batch()
         return batch
 
@@ -319,7 +319,7 @@ class Trainer(PPOTrainer):
     def _step_once(self, metrics: Metrics, timing_raw: Timings, sample_batch_size: int) -> KVBatchMeta:
         """Has verl sample groups and run the stages below, and returns the rows to clear from TransferQueue."""
         batch = super()._step_once(metrics, timing_raw, sample_batch_size)
-        self.liveness.allow_passes(tokens_a_gpu=0)
+        self.liveness.extend_stall_timeout(tokens_per_gpu=0)
         if self.uses_padded_stages:
             return batch
         rows = batch.stored
@@ -327,7 +327,7 @@ class Trainer(PPOTrainer):
 
     def _balance_batch(self, batch: KVBatchMeta, metrics: Metrics) -> Any:
         """Picks the rows to train on, gives each its weight, mini-batch and rank, and frees the tokens of the rest."""
-        self.liveness.allow_passes(sum(tag["seq_len"] for tag in batch.tags) / self.actor_rollout_wg.world_size)
+        self.liveness.extend_stall_timeout(sum(tag["seq_len"] for tag in batch.tags) / self.actor_rollout_wg.world_size)
         if self.uses_padded_stages:
             return super()._balance_batch(batch, metrics)
         actor, rows = self.config.actor_rollout_ref.actor, store.train_rows(batch)
@@ -339,7 +339,7 @@ class Trainer(PPOTrainer):
 
         update = Update(rows, self.config, self.settings)
         update.split(proportions, multiple, rng)
-        metrics |= update.deal(
+        metrics |= update.pad_and_partition(
             ranks, multiple, lambda count: store_padding_rows(update.sampled, count, self.tokenizer.eos_token_id)
         )
         self.step_rows.add(update.sampled)
@@ -393,7 +393,7 @@ class Trainer(PPOTrainer):
             return super()._compute_advantage(batch, metrics)
         if self.kl_controller:
             metrics |= batch.penalise_kl(self.kl_controller)
-        metrics |= pooled_metrics(batch.stats.corrections, self.passes.correction)
+        metrics |= pool_correction_metrics(batch.stats.corrections, self.passes.correction)
         batch.assign_advantages()
         return batch
 
@@ -423,14 +423,14 @@ class Trainer(PPOTrainer):
         super()._update_actor(work, metrics)
         self.passes.count_tokens("update", work.rows, self.actor_rollout_wg, epochs)
         self._has_updated, self._last_mini_batches = True, batch.mini_batches
-        expert_metrics(metrics)
+        average_expert_metrics(metrics)
         return batch
 
     # After a step
 
     def _snapshot_finished_step(self) -> None:
         """Copies the state that a checkpoint of this step needs, and moves aside checkpoints that it supersedes."""
-        self.checkpoints.supersede_others()
+        self.checkpoints.set_aside_superseded()
         state = {"sampler": self.replay_buffer.state_dict()} | self.resumption.state() | self.reference.state()
         state |= self.record_files.state() | self.step_log.state(self.global_steps)
         state, loader_state = copy.deepcopy((state, self.train_dataloader.state_dict()))
@@ -476,10 +476,10 @@ class Trainer(PPOTrainer):
             return super()._validate()  # which ends in `_val_metrics_update` too
         samples = self.validation.sample(self.val_dataloader, self.global_steps)
         if samples.texts:
-            self._maybe_log_val_generations(*samples.for_the_logger())
+            self._maybe_log_val_generations(*samples.logger_arguments())
             if folder := self.config.trainer.validation_data_dir:
-                self._dump_generations(*samples.for_the_dump(), folder)
-        return self._val_metrics_update(*samples.for_the_metrics())
+                self._dump_generations(*samples.dump_arguments(), folder)
+        return self._val_metrics_update(*samples.metrics_arguments())
 
     def _val_metrics_update(
         self, data_sources: Any, sample_uids: Any, results: Any, sample_turns: Any, expected_acc_counts: Any = None
@@ -500,8 +500,8 @@ class Trainer(PPOTrainer):
             metrics |= data_metrics(self.step_rows.rows, timing_raw, self._get_n_gpus_for_throughput(), global_steps)
             write_examples(Path(self.config.trainer.default_local_dir), self.step_rows.examples)
         self.step_log.end_step(global_steps, metrics, timing_raw["step"])
-        self.step_summary.note(global_steps, metrics, timing_raw)
-        self.sharing_advice.consider(self._last_mini_batches)
+        self.step_summary.add_step(global_steps, metrics, timing_raw)
+        self.sharing_advice.warn_if_worthwhile(self._last_mini_batches)
 
     def _log_rollout_data(self, batch: KVBatchMeta, timing_raw: Timings, rollout_data_dir: str) -> None:
         if self.uses_padded_stages:

@@ -24,7 +24,7 @@ from verl_brorl.rewards.gym.tasks import (
 from verl_brorl.rewards.sandbox.inside.link import pack, unpack
 from verl_brorl.rewards.sandbox.jobs import require_sandbox, run_job
 from verl_brorl.rewards.sandbox.script import Toolkit
-from verl_brorl.rewards.spec import RewardOptions, RewardSpec, only_gold, read_golds, result
+from verl_brorl.rewards.spec import RewardOptions, RewardSpec, read_golds, result, unwrap_gold
 from verl_brorl.rewards.thinking import after_thinking
 
 ASK_FOR_TAGS = "Please reason step by step, and put only your final answer between <answer> and </answer>."
@@ -53,7 +53,7 @@ def score(task, config, entry, answer):
 """
 
 
-def gold_of(task: str, config: dict[str, Any], entry: dict[str, Any]) -> str:
+def puzzle_gold(task: str, config: dict[str, Any], entry: dict[str, Any]) -> str:
     """Returns the gold of a generated puzzle: its task, config, answer and metadata as JSON."""
     kept = {
         "answer": _right_answer(task, entry),
@@ -82,7 +82,7 @@ def _packable(value: Any) -> Any:
 
 def _score(response: str, ground_truth: Any, extra_info: Any, options: RewardOptions) -> dict[str, float]:
     """Scores the text in the response's last <answer> tags against the puzzle, and returns the reward's result."""
-    gold = json.loads(only_gold(ground_truth))
+    gold = json.loads(unwrap_gold(ground_truth))
     task, entry = gold["gym_task"], unpack(gold["entry"])
     _, opened, rest = after_thinking(response).rpartition("<answer>")
     answer, closed, _ = rest.partition("</answer>")
@@ -182,12 +182,12 @@ def _is_code(task: str, answer: str) -> bool:
 
 
 def _task_name(ground_truth: Any) -> str:
-    return only_gold(ground_truth)[len(_START) + 1 :].partition('"')[0]
+    return unwrap_gold(ground_truth)[len(_START) + 1 :].partition('"')[0]
 
 
 def _gold_entry(ground_truth: Any) -> dict[str, Any]:
     """Returns the puzzle's answer and metadata, as the library gave them."""
-    return unpack(json.loads(only_gold(ground_truth))["entry"])
+    return unpack(json.loads(unwrap_gold(ground_truth))["entry"])
 
 
 def _identifying_part(gold: str) -> str | None:
@@ -218,7 +218,7 @@ GYM = RewardSpec(
     instructions=(ASK_FOR_TAGS,),
     identifying_part=_identifying_part,
     gold_answers=lambda gold: read_golds(_gold_entry(gold)["answer"]),
-    claims=lambda gold: isinstance(text := only_gold(gold), str) and text.startswith(_START),
+    claims=lambda gold: isinstance(text := unwrap_gold(gold), str) and text.startswith(_START),
     require_tools=_require_tools,
     tools=lambda gold: "a sandbox for puzzles" if _task_name(gold) in SANDBOXED else "Reasoning Gym",
 )

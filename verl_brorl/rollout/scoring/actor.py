@@ -28,7 +28,7 @@ from omegaconf import DictConfig
 from verl.experimental.reward_loop.reward_loop import RewardLoopWorker
 from verl.experimental.reward_loop.reward_manager.naive import NaiveRewardManager
 
-from verl_brorl.config.derived import load_settings, uses_our_reward, verls_scorer_service
+from verl_brorl.config.derived import load_settings, uses_our_reward, verl_reward_uses_sandbox
 from verl_brorl.rewards.routing import require_confined, verls_right_at
 from verl_brorl.rewards.thinking import KeepsThinkingTags
 from verl_brorl.rollout.scoring.messages import Fault, LastOutput, Reward, Turn, all_outputs, checked_reward
@@ -76,8 +76,8 @@ class RewardActor(RewardLoopWorker):
             self.reward_manager.tokenizer = KeepsThinkingTags(self.reward_manager.tokenizer)
         # Our reward has applied the rule already: its `acc` is 1 or 0.
         self._right_at = 1.0 if self._is_ours else settings.right_at
-        self._uses_verls_scorer = verls_scorer_service(config) is not None
-        self._verls_has_service = None if settings.unconfined_code else verls_scorer_service(config)
+        self._uses_verls_scorer = verl_reward_uses_sandbox(config) is not None
+        self._verls_has_service = None if settings.unconfined_code else verl_reward_uses_sandbox(config)
         function = getattr(self.reward_manager, "compute_score", None)
         waits_on_network = inspect.iscoroutinefunction(function) or reward_router_address is not None
         self._slots = asyncio.Semaphore(

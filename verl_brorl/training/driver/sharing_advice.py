@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from omegaconf import DictConfig
 
-from verl_brorl.config.prompt_sharing import WORTH_SAYING, could_share, saved_tokens
+from verl_brorl.config.prompt_sharing import WORTH_SAYING, can_share_prompts, saved_tokens
 from verl_brorl.rows import Row
 
 logger = logging.getLogger(__name__)
@@ -20,13 +20,13 @@ class SharingAdvice:
         self._config = config
         self._steps_left = 0 if config.brorl.share_prompts else _STEPS_WATCHED
 
-    def consider(self, mini_batches: Sequence[Sequence[Row]]) -> None:
+    def warn_if_worthwhile(self, mini_batches: Sequence[Sequence[Row]]) -> None:
         """Warns once, in the first steps, if `brorl.share_prompts` would save a large share of the update's tokens."""
         if not (self._steps_left and mini_batches):
             return
         self._steps_left -= 1
         share = sum(map(self._saved_tokens, mini_batches)) / sum(row.seq_len for rows in mini_batches for row in rows)
-        if share > WORTH_SAYING and could_share(self._config):
+        if share > WORTH_SAYING and can_share_prompts(self._config):
             self._steps_left = 0
             logger.warning(
                 "brorl.share_prompts=true would spare about %.0f%% of this update's tokens, with the same gradient, by "

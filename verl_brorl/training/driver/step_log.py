@@ -88,7 +88,7 @@ class StepLog:
         self.run_log = RunLog(trainer.default_local_dir, resumed_step, val_only=trainer.val_only, **origin)
         self._validate_every, self._last_step, self._tally = trainer.test_freq, last_step, tally
 
-    def catch_up(self, step: int, saved: Mapping[str, Any]) -> bool:
+    def backfill_step(self, step: int, saved: Mapping[str, Any]) -> bool:
         """Writes the resumed step's line if a kill just after its checkpoint kept it out of the run log.
 
         Returns True if that step's validation was due and is missing too.
@@ -230,13 +230,13 @@ class IdleSteps:
         self._idle: list[Mapping[str, float]] = []  # the metrics of the latest steps in a row that were idle
         self.has_learnt = False  # since the launch
 
-    def runs_out(self, had_signal: bool, report: StepReport) -> bool:
+    def count_and_check_limit(self, had_signal: bool, report: StepReport) -> bool:
         """Counts a step, and returns True once too many steps in a row have had nothing to learn from."""
         self._idle = [] if had_signal else [*self._idle, report.metrics]
         self.has_learnt |= had_signal
         return len(self._idle) >= self._limit
 
-    def error(self, is_saved: bool) -> UsageError:
+    def build_error(self, is_saved: bool) -> UsageError:
         """Returns the error that stops the run after too many idle steps, with their likely cause."""
         return UsageError(
             f"The last {len(self._idle)} steps had nothing to learn from, so the run stops"

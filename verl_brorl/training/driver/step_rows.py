@@ -25,11 +25,11 @@ class StepRows:
         """Keeps an update's rows, and decodes a few examples, or every row if the step is to be dumped."""
         self.rows += rows
         if self._keeps_transcripts:
-            self._transcripts += store.transcripts(rows, TRAIN, self._tokenizer)
+            self._transcripts += store.read_transcripts(rows, TRAIN, self._tokenizer)
         rollouts = (row for row in rows if row.is_rollout and row.is_final and not row.prefix_len)
         picked = pick(rollouts, lambda row: (row.correct, row.uid))
-        texts = zip(picked, store.transcripts(picked, TRAIN, self._tokenizer), strict=True)
-        self.examples = [Example.of(row.correct, row.score, text.prompt, text.response) for row, text in texts]
+        texts = zip(picked, store.read_transcripts(picked, TRAIN, self._tokenizer), strict=True)
+        self.examples = [Example.truncated(row.correct, row.score, text.prompt, text.response) for row, text in texts]
 
     @property
     def any_row_is_trained(self) -> bool:

@@ -34,7 +34,7 @@ class StepSummary:
         self._long_waits = dict.fromkeys(_ADVICE, 0)  # steps in a row, until the advice has been given
         self._lines: list[str] = []
 
-    def note(self, step: int, metrics: Mapping[str, Any], timings: Mapping[str, float]) -> None:
+    def add_step(self, step: int, metrics: Mapping[str, Any], timings: Mapping[str, float]) -> None:
         """Queues the step's summary line: its accuracy, its time by stage, and the estimated time left."""
         self._seconds.append(seconds := timings["step"] + timings.get("testing", 0.0))
         shares = {name: sum(timings.get(key, 0.0) for key in keys) / seconds for name, keys in _STAGES.items()}

@@ -25,7 +25,9 @@ class Update:
     def __init__(self, rows: Sequence[TrainRow], config: DictConfig, settings: Settings) -> None:
         self._config, self._settings = config, settings
         filters = filter_metric(config) is not None
-        self.sampled = minibatches.by_group(minibatches.trainable(rows, filters))  # every row of the kept groups
+        self.sampled = minibatches.sort_by_group(
+            minibatches.drop_untrainable_groups(rows, filters)
+        )  # every row of the kept groups
         self.mini_batches: list[list[TrainRow]] = []  # the rows that reach the model, if any do, with their weights
         self.trained: list[TrainRow] = []  # the same rows, in the order in which verl hands them to the ranks
         self.stats = PassStats()  # of the model's passes over them
@@ -38,7 +40,9 @@ class Update:
             self.sampled, self._settings, n, proportions, multiple, shuffles, self._compute_advantages, rng
         )
 
-    def deal(self, ranks: int, multiple: int, make_padding_rows: Callable[[int], list[TrainRow]]) -> dict[str, float]:
+    def pad_and_partition(
+        self, ranks: int, multiple: int, make_padding_rows: Callable[[int], list[TrainRow]]
+    ) -> dict[str, float]:
         """Pads the mini-batches to one size, as verl needs, and balances each over the ranks. Returns metrics."""
         if not self.mini_batches:
             return {}
@@ -79,7 +83,7 @@ class Update:
 
     def _compute_advantages(self) -> list[float]:
         """Returns the advantage of each sampled row under the configured estimator."""
-        return advantages_of(self.sampled, self._config.algorithm, self._settings.expert)
+        return compute_row_advantages(self.sampled, self._config.algorithm, self._settings.expert)
 
 
 def partition_mini_batches(
@@ -103,7 +107,7 @@ def _partition_rows(rows: Sequence[TrainRow], ranks: int) -> list[list[int]]:
     return get_seqlen_balanced_partitions(workloads, ranks, True)
 
 
-def advantages_of(rows: Sequence[TrainRow], algorithm: DictConfig, expert: ExpertSettings) -> list[float]:
+def compute_row_advantages(rows: Sequence[TrainRow], algorithm: DictConfig, expert: ExpertSettings) -> list[float]:
     """Returns one advantage per row, from our or verl's estimator of the name `algorithm.adv_estimator`."""
     estimator = ESTIMATORS[algorithm.adv_estimator]
     if estimator.function is None:
@@ -115,14 +119,19 @@ def advantages_of(rows: Sequence[TrainRow], algorithm: DictConfig, expert: Exper
     options = {str(key): value for key, value in algorithm.items()} | {"divide_by_std": expert.divide_by_std}
     is_right = torch.tensor([row.correct for row in counted])
     scores = Scores(
-        _reward_tensor(counted), minibatches.groups_of(counted), weights, tokens, options, is_right=is_right
+        _reward_tensor(counted),
+        minibatches.advantage_group_indices(counted),
+        weights,
+        tokens,
+        options,
+        is_right=is_right,
     )
     advantages = estimator.function(scores)
     if estimator.counts_each_output:
         return advantages.tolist()
     if not (advantages.shape == weights.shape and advantages.isfinite().all()):
         raise ValueError(f"algorithm.adv_estimator={algorithm.adv_estimator} must give each reward one finite number.")
-    return minibatches.for_all_outputs(advantages, counted, rows)
+    return minibatches.broadcast_to_outputs(advantages, counted, rows)
 
 
 def _reward_tensor(rows: Sequence[TrainRow]) -> Tensor:
@@ -133,7 +142,7 @@ def _compute_verl_advantages(rows: Sequence[TrainRow], algorithm: DictConfig) ->
     """Returns one advantage per row from one of verl's own estimators, run on a batch with one token per row."""
     data = DataProto.from_dict(
         tensors={"token_level_rewards": _reward_tensor(rows)[:, None], "response_mask": torch.ones(len(rows), 1)},
-        non_tensors={"uid": np.array([row.baseline for row in rows], dtype=object)},
+        non_tensors={"uid": np.array([row.advantage_group_id for row in rows], dtype=object)},
     )
     data = compute_advantage_for_multi_trajectories(
         data,

@@ -12,14 +12,14 @@ import transfer_queue as tq
 from omegaconf import DictConfig
 from verl.utils import tensordict_utils as tu
 
-from verl_brorl.config.derived import scores_after_sampling, shows_validation
+from verl_brorl.config.derived import logs_validation_samples, scores_after_sampling
 from verl_brorl.core import pass_at_k, powers_of_two
 from verl_brorl.rewards.extras import finite_or_none, is_finite, without_reward
 from verl_brorl.rewards.spec import is_right
 from verl_brorl.rows import VALIDATION, Group, GroupSampler, Row
 from verl_brorl.run_log import Gaps, ProblemCount, RunLog
 from verl_brorl.text.identity import without_gold
-from verl_brorl.training.store import CHUNK_ROWS, Transcript, transcripts
+from verl_brorl.training.store import CHUNK_ROWS, Transcript, read_transcripts
 
 # As in verl, which seeds anew for each problem and each k.
 _RESAMPLES, _SEED = 1000, 42
@@ -41,12 +41,12 @@ class Samples:
             for group, row in self._rollouts
         }
 
-    def for_the_logger(self) -> tuple[Any, ...]:
+    def logger_arguments(self) -> tuple[Any, ...]:
         """Returns the prompts, responses and rewards, as verl's `_maybe_log_val_generations` takes them."""
         inputs, outputs, _ = zip(*(self.texts[key] for key in self._results), strict=True)
         return inputs, outputs, [result["reward"] for result in self._results.values()]
 
-    def for_the_dump(self) -> tuple[Any, ...]:
+    def dump_arguments(self) -> tuple[Any, ...]:
         """Returns each row's prompt, response, ground truth, score and extras, as `_dump_generations` takes them."""
         rows = [row for group in self._groups for row in sorted(group.outcome.rows, key=lambda row: row.position)]
         by_rollout = {row.rollout: self._results[row.key] for row in rows if row.is_final}
@@ -54,7 +54,7 @@ class Samples:
         inputs, outputs, ground_truths = zip(*(self.texts[row.key] for row in rows), strict=True)
         return inputs, outputs, ground_truths, [row.score for row in rows], columns
 
-    def for_the_metrics(self) -> tuple[Any, ...]:
+    def metrics_arguments(self) -> tuple[Any, ...]:
         """Returns the sources, uids, results, turns and requested counts for verl's `_val_metrics_update`."""
         return (
             [group.source for group, _ in self._rollouts],
@@ -93,8 +93,8 @@ class Validation:
                 groups.append(group)
                 stored += group.outcome.rows
                 if len(stored) >= CHUNK_ROWS:
-                    texts |= self._take(stored)
-            texts |= self._take(stored)
+                    texts |= self._pop_transcripts(stored)
+            texts |= self._pop_transcripts(stored)
         return Samples(groups, texts)
 
     def _submit_prompts(self, prompts: dict[str, Any], step: int) -> None:
@@ -106,14 +106,14 @@ class Validation:
         tq.kv_batch_put(uids, VALIDATION, tags=[pending] * len(uids))
         self._submit(batch)
 
-    def _take(self, rows: list[Row]) -> dict[str, Transcript]:
+    def _pop_transcripts(self, rows: list[Row]) -> dict[str, Transcript]:
         """Returns the rows' transcripts by key, deletes the rows from TransferQueue, and empties the list `rows`.
 
         Rows are stored only if their text is logged or dumped. Otherwise there is no transcript.
         """
         keys, texts = [row.key for row in rows], {}
-        if keys and shows_validation(self._config):
-            texts = dict(zip(keys, transcripts(rows, VALIDATION, self._tokenizer), strict=True))
+        if keys and logs_validation_samples(self._config):
+            texts = dict(zip(keys, read_transcripts(rows, VALIDATION, self._tokenizer), strict=True))
             tq.kv_clear(keys, VALIDATION)
         rows.clear()
         return texts

@@ -40,7 +40,7 @@ class Work:
         return [replace(self, rows=self.rows[rank * size : (rank + 1) * size]) for rank in range(ranks)]
 
 
-def by_rank(role: str, collect_fn: Any = None) -> dict[str, Any]:
+def dispatch_by_rank(role: str, collect_fn: Any = None) -> dict[str, Any]:
     """Returns a verl dispatch mode that sends each rank its part of a `Work`, and dispatches other batches as verl."""
     verl_mode = make_nd_compute_dataproto_dispatch_fn(role)
 

@@ -18,7 +18,7 @@ from verl.workers.utils.losses import ppo_loss
 from verl.workers.utils.padding import no_padding_2_padding
 
 from verl_brorl import core
-from verl_brorl.config.derived import estimator_of, expert_loss_name
+from verl_brorl.config.derived import configured_estimator, expert_loss_name
 from verl_brorl.config.settings import Settings
 from verl_brorl.core.losses import estimated_teacher_log_prob
 from verl_brorl.methods import EXPERT_LOSSES, ExpertLoss, ExpertTokens
@@ -121,10 +121,10 @@ class ActorLoss:
         return agg_loss(losses, mask, mode, **self.config.global_batch_info)
 
 
-def actor_loss(config: DictConfig, settings: Settings) -> ActorLoss:
+def build_actor_loss(config: DictConfig, settings: Settings) -> ActorLoss:
     """Builds the actor's loss function, with the configured expert loss and exploration weight."""
     expert_loss = EXPERT_LOSSES[expert_loss_name(config, settings)]
-    explores = estimator_of(config).explores and expert_loss.reads_gamma
+    explores = configured_estimator(config).explores and expert_loss.reads_gamma
     actor = omega_conf_to_dataclass(config.actor_rollout_ref.actor)
     return ActorLoss(actor, settings.expert.gamma if explores else 0.0, expert_loss)
 
@@ -139,7 +139,7 @@ def _with_value(loss: Tensor, value: Tensor) -> Tensor:
     return loss - loss.detach() + value
 
 
-def expert_metrics(metrics: dict[str, Any]) -> None:
+def average_expert_metrics(metrics: dict[str, Any]) -> None:
     """Replaces the sums that the loss reported in `metrics` with means over expert tokens, under brorl/expert/."""
     if "actor/expert/loss" in metrics:
         metrics["brorl/expert/loss"] = metrics.pop("actor/expert/loss")

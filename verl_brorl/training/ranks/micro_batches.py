@@ -23,7 +23,7 @@ from verl.workers.engine_workers import TrainingWorker
 
 from verl_brorl.training.ranks.packing import Packer, Parts
 from verl_brorl.training.ranks.shared_prompts import PromptSharing, get_shared_prompts
-from verl_brorl.training.ranks.slicing import Slicer, options_of
+from verl_brorl.training.ranks.slicing import Slicer, batch_options
 from verl_brorl.training.store import unpack
 
 logger = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class _Packing:
         if self._packed is None:
             return micro_batch
         rows, parts = self._packed
-        return rows.take(parts[int(micro_batch[_INDEX])], options_of(micro_batch))
+        return rows.take(parts[int(micro_batch[_INDEX])], batch_options(micro_batch))
 
 
 def _build_outline(data: TensorDict, parts: Parts) -> TensorDict:
@@ -95,7 +95,7 @@ def _build_outline(data: TensorDict, parts: Parts) -> TensorDict:
         "attention_mask": data["input_ids"].offsets().diff(),
     }
     columns = {name: torch.stack([sums[part].sum() for part in parts]) for name, sums in row_sums.items()}
-    options = options_of(data) | {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 1}
+    options = batch_options(data) | {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 1}
     return tu.get_tensordict(columns | {_INDEX: torch.arange(len(parts))}, options)
 
 
@@ -174,7 +174,7 @@ class PackingWorker(TrainingWorker):
         columns = {"input_ids": data["input_ids"], _INDEX: torch.arange(len(data))}
         self._rows: Slicer | None = Slicer(data)
         try:
-            return super().train_mini_batch(tu.get_tensordict(columns, options_of(data)))
+            return super().train_mini_batch(tu.get_tensordict(columns, batch_options(data)))
         finally:
             self._rows = None
 
@@ -182,4 +182,4 @@ class PackingWorker(TrainingWorker):
         """Takes the mini-batch's full rows by their indices, and runs verl's training step on them."""
         assert self._rows
         # The model gets only micro-batches, which are copies.
-        return super().train_batch(self._rows.take(data[_INDEX].tolist(), options_of(data), may_share=True))
+        return super().train_batch(self._rows.take(data[_INDEX].tolist(), batch_options(data), may_share=True))

@@ -50,7 +50,7 @@ def compute_correction(
     return weights, accepted.bool(), ChunkMetrics(metrics, len(mask), int(mask.sum()))
 
 
-def pooled_metrics(chunks: Sequence[ChunkMetrics | None], config: Mapping[str, Any]) -> dict[str, float]:
+def pool_correction_metrics(chunks: Sequence[ChunkMetrics | None], config: Mapping[str, Any]) -> dict[str, float]:
     """Returns the rollout-correction metrics that verl would report for all chunks as one batch.
 
     There are none if any chunk could not be corrected.

@@ -20,7 +20,7 @@ from verl.utils.device import get_device_name
 from verl_brorl.training.ranks import sharing_check
 from verl_brorl.training.ranks.packing import Parts, fewest_parts
 from verl_brorl.training.ranks.shared_attention import Layout, SharedAttention
-from verl_brorl.training.ranks.slicing import Slicer, options_of
+from verl_brorl.training.ranks.slicing import Slicer, batch_options
 from verl_brorl.training.store import unpack
 
 SHARE_PROMPTS = "brorl_share_prompts"  # an option of a batch
@@ -81,7 +81,7 @@ class Segments:
             name: torch.nested.nested_tensor_from_jagged(micro_batch[name].values()[sources], offsets)
             for name in ("input_ids", "position_ids")
         }
-        return tu.get_tensordict(columns, options_of(micro_batch) | {"use_remove_padding": True})
+        return tu.get_tensordict(columns, batch_options(micro_batch) | {"use_remove_padding": True})
 
     def to_row_outputs(self, outputs: dict[str, Any], micro_batch: TensorDict) -> dict[str, Tensor]:
         """Lays the model's per-segment outputs out as the original rows', with a shared prompt's copied to each."""
@@ -173,7 +173,7 @@ class PromptSharing:
         any_rank_shares, calls = max_of_ranks.tolist()
         if not any_rank_shares:
             return
-        slicer, options, saved_tokens = Slicer(data), options_of(data), self.saved_tokens
+        slicer, options, saved_tokens = Slicer(data), batch_options(data), self.saved_tokens
         batches = [slicer.take(part, options) for part in unshared_parts]
         expected = sharing_check.run_probe(self, batches, calls, forward_only)
         together = slicer.take([row for part in unshared_parts for row in part], options)

@@ -10,7 +10,7 @@ from torch import Tensor
 from verl.utils import tensordict_utils as tu
 
 
-def options_of(data: TensorDict) -> dict[str, Any]:
+def batch_options(data: TensorDict) -> dict[str, Any]:
     """Returns the non-tensor entries of one of verl's batches, which hold for all of its rows."""
     return {name: entry.data for name, entry in data.items() if isinstance(entry, NonTensorData)}
 

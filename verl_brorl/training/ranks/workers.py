@@ -21,7 +21,7 @@ from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
 from verl_brorl.config.derived import loss_sums_over_rows
 from verl_brorl.files.writing import sync
-from verl_brorl.training.ranks.inputs import UpdateWork, build_update_batch, by_rank
+from verl_brorl.training.ranks.inputs import UpdateWork, build_update_batch, dispatch_by_rank
 from verl_brorl.training.ranks.micro_batches import LOSS_IS_ROW_ADDITIVE, PackingWorker
 from verl_brorl.training.ranks.passes import Pass, PassStats
 from verl_brorl.training.ranks.shards import (
@@ -60,17 +60,17 @@ def _weights_on_device(engine: Any) -> Iterator[None]:
 class ModelWorker(ActorRolloutRefWorker):
     actor_worker_cls = ref_worker_cls = PackingWorker
 
-    @register(dispatch_mode=by_rank("actor", collect_all_to_all))
+    @register(dispatch_mode=dispatch_by_rank("actor", collect_all_to_all))
     def run_actor_pass(self, work: Pass) -> PassStats:
         """Computes and stores the actor's log-probabilities of this rank's rows, and returns the pass's statistics."""
         return work.run(self.compute_log_prob)
 
-    @register(dispatch_mode=by_rank("ref", collect_all_to_all))
+    @register(dispatch_mode=dispatch_by_rank("ref", collect_all_to_all))
     def run_reference_pass(self, work: Pass) -> PassStats:
         """Computes and stores the reference's log-probabilities of this rank's rows, and returns the statistics."""
         return work.run(self.compute_ref_log_prob)
 
-    @register(dispatch_mode=by_rank("actor"))
+    @register(dispatch_mode=dispatch_by_rank("actor"))
     def update_actor(self, work: UpdateWork | TensorDict) -> Any:
         """Runs verl's actor update, on a batch that this rank builds from `UpdateWork` or on verl's own batch."""
         data = build_update_batch(work) if isinstance(work, UpdateWork) else repack_positions(work)

@@ -14,7 +14,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from verl_brorl.config.nodes import on_each
+from verl_brorl.config.nodes import run_on_nodes
 from verl_brorl.errors import UsageError
 from verl_brorl.files.locking import lock
 from verl_brorl.files.records import NAMES_FILE
@@ -128,12 +128,12 @@ class Checkpoints:
         mode = "resume_path" if self.start.checkpoint else "disable"
         return _overridden(self._config.trainer, resume_mode=mode, resume_from_path=str(self.start.checkpoint))
 
-    def note_loaded(self) -> None:
+    def record_loaded(self) -> None:
         """Records the loaded checkpoint as the run's latest, if it lies in the run's own folder and the run trains."""
         if self.start.is_in_place and not self._config.trainer.val_only:
             self.latest = self.start.step
 
-    def supersede_others(self) -> None:
+    def set_aside_superseded(self) -> None:
         """Moves aside the checkpoints that did not lead to these weights, and deletes unfinished ones.
 
         It acts once, after the launch's first step. The run log leaves out the same steps.
@@ -201,7 +201,7 @@ class Checkpoints:
         """Deletes these checkpoints or roles' folders, also on the nodes that do not share the run's folder."""
         folders.remove(paths)
         if paths and self._unshared_nodes:
-            on_each(self._unshared_nodes, folders.remove, paths)
+            run_on_nodes(self._unshared_nodes, folders.remove, paths)
 
     def how_to_resume(self) -> str:
         """Returns a sentence on how to resume, or "" if the run has no checkpoint of its own that is known to load."""

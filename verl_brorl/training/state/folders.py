@@ -18,7 +18,7 @@ from verl.utils.checkpoint.checkpoint_manager import get_checkpoint_tracker_file
 from verl_brorl.errors import UsageError
 from verl_brorl.files import migrations, records
 from verl_brorl.files.digests import sampled_digest
-from verl_brorl.files.writing import append_lines, sync, write_whole
+from verl_brorl.files.writing import append_lines, sync, write_atomically
 
 STATE_VERSION = 1  # a new field does not raise it, since readers pass over those
 STATE_FILE, MANIFEST_FILE, LOADER_FILE = "brorl.json", "brorl_manifest.json", "data.pt"
@@ -37,9 +37,9 @@ def require_ordinary_files(run_folder: Path) -> None:
     try:
         run_folder.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=run_folder, prefix=".") as name:
-            write_whole(file := Path(name, "before", "file"), b"first\n")
+            write_atomically(file := Path(name, "before", "file"), b"first\n")
             append_lines(file, b"second\n")
-            write_whole(file, file.read_bytes())
+            write_atomically(file, file.read_bytes())
             file.parent.rename(Path(name, "after"))
     except OSError as error:
         raise UsageError(
@@ -77,7 +77,7 @@ def write_latest_marker(run_folder: Path, step: int | None) -> None:
     if step is None:
         _marker_path(run_folder).unlink(missing_ok=True)
     else:
-        write_whole(_marker_path(run_folder), str(step).encode())
+        write_atomically(_marker_path(run_folder), str(step).encode())
     sync(run_folder)
 
 
@@ -88,7 +88,7 @@ def _marker_path(run_folder: Path) -> Path:
 
 def write_state(checkpoint: Path, state: dict[str, Any]) -> None:
     """Writes the plugin's state into the checkpoint's brorl.json."""
-    write_whole(checkpoint / STATE_FILE, json.dumps({"version": STATE_VERSION} | state).encode())
+    write_atomically(checkpoint / STATE_FILE, json.dumps({"version": STATE_VERSION} | state).encode())
 
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
@@ -108,7 +108,7 @@ def seal(checkpoint: Path) -> None:
     for path in {*files, *(file.parent for file in files)}:
         sync(path)
     digests = {str(file.relative_to(checkpoint)): _digest(file) for file in files}
-    write_whole(checkpoint / MANIFEST_FILE, json.dumps(digests).encode())
+    write_atomically(checkpoint / MANIFEST_FILE, json.dumps(digests).encode())
     sync(checkpoint)
 
 

@@ -18,7 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from verl_brorl.config.derived import uses_critic
 from verl_brorl.config.paths import RECIPE_KEY
 from verl_brorl.config.recipes import flattened
-from verl_brorl.config.summary import shown
+from verl_brorl.config.summary import format_flag_value
 from verl_brorl.files.digests import sampled_digest
 from verl_brorl.text.identity import fingerprint
 
@@ -147,7 +147,7 @@ def describe_changes(saved: Mapping[str, Any], now: Mapping[str, Any], *parts: s
 
 def _format_value(value: Any) -> str:
     """Formats a setting's value for a message, with floats in full."""
-    return str(value) if isinstance(value, float) else shown(value)
+    return str(value) if isinstance(value, float) else format_flag_value(value)
 
 
 def _is_same_model(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:

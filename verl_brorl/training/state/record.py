@@ -15,10 +15,10 @@ from verl_brorl.errors import UsageError
 from verl_brorl.files import migrations, records
 from verl_brorl.files.evaluations import Evaluated
 from verl_brorl.files.visits import Visits
-from verl_brorl.files.writing import draft_of
-from verl_brorl.methods.memory import Memory
+from verl_brorl.files.writing import atomic_output
+from verl_brorl.methods.memory import PromptTracker
 from verl_brorl.record.successes import Success, is_rare
-from verl_brorl.record.table import visits_of
+from verl_brorl.record.table import make_visits
 from verl_brorl.rows import Group
 from verl_brorl.text.identity import ProblemIds, question_text
 
@@ -35,9 +35,9 @@ class RecordFiles:
         self._started_from = settings.record.start_from
         self._validated: set[tuple[str, str]] = set()  # named in this launch
 
-    def _new_memory(self) -> Memory:
+    def _new_memory(self) -> PromptTracker:
         """Returns an empty tracker of per-problem history, with this run's settings and seed."""
-        return Memory(self._settings, data_seed(self._config) or 0, self._ids)
+        return PromptTracker(self._settings, data_seed(self._config) or 0, self._ids)
 
     @property
     def _folder(self) -> Path:
@@ -49,7 +49,7 @@ class RecordFiles:
 
         No model has loaded yet, so a wrong folder costs little.
         """
-        self.memory.ids = self._ids = ProblemIds.of_dataset(dataset)
+        self.memory.ids = self._ids = ProblemIds.from_dataset(dataset)
         if not (name := self._config.brorl.record.start_from):
             return
         if ((folder := Path(str(name)).expanduser().resolve()) / records.TABLE_FILE).exists():
@@ -57,7 +57,7 @@ class RecordFiles:
         else:
             self._start_from_evaluation(Evaluated(folder))
         rows = map(dataset.__getitem__, range(len(dataset)))
-        if not any(self.memory.history(self.memory.problem_of(row)).visits for row in rows):
+        if not any(self.memory.history(self.memory.problem_id(row)).visits for row in rows):
             raise UsageError(
                 f"brorl.record.start_from={name} holds none of the problems in data.train_files. Run "
                 "`verl-brorl evaluate` on those files, with their system message, or set the key to null."
@@ -66,7 +66,7 @@ class RecordFiles:
     def _start_from_evaluation(self, evaluated: Evaluated) -> None:
         """Fills the record with an evaluation's counts per problem, and keeps its rare correct responses."""
         counts = evaluated.counts()
-        self.earlier_visits = visits_of((problem, *each, 0, 0) for problem, each in counts.items())
+        self.earlier_visits = make_visits((problem, *each, 0, 0) for problem, each in counts.items())
         self.memory.record.add(0, self.earlier_visits, in_data=False)
         for problem, row in evaluated.right_responses(1):
             if is_rare(right=counts[problem][1], samples=counts[problem][0]):
@@ -78,9 +78,9 @@ class RecordFiles:
         All that it knew counts as step 0. Under another tokenizer, only the text of its correct responses is kept.
         """
         self._read_record(checkpoint)
-        if visits := Visits.before(checkpoint):  # `report` rebuilds a record from the log
-            self.memory.record = migrations.record_by_steps(self.memory.record, visits.record())
-            evaluated = visits_of([]) if visits.evaluated is None else visits.evaluated
+        if visits := Visits.read_up_to(checkpoint):  # `report` rebuilds a record from the log
+            self.memory.record = migrations.correct_visit_counts(self.memory.record, visits.record())
+            evaluated = make_visits([]) if visits.evaluated is None else visits.evaluated
             self.earlier_visits = np.concatenate([evaluated, *visits.by_step.values()])
         record, kept = self.memory.record, self.memory.successes.by_problem
         record.change_data()
@@ -115,14 +115,14 @@ class RecordFiles:
             logger.warning("brorl.record.start_from has no effect, since the checkpoint has a record of its own.")
         self._started_from, self.earlier_visits = saved["record"]["started_from"], None
         self._read_record(checkpoint)
-        if not saved["record"].get("pools_copies") and (visits := Visits.before(checkpoint)):
-            self.memory.record = migrations.record_by_steps(self.memory.record, visits.record())
-        self.memory.load_state_dict(saved["record"], keeps_draws=not has_new_seed)
+        if not saved["record"].get("pools_copies") and (visits := Visits.read_up_to(checkpoint)):
+            self.memory.record = migrations.correct_visit_counts(self.memory.record, visits.record())
+        self.memory.load_state_dict(saved["record"], restore_rng=not has_new_seed)
         if has_new_data:
             self.memory.record.change_data()
         names = checkpoint.parent / records.NAMES_FILE
         if names.exists() and not (self._folder / names.name).exists():  # the checkpoint is another folder's
-            with draft_of(self._folder / names.name) as draft:
+            with atomic_output(self._folder / names.name) as draft:
                 shutil.copyfile(names, draft)
 
     def state(self) -> dict[str, Any]:
@@ -133,7 +133,7 @@ class RecordFiles:
         """Writes the per-problem history and the kept correct responses into the checkpoint."""
         records.save_record(checkpoint, self.memory.record, self.memory.successes.by_problem)
 
-    def name(self, groups: Iterable[Group]) -> None:
+    def log_new_prompts(self, groups: Iterable[Group]) -> None:
         """Appends each group's problem id, data source, index and question to the run's file of problem names."""
         names = (
             records.ProblemName(group.partition, group.problem, group.source, group.index, question_text(group.prompt))
@@ -141,9 +141,9 @@ class RecordFiles:
         )
         records.append_names(self._folder, names)
 
-    def name_validated(self, groups: Iterable[Group]) -> None:
+    def log_new_validation_prompts(self, groups: Iterable[Group]) -> None:
         """Appends to the file of problem names those validation problems that this launch has not yet written."""
         by_problem = {(group.source, group.problem): group for group in reversed(list(groups))}  # the first one wins
         new = {key: group for key, group in by_problem.items() if key not in self._validated}
         self._validated.update(new)
-        self.name(new.values())
+        self.log_new_prompts(new.values())

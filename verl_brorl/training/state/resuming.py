@@ -70,7 +70,9 @@ class Resumption:
             state["kl"] = {"start": self._config.algorithm.kl_ctrl.kl_coef, "now": float(self._adaptive_kl.value)}
         return state
 
-    def apply_rates(self, saved: Mapping[str, Any], step: int, updates_per_step: int, actor: Any, critic: Any) -> None:
+    def apply_learning_rates(
+        self, saved: Mapping[str, Any], step: int, updates_per_step: int, actor: Any, critic: Any
+    ) -> None:
         """Gives the actor and critic their configured learning rates in place of the checkpoint's, and logs both."""
         old_rate, rate = actor.restore_configured_optimizer(step * updates_per_step)[0]
         old_n, n = saved["n"], self._config.actor_rollout_ref.rollout.n
@@ -88,11 +90,11 @@ class Resumption:
         if saved["kl"] and self._adaptive_kl and saved["kl"]["start"] == self._config.algorithm.kl_ctrl.kl_coef:
             self._adaptive_kl.value = saved["kl"]["now"]
 
-    def change_of_data(self, saved: Mapping[str, Any]) -> str | None:
+    def describe_data_change(self, saved: Mapping[str, Any]) -> str | None:
         """Returns a phrase that says how the training data has changed since the checkpoint, or None."""
         return self._data_order.describe_change_since(DataOrder(**saved["data_order"])) if saved["data_order"] else None
 
-    def seed_order(self, loader: Any) -> None:
+    def seed_data_order(self, loader: Any) -> None:
         """Seeds the loader's shuffling, if `brorl.seed` is set."""
         if self._config.data.shuffle and self._config.brorl.seed is not None:
             loader.sampler.generator.manual_seed(data_seed(self._config))
@@ -103,12 +105,12 @@ class Resumption:
             return self._config.brorl.seed is not None
         return saved["seeds"]["data"] != data_seed(self._config)
 
-    def rest_of_the_pass(self, saved: Mapping[str, Any], loader: Any) -> Iterator[Any] | None:
+    def resume_data_iterator(self, saved: Mapping[str, Any], loader: Any) -> Iterator[Any] | None:
         """Returns an iterator over the rest of the checkpoint's epoch, or None if the data or its seed has changed.
 
         The loader then starts a new epoch.
         """
-        change = self.change_of_data(saved)
+        change = self.describe_data_change(saved)
         if not change and self._config.data.shuffle and self.has_new_seed(saved):
             change = "another seed gave its order"
         if not change:
@@ -121,7 +123,7 @@ class Resumption:
         return None
 
 
-def tidy_restored_rows(partition: str) -> None:
+def clean_restored_rows(partition: str) -> None:
     """Cleans the TransferQueue that an async checkpoint restored, and deletes the rows whose groups are gone.
 
     Groups that stock verl left in one lack our tags, so they are marked to be generated again.

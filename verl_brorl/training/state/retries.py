@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ray import cloudpickle
 
-from verl_brorl.files.writing import write_whole
+from verl_brorl.files.writing import write_atomically
 from verl_brorl.methods.growth import Retry
 
 FILE_NAME = "brorl_retries.pkl"
@@ -14,7 +14,9 @@ FILE_NAME = "brorl_retries.pkl"
 def save_retries(checkpoint: Path, retries: Mapping[str, Retry]) -> None:
     """Writes the prompts that are due for another round of rollouts into the checkpoint, if there are any."""
     if retries:
-        write_whole(checkpoint / FILE_NAME, cloudpickle.dumps({uid: vars(retry) for uid, retry in retries.items()}))
+        write_atomically(
+            checkpoint / FILE_NAME, cloudpickle.dumps({uid: vars(retry) for uid, retry in retries.items()})
+        )
 
 
 def load_retries(checkpoint: Path, restores_queue: bool, keeps_waiting: bool) -> dict[str, Retry]:

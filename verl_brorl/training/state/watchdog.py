@@ -185,9 +185,9 @@ class Liveness:
 
         return self._watchdog.guarding(patrol)
 
-    def allow_passes(self, tokens_a_gpu: float) -> None:
+    def extend_stall_timeout(self, tokens_per_gpu: float) -> None:
         """Sets the extra time before a stall is reported, for model passes over this many tokens. 0 takes it back."""
-        self._model_pass_s = tokens_a_gpu / _SLOWEST_TOKENS_PER_S
+        self._model_pass_s = tokens_per_gpu / _SLOWEST_TOKENS_PER_S
 
     def _find_stall(self, position: tuple[int, Any], managers: list[Any]) -> str | None:
         """Returns a message with the likely causes if `position` has not changed within the timeout, or else None."""
