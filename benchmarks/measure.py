@@ -109,13 +109,13 @@ def driver(overrides):
 def record(overrides):
     """verl's own `fit`, with a record of a million problems. Each figure is CPU time of the driver's process."""
     config, trainer = start(overrides)
-    manager, memory, steps, spent = start_rollouts(config), trainer.record_files.memory, [], Counter()
+    manager, prompt_tracker, steps, spent = start_rollouts(config), trainer.record_files.prompt_tracker, [], Counter()
     gc.collect()
     before, rng = psutil.Process().memory_info().rss, np.random.default_rng(0)
     for step in range(1000):
         visits = np.zeros(1000, VISIT)
         visits["problem"], visits["samples"] = rng.integers(2**64, size=1000, dtype=np.uint64), 8
-        memory.record.add(step, visits)
+        prompt_tracker.record.add(step, visits)
     sizes = {
         "mb": psutil.Process().memory_info().rss,
         "peak_mb": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
@@ -137,7 +137,11 @@ def record(overrides):
         steps.append({"record": spent.pop("record"), "driver": time.process_time() - spent["driver"]} | sizes)
         spent["driver"] = time.process_time()
 
-    timed(memory, "attach_history"), timed(memory, "record_step"), timed(trainer.record_files, "name")
+    (
+        timed(prompt_tracker, "attach_history"),
+        timed(prompt_tracker, "record_step"),
+        timed(trainer.record_files, "log_new_prompts"),
+    )
     timed(trainer.step_log, "end_step")  # which writes the visits, and the rest of the step's line
     log_step, trainer.step_log.end_step, trainer._save_checkpoint = trainer.step_log.end_step, end_step, lambda: None
     trainer.fit(manager)

@@ -15,7 +15,7 @@ from statistics import fmean
 import numpy as np
 
 from verl_brorl.config.settings import Settings
-from verl_brorl.methods.memory import PromptTracker
+from verl_brorl.methods.prompt_tracker import PromptTracker
 from verl_brorl.record.successes import Success
 from verl_brorl.rollout.groups import GroupTracker
 from verl_brorl.rollout.jobs import WorkerReport
@@ -55,26 +55,28 @@ def outcome_of(job, chance, rng):
 def replay(rates, settings, seed):
     jobs, rng, totals, uids = [], np.random.default_rng(seed), Counter(), map(str, count())
     tracker = GroupTracker(settings, N, 1, jobs.extend)
-    memory = tracker.memory = PromptTracker(settings, seed)
+    prompt_tracker = tracker.prompt_tracker = PromptTracker(settings, seed)
     order = (index for _ in count() for index in rng.permutation(len(rates)).tolist())
     data = ({"raw_prompt": str(index), "extra_info": {"index": index}, "global_steps": 0} for index in order)
     for step in range(STEPS):
         tracker.open(tracker.growth.start_retries())
-        tracker.open(prompt | {"uid": next(uids)} for prompt in islice(filter(memory.should_sample, data), PROMPTS))
+        tracker.open(
+            prompt | {"uid": next(uids)} for prompt in islice(filter(prompt_tracker.should_sample, data), PROMPTS)
+        )
         while started := jobs[:]:
             jobs.clear()
             found = [(job.uid, outcome_of(job, rates[job.prompt["extra_info"]["index"], step], rng)) for job in started]
             tracker.record(WorkerReport(found), lambda ended: None)
         groups = [tracker.groups.pop(uid) for uid in list(tracker.groups)]
         tracker.growth.plan_retries(groups, PROMPTS)
-        memory.record_step(step + 1, groups, report := StepReport({}, None, 0, 0))
+        prompt_tracker.record_step(step + 1, groups, report := StepReport({}, None, 0, 0))
         for group in groups:
             is_useful = len({row.correct for row in group.outcome.rows}) > 1
             totals.update(rollouts=len(group.outcome.rollouts), useful=is_useful)
             totals.update(rare=bool(is_useful and rates[group.index, step] < RARE))
         truth = rates[:, step].mean()
         totals.update(drawn_error=abs(report.visits["right"].sum() / report.visits["samples"].sum() - truth))
-        totals.update(record_error=abs(memory.record.accuracy() - truth))
+        totals.update(record_error=abs(prompt_tracker.record.accuracy() - truth))
     per_rollouts = [1000 * totals[name] / totals["rollouts"] for name in ("useful", "rare")]
     errors = [100 * totals[name] / STEPS for name in ("drawn_error", "record_error")]
     return *per_rollouts, 100 * totals["useful"] / (STEPS * PROMPTS), *errors

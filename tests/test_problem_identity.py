@@ -173,7 +173,7 @@ def test_training_and_validation_tell_golds_apart_as_the_commands_do_and_open_no
     dataset, tracker = RLHFDataset(save(rows), None, config, processor=object()), GroupTracker(Settings(), 1, 1, len)
     with monkeypatch.context() as patch:
         patch.delattr(Image, "open")
-        tracker.memory.ids = tracker.validation_ids = ProblemIds.from_dataset(dataset)
+        tracker.prompt_tracker.ids = tracker.validation_ids = ProblemIds.from_dataset(dataset)
     for validate in False, True:
         tracker.open(dataset[n] | {"uid": f"{validate}{n}", "global_steps": 1, "validate": validate} for n in range(5))
     expected = [possible_ids(each["prompt"], each)[number < 3] for number, each in enumerate(rows)]

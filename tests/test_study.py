@@ -165,10 +165,10 @@ def test_the_loop_continues_prefixes_skips_prompts_and_reuses_successes():
     problems = (problem for _ in range(99) for problem in MAZE.held_out[:32])
     loop = Loop(MAZE, arm, load_model(summary.PUBLISHED / "maze"), problems, 1e-4, 0)
     loop.step()
-    kept = dict(loop._memory.successes.by_problem)
+    kept = dict(loop._prompt_tracker.successes.by_problem)
     prefixed = [group for group in loop._new_groups() if group.outcome.prefixed]
     assert prefixed
-    assert loop._memory._skipped
+    assert loop._prompt_tracker._skipped
     for group in prefixed:
         trace = tuple(kept[group.problem].token_ids.tolist())
         assert {row.tokens[1] for row in group.outcome.prefixed} == {trace[: (len(trace) - 1) // 2]}

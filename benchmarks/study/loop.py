@@ -24,7 +24,7 @@ from verl_brorl.config.derived import configured_estimator, expert_loss_name, fi
 from verl_brorl.config.refusals import check_settings
 from verl_brorl.core.losses import estimated_teacher_log_prob
 from verl_brorl.methods import EXPERT_LOSSES, ExpertTokens
-from verl_brorl.methods.memory import PromptTracker
+from verl_brorl.methods.prompt_tracker import PromptTracker
 from verl_brorl.record.successes import Success
 from verl_brorl.rollout.group_metrics import is_informative
 from verl_brorl.rollout.groups import GroupTracker
@@ -82,9 +82,9 @@ class Loop:
         self._optimizer = torch.optim.AdamW(model.parameters(), rate, weight_decay=decay, fused=True)
         self._jobs, self._uids = [], map(str, count())
         self._tracker = GroupTracker(self._settings, arm.n, 1, self._jobs.extend)
-        self._memory = self._tracker.memory = PromptTracker(self._settings, seed)
+        self._prompt_tracker = self._tracker.prompt_tracker = PromptTracker(self._settings, seed)
         prompts = ({"raw_prompt": [each.prompt], "problem": each, "target": each.trace} for each in problems)
-        self._prompts = filter(self._memory.should_sample, prompts) if self._settings.skips_prompts else prompts
+        self._prompts = filter(self._prompt_tracker.should_sample, prompts) if self._settings.skips_prompts else prompts
         groups = max(1, self._actor.ppo_mini_batch_size // 2)  # about as many as a fresh mini-batch has mixed ones
         self._buffer = arm.replay and Buffer(arm.replay, groups, self.rng)
         self._prompt_ids, self._before_answer = functools.cache(task.prompt_ids), functools.cache(self._before_answer)
@@ -108,7 +108,7 @@ class Loop:
                         kept.append(group)
                         new += not group.is_retry
         self._tracker.growth.plan_retries(judged, self._batch_size)
-        self._memory.record_step(self.steps + 1, judged, StepReport({}, None, 0, 0))
+        self._prompt_tracker.record_step(self.steps + 1, judged, StepReport({}, None, 0, 0))
         if (every := self._settings.reference_reset_every) and self.steps % every == 0:
             self._reference.load_state_dict(self.model.state_dict())
         self._train(sorted(kept, key=lambda group: group.is_retry))

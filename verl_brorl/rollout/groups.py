@@ -16,8 +16,8 @@ from verl_brorl.errors import UsageError
 from verl_brorl.files.migrations import prompt_hash
 from verl_brorl.methods import PLANS, Round
 from verl_brorl.methods.growth import Growth
-from verl_brorl.methods.memory import PromptTracker
 from verl_brorl.methods.plans import planned_prefix
+from verl_brorl.methods.prompt_tracker import PromptTracker
 from verl_brorl.rollout.jobs import Job, WorkerReport, split_into_jobs
 from verl_brorl.rows import TRAIN, VALIDATION, Group, Row
 from verl_brorl.text.cells import cell
@@ -41,7 +41,7 @@ class GroupTracker:
         """`start_jobs` must not block. It is called under the lock, so that no cancellation can overtake a job."""
         self.settings, self.plan = settings, PLANS[settings.plan](settings, n)
         self.growth = Growth(settings.grow, n)
-        self.memory = PromptTracker(settings)  # a trainer puts that of its checkpoint here
+        self.prompt_tracker = PromptTracker(settings)  # a trainer puts that of its checkpoint here
         self.validation_ids = ProblemIds()  # and those of its validation data
         self.groups: dict[str, Group] = {}  # in the order of their start, until a sampler takes them
         self.generated_tokens = self.awaiting_reward = 0
@@ -86,7 +86,7 @@ class GroupTracker:
         if partition == VALIDATION:
             problem = self.validation_ids.id_for(prompt["raw_prompt"], prompt)
         else:
-            problem = self.memory.problem_id(prompt)
+            problem = self.prompt_tracker.problem_id(prompt)
         group = self.groups[uid] = Group(uid, partition, n, str(source), problem, domain=domain)
         group.serial = next(self._serials)
         group.prompt, group.index = prompt["raw_prompt"], cell(prompt, "extra_info.index")
@@ -95,7 +95,7 @@ class GroupTracker:
         else:
             group.dataset_row = prompt
             group.earlier_rollouts = retry.earlier_rollouts if (retry := self.growth.retries.get(uid)) else 0
-            self.memory.attach_history(group)
+            self.prompt_tracker.attach_history(group)
         return group
 
     def record(self, report: WorkerReport, publish: Callable[[list[Group]], None]) -> None:

@@ -82,7 +82,7 @@ class BaseSampler:
         if self.tracker.settings.expert.use == "prefix":
             report.metrics |= group_metrics.prefix_metrics(self._judged)
         if scored:
-            self.tracker.memory.record_step(self._step, self._judged, report)
+            self.tracker.prompt_tracker.record_step(self._step, self._judged, report)
         report.metrics |= growth_metrics | dict(plan_metrics)
         report.metrics |= {f"brorl/sampling/{name}": count for name, count in self._counts.items()}
         report.metrics |= {f"brorl/wait_s/{name}": seconds for name, seconds in self._waits.items()}

@@ -228,7 +228,7 @@ class Trainer(PPOTrainer):
 
     def fit(self, agent_loop_manager: Any) -> None:
         """Connects the rollout manager, runs verl's training loop under the watchdog, and saves on preemption."""
-        agent_loop_manager.tracker.memory = self.record_files.memory
+        agent_loop_manager.tracker.prompt_tracker = self.record_files.prompt_tracker
         agent_loop_manager.tracker.validation_ids = ProblemIds.from_dataset(self.val_dataset)
         self.replay_buffer = sampler = agent_loop_manager.sampler(self.replay_buffer, self._abort_requests)
         if self.trainer_mode != "sync":
@@ -309,7 +309,9 @@ class Trainer(PPOTrainer):
     def _fetch_one_gen_batch(self) -> TensorDict:
         """Returns the next prompts of the data that are not skipped, in every mode and under dynamic sampling."""
         batch = super()._fetch_one_gen_batch()
-        while self.settings.skips_prompts and not self.record_files.memory.should_sample(next(iter_prompts(batch))):
+        while self.settings.skips_prompts and not self.record_files.prompt_tracker.should_sample(
+            next(iter_prompts(batch))
+        ):
             batch = super()._fetch_one_gen_batch()
         return batch
 

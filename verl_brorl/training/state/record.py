@@ -16,7 +16,7 @@ from verl_brorl.files import migrations, records
 from verl_brorl.files.evaluations import Evaluated
 from verl_brorl.files.visits import Visits
 from verl_brorl.files.writing import atomic_output
-from verl_brorl.methods.memory import PromptTracker
+from verl_brorl.methods.prompt_tracker import PromptTracker
 from verl_brorl.record.successes import Success, is_rare
 from verl_brorl.record.table import make_visits
 from verl_brorl.rows import Group
@@ -30,12 +30,12 @@ class RecordFiles:
 
     def __init__(self, config: DictConfig, settings: Settings) -> None:
         self._config, self._settings, self._ids = config, settings, ProblemIds()
-        self.memory = self._new_memory()
+        self.prompt_tracker = self._new_prompt_tracker()
         self.earlier_visits: np.ndarray | None = None  # those from which this launch's record starts
         self._started_from = settings.record.start_from
         self._validated: set[tuple[str, str]] = set()  # named in this launch
 
-    def _new_memory(self) -> PromptTracker:
+    def _new_prompt_tracker(self) -> PromptTracker:
         """Returns an empty tracker of per-problem history, with this run's settings and seed."""
         return PromptTracker(self._settings, data_seed(self._config) or 0, self._ids)
 
@@ -49,7 +49,7 @@ class RecordFiles:
 
         No model has loaded yet, so a wrong folder costs little.
         """
-        self.memory.ids = self._ids = ProblemIds.from_dataset(dataset)
+        self.prompt_tracker.ids = self._ids = ProblemIds.from_dataset(dataset)
         if not (name := self._config.brorl.record.start_from):
             return
         if ((folder := Path(str(name)).expanduser().resolve()) / records.TABLE_FILE).exists():
@@ -57,7 +57,7 @@ class RecordFiles:
         else:
             self._start_from_evaluation(Evaluated(folder))
         rows = map(dataset.__getitem__, range(len(dataset)))
-        if not any(self.memory.history(self.memory.problem_id(row)).visits for row in rows):
+        if not any(self.prompt_tracker.history(self.prompt_tracker.problem_id(row)).visits for row in rows):
             raise UsageError(
                 f"brorl.record.start_from={name} holds none of the problems in data.train_files. Run "
                 "`verl-brorl evaluate` on those files, with their system message, or set the key to null."
@@ -67,10 +67,10 @@ class RecordFiles:
         """Fills the record with an evaluation's counts per problem, and keeps its rare correct responses."""
         counts = evaluated.counts()
         self.earlier_visits = make_visits((problem, *each, 0, 0) for problem, each in counts.items())
-        self.memory.record.add(0, self.earlier_visits, in_data=False)
+        self.prompt_tracker.record.add(0, self.earlier_visits, in_data=False)
         for problem, row in evaluated.right_responses(1):
             if is_rare(right=counts[problem][1], samples=counts[problem][0]):
-                self.memory.successes.keep(problem, Success(row["response"]))
+                self.prompt_tracker.successes.keep(problem, Success(row["response"]))
 
     def _start_from_checkpoint(self, checkpoint: Path, tokenizer: Any) -> None:
         """Fills the record from another run's checkpoint, whose weights this run may have merged.
@@ -79,27 +79,27 @@ class RecordFiles:
         """
         self._read_record(checkpoint)
         if visits := Visits.read_up_to(checkpoint):  # `report` rebuilds a record from the log
-            self.memory.record = migrations.correct_visit_counts(self.memory.record, visits.record())
+            self.prompt_tracker.record = migrations.correct_visit_counts(self.prompt_tracker.record, visits.record())
             evaluated = make_visits([]) if visits.evaluated is None else visits.evaluated
             self.earlier_visits = np.concatenate([evaluated, *visits.by_step.values()])
-        record, kept = self.memory.record, self.memory.successes.by_problem
+        record, kept = self.prompt_tracker.record, self.prompt_tracker.successes.by_problem
         record.change_data()
         record.rows["first_success"] = record.rows["last_success"] = 0
         example = next((each for each in kept.values() if each.text and each.token_ids is not None), None)
         if example and tokenizer.decode(np.asarray(example.token_ids), skip_special_tokens=True) != example.text:
             logger.warning("%s had another tokenizer, so only the text of its successes is kept.", checkpoint)
             texts = {problem: each.text for problem, each in kept.items() if each.text}
-            self.memory.successes = self._new_memory().successes
+            self.prompt_tracker.successes = self._new_prompt_tracker().successes
             for problem, text in texts.items():
-                self.memory.successes.keep(problem, Success(text))
+                self.prompt_tracker.successes.keep(problem, Success(text))
 
     def _read_record(self, checkpoint: Path) -> None:
         """Replaces the per-problem history and the kept correct responses with the checkpoint's."""
-        self.memory = memory = self._new_memory()
+        self.prompt_tracker = prompt_tracker = self._new_prompt_tracker()
         try:
-            memory.record = records.load_record(checkpoint)
+            prompt_tracker.record = records.load_record(checkpoint)
             for problem, success in records.read_successes(checkpoint):
-                memory.successes.keep(problem, success)
+                prompt_tracker.successes.keep(problem, success)
         except (OSError, ValueError, EOFError) as error:
             raise UsageError(
                 f"The record in {checkpoint} cannot be read: {error}. Copy {records.TABLE_FILE} and "
@@ -116,10 +116,10 @@ class RecordFiles:
         self._started_from, self.earlier_visits = saved["record"]["started_from"], None
         self._read_record(checkpoint)
         if not saved["record"].get("pools_copies") and (visits := Visits.read_up_to(checkpoint)):
-            self.memory.record = migrations.correct_visit_counts(self.memory.record, visits.record())
-        self.memory.load_state_dict(saved["record"], restore_rng=not has_new_seed)
+            self.prompt_tracker.record = migrations.correct_visit_counts(self.prompt_tracker.record, visits.record())
+        self.prompt_tracker.load_state_dict(saved["record"], restore_rng=not has_new_seed)
         if has_new_data:
-            self.memory.record.change_data()
+            self.prompt_tracker.record.change_data()
         names = checkpoint.parent / records.NAMES_FILE
         if names.exists() and not (self._folder / names.name).exists():  # the checkpoint is another folder's
             with atomic_output(self._folder / names.name) as draft:
@@ -127,11 +127,11 @@ class RecordFiles:
 
     def state(self) -> dict[str, Any]:
         """Returns the part of the record that goes into a checkpoint's brorl.json."""
-        return {"record": self.memory.state_dict() | {"started_from": self._started_from, "pools_copies": True}}
+        return {"record": self.prompt_tracker.state_dict() | {"started_from": self._started_from, "pools_copies": True}}
 
     def save(self, checkpoint: Path) -> None:
         """Writes the per-problem history and the kept correct responses into the checkpoint."""
-        records.save_record(checkpoint, self.memory.record, self.memory.successes.by_problem)
+        records.save_record(checkpoint, self.prompt_tracker.record, self.prompt_tracker.successes.by_problem)
 
     def log_new_prompts(self, groups: Iterable[Group]) -> None:
         """Appends each group's problem id, data source, index and question to the run's file of problem names."""

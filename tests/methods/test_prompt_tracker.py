@@ -13,7 +13,7 @@ from verl_brorl.errors import UsageError
 from verl_brorl.files import records
 from verl_brorl.files.visits import Visits
 from verl_brorl.methods import CHOICES, PromptChoice, minibatches
-from verl_brorl.methods.memory import PromptTracker
+from verl_brorl.methods.prompt_tracker import PromptTracker
 from verl_brorl.record.successes import Success
 from verl_brorl.record.table import PromptRecord, Status, make_visits
 from verl_brorl.rollout import group_metrics
@@ -37,7 +37,7 @@ class OnePrompt:
     def __init__(self, **keys):
         self.jobs, self.steps = [], count(1)
         self.tracker = GroupTracker(Settings(**keys), 8, 1, self.jobs.extend)
-        self.memory = self.tracker.memory
+        self.prompt_tracker = self.tracker.prompt_tracker
 
     def visit(self, *arguments, **options):
         return self.step([self.group(*arguments, **options)])[0]
@@ -61,7 +61,7 @@ class OnePrompt:
         self.report = group_metrics.report(groups, 8, with_experts=False, scored=True)
         self.tracker.growth.retries.clear()
         self.report.metrics |= self.tracker.growth.plan_retries(groups, 1)
-        self.memory.record_step(next(self.steps), groups, self.report)
+        self.prompt_tracker.record_step(next(self.steps), groups, self.report)
         return groups
 
     def _outcome(self, job, right, after_prefix, longest):
@@ -81,7 +81,7 @@ def test_a_prompt_is_drawn_by_its_streak_and_never_retired():
     run, drawn = OnePrompt(revisit={"solved": 0.5, "unsolved": 0.8, "floor": 0.2}), []
     for right in [range(8)] * 3 + [[], [], [3], []]:
         run.visit(right)
-        drawn.append(np.mean([run.memory.should_sample(PROMPT) for _ in range(1500)]))
+        drawn.append(np.mean([run.prompt_tracker.should_sample(PROMPT) for _ in range(1500)]))
     assert drawn == pytest.approx([0.5, 0.25, 0.2, 0.8, 0.64, 1, 0.8], abs=0.04)
     run.visit([])
     assert run.report.metrics["brorl/sampling/skipped"] == round(1500 * (1 - drawn[-1]))
@@ -113,7 +113,7 @@ def test_a_users_choice_keeps_the_floor_and_its_state(monkeypatch):
 
 def test_a_rare_success_is_the_expert_of_a_later_failure_which_then_does_not_grow():
     run = OnePrompt(grow=GROW, expert={"own": True})
-    assert (run.visit(range(3)).size, run.memory.successes.by_problem) == (8, {})
+    assert (run.visit(range(3)).size, run.prompt_tracker.successes.by_problem) == (8, {})
     assert (run.visit([]).size, run.retry([15, 12]).size) == (8, 56)
     taught = run.visit([])
     assert (taught.history.visits, taught.history.last_success, run.tracker.growth.retries) == (2, 3, {})
@@ -193,12 +193,12 @@ def record_files(folder, start_from=None, dataset=(PROMPT,)):
 def test_copies_in_one_step_are_one_visit_in_the_trainer_and_in_its_log(tmp_path, copies, streak, status):
     run, other = OnePrompt(), PROMPT | {"raw_prompt": "other"}
     first, *_, last = run.step([*map(run.group, copies), run.group([], prompt=other)])
-    history = run.memory.record.history(first.problem)
-    assert (history.visits, history.streak, run.memory.record.statuses()[0]) == (1, streak, status)
+    history = run.prompt_tracker.record.history(first.problem)
+    assert (history.visits, history.streak, run.prompt_tracker.record.statuses()[0]) == (1, streak, status)
     assert history.pass_rate == sum(map(len, copies)) / (8 * len(copies))
     assert (run.report.new_prompts, len(run.report.visits)) == ([first, last], len(copies) + 1)
     log_step(RunLog(tmp_path, 0), 1, run.report.visits)
-    assert Visits.read(tmp_path).record().rows.tobytes() == run.memory.record.rows.tobytes()
+    assert Visits.read(tmp_path).record().rows.tobytes() == run.prompt_tracker.record.rows.tobytes()
 
 
 @pytest.mark.parametrize("resumes", [True, False])
@@ -213,13 +213,13 @@ def test_an_earlier_releases_record_which_counted_each_copy_comes_to_agree_with_
     records.save_record(checkpoint, stored, {})
     files = record_files(tmp_path / "next", None if resumes else checkpoint)
     if resumes:
-        saved = {"draws": files.memory.state_dict()["draws"], "choices": {}, "started_from": None}
+        saved = {"draws": files.prompt_tracker.state_dict()["draws"], "choices": {}, "started_from": None}
         files.load(checkpoint, {"record": saved}, has_new_data=False)
     else:
         log = RunLog(tmp_path / "next", 0, visits=visit_columns(files.earlier_visits))
         log_step(log, 1, make_visits([("c", 8, 0, 0, 0)]))
         assert Visits.read(tmp_path / "next").record().rows["visits"].tolist() == [2, 2, 1]
-    history = files.memory.record.history
+    history = files.prompt_tracker.record.history
     assert (history(problem), history("b").streak) == ((2, -2, 0, None, None, 0.5), 0)
 
 
@@ -237,7 +237,7 @@ class Dataset(list):
 
 def run_on(files):
     run = OnePrompt(expert={"own": True})
-    run.memory = run.tracker.memory = files.memory
+    run.prompt_tracker = run.tracker.prompt_tracker = files.prompt_tracker
     return run
 
 
