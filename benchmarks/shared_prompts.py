@@ -77,13 +77,13 @@ def main():
     options, flags = parser.parse_known_args()
     join_ranks(1)
     keep_freed_memory()
-    torch.set_num_threads(1)
     files = ["*.json", "*.txt", "*.safetensors"]
     model = options.model if Path(options.model).is_dir() else snapshot_download(options.model, allow_patterns=files)
     common = [f"{MODEL}.path={model}", f"{MODEL}.enable_gradient_checkpointing=true", f"{ROLLOUT}.dtype=bfloat16"]
     common += ["algorithm.adv_estimator=grpo", f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.use_dynamic_bsz=true"]
     common += [f"{ACTOR}.ppo_max_token_len_per_gpu={options.limit}", *flags]
     rank = TimedRank(compose("plugin", *common))
+    torch.set_num_threads(1)  # after the CPU back end has set its own. Idle threads spin, which counts as CPU time
 
     def measure(groups, shares):
         sizes = f"data.train_batch_size={len(groups)}", f"{ACTOR}.ppo_mini_batch_size={len(groups)}"
