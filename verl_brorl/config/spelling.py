@@ -43,11 +43,11 @@ class SpellingCheck(SearchPathPlugin):
         SpellingCheck.has_run = True
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         parser.add_argument("--config-name", "-cn", default="ppo_trainer")
-        parser.add_argument("--config-path", "-cp")  # Hydra has resolved it, into the search path
+        parser.add_argument("--config-path", "-cp")
         options, flags = parser.parse_known_args()
         # Under Hydra's other options, such as --config-dir, a name may come from a place that is not searched here.
         if not any(flag.startswith(("-", "hydra.searchpath")) for flag in flags):
-            folder = next(Path(element.path) for element in search_path.get_path() if element.provider == "main")
+            folder = Path(sys.argv[0]).absolute().parent / (options.config_path or "config")
             if mistakes := misspellings(flags, folder, options.config_name):
                 sys.exit("verl-brorl: " + "\n".join(mistakes))
 
