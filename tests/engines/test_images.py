@@ -87,7 +87,7 @@ def test_the_gradient_with_growth_and_experts(launch, inputs_with_images, tmp_pa
     flags += ["data.max_prompt_length=64", "trainer.test_freq=2", "+method=adaptive"]
     run = dataclasses.replace(launch, inputs=inputs_with_images)(tmp_path, None, *flags)
     of_model = functools.partial(statistics, AutoProcessor.from_pretrained(run.model))
-    method = dataclasses.replace(adaptive.METHOD, statistics=of_model)
+    method = dataclasses.replace(adaptive.METHOD, statistics=of_model, clip=(0.8, 1.2), dual_clip=3)
     for step in (1, 2):
         adaptive.assert_growth(run, step)
         assert run.metrics[step]["training/rollout_probs_diff_max"] < 1e-4

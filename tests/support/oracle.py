@@ -76,6 +76,7 @@ class Method:
     gamma: float = 0.5
     ratio: str = "mis"
     clip: tuple[float, float] | None = None
+    dual_clip: float | None = None  # the highest ratio that counts against a negative advantage
     entropy: float = 2.5e-4
     kl: float = 0.0
     token_mean: bool = False
@@ -145,6 +146,8 @@ class Method:
                     losses = -advantage * p / p_old
                     if self.clip:
                         losses = losses.maximum(-advantage * (p / p_old).clamp(*self.clip))
+                    if self.dual_clip and advantage < 0:
+                        losses = losses.clamp(max=-advantage * self.dual_clip)
                     losses = losses - self.entropy * entropy + self.kl * (p / p_ref).log() ** 2 / 2
                 total = total + (row["weight"] if self.subsampled else weight) * losses.sum()
                 tokens += weight * len(p)
