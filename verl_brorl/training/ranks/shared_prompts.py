@@ -25,6 +25,7 @@ from verl_brorl.training.store import unpack
 
 SHARE_PROMPTS = "brorl_share_prompts"  # an option of a batch
 _PROMPTS, _SEGMENTS = "brorl_prompts", "brorl_segments"
+_TOKEN_MULTIPLE = 8  # a matrix product in 16 bits can be a tenth slower on another number of tokens
 
 
 def get_shared_prompts(data: TensorDict) -> list[tuple[int, int]]:
@@ -73,10 +74,11 @@ class Segments:
         return len(self.places) - len(self.sources)
 
     def to_segment_batch(self, micro_batch: TensorDict) -> TensorDict:
-        """Returns what verl's engine needs to run the model, with a row for each segment."""
-        device = micro_batch["input_ids"].device
-        sources = torch.tensor(self.sources, device=device)
-        offsets = torch.tensor([0, *accumulate(self.lengths)], device=device)
+        """Returns what verl's engine needs to run the model, with a row for each segment and one of padding."""
+        device, padding = micro_batch["input_ids"].device, -len(self.sources) % _TOKEN_MULTIPLE
+        sources = torch.tensor(np.pad(self.sources, (0, padding)), device=device)
+        lengths = [*self.lengths, padding] if padding else self.lengths
+        offsets = torch.tensor([0, *accumulate(lengths)], device=device)
         columns = {
             name: torch.nested.nested_tensor_from_jagged(micro_batch[name].values()[sources], offsets)
             for name in ("input_ids", "position_ids")
@@ -136,8 +138,9 @@ class PromptSharing:
             return prepare(micro_batch)
         segments = Segments(_row_lengths(micro_batch), get_shared_prompts(micro_batch))
         inputs, for_outputs = prepare(batch := segments.to_segment_batch(micro_batch))
-        padding = [for_outputs["pad_size"]] if for_outputs["pad_size"] else []
-        self._attention.layout = Layout(segments.lengths + padding, segments.continuations, inputs["input_ids"].device)
+        padding = inputs["input_ids"].shape[-1] - len(segments.sources)  # ours and verl's
+        lengths = [*segments.lengths, padding] if padding else segments.lengths
+        self._attention.layout = Layout(lengths, segments.continuations, inputs["input_ids"].device)
         self.saved_tokens += segments.saved_tokens
         return inputs, for_outputs | {_SEGMENTS: (segments, batch)}
 
