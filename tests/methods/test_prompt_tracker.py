@@ -223,6 +223,20 @@ def test_an_earlier_releases_record_which_counted_each_copy_comes_to_agree_with_
     assert (history(problem), history("b").streak) == ((2, -2, 0, None, None, 0.5), 0)
 
 
+def test_the_log_of_a_run_that_starts_from_a_checkpoint_keeps_each_retry_with_its_own_visit(tmp_path):
+    log, problem = RunLog(tmp_path, 0), problem_id(PROMPT["raw_prompt"])
+    for step, counts in enumerate([(8, 0, 0, 0), (0, 0, 24, 1), (8, 0, 0, 0), (0, 0, 24, 0)], 1):
+        log_step(log, step, make_visits([(problem, *counts)]))
+    (checkpoint := tmp_path / "global_step_4").mkdir()
+    records.save_record(checkpoint, Visits.read(tmp_path).record(), {})
+    files = record_files(tmp_path / "next", checkpoint)
+    log = RunLog(tmp_path / "next", 0, visits=visit_columns(files.earlier_visits))
+    log_step(log, 1, make_visits([("c", 8, 0, 0, 0)]))
+    rebuilt = Visits.read(tmp_path / "next").record()
+    assert rebuilt.rows["recent"][0, :2].tolist() == [[8, 0, 24, 0], [8, 0, 24, 1]]
+    assert rebuilt.history(problem) == files.prompt_tracker.record.history(problem)
+
+
 # One prompt with several golds
 
 

@@ -52,7 +52,7 @@ def _find_log_at(folder: Path, known: Sequence[Log]) -> list[Log]:
 class Visits:
     """The samples and right answers that each training step had for each problem."""
 
-    evaluated: np.ndarray | None  # those of the evaluation from which the record started
+    evaluated: np.ndarray | None  # those of the evaluation or checkpoint from which the record started
     by_step: dict[int, np.ndarray]  # in the steps' order, with one for each problem
     unknown_steps: int  # whose visits no log at hand has
 
@@ -95,7 +95,10 @@ class Visits:
     def replay(self, record: PromptRecord) -> Iterator[int]:
         """Adds the visits to an empty record step by step, and yields each step once the record includes it."""
         if self.evaluated is not None:
-            record.add(0, self.evaluated, in_data=False)
+            # Those of a checkpoint span many steps, and each step's retries must follow the visits that they extend.
+            is_retry = self.evaluated["samples"] == 0
+            for visits in np.split(self.evaluated, np.flatnonzero(is_retry[1:] & ~is_retry[:-1]) + 1):
+                record.add(0, visits, in_data=False)
         for step, visits in self.by_step.items():
             record.add(step, visits)
             yield step
