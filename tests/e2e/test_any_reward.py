@@ -1,6 +1,7 @@
 """`adaptive` with rewards that are not 0 or 1, and with its own rule for responses that are cut off."""
 
 import dataclasses
+import re
 
 import pytest
 
@@ -55,6 +56,6 @@ def test_graded_scores_match_the_oracle(launch, tmp_path, data):
     hopeless = [group for step in (1, 2) for group in run.groups(step) if not any(row["correct"] for row in group)]
     assert any(row["weight"] and row["advantage"] for group in hopeless for row in group)
     cut_off = [row for row in run.rows(1) if len(row["output"]) == RESPONSE_LENGTH]
-    assert any(row["gts"] in row["output"] for row in cut_off)
+    assert any(re.search(row["gts"], row["output"]) for row in cut_off)
     assert {(row["score"], row["correct"]) for row in cut_off} == {(-1, False)}
     assert run.metrics[1]["brorl/rollout/unfinished_share"] == len(cut_off) / run.metrics[1]["brorl/rollout/count"]

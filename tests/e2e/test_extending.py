@@ -17,7 +17,7 @@ pytestmark = pytest.mark.e2e
 
 MODULES = dict(re.findall(r"(?s)```python\n# (\w+)\.py\n(.*?)```", (ROOT / "docs/contributing.md").read_text()))
 NAMES = ("sign", "retry", "halfway")
-SEPARATE = ("trainer.v1.separate_async.parameter_sync_step=2", "actor_rollout_ref.actor.ppo_mini_batch_size=4")
+SEPARATE = ("trainer.v1.separate_async.parameter_sync_step=2", "actor_rollout_ref.actor.ppo_mini_batch_size=8")
 SEPARATE += ("actor_rollout_ref.rollout.nnodes=1", "actor_rollout_ref.rollout.n_gpus_per_node=1")
 
 
@@ -30,15 +30,17 @@ def test_a_users_own_estimator_and_plan_train(launch, tmp_path, mode):
         (tmp_path / f"{name}.py").write_text(code)
     launch = dataclasses.replace(launch, env={"PYTHONPATH": os.pathsep.join([str(SUPPORT.parent), str(tmp_path)])})
     flags = (*PLAIN_SGD, f"brorl.modules=[{','.join(NAMES)}]", "algorithm.adv_estimator=sign", "brorl.plan=retry")
-    rows = [tiny.problem(number) for number in range(8)]
+    rows = [tiny.problem(number) for number in range(16)]
     for row in rows[:2]:  # always right, so that the choice passes over them
         row["reward_model"]["ground_truth"] = ""
+    for row in rows[2:9]:  # never right, and so many that an async mode cannot fill two steps without a second round
+        row["reward_model"]["ground_truth"] = "1234567"
     flags += ("brorl.choice=halfway", f"data.train_files={tiny.save_rows(tmp_path / 'pool.parquet', rows)}")
     flags += ("trainer.total_epochs=3",)
     flags += (
         "actor_rollout_ref.rollout.n=2",
-        "data.train_batch_size=8",
-        "actor_rollout_ref.actor.ppo_mini_batch_size=8",
+        "data.train_batch_size=16",
+        "actor_rollout_ref.actor.ppo_mini_batch_size=16",
     )
     flags += ("actor_rollout_ref.actor.clip_ratio_c=1e9",)  # the oracle has no dual clip
     flags += (f"brorl.mode={mode}", *SEPARATE * (mode == "separate_async"))

@@ -103,7 +103,7 @@ def run_pipeline(launch, tmp_path, bubblewrap):
 def table(path):
     """The benchmarks of each model."""
     rows = csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines())
-    return {row["model"]: {name for name, score in row.items() if score} for row in rows}
+    return {row["model"]: {name for name in row if row[name] and not name.startswith("comparison ")} for row in rows}
 
 
 def trained(tmp_path, name):

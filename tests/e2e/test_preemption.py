@@ -90,8 +90,8 @@ def test_sigusr1_to_all_processes_saves_an_async_run_whose_resume_logs_each_grou
 
 @pytest.mark.slow
 def test_a_signal_while_the_models_load_ends_the_launch(launch, tmp_path):
-    watch = signal_when(lambda run: "Total training steps" in run.log, signal.SIGTERM)
-    run = launch(tmp_path, "grpo", ENDLESS, fails=True, watch=watch)
+    watch = signal_when(lambda run: (run.folder / "server.jsonl").exists(), signal.SIGTERM)
+    run = launch(tmp_path, "grpo", "actor_rollout_ref.rollout.name=loading", fails=True, watch=watch)
     assert (run.status, checkpoints(tmp_path), run.metrics) == (REQUEUE, [], {})
     assert "nothing to save" in run.log.splitlines()[-1]
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import signal
+import threading
 from pathlib import Path
 
 import psutil
@@ -95,6 +96,21 @@ class BreakingReplica(CpuReplica):
 
 
 register_rollout("one_broken", BreakingReplica)
+
+
+class LoadingServer(CpuServer):
+    """Never finishes loading its model."""
+
+    def __init__(self, *arguments):
+        record(loading=True)
+        threading.Event().wait()
+
+
+class LoadingReplica(CpuReplica):
+    server_class = LoadingServer
+
+
+register_rollout("loading", LoadingReplica)
 
 
 @register("two_turns")
