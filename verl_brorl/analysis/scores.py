@@ -12,9 +12,8 @@ import numpy as np
 
 from verl_brorl.analysis.runs import Run, benchmark_of
 from verl_brorl.core.coverage import pass_at_k, powers_of_two
-from verl_brorl.files.migrations import rename_problems
+from verl_brorl.files.migrations import merge_golds_like
 from verl_brorl.run_log import ProblemCount
-from verl_brorl.text.identity import without_gold
 
 Counts = Sequence[ProblemCount]
 Source = str | None  # None is all sources together, which no name of a user's can collide with.
@@ -90,7 +89,7 @@ def _match_problems(before: Counts, after: Counts) -> Pairing:
     """Returns the problems that both validations have, in the same order on both sides."""
     if not (before and after):
         return Pairing(before, after)
-    before, after = _merge_golds_like(after, before), _merge_golds_like(before, after)
+    before, after = merge_golds_like(after, before), merge_golds_like(before, after)
     earlier = {(count.source, count.problem): count for count in before}
     shared = [count for count in after if (count.source, count.problem) in earlier]
     if not shared:
@@ -98,18 +97,6 @@ def _match_problems(before: Counts, after: Counts) -> Pairing:
     return Pairing(
         [earlier[count.source, count.problem] for count in shared], shared, len(before) + len(after) - 2 * len(shared)
     )
-
-
-def _merge_golds_like(other: Counts, counts: Counts) -> Counts:
-    """Returns `counts`, with a prompt's several golds merged into one problem where `other` has them as one.
-
-    No earlier release told them apart.
-    """
-    prompts = {count.problem: prompt for count in counts if (prompt := without_gold(count.problem)) != count.problem}
-    if not prompts:
-        return counts
-    named = {count.problem for count in other}
-    return rename_problems(list(counts), {problem: prompt for problem, prompt in prompts.items() if prompt in named})
 
 
 def on_shared_problems(validations: Sequence[Counts]) -> list[Counts]:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from verl_brorl.errors import UsageError
 from verl_brorl.record.table import PromptRecord
-from verl_brorl.text.identity import Chat, content_digest, fingerprint, question_id
+from verl_brorl.text.identity import Chat, content_digest, fingerprint, question_id, without_gold
 
 _MODEL_KEY = "actor_rollout_ref.model.path"
 
@@ -75,6 +75,18 @@ def rename_problems(counts: list[Any], ids: Mapping[str, str]) -> list[Any]:
         samples, correct = totals.get(key := (count.source, ids.get(count.problem, count.problem)), (0, 0))
         totals[key] = samples + count.samples, correct + count.correct
     return [type(counts[0])(*key, *total) for key, total in totals.items()]
+
+
+def merge_golds_like(other: Sequence[Any], counts: Sequence[Any]) -> Sequence[Any]:
+    """Returns `ProblemCount`s, with a prompt's several golds merged into one problem where `other` has them as one.
+
+    No earlier release told them apart.
+    """
+    prompts = {count.problem: prompt for count in counts if (prompt := without_gold(count.problem)) != count.problem}
+    if not prompts:
+        return counts
+    named = {count.problem for count in other}
+    return rename_problems(list(counts), {problem: prompt for problem, prompt in prompts.items() if prompt in named})
 
 
 def upgrade_pass_rate_row(stored: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """One row of a source becomes one row in verl's format."""
 
-import re
-from collections import Counter
 from collections.abc import Container
 from pathlib import Path
 from typing import Any
@@ -9,21 +7,21 @@ from typing import Any
 from verl_brorl.errors import UsageError
 from verl_brorl.files.reading import Record
 from verl_brorl.prepare import answers, code_rows, images
-from verl_brorl.prepare.answers import Choices, lacks_options
+from verl_brorl.prepare.answers import Choices
 from verl_brorl.prepare.code_rows import Unusable, read_task
 from verl_brorl.prepare.layout import (
-    AMBIGUOUS_GOLDS,
     KNOWN_COLUMNS,
     LOG_PROBS_COLUMN,
     TESTS_COLUMN,
-    UNIT,
     VERL_GOLD,
     Layout,
     column_key,
     flatten,
 )
 from verl_brorl.prepare.options import ConvertOptions, Tallies
+from verl_brorl.prepare.questions import is_total_row, read_question, require_plain_units
 from verl_brorl.prepare.solutions import Solutions
+from verl_brorl.prepare.unused_columns import MEDIA_COLUMNS, UnusedColumns
 from verl_brorl.rewards.code import are_tests
 from verl_brorl.rewards.routing import find_domain, require_fit
 from verl_brorl.rewards.spec import RewardSpec
@@ -32,29 +30,9 @@ from verl_brorl.text.cells import is_blank, parse_cell
 from verl_brorl.text.turns import Trace, as_messages, final_turn_text
 
 SOURCE_SYSTEM = "system before --system"  # a key of a converted row, which the refiner removes
-_MEDIA_COLUMNS = ("images", "videos", "audios")
-_VERLS_COLUMNS = (*_MEDIA_COLUMNS, "agent_name", "tools")
-
-_TOTAL = re.compile(
-    r"\W*(?:(?:grand |sub-?)?totals?|sum|summe|gesamt|totaal|totale|average|mean|count|合计|总计)\W*", re.I
-)
-_NUMBER = re.compile(r"\d+(?:[., ]\d+)*")
+_VERLS_COLUMNS = (*MEDIA_COLUMNS, "agent_name", "tools")
 
 _QUESTIONS_OF_CODE = ("description", "problem_description", "problem_statement", "text", "task")
-_PART_OF_COURSE = re.compile(r"[\d.]+|[A-Z][a-z]{3,}[\w :&,.-]*|(?i:(?:unit|chapter|week) ?\d.*)")
-
-_PART_OF_QUESTION = re.compile(
-    r"(?:\w+_)?(?:body|context|passage|story|table|paragraph|article|premise|hypothesis|background|scenario|stem)s?"
-    r"|input|instruction|question|problem|history|tools|starter_code|(?:image|img|figure|diagram|picture)s?(?:_?\d+|_url|_path)?"
-)
-_OPTIONS = re.compile(r"(?:\w+_)?(?:choices|options|candidates|alternatives|endings|distractors)(?:_list)?")
-_ANSWER = re.compile(
-    r"(?!.*(?:type|pred|model|extract|is_))(?:\w+_)?(?:answer|ans|label|gold|truth|reference|result)s?"
-)
-_VERDICT_OR_TOPIC = re.compile(r"[01]|[A-Za-z _&-]{2,}")
-_ROWS_TO_INSPECT = 1000
-_FLAGS = {"question": "--context-column", "options": "--choices-column", "answer": "--gold-column"}
-_FLAGS["media"] = "--keep-column"
 
 
 class Converter:
@@ -116,7 +94,7 @@ class Converter:
         if columns.get("prompt") == columns.get("trace"):
             messages = prompts.without_trace(messages)
         if "context" not in self._layout.chosen:
-            _require_plain_units(context)
+            require_plain_units(context)
         if context or not keeps_prompt:
             messages = read_question(messages, context, cell.get("system"))
         if not prompts.problem_text(messages):
@@ -214,7 +192,7 @@ class Converter:
                 continue
             self._layout.seen[key] = None
             value = None if is_blank(cells[key]) else cells[key]
-            if key in _MEDIA_COLUMNS:
+            if key in MEDIA_COLUMNS:
                 _require_media_marks(key, value := images.encode_images(value), messages)
             if key in _VERLS_COLUMNS:
                 converted[key] = value
@@ -339,134 +317,3 @@ def _require_media_marks(column: str, media: Any, messages: list[prompts.Message
 def _as_dict(cell: Any) -> Record:
     """Returns a copy of the cell if it is a dict, and otherwise an empty dict."""
     return dict(cell) if isinstance(cell, dict) else {}
-
-
-# A row's question, put together from its columns: the system message, a story, the prompt and Alpaca's input.
-
-
-def is_total_row(cells: Record, prompt: object) -> bool:
-    """Returns whether the row is a spreadsheet's total: its prompt says only "Total", or its first cell does.
-
-    The first cell counts only if the prompt asks nothing.
-    """
-    text = str(prompt or "")
-    asks = re.search(r"[^\W\d]", text) or len(_NUMBER.findall(text)) > 1  # `2 + 3` may have the topic "sum"
-    label = prompt if asks else next(iter(cells.values()))
-    return isinstance(label, str) and bool(_TOTAL.fullmatch(label))
-
-
-def _require_plain_units(context: Record) -> None:
-    """Refuses a `unit` column whose value may be a part of a course, such as "Algebra", and no unit of measure."""
-    for name, cell in context.items():
-        if UNIT.fullmatch(name) and not is_blank(cell) and _PART_OF_COURSE.fullmatch(str(cell).strip()):
-            raise UsageError(
-                f"the column {name} could hold the answer's unit or a part of a course, such as {str(cell)[:30]!r}. "
-                f"Have the prompt ask for that unit with --context-column {name}, or pass --ignore-column {name}"
-            )
-
-
-def read_question(prompt: object, context: Record, system: object) -> list[prompts.Message]:
-    """Returns the prompt as chat messages, with the context columns, the unit and the system message worked in."""
-    messages = prompts.read_prompt(prompt)
-    if not (asked := prompts.problem_text(messages)):
-        return []
-    if name := next((name for name, cell in context.items() if images.has_pixels(cell)), None):
-        raise UsageError(f"the column {name} holds images, which are kept without a flag. Remove --context-column")
-    texts = {name: str(cell).strip() for name, cell in context.items() if not is_blank(cell)}
-    units = [texts.pop(name) for name in list(texts) if UNIT.fullmatch(name)]
-    texts = {name: text for name, text in texts.items() if name == "input" or " ".join(text.split()) not in asked}
-    messages = prompts.with_instruction(messages, texts.pop("input", ""))
-    for unit in units:
-        messages = prompts.with_instruction(messages, f"Give the answer in units of {unit}.")
-    first = next(message for message in messages if message["role"] != "system")
-    first["content"] = "\n\n".join([*texts.values(), first["content"]])
-    if not is_blank(system) and messages[0]["role"] != "system":
-        return prompts.with_system(messages, str(system).strip())
-    return messages
-
-
-# Stops `prepare` where a column that it would leave out could change the question or the answer.
-
-
-class UnusedColumns:
-    """Stops `prepare` for an unused column that could matter: at once by its name, or else by what most rows hold."""
-
-    def __init__(self) -> None:
-        self._rows = 0
-        self._signs: Counter[tuple[str, str]] = Counter()  # by column and by what it may be
-        self._contradicts: set[str] = set()
-        self._odd_labels = 0
-
-    def observe(self, cells: Record, prompt: str, gold: str, gold_column: str | None, has_trace: bool) -> None:
-        """Refuses an unused column that is named like a part of the question or answer, and gathers signs on others.
-
-        `cells` are left out and not blank. `gold_column` is None if the gold is from a trace, and '' if the user named
-        it.
-        """
-        self._rows += 1
-        self._odd_labels += gold_column == "label" and has_trace and bool(_VERDICT_OR_TOPIC.fullmatch(gold))
-        for name, cell in cells.items():
-            if name in _MEDIA_COLUMNS[1:]:
-                raise _left_out_error(name, "media")
-            if _PART_OF_QUESTION.fullmatch(name) and images.holds_images(name, cell):
-                raise UsageError(
-                    f"the column {name} holds images too, which may be the same ones. Pass --ignore-column {name}, or "
-                    "put all of a row's images in one list"
-                )
-            if _PART_OF_QUESTION.fullmatch(name) and " ".join(str(cell).split()) not in prompt:
-                raise _left_out_error(name, "question")
-            if _OPTIONS.fullmatch(name) and lacks_options(prompt, "B"):
-                raise _left_out_error(name, "options")
-            is_rival = (
-                gold_column in AMBIGUOUS_GOLDS and name in AMBIGUOUS_GOLDS and _has_digit(cell) == _has_digit(gold)
-            )
-            if (is_rival or (gold_column is None and _ANSWER.fullmatch(name))) and not answers.states_gold(cell, gold):
-                raise _left_out_error(name, "answer")
-            if self._rows <= _ROWS_TO_INSPECT:
-                self._count_signs(name, cell, prompt, gold, gold_column is None)
-
-    def _count_signs(self, name: str, cell: Any, prompt: str, gold: str, gold_is_guessed: bool) -> None:
-        """Counts the signs that an unused cell holds the options, a part of the question, or the answer."""
-        text = str(cell)
-        count = len(items) if isinstance(items := parse_cell(cell, refuse=False), list | dict) else 0
-        has_options = not lacks_options(text, "B")
-        if (lacks_options(prompt, gold) and (count > 1 or has_options)) or (
-            count > 2 and gold in list("0123456789")[:count]
-        ):
-            self._signs[name, "options"] += 1
-        is_story = isinstance(cell, str) and len(text.split()) > 3 and not answers.marked_answer(text)
-        if is_story and _has_digit(text) and _has_digit(gold) and not _has_digit(prompt):
-            self._signs[name, "question"] += 1
-        if gold_is_guessed and len(text) < 100 and not isinstance(cell, list | dict):
-            if answers.states_gold(cell, gold):
-                self._signs[name, "answer"] += 1
-            else:
-                self._contradicts.add(name)
-
-    def require_harmless(self) -> None:
-        """Refuses an unused column that held options, question or answer in many rows, or an unclear `label`."""
-        if self._odd_labels == self._rows > 0:
-            raise UsageError(
-                "the column label could hold the answers, verdicts on the responses, or topics. "
-                "Pass --gold-column label, --correct-column label or --ignore-column label"
-            )
-        rows = min(self._rows, _ROWS_TO_INSPECT)
-        for (name, kind), count in self._signs.items():
-            # A model's responses may be right less than half of the time.
-            may_be_answers = count >= rows / 4 and name in self._contradicts
-            is_suspect = may_be_answers if kind == "answer" else count > rows * 3 / 4
-            if is_suspect:
-                raise _left_out_error(name, kind)
-
-
-def _has_digit(cell: Any) -> bool:
-    return bool(re.search(r"\d", str(cell)))
-
-
-def _left_out_error(name: str, kind: str) -> UsageError:
-    """Returns the error for a column that could matter but would be left out, with the flags that settle it."""
-    what = "be part of the question" if kind in ("question", "media") else f"hold the {kind}"
-    return UsageError(
-        f"the column {name} could {what}, but would be left out. "
-        f"Use it with {_FLAGS[kind]} {name}, or leave it out with --ignore-column {name}"
-    )
