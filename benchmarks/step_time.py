@@ -125,7 +125,7 @@ def main():
         "N = 8": (8, GrowSettings(), False, 20),
         "N = 512": (512, GrowSettings(), False, 2),
         "adaptive": (8, adaptive, False, 40),
-        "adaptive, budget 0.25": (8, replace(adaptive, budget=0.25), False, 40),
+        "adaptive, budget 1": (8, replace(adaptive, budget=1), False, 40),
         "N = 8, async": (8, GrowSettings(), True, 20),
         "adaptive, async": (8, adaptive, True, 40),
     }

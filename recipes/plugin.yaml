@@ -28,7 +28,7 @@ brorl:
   grow:                        # a prompt with no right rollout comes back in the next step, as a retry
     max_n: null                # the most rollouts that a prompt gets, with its retries; null: no growth
     factor: 8                  # a retry multiplies its prompt's rollouts by at most this
-    budget: 1.0                # a step's rollouts for retries, as a multiple of train_batch_size x rollout.n
+    budget: 0.25               # a step's rollouts for retries, as a multiple of train_batch_size x rollout.n
     train_rows: null           # this many right and this many wrong rows of a group are trained on; null: all
   expert:
     key: null                  # dataset column: text, a list of messages, or null in a row

@@ -14,7 +14,7 @@ def launch_summary(config, recipe):
 def test_the_summary_of_adaptive_with_experts(recipe_with):
     expected = {
         "recipe": ["adaptive", "sync mode", "maxrl"],
-        "rollouts": ["N = 8 ", "512 prompts", "no expert", "up to 512 rollouts", "up to 4 right"],
+        "rollouts": ["N = 8 ", "512 prompts", "no expert", "up to 512 rollouts", "up to 2 right"],
         "learning rate": ["1e-06"],
         "experts": ["1 from the column target", "no right answer", "supervised"],
         "rewards": ["the plugin's", "cut off"],

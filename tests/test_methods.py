@@ -92,7 +92,7 @@ def test_adaptive_changes_only_its_own_settings(compose, launched, name):
     flags, needs = grpo_with(COMMANDS[name][0]), COMMANDS[name][1]
     config, summary = launched(*flags, "+method=adaptive")
     assert changes(compose(*flags), config) == {ESTIMATOR: "maxrl"} | needs
-    assert (config.brorl.grow.max_n, config.brorl.grow.train_rows, config.brorl.cut_off_is_wrong) == (512, 4, False)
+    assert (config.brorl.grow.max_n, config.brorl.grow.train_rows, config.brorl.cut_off_is_wrong) == (512, 2, False)
     assert config.brorl.mode == ("colocate_async" if name == "async" else "sync")
     assert [key for key in (ESTIMATOR, *needs) if f"{key}=" not in summary] == []
     assert len(summary.splitlines()) <= 10
@@ -127,12 +127,12 @@ def test_rl_plus_sets_the_estimator_the_loss_and_the_expert(compose, launched):
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_method_goes_over_a_recipe_in_either_order(launched, order):
-    config, _ = launched(*["+recipe=prorl", "+method=adaptive", "brorl.grow.budget=0.25"][::order])
+    config, _ = launched(*["+recipe=prorl", "+method=adaptive", "brorl.grow.budget=0.5"][::order])
     ours = config.brorl
     assert (config.algorithm.adv_estimator, config.actor_rollout_ref.rollout.n) == ("maxrl", 16)
     assert (ours.grow.max_n, ours.grow.budget, ours.cut_off_is_wrong, ours.reference_reset_every) == (
         512,
-        0.25,
+        0.5,
         True,
         200,
     )

@@ -63,6 +63,7 @@ ARMS = {
     "my_grpo": Arm("plugin", n=5, flags=_GRPO),
     "my_grpo_small": Arm("plugin", prompts=8, n=5, flags=_GRPO),
     **CANDIDATES,
+    "my_adaptive": Arm("", n=5, flags=(*_GRPO, "+method=adaptive")),  # with the defaults that are shipped
     "grpo": Arm("grpo"),
     "prorl": Arm("prorl"),
     "brorl": Arm("brorl", prompts=8, n=128),
@@ -146,8 +147,5 @@ STUDIES = ONE_FLAG | {
         350_000,
         35_000,
         tuning_seeds=(101,),
-    ),
-    "puzzles": Study(
-        PUZZLES, ("grpo", "adaptive", "own_skipping"), (3e-6, 1e-5, 3e-5), 24_000, 8_000, (1, 2, 3), (101,)
     ),
 }

@@ -1,4 +1,4 @@
-"""The study's plots, from the saved scores alone: one for each task with all its arms, and the README's."""
+"""The study's plots, from the saved scores alone."""
 
 import io
 
@@ -10,24 +10,32 @@ from benchmarks.study import runs
 from benchmarks.study.arms import ARMS, CANDIDATES, CONTROLS, STUDIES
 from verl_brorl.analysis.plots import COLOURS, tidy
 
-CONTROL = "grpo"
 _COST = "cost: rollouts plus rows trained on"
-_OTHERS_TASKS = {"maze": "MaxRL's maze, tiny model", "puzzles": "Reasoning Gym, SmolLM2-135M"}
-_OF_RECIPES = [name for name in ARMS if name not in (CONTROL, *CONTROLS, *CANDIDATES)]
-_RECIPES = ("adaptive", "grpo", "prorl", "brorl")
+_OF_RECIPES = [name for name in ARMS if name not in ("grpo", *CONTROLS, *CANDIDATES, "my_adaptive")]
+ONE_FLAG_TITLES = {
+    "flag_maze": "MaxRL's maze, tiny model",
+    "flag_sums": "Reasoning Gym's sums, SmolLM2-135M",
+    "flag_puzzles": "Reasoning Gym's puzzles, SmolLM2-135M",
+    "flag_cipher": "Our cipher, tiny model",
+    "flag_multiplication": "Our multiplication, tiny model",
+}
 
 
 def _colour(arm):
     """The same in every plot. Arms with traces have panels of their own, and so can use the same colours."""
+    if arm in CANDIDATES:
+        return COLOURS[0]
+    if arm not in _OF_RECIPES:
+        return "grey" if arm == "my_grpo_small" else "black"
     alike = [name for name in _OF_RECIPES if ARMS[name].reads_traces == ARMS[arm].reads_traces]
-    return "black" if arm == CONTROL else COLOURS[alike.index(arm)]
+    return COLOURS[alike.index(arm)]
 
 
 def _draw(axes, name, arm, curves, measure):
     """The seeds' mean, in a band from the lowest to the highest."""
     costs = np.linspace(0, STUDIES[name].budget, 201)
     values = np.array([curve.at(costs, measure) for curve in curves])
-    axes.plot(costs, values.mean(0), color=_colour(arm), label=arm)
+    axes.plot(costs, values.mean(0), color=_colour(arm), label=runs.label(arm))
     axes.fill_between(costs, values.min(0), values.max(0), color=_colour(arm), alpha=0.1, linewidth=0)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     tidy(axes)
@@ -41,7 +49,7 @@ def _png(figure):
 def of_study(name, arms):
     kinds = {"without traces": [arm for arm in arms if not ARMS[arm].reads_traces]}
     if with_traces := [arm for arm in arms if ARMS[arm].reads_traces]:
-        kinds["with traces"] = [CONTROL] * (CONTROL in arms) + with_traces
+        kinds["with traces"] = ["grpo", *with_traces] if "grpo" in arms else with_traces
     figure = Figure(figsize=(11, 3.6 * len(kinds)), layout="constrained")
     for panels, (kind, shown) in zip(figure.subplots(len(kinds), 2, squeeze=False), kinds.items(), strict=True):
         for axes, measure in zip(panels, runs.MEASURES, strict=True):
@@ -54,17 +62,16 @@ def of_study(name, arms):
     return _png(figure)
 
 
-def headline(studies):
-    """The recipes as they are shipped, on the tasks that others designed. A line has its name at its end."""
-    names = [name for name in _OTHERS_TASKS if name in studies]
-    figure = Figure(figsize=(9, 3.1 * len(names)), layout="constrained")
-    rows = figure.subplots(len(names), 2, squeeze=False, gridspec_kw={"hspace": 0.12})
-    for panels, name in zip(rows, names, strict=True):
-        tries = ("at the first try", f"within {STUDIES[name].task.samples} tries")
-        for axes, measure, when in zip(panels, runs.MEASURES, tries, strict=True):
-            for arm in (arm for arm in _RECIPES if arm in studies[name]):
-                _draw(axes, name, arm, studies[name][arm][1], measure)
-            axes.set(title=f"{_OTHERS_TASKS[name]}\nsolved {when}, %", xlabel=_COST, ylim=(0, None))
+def one_flag(studies):
+    """A GRPO command with and without the flag. A line has its name at its end."""
+    figure = Figure(figsize=(10, 3.1 * len(studies)), layout="constrained")
+    rows = figure.subplots(len(studies), 2, squeeze=False, gridspec_kw={"hspace": 0.06})
+    for panels, (name, arms) in zip(rows, studies.items(), strict=True):
+        for axes, measure in zip(panels, runs.MEASURES, strict=True):
+            for arm, (_, curves) in arms.items():
+                _draw(axes, name, arm, curves, measure)
+            shown = measure.replace("@k", f"@{STUDIES[name].task.samples}")
+            axes.set(title=f"{ONE_FLAG_TITLES[name]}\n{shown}, %", xlabel=_COST, ylim=(0, None))
             _name_ends(axes)
     return _png(figure)
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers.utils import logging
 
-from benchmarks.study.arms import ARMS, CONTROL, GOAL, ONE_FLAG, STUDIES
+from benchmarks.study.arms import ARMS, CANDIDATES, CONTROL, CONTROLS, GOAL, ONE_FLAG, STUDIES
 from benchmarks.study.loop import Loop
 from benchmarks.study.sampling import count_correct, scores
 from benchmarks.study.task import load_model
@@ -99,6 +99,12 @@ def reported(curves, name):
     """For each arm that has made all its runs, its rate and a curve for each seed."""
     wanted = {arm: runs_of(curves, name, arm, STUDIES[name].seeds) for arm in STUDIES[name].arms}
     return {arm: (each[0].rate, found) for arm, each in wanted.items() if (found := finished(curves, each))}
+
+
+def label(arm):
+    """Its name in a table or a plot. Only the chosen candidate is ever reported."""
+    of_controls = dict(zip(CONTROLS, ("GRPO", "GRPO, small batch"), strict=True))
+    return "with the flag" if arm in CANDIDATES else of_controls.get(arm, arm)
 
 
 def prepare_process():

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from benchmarks.study import reward
 from benchmarks.study.arms import ARMS
-from benchmarks.study.cipher import CIPHER
 from benchmarks.study.loop import Loop
 from benchmarks.study.maze import MAZE
 from benchmarks.study.multiplication import MULTIPLICATION
@@ -34,14 +33,14 @@ class Check:
     budget: int
     counts_rows: bool = False  # then the run ends within a budget of cost, and otherwise nearest to one of rollouts
     has_pool: bool = False  # it passes over the seed's pool, as the study does. Otherwise no problem comes twice
+    save_every: int = 1  # steps. The run is scored at a checkpoint
 
     def files(self, out, trainer):
         return {seed: out / trainer / f"{self.task.name}-{self.arm}-{seed}.json" for seed in range(1, self.seeds + 1)}
 
 
 CHECKS = [
-    Check(MAZE, "adaptive", 3e-4, seeds=3, budget=350_000, counts_rows=True, has_pool=True),
-    Check(CIPHER, "adaptive", 1e-3, seeds=2, budget=60_000, counts_rows=True),
+    Check(MAZE, "my_adaptive", 1e-4, seeds=3, budget=360_000, counts_rows=True, has_pool=True, save_every=10),
     *(Check(MULTIPLICATION, arm, 1e-4, seeds=3, budget=24_000) for arm in ("grpo", "rl_plus", "prorl", "prorl_half")),
     Check(MULTIPLICATION, "brorl", 2e-4, seeds=3, budget=24_000),
 ]
@@ -66,7 +65,7 @@ def _overrides(check, seed, model, folder):
         f"data.max_prompt_length={check.task.prompt_limit}",
         f"data.max_response_length={check.task.response_limit}",
         f"reward.custom_reward_function.path='{reward.__file__}'",
-        "trainer.save_freq=1",
+        f"trainer.save_freq={check.save_every}",
         f"trainer.default_local_dir={folder}",
         "trainer.val_before_train=false",
         "trainer.logger=[file]",
@@ -80,7 +79,7 @@ def _figures(arm, step):
     return {
         "rollouts": int(scored + step["brorl/sampling/cancelled"] * (arm.n - arm.has_experts)),
         "rows": round((scored + experts - dropped * arm.n) * step["brorl/trained/row_share"]),
-        "seconds": step["timing_s/step"] - step["timing_s/save_checkpoint"],
+        "seconds": step["timing_s/step"] - step.get("timing_s/save_checkpoint", 0),
         "model_seconds": sum(step.get(f"timing_s/{stage}", 0) for stage in ("old_log_prob", "ref", "update_actor")),
     }
 
@@ -99,7 +98,7 @@ def _through_main_ppo(check, seed, out, folder, python):
             time.sleep(2)
             steps = [_figures(ARMS[check.arm], line["data"]) for line in read_lines(folder / "metrics.jsonl")]
             spent = list(accumulate((step["rollouts"] + step["rows"] * check.counts_rows for step in steps), initial=0))
-    allowed = [total for total in spent if total <= check.budget or not check.counts_rows]
+    allowed = [total for total in spent[:: check.save_every] if total <= check.budget or not check.counts_rows]
     last = spent.index(min(allowed, key=lambda total: abs(total - check.budget)))
     model = load_model(folder / f"global_step_{last}/actor/huggingface")
     totals = {name: round(sum(step[name] for step in steps[:last]), 1) for name in steps[0]}

@@ -4,7 +4,7 @@ brorl:
   method: adaptive
   grow:
     max_n: 512                   # BroRL's N
-    train_rows: 4                # as in Reinforce-Ada
+    train_rows: 2                # our study chose this and the default budget; see benchmarks/README.md
   expert:                        # these apply once you set brorl.expert.key
     when: unsolved               # as in HPT
     ratio: supervised            # as in HPT: unlike MIS, it learns tokens that the model finds very unlikely

@@ -141,7 +141,7 @@ def test_skipping_and_prefixes_under_dynamic_sampling(launch, tmp_path, mode):
     ]
     flags = (*remembering.flags(tmp_path, mode), f"data.train_files={tiny.save_rows(tmp_path / 'pool.parquet', rows)}")
     flags += ("brorl.revisit.solved=0.1", "brorl.expert.use=prefix", "brorl.expert.when=unsolved")
-    flags += ("brorl.grow.max_n=null", "brorl.grow.factor=8", "brorl.grow.budget=1", "brorl.grow.train_rows=null")
+    flags += ("brorl.grow.max_n=null", "brorl.grow.factor=8", "brorl.grow.budget=0.25", "brorl.grow.train_rows=null")
     run = launch(tmp_path, "brorl", *flags, "algorithm.adv_estimator=maxrl", "trainer.total_training_steps=5")
     for step in range(1, 6):
         assert [0 < sum(row["correct"] for row in group) < N for group in run.groups(step)] == [True] * 8

@@ -102,7 +102,7 @@ def test_adaptive(train):
     groups = run.groups(1) + run.groups(2)
     assert min(map(len, groups)) == 5
     assert any(len(group) > 5 and any(row["weight"] for row in group) for group in groups)
-    method = dataclasses.replace(OF_THE_COMMAND, maxrl=True, whole_groups=True, train_rows=4)
+    method = dataclasses.replace(OF_THE_COMMAND, maxrl=True, whole_groups=True, train_rows=2)
     assert_matches(run, method, 5, maxrl=False, by_deviation=True)
 
 

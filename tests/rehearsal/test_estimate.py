@@ -136,8 +136,8 @@ def test_tied_embeddings_and_images_need_host_memory(recipe_with):
         ("[brorl,megatron]", f"{ACTOR}.megatron.context_parallel_size=2", "tokens", 10_240),
         ("brorl", "trainer.nnodes=8", "stored_tokens", 32 * 65_536 * 16_384 / 8),
         ("brorl", "", "most_rollouts", 20 * 65_536),
-        ("adaptive", "brorl.grow.budget=0.25", "usual_rollouts", 5120),
-        ("adaptive", "brorl.grow.budget=0.25", "most_rollouts", 5120),
+        ("adaptive", "", "usual_rollouts", 5120),
+        ("adaptive", "brorl.grow.budget=1", "most_rollouts", 8192),
         ("grpo", "brorl.expert.own=true brorl.expert.use=prefix", "most_rollouts", 2 * 128 * 8),
     ],
 )

@@ -128,7 +128,7 @@ def test_rows_that_are_not_drawn_have_left_the_store_before_the_first_pass(recip
         workers.run = lambda *arguments: (stored.append(set(queue.rows)), run(*arguments))
         train_step(make_trainer(recipe_with("[adaptive,megatron]", *flags), workers), rows)
     assert stored[0] == workers.seen["old"].keys() == workers.seen["ref"].keys() == workers.seen["update"].keys()
-    assert Counter(key.split("_")[0] for key in stored[0] if not key.startswith("pad")) == {"mixed": 7, "rescued": 5}
+    assert Counter(key.split("_")[0] for key in stored[0] if not key.startswith("pad")) == {"mixed": 4, "rescued": 3}
     assert workers.optimiser_steps == 2
 
 

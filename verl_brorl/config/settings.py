@@ -32,7 +32,7 @@ class RolloutSettings:
 class GrowSettings:
     max_n: Annotated[_Whole | None, Field(ge=2, le=MAX_GROUP, description=f"null, or from 2 to {MAX_GROUP}")] = None
     factor: Annotated[_Whole, Field(ge=2, description="at least 2")] = 8
-    budget: Annotated[_Finite, Field(gt=0, description="above 0 (brorl.grow.max_n=null turns growth off)")] = 1.0
+    budget: Annotated[_Finite, Field(gt=0, description="above 0 (brorl.grow.max_n=null turns growth off)")] = 0.25
     train_rows: Annotated[_Whole | None, Field(ge=1, description="null or at least 1")] = None
 
 
