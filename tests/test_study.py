@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.study import multiplication, runs, summary, verdict
+from benchmarks.study import multiplication, runs, summary, tables, verdict
 from benchmarks.study.arms import ARMS, CANDIDATES, ONE_FLAG, STUDIES
 from benchmarks.study.cipher import CIPHER
-from benchmarks.study.loop import Loop
+from benchmarks.study.loop import Loop, config_of
 from benchmarks.study.maze import MAZE
 from benchmarks.study.replay import Buffer, Replay
 from benchmarks.study.reward import MOVES, PASSAGES
@@ -23,9 +23,26 @@ TASKS = pytest.mark.parametrize("task", [CIPHER, multiplication.MULTIPLICATION, 
 
 
 def test_the_manuals_tables_follow_from_the_committed_scores():
-    published = {name: table for _, name, table, _ in summary.TABLE.findall(summary.PAGE.read_text())}
-    assert published == summary.tables(summary.PUBLISHED)
-    assert set(published) >= {*STUDIES.keys() - ONE_FLAG, "rates", "main_ppo"}
+    pages = "".join(page.read_text() for page in summary.PAGES)
+    published = {name: table for _, name, table, _ in summary.TABLE.findall(pages)}
+    assert published == summary.all_tables(summary.PUBLISHED)
+    assert set(published) >= {*STUDIES.keys() - ONE_FLAG, "headline", "one_flag", "choice", "main_ppo"}
+
+
+def test_the_method_and_the_recipe_ship_what_the_rule_chose():
+    chosen = ARMS[verdict.choice(runs.load(summary.PUBLISHED))]
+    assert (chosen.rate_factor, chosen.replay) == (1, None)  # the package has neither
+    assert config_of(ARMS["my_adaptive"], MAZE).brorl == config_of(chosen, MAZE).brorl
+    assert config_of(ARMS["adaptive"], MAZE).brorl.grow == config_of(chosen, MAZE).brorl.grow
+
+
+@pytest.mark.parametrize(("price", "share"), [(0.2, 2200 / 3600), (1, 3000 / 6000), (2, 4000 / 9000)])
+def test_a_cost_is_a_share_of_that_at_which_grpo_peaks(price, share):
+    grpo = runs.Curve([[0, 0, 0, 0, 0], [1, 3000, 3000, 20, 0], [2, 5000, 5000, 18, 0]])
+    ours = runs.Curve([[0, 0, 0, 0, 0], [1, 8000, 4000, 80, 0]])
+    assert tables.share_of_grpos_cost([ours], [grpo], 10_000, price) == pytest.approx(share)
+    assert tables.share_of_grpos_cost([grpo], [grpo], 10_000, price) == 1
+    assert tables.share_of_grpos_cost([runs.Curve([[0] * 5, [1, 10_000, 0, 19, 0]])], [grpo], 10_000, price) == np.inf
 
 
 @TASKS

@@ -71,7 +71,7 @@ def one_flag(studies):
             for arm, (_, curves) in arms.items():
                 _draw(axes, name, arm, curves, measure)
             shown = measure.replace("@k", f"@{STUDIES[name].task.samples}")
-            axes.set(title=f"{ONE_FLAG_TITLES[name]}\n{shown}, %", xlabel=_COST, ylim=(0, None))
+            axes.set(title=f"{ONE_FLAG_TITLES[name]}\n{shown}, %", xlabel=_COST, ylim=(0, 1.08 * axes.get_ylim()[1]))
             _name_ends(axes)
     return _png(figure)
 

@@ -53,11 +53,13 @@ def recipes(name, arms):
 
 
 def share_of_grpos_cost(curves, grpos, budget, price):
-    """Where the mean of the curves reaches the best of GRPO's mean, as a share of the cost of GRPO's whole run."""
-    whole = round(budget * (1 + price) / 2)  # GRPO trains on every rollout
-    best = runs.mean_curve(grpos, budget)[1].max()
-    # The tolerance keeps the grid of costs from stepping over a peak of GRPO's own.
-    return runs.cost_to_reach(best - 0.05, curves, round(budget * max(1, price)), price) / whole
+    """The cost at which the curves' mean reaches the best of GRPO's mean, over the cost at which GRPO's does."""
+    costs, means = runs.mean_curve(grpos, round(budget * (1 + price) / 2), price)  # GRPO trains on every rollout
+    return runs.cost_to_reach(means.max(), curves, round(budget * max(1, price)), price) / costs[means.argmax()]
+
+
+def _percent(share):
+    return f"{share:.0%}" if share < np.inf else "never"
 
 
 def one_flag(studies):
@@ -68,8 +70,7 @@ def one_flag(studies):
         title = f"**{study.task.name}**, k = {study.task.samples}, {len(study.seeds)} seeds: the start"
         lines.append([title, "", *_starting_scores(arms)])
         for arm, (rate, curves) in arms.items():
-            shares = [share_of_grpos_cost(curves, grpos, study.budget, price) for price in PRICES]
-            costs = [f"{share:.0%}" if share < np.inf else "never" for share in shares]
+            costs = [_percent(share_of_grpos_cost(curves, grpos, study.budget, price)) for price in PRICES]
             lines.append([runs.label(arm), _rate(rate), *_scores_at(study.budget, curves), *costs])
     return _markdown(["", "rate", "pass@1", "pass@k", *(f"cost at a price of {price}" for price in PRICES)], lines)
 
@@ -81,8 +82,7 @@ def headline(studies, chosen):
         study, compared = STUDIES[name], [arms[arm][1] for arm in (CONTROL, chosen)]
         places = [(0, compared[0]), *((study.budget, curves) for curves in compared)]
         means = [" / ".join(f"{_mean_at(*place, measure):.0f}" for measure in runs.MEASURES) for place in places]
-        share = share_of_grpos_cost(compared[1], compared[0], study.budget, price=1)
-        cost = f"{share:.0%}" if share < np.inf else "never"
+        cost = _percent(share_of_grpos_cost(compared[1], compared[0], study.budget, price=1))
         lines.append([f"{study.task.name}, k = {study.task.samples}", *means, cost])
     return _markdown(["pass@1 / pass@k, %", "the start", "GRPO", "with the flag", "cost to match GRPO's best"], lines)
 

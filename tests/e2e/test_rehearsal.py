@@ -100,7 +100,7 @@ def test_every_example_passes(rehearse, script):
     assert ("megatron and vllm by the CPU back end" in screen) == ("megatron" in script)
     assert "WARNING" not in screen
     if script == "adaptive_fsdp.sh":
-        assert "4,096 a step, and up to 8,192 with growth; 320 a validation (16 for each prompt)" in screen
+        assert "4,096 a step, and up to 5,120 with growth; 320 a validation (16 for each prompt)" in screen
 
 
 @slow
