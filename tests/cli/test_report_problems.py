@@ -237,12 +237,12 @@ WAIT, SKIP = "brorl.expert.when=unsolved", "brorl.revisit.solved=0.5"
         (method("brorl", 512), None, [OWN, TRACES, WAIT, SKIP]),
         (method("rl_plus", expert__key="target"), None, ["+method=adaptive", SKIP]),
         (method(expert__when="unsolved"), None, ["brorl.grow.max_n=512", OWN, TRACES, SKIP]),
-        (method(**ADAPTIVE), 64, ["brorl.grow.budget=2", OWN, TRACES, SKIP]),
+        (method(**ADAPTIVE), 64, ["brorl.grow.budget=0.5", OWN, TRACES, SKIP]),
         (method(**ADAPTIVE, expert__own=True), 512, ["brorl.grow.max_n=2048", TRACES, SKIP]),
         (
             method(**ADAPTIVE, expert__key="t", expert__use="prefix", revisit__solved=0.5, revisit__unsolved=0.5),
             64,
-            ["brorl.grow.budget=2", "brorl.revisit.unsolved=1"],
+            ["brorl.grow.budget=0.5", "brorl.revisit.unsolved=1"],
         ),
         (
             {"grow": 3, "n": "x", "revisit": {"solved": []}, "recipe": 1},
