@@ -86,7 +86,7 @@ def test_the_method_over_a_command_with_kl_in_the_reward(launch, tmp_path):
     flags = ["algorithm.adv_estimator=rloo", "algorithm.use_kl_in_reward=true", "algorithm.kl_ctrl.kl_coef=0.5"]
     flags += [f"actor_rollout_ref.rollout.n={N}", "data.train_batch_size=8", f"{ACTOR}.ppo_mini_batch_size=8"]
     flags += [save_steps(tmp_path / "train.parquet", MIXED, MIXED), "data.shuffle=false", f"{ACTOR}.optim.lr=0.2"]
-    run = launch(tmp_path, None, *PLAIN_SGD, *flags, "+method=adaptive")
+    run = launch(tmp_path, None, *PLAIN_SGD, *flags, "+method=adaptive", "brorl.grow.budget=20")
     models = model_after(run, 1), model_after(run, 0)
     assert any(is_retry(group) and METHOD.trains_on(group) for group in run.groups(2))
     settings = {"maxrl": True, "whole_groups": True, "entropy": 0, "token_mean": True, "rate": 0.2}
