@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from support import tiny
+from support.adaptive import is_retry
 from support.commands import ACTOR, GRPO, MODEL, ROLLOUT
 from support.engines import NO_CPU_PREFLIGHT, VLLM
 from support.families import PUBLIC_DATA
@@ -97,11 +98,11 @@ def assert_matches(run, method, n, **other_method):
 
 
 def test_adaptive(train):
-    run = train(96, "+method=adaptive")
+    run = train(192, "+method=adaptive")  # a quarter are retried, and about a tenth of those succeed
     assert "algorithm.adv_estimator=maxrl (you had grpo)" in run.log
     groups = run.groups(1) + run.groups(2)
     assert min(map(len, groups)) == 5
-    assert any(len(group) > 5 and any(row["weight"] for row in group) for group in groups)
+    assert any(is_retry(group) and any(row["weight"] for row in group) for group in groups)
     method = dataclasses.replace(OF_THE_COMMAND, maxrl=True, whole_groups=True, train_rows=2)
     assert_matches(run, method, 5, maxrl=False, by_deviation=True)
 
