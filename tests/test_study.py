@@ -178,7 +178,8 @@ def test_a_replayed_row_has_the_probabilities_of_the_model_that_wrote_it(monkeyp
 
 @pytest.mark.costly
 def test_the_loop_continues_prefixes_skips_prompts_and_reuses_successes():
-    arm = dataclasses.replace(ARMS["own_skipping"], flags=(*ARMS["own_skipping"].flags, "brorl.expert.use=prefix"))
+    flags = (*ARMS["own"].flags, *ARMS["skipping"].flags, "brorl.expert.use=prefix")
+    arm = dataclasses.replace(ARMS["adaptive"], flags=flags)
     problems = (problem for _ in range(99) for problem in MAZE.held_out[:32])
     loop = Loop(MAZE, arm, load_model(summary.PUBLISHED / "maze"), problems, 1e-4, 0)
     loop.step()

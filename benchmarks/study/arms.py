@@ -11,7 +11,6 @@ from benchmarks.study.sums import SUMS
 from benchmarks.study.task import Task
 
 GOAL = 97.0  # pass@1
-_SKIPPING, _OWN = ("brorl.revisit.solved=0.5", "brorl.revisit.unsolved=0.5"), ("brorl.expert.own=true",)
 
 
 @dataclass(frozen=True)
@@ -76,16 +75,15 @@ ARMS = {
     "adaptive_experts": Arm("adaptive", flags=("brorl.expert.key=target",)),
     "adaptive_mis": Arm("adaptive", flags=("brorl.expert.key=target", "brorl.expert.ratio=mis")),
     "adaptive_prefixes": Arm("adaptive", flags=("brorl.expert.key=target", "brorl.expert.use=prefix")),
-    "less_growth": Arm("adaptive", flags=("brorl.grow.budget=0.25",)),
-    "skipping": Arm("adaptive", flags=_SKIPPING),
-    "own": Arm("adaptive", flags=_OWN),
-    "own_skipping": Arm("adaptive", flags=_OWN + _SKIPPING),
+    "more_growth": Arm("adaptive", flags=("brorl.grow.budget=1",)),
+    "skipping": Arm("adaptive", flags=("brorl.revisit.solved=0.5", "brorl.revisit.unsolved=0.5")),
+    "own": Arm("adaptive", flags=("brorl.expert.own=true",)),
     "grpo_32x128": Arm("grpo", n=128),
     "grpo_512x8": Arm("grpo", prompts=512),
     "brorl_32x128": Arm("brorl", n=128),
     "prorl_half": Arm("prorl", flags=("brorl.train_fraction=0.5",)),
 }
-_VARIANTS = ("no_growth", "less_growth", "adaptive", "skipping", "own", "own_skipping")
+_VARIANTS = ("no_growth", "adaptive", "more_growth", "skipping", "own")
 _ON_BOTH_OF_OURS = (
     "grpo",
     "prorl",
