@@ -40,7 +40,7 @@ class Check:
 
 
 CHECKS = [
-    Check(MAZE, "my_adaptive", 1e-4, seeds=1, budget=360_000, counts_rows=True, has_pool=True, save_every=10),
+    Check(MAZE, "my_adaptive", 1e-4, seeds=3, budget=360_000, counts_rows=True, has_pool=True, save_every=10),
     *(Check(MULTIPLICATION, arm, 1e-4, seeds=3, budget=24_000) for arm in ("grpo", "rl_plus", "prorl", "prorl_half")),
     Check(MULTIPLICATION, "brorl", 2e-4, seeds=3, budget=24_000),
 ]
